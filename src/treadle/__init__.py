@@ -1,0 +1,41 @@
+"""Treadle: a differentiable kernel compiler. Write kernels with `import treadle as wp`."""
+
+from math import e, inf, nan, pi, tau
+
+from treadle import config, types
+from treadle.errors import CompileError, GradientWarning
+from treadle.frontend.places import adjoint
+from treadle.library.public import *
+from treadle.runtime.arrays import array, array1d, array2d, array3d, array4d
+from treadle.runtime.cache import clear_kernel_cache
+from treadle.runtime.creation import empty, empty_like, from_numpy, full, full_like, ones, ones_like, zeros, zeros_like
+from treadle.runtime.devices import Device, DeviceLike, get_device, init, set_device, synchronize
+from treadle.runtime.indexed import indexedarray
+from treadle.runtime.kernels import Kernel, constant, func, func_grad, func_replay, kernel
+from treadle.runtime.launching import launch
+from treadle.runtime.modules import Module, get_module, get_module_options, set_module_options
+from treadle.runtime.tape import Tape
+from treadle.runtime.transfers import clone, copy
+from treadle.types.functions import Function
+from treadle.types.generics import Float, Int, Scalar, ref
+from treadle.types.named import *
+from treadle.types.scalars import (
+    bfloat16,
+    bool,
+    dtype_from_numpy,
+    dtype_to_numpy,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from treadle.types.structs import struct
+
+__version__ = "0.1.0"

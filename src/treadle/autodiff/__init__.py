@@ -1,0 +1,1 @@
+"""Differentiation, from IR to IR. Start with `reverse`."""

@@ -1,0 +1,32 @@
+"""Expand `grad(f)(...)`, the gradient of a function inside a kernel, into ordinary IR."""
+
+from treadle.autodiff.activity import find_active
+from treadle.autodiff.log import Log
+from treadle.autodiff.reverse import Reverse
+from treadle.ir import ops
+from treadle.ir.builder import Values, zero
+from treadle.ir.core import NULL, Inst, Program, const
+from treadle.ir.rewriter import Rewriter
+from treadle.passes.dead_code import remove_dead_code
+from treadle.passes.flow import executed
+
+
+def expand_gradients(program: Program) -> Program:
+    if not any(inst.op is ops.GRADIENT for inst in program.block.walk()):
+        return program
+    return remove_dead_code(_Expander().run(program))
+
+
+class _Expander(Rewriter):
+    def rewrite(self, inst: Inst, operands: Values) -> Values:
+        if inst.op is not ops.GRADIENT:
+            return super().rewrite(inst, operands)
+        block = self.copy(inst.blocks[0])
+        # Arrays are constants here: without their gradients, the sweep leaves memory alone.
+        for inner in executed(block):
+            if inner.op in ops.MEMORY:
+                inner.operands = (inner.operands[0], NULL, *inner.operands[2:])
+        reverse = Reverse(Log(), {}, checks_finite=False)
+        reverse.builder, reverse.active = self.builder, find_active(block, lambda grad: False, block.params)
+        adjoints = reverse.differentiate(block, operands, [const(block.yields[0].type, 1)])
+        return [adjoints.get(param, zero(param.type)) for param in block.params]

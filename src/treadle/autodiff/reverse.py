@@ -1,0 +1,261 @@
+"""Reverse mode. To differentiate a block, compute its values again and then sweep back through its instructions.
+
+The sweep treats a nested block in the same way when it gets there, so every value that a partial needs is in scope.
+A loop saves its carried values as it is recomputed, and its sweep visits the saved iterations last to first. This pass
+saves them all: removing dead code leaves those that are needed.
+
+An adjoint reads the arrays' data and never writes it. What the launch itself overwrote comes from its `Log`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial as bind
+
+from treadle.autodiff.activity import find_active
+from treadle.autodiff.log import Log, LogRewriter
+from treadle.errors import CompileError
+from treadle.ir import ops
+from treadle.ir.builder import Values, zero
+from treadle.ir.core import NULL, TRUE, Block, Inst, Program, Value
+from treadle.ir.expr import Expr
+from treadle.ir.rewriter import Rewriter
+from treadle.passes.dead_code import remove_dead_code
+from treadle.passes.finite_checks import check_finite
+from treadle.passes.fuse import FUSABLE
+
+Adjoints = dict[Value, Value]
+"""From a primal value to its adjoint so far. One that is missing is zero."""
+
+
+def adjoint_program(
+    primal: Program,
+    log: Log,
+    inactive: Collection[Value] = (),
+    retained: Mapping[Value, Value] | None = None,
+    checks_finite: bool = False,
+    passes_on: bool = True,
+) -> Program:
+    """`inactive` holds the `grad` parameters that are null. `retained` maps others to where stores leave a copy.
+
+    Without `passes_on`, stores take their gradients and nothing receives them.
+    """
+    reverse = Reverse(log, retained or {}, checks_finite)
+    reverse.copies = dict.fromkeys(inactive, NULL)
+    if passes_on:
+        reverse.active = find_active(primal.block, lambda grad: grad is not NULL and grad not in inactive)
+    reverse.builder.block.params, reverse.params = primal.block.params, set(primal.block.params)
+    reverse.differentiate(primal.block)
+    return remove_dead_code(Program(f"{primal.name}_adj", reverse.builder.finish()), keep_checks=False)
+
+
+class Reverse(LogRewriter):
+    def __init__(self, log: Log, retained: Mapping[Value, Value], checks_finite: bool) -> None:
+        super().__init__(log)
+        self.retained, self.checks_finite = retained, checks_finite
+        self.active: set[Value] = set()
+        self.params: set[Value] = set()
+        self.saved: dict[Inst, tuple[ops.Table, list[ops.Slot]]] = {}
+
+    def differentiate(
+        self, block: Block, arguments: Values = (), seeds: Sequence[Value | None] = (), adjoints: Adjoints | None = None
+    ) -> Adjoints:
+        """Emit the adjoint of a block, given those of its yields. Return those of its parameters and free values."""
+        adjoints = {} if adjoints is None else adjoints
+        self.inline(block, arguments)
+        for value, seed in zip(block.yields, seeds):
+            self.add(adjoints, value, seed)
+        caller = self.builder.where
+        for inst in reversed(block.body):
+            self.builder.where = inst.where or caller
+            self.sweep(inst, [adjoints.pop(result, None) for result in inst.results], adjoints)
+        self.builder.where = caller
+        return adjoints
+
+    # Recomputing
+
+    def rewrite(self, inst: Inst, operands: Values) -> Values:
+        op = inst.op
+        if op is ops.CHECK:
+            return operands[1:]
+        if op is ops.PRINT:
+            return ()
+        if op is ops.CUSTOM:
+            return self.inline(inst.blocks[1 if inst.attr.replay else 0])
+        if op is ops.LOOP:
+            return self.recompute_loop(inst, operands)
+        if op not in ops.MEMORY:
+            return super().rewrite(inst, operands)
+        types = [result.type for result in inst.results]
+        values = list(self.builder.effect(ops.LOAD, operands[:3], inst.attr, types))
+        for position, result in enumerate(inst.results):
+            if result in self.log.values:
+                frame, slot = self.locate(result)
+                values[position] = self.builder.apply(ops.RESTORE, frame, attr=slot)
+        return values
+
+    def recompute_loop(self, loop: Inst, operands: Values) -> Values:
+        table = ops.Table(ops.SCRATCH_ROOT)
+        slots = [ops.Slot(table, operand.type) for operand in operands[1:]]
+        self.saved[loop] = table, slots
+
+        def body(iteration: Value, *carried: Value) -> Values:
+            frame = self.frame(table, iteration)
+            for slot, value in zip(slots, carried):
+                self.builder.append(ops.SAVE, (frame, value), (), slot)
+            return self.inline(loop.blocks[0], (iteration, *carried))
+
+        self.loops.append(loop)
+        results = self.builder.loop(operands[0], operands[1:], body, loop.attr)
+        self.loops.pop()
+        return results
+
+    def frame(self, table: ops.Table, iteration: Value) -> Value:
+        return self.builder.apply(
+            ops.FRAME, self.builder.apply(ops.FRAME, attr=ops.SCRATCH_ROOT), iteration, attr=table
+        )
+
+    # Sweeping
+
+    def add(self, adjoints: Adjoints, value: Value, term: Value | None) -> None:
+        if term is None or value not in self.active or term is zero(term.type):
+            return
+        if self.checks_finite:
+            check_finite(self.builder, term)
+        if (total := adjoints.get(value)) is None:
+            adjoints[value] = term
+        elif value.type in FUSABLE and (product := term.made_by(ops.MUL)):
+            adjoints[value] = self.builder.apply(ops.FMA, *product.operands, total)
+        else:
+            adjoints[value] = self.builder.apply(ops.ADD, total, term)
+
+    def sweep(self, inst: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
+        op, seeded = inst.op, any(seeds)
+        if op in ops.MEMORY:
+            self.sweep_memory(inst, seeds, adjoints)
+        elif op is ops.IF:
+            self.sweep_branch(inst, seeds, adjoints)
+        elif op is ops.LOOP:
+            self.sweep_loop(inst, seeds, adjoints)
+        elif op is ops.CUSTOM and inst.attr.gradient:
+            self.apply_custom_gradient(inst, seeds, adjoints)
+        elif op is ops.CUSTOM:
+            self.differentiate(inst.blocks[0], (), seeds, adjoints)
+        elif seeded and op is ops.RESTORE:
+            fact = "cannot differentiate `grad` of a function whose loop carries values"
+            raise CompileError(fact, positions=[inst.where] if inst.where else [])
+        elif seeded:
+            arguments = [Expr(self.builder, value) for value in self.current([*inst.results, *inst.operands])]
+            for operand, partial in zip(inst.operands, op.partials):
+                if partial and operand in self.active:
+                    term = partial(arguments[0].like(seeds[0]), *arguments)
+                    self.add(adjoints, operand, term.cast(operand.type).value)
+
+    def sweep_branch(self, inst: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
+        builder, [condition] = self.builder, self.current(inst.operands)
+        if condition.constant is not None:
+            self.differentiate(inst.blocks[0 if condition.constant else 1], (), seeds, adjoints)
+            return
+        # The second arm goes first: lanes of one vector ran it last.
+        arms, terms = [], []
+        for block in reversed(inst.blocks):
+            with builder.nested() as arm:
+                terms.append(self.differentiate(block, (), seeds))
+            arms.append(arm)
+        touched = list(terms[0] | terms[1])
+        for arm, found in zip(arms, terms):
+            arm.yields = [found.get(value, zero(value.type)) for value in touched]
+        for value, term in zip(touched, builder.join(builder.apply(ops.NOT, condition), arms[0], arms[1])):
+            self.add(adjoints, value, term)
+
+    def sweep_loop(self, loop: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
+        builder, [block] = self.builder, loop.blocks
+        table, slots = self.saved[loop]
+        carried = [k for k in range(1, len(seeds)) if block.params[k] in self.active or seeds[k]]
+        free = [value for value in block.free_values() if value in self.active]
+
+        def body(iteration: Value, *sums: Value) -> Values:
+            frame = self.frame(table, iteration)
+            state = [builder.apply(ops.RESTORE, frame, attr=slot) for slot in slots]
+            inner_seeds = dict(zip(carried, sums))
+            inner = self.differentiate(
+                block,
+                (iteration, *state),
+                list(map(inner_seeds.get, range(len(seeds)))),
+                dict(zip(free, sums[len(carried) :])),
+            )
+            return [
+                TRUE,
+                *(inner.get(value, zero(value.type)) for value in (*(block.params[k] for k in carried), *free)),
+            ]
+
+        initial = [seeds[k] or zero(block.params[k].type) for k in carried]
+        initial += [adjoints.get(value, zero(value.type)) for value in free]
+        [trips] = self.current(loop.operands[:1] if block.yields[0] is TRUE else loop.results[:1])
+        self.loops.append(loop)
+        _, *sums = builder.loop(trips, initial, body, descending=not loop.attr)
+        self.loops.pop()
+        adjoints.update(zip(free, sums[len(carried) :]))
+        for k, total in zip(carried, sums):
+            self.add(adjoints, loop.operands[k], total)
+
+    def apply_custom_gradient(self, inst: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
+        given = [seed or zero(result.type) for seed, result in zip(seeds, inst.results) if result.type.kind == "f"]
+        verbatim = Rewriter(self.builder)
+        verbatim.copies = self.copies
+        for operand, term in zip(inst.operands, verbatim.inline(inst.blocks[2], given)):
+            self.add(adjoints, operand, term)
+
+    def sweep_memory(self, inst: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
+        [grad] = self.current(inst.operands[1:2])
+        values = inst.operands[3:][: len(inst.attr)]
+        if inst.op is ops.LOAD:
+            fields = [k for k, seed in enumerate(seeds) if seed]
+        else:
+            fields = [k for k, value in enumerate(values) if value.type.kind == "f"]
+        if grad is NULL or not fields:
+            return
+        types = [(values or inst.results)[k].type for k in fields]
+        given = [(seeds and seeds[k]) or zero(dtype) for k, dtype in zip(fields, types)]
+        transpose = bind(self.transpose, inst, grad, fields, given, any(seeds))
+        if grad in self.params:
+            taken = transpose()
+        else:
+            present = self.builder.apply(ops.NE, grad, NULL)
+            taken = self.builder.branch(present, transpose, lambda: [zero(dtype) for dtype in types if values])
+        for k, term in zip(fields, taken):
+            self.add(adjoints, values[k], term)
+
+    def transpose(self, inst: Inst, grad: Value, fields: list[int], given: Values, seeded: bool) -> Values:
+        """Apply to the gradient the transpose of a memory op, and return the adjoints of the values that it wrote."""
+        builder, op, operands = self.builder, inst.op, self.current(inst.operands)
+        types = [value.type for value in given]
+
+        def emit(op: ops.Op, values: Values = (), base: Value = grad) -> Values:
+            places, returns = tuple(inst.attr[k] for k in fields), () if op is ops.ACCUMULATE else types
+            return builder.effect(op, (base, NULL, operands[2], *values), places, returns)
+
+        def take() -> Values:
+            taken = emit(ops.EXCHANGE, given)
+            if grad in self.retained:
+                emit(ops.ACCUMULATE, taken, self.retained[grad])
+            return taken
+
+        def leave() -> Values:
+            if seeded:
+                emit(ops.ACCUMULATE, given)
+            return [zero(dtype) for dtype in types]
+
+        if op is ops.LOAD:
+            return emit(ops.ACCUMULATE, given)
+        if op in (ops.STORE, ops.EXCHANGE):
+            return take()
+        if op in (ops.ACCUMULATE, ops.FETCH_ADD):
+            return emit(ops.FETCH_ADD, given) if seeded else emit(ops.LOAD)
+        # The other atomics act on one scalar: as an exchange if this thread's value went in, and else as a load.
+        old, new = Expr(builder, self.copies[inst.results[0]]), operands[3]
+        if op is ops.COMPARE_EXCHANGE:
+            went_in = old.apply(ops.EQ, operands[4])
+        else:
+            went_in = old.apply(ops.COMBINER[op], new).apply(ops.NE, old)
+        return builder.branch(went_in.value, take, leave)

@@ -1,0 +1,296 @@
+"""Emit the instructions of a program for a vector of threads.
+
+Uniform work and uniform branches stay scalar. Where lanes part ways, each side runs under a mask, and is skipped if no
+lane takes it. `kernel` wraps this in the loops over a launch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from treadle.backends.cpu.frames import FrameLayout
+from treadle.backends.cpu.lanes import Lanes
+from treadle.backends.cpu.memory import Memory, Wrap
+from treadle.backends.llvm.elementary import RARE
+from treadle.backends.llvm.text import Reg, element_type, i64, literal
+from treadle.errors import Position
+from treadle.ir import ops
+from treadle.ir.core import Block, Effect, Inst, Value
+from treadle.types.scalars import float64, int32, int64
+
+WORKER = Reg("ptr", 0, "%worker")
+WORKER_FUEL, WORKER_BLOCKS = 16, 24
+MAX_SPECULATED = 16
+"""Instructions of an arm that run for every lane, where asking whether any takes it would cost as much."""
+
+
+class Site(NamedTuple):
+    """A check, as the runtime reports it when it fails."""
+
+    fault: ops.Fault
+    where: Position | None
+
+
+class Emitter:
+    def __init__(self, lanes: Lanes, frames: FrameLayout, is_adjoint: bool) -> None:
+        self.lanes, self.out, self.variance, self.frames = lanes, lanes.out, lanes.variance, frames
+        self.memory = Memory(lanes, is_adjoint)
+        self.sites: list[Site] = []
+        self.thread: dict[int, Reg] = {}
+        """The index of lane 0 along each axis."""
+        self.unit = i64(0)
+        """The number of the current vector within the launch."""
+        self.sum_bases: dict[Value, Reg] = {}
+        """Where this worker adds, for each pointer parameter."""
+        self.root_frames: dict[ops.Table, Reg] = {}
+        self.log = Reg("ptr", 0, "null")
+        self.fuel = self.out.alloca("i64")
+        self.fault_numbers = [self.out.alloca(f"[{lanes.width} x i64]") for _ in ("value", "size")]
+
+    def block(self, block: Block, models: Sequence[Value] = ()) -> list[Reg]:
+        for inst in block.body:
+            self.instruction(inst)
+        return self.lanes.like(block.yields, models)
+
+    def instruction(self, inst: Inst) -> None:
+        op, lanes = inst.op, self.lanes
+        if op in ops.MEMORY:
+            base = inst.operands[0]
+            deferred = self.sum_bases.get(base) if op is ops.ACCUMULATE else None
+            regs = self.memory.emit(inst, deferred or lanes.get(base, not self.variance.uniform(base)))
+        else:
+            regs = getattr(self, f"emit_{op.name}", self.emit_arithmetic)(inst)
+        lanes.define(inst.results, regs or ())
+
+    def emit_arithmetic(self, inst: Inst) -> list[Reg]:
+        arithmetic, dtype = self.lanes.arithmetic, inst.operands[-1].type
+        as_vector = self.variance[inst.results[0]] is None
+        args = [self.lanes.get(operand, as_vector) for operand in inst.operands]
+        if inst.op is ops.CAST:
+            return [arithmetic.cast(args[0], dtype, inst.attr)]
+        if inst.op is ops.BITCAST:
+            return [self.out.convert("bitcast", args[0], element_type(inst.attr))]
+        return [arithmetic.apply(inst.op, dtype, args)]
+
+    def emit_tid(self, inst: Inst) -> list[Reg]:
+        return [self.thread.get(inst.attr, literal("i32", 0, 0))]
+
+    def emit_libm(self, inst: Inst) -> list[Reg]:
+        element = element_type(inst.results[0].type)
+        name = ("fmod" if inst.attr is ops.REM else inst.attr.name) + "f" * (element == "float")
+
+        def call(*args: Reg) -> list[Reg]:
+            return [self.out.call(element, 0, name, *args)]
+
+        if self.variance.uniform(*inst.results):
+            return call(*map(self.lanes.scalar, inst.operands))
+        return self.lanes.map_lanes(list(map(self.lanes.vector, inst.operands)), [element], call)
+
+    def emit_print(self, inst: Inst) -> None:
+        lanes, out, args = self.lanes, self.out, []
+        for value in inst.operands:
+            promoted = float64 if value.type.kind == "f" else int32 if value.type.bits < 32 else value.type
+            args.append(lanes.arithmetic.cast(lanes.get(value, lanes.width > 1), value.type, promoted))
+        out.globals["printf"] = "declare i32 @printf(ptr, ...)"
+
+        def call(*scalars: Reg) -> list[Reg]:
+            out.do(f"call i32 (ptr, ...) @printf({', '.join(map(str, [out.string(inst.attr), *scalars]))})")
+            return []
+
+        lanes.map_lanes(args, [], call) if lanes.width > 1 else call(*args)
+        out.call("i32", 0, "fflush", Reg("ptr", 0, "null"))
+
+    # Checks
+
+    def fail_where(self, failed: Reg, inst: Inst, value: Value, size: Value | None = None) -> None:
+        """Report the first running lane in which `failed` holds."""
+        lanes, out = self.lanes, self.out
+        bits = lanes.bits(lanes.among(failed)) if failed.lanes else failed
+
+        def report() -> None:
+            for shown, room in zip((value, size), self.fault_numbers):
+                if shown and shown.type.kind in "iu":
+                    out.store(lanes.arithmetic.cast(lanes.get(shown, lanes.width > 1), shown.type, int64), room)
+            which = out.convert("zext", bits if failed.lanes else lanes.bits(lanes.mask), "i64")
+            site = i64(2 * len(self.sites) + inst.attr.stops)
+            out.call("void", 0, "treadle_fail", WORKER, site, self.unit, which, *self.fault_numbers)
+
+        if inst.attr.stops:
+            self.leave_if(out.binary("icmp ne", bits, 0), report)
+        else:
+            out.either(out.binary("icmp ne", bits, 0), report, rare=True)
+        self.sites.append(Site(inst.attr, inst.where))
+
+    def leave_if(self, condition: Reg, before: Callable[[], Any] = tuple) -> None:
+        out = self.out
+        leaving, staying = out.fresh(), out.fresh()
+        out.branch(condition, leaving, staying, rare=True)
+        out.start(leaving)
+        before()
+        out.do("ret void")
+        out.start(staying)
+
+    def emit_check(self, inst: Inst) -> list[Reg]:
+        condition, value = inst.operands
+        holds = self.lanes.get(condition, not self.variance.uniform(condition))
+        self.fail_where(self.out.binary("xor", holds, -1), inst, value)
+        return [self.lanes.get(value, self.variance[value] is None)]
+
+    def emit_index(self, inst: Inst) -> list[Reg]:
+        lanes, out, variance = self.lanes, self.out, self.variance
+        [result], (offset, index, size, stride) = inst.results, inst.operands
+
+        def position(as_vector: bool) -> tuple[Reg, Reg | None]:
+            """The index as it is once checked and wrapped, and where it was negative."""
+            given = lanes.get(index, as_vector)
+            extent, negative = out.convert("sext", lanes.get(size, as_vector), given.element), None
+            # A product that overflows is negative too, so `natural` is trusted only of a thread's own index.
+            if index.type.kind == "i" and not (index.natural and (variance[index] or index.constant is not None)):
+                negative = out.binary("icmp slt", given, 0)
+                given = out.select(negative, out.binary("add", given, extent), given)
+            self.fail_where(out.binary("icmp uge", given, extent), inst, index, size)
+            return out.convert("zext", given, "i64"), negative
+
+        checked, negative = position(not variance.uniform(index, size))
+        if variance[result] is None and not checked.lanes:
+            checked = out.splat(checked, lanes.width)
+        if variance[result] != 0:
+            whole = checked if checked.lanes else out.splat(checked, lanes.width)
+            lanes.define(
+                [result], [out.binary("add", lanes.vector(offset), out.binary("mul", whole, lanes.vector(stride)))]
+            )
+        if variance[result] is None:
+            return []
+        if checked.lanes:
+            checked = out.convert("sext", lanes.scalar(index), "i64")
+        if negative and negative.lanes:
+            shift = out.binary("mul", out.convert("sext", lanes.scalar(size), "i64"), lanes.scalar(stride))
+            self.memory.wraps[result] = Wrap(negative, shift)
+        elif offset in self.memory.wraps:
+            self.memory.wraps[result] = self.memory.wraps[offset]
+        return [out.binary("add", lanes.scalar(offset), out.binary("mul", checked, lanes.scalar(stride)))]
+
+    def spend_fuel(self, work: Reg | int) -> None:
+        """Now and then, let Ctrl-C and the failures of other workers end the launch."""
+        out = self.out
+        left = out.binary("sub", out.load("i64", 0, self.fuel), work)
+        out.store(left, self.fuel)
+
+        def refuel() -> None:
+            out.store(refill := out.call("i64", 0, "treadle_poll", WORKER), self.fuel)
+            self.leave_if(out.binary("icmp eq", refill, 0))
+
+        out.either(out.binary("icmp slt", left, 0), refuel, rare=True)
+
+    # Regions
+
+    def emit_if(self, inst: Inst) -> list[Reg]:
+        lanes, out, (then, otherwise) = self.lanes, self.out, inst.blocks
+        rare = inst.attr == RARE
+        if not self.variance.diverges(inst):
+            condition = lanes.scalar(inst.operands[0])
+            return out.either(
+                condition, lambda: self.block(then, inst.results), lambda: self.block(otherwise, inst.results), rare
+            )
+        condition = lanes.vector(inst.operands[0])
+
+        def side(arm: Block, taken: Reg, others: list[Reg] | None) -> list[Reg]:
+            """Run an arm for the lanes that take it, and blend what it yields with what the others have."""
+
+            def run() -> list[Reg]:
+                own = self.block(arm, inst.results)
+                return own if others is None else [out.select(taken, a, b) for a, b in zip(own, others)]
+
+            if _is_cheap(arm):
+                return run()
+            mask = lanes.among(taken)
+            skipped = others or [literal(element_type(result.type), lanes.width, 0) for result in inst.results]
+            return out.either(lanes.any(mask), lambda: lanes.masked(mask, run), lambda: skipped, rare and arm is then)
+
+        # The first arm runs first, unless the order cannot matter.
+        if _is_cheap(otherwise):
+            return side(then, condition, side(otherwise, condition, None))
+        return side(otherwise, out.binary("xor", condition, -1), side(then, condition, None))
+
+    def emit_loop(self, inst: Inst) -> list[Reg]:
+        lanes, out, [body] = self.lanes, self.out, inst.blocks
+        diverges, descending, outer = self.variance.diverges(inst), inst.attr, lanes.mask
+        limit = lanes.get(inst.operands[0], not self.variance.uniform(inst.operands[0]))
+        most = limit
+        if limit.lanes:
+            most = out.call(
+                "i64", 0, f"llvm.vector.reduce.smax.v{limit.lanes}i64", out.select(outer, limit, limit.like(0))
+            )
+
+        def reaching(iteration: Reg, mask: Reg) -> Reg:
+            if not limit.lanes:
+                return mask
+            return out.binary("and", mask, out.binary("icmp slt", out.splat(iteration, limit.lanes), limit))
+
+        def step(iteration: Reg, mask: Reg, trips: Reg, *carried: Reg) -> list[Reg]:
+            lanes.define(body.params, [iteration, *carried])
+            go_on, *following = lanes.masked(
+                mask if diverges else outer, lambda: self.block(body, [body.yields[0], *body.params[1:]])
+            )
+            following.insert(0, out.binary("add", trips, 1))
+            if diverges:
+                following = [out.select(mask, new, old) for new, old in zip(following, (trips, *carried))]
+            iteration = out.binary("add", iteration, -1 if descending else 1)
+            again = out.binary("icmp ult", iteration, most)
+            mask = reaching(iteration, outer if descending else mask)
+            if go_on.lanes:
+                mask = out.binary("and", mask, go_on)
+                go_on = lanes.any(mask)
+            if (
+                inst.operands[0].constant is None
+                or inst.operands[0].constant > 1024
+                or any(i.op is ops.LOOP for i in body.walk())
+            ):
+                self.spend_fuel(sum(1 for _ in body.walk()) + 1)
+            return [out.binary("and", again, go_on), iteration, mask, *following]
+
+        first = out.binary("add", most, -1) if descending else i64(0)
+        initial = [literal("i64", lanes.width * diverges, 0), *lanes.like(inst.operands[1:], body.params[1:])]
+        run = lambda: out.repeat([first, reaching(first, outer), *initial], step)[2:]  # noqa: E731
+        return out.either(out.binary("icmp sgt", most, 0), run, lambda: initial)
+
+    # Saved values
+
+    def emit_frame(self, inst: Inst) -> list[Reg]:
+        out, table = self.out, inst.attr
+        if not inst.operands:
+            return [self.root_frames[table]]
+        parent, iteration = map(self.lanes.scalar, inst.operands)
+        cell, size = self.memory.pointer(parent, self.frames.offsets[table]), self.frames.sizes[table]
+        owner = out.offset(WORKER, WORKER_BLOCKS) if table.parent is ops.SCRATCH_ROOT else self.log
+
+        def grow() -> None:
+            grown = out.call("i64", 0, "treadle_grow", WORKER, owner, cell, iteration, i64(size))
+            self.leave_if(out.binary("icmp eq", grown, 0))
+
+        out.either(out.binary("icmp uge", iteration, out.load("i64", 0, out.offset(cell, 8))), grow, rare=True)
+        return [out.binary("add", out.load("i64", 0, cell), out.binary("mul", iteration, size))]
+
+    def slot(self, inst: Inst) -> Reg:
+        return self.memory.pointer(self.lanes.scalar(inst.operands[0]), self.frames.offsets[inst.attr])
+
+    def emit_save(self, inst: Inst) -> None:
+        # Whoever reads the log cannot know that a value was uniform.
+        as_scalar = self.lanes.width == 1 or (
+            inst.attr.table.parent is ops.SCRATCH_ROOT and self.variance.uniform(inst.attr)
+        )
+        self.out.store(self.lanes.stored(self.lanes.get(inst.operands[1], not as_scalar)), self.slot(inst))
+
+    def emit_restore(self, inst: Inst) -> list[Reg]:
+        [result] = inst.results
+        element = "i8" if result.type.kind == "b" else element_type(result.type)
+        count = 0 if self.variance.uniform(result) else self.lanes.width
+        return [self.lanes.loaded(self.out.load(element, count, self.slot(inst)), result)]
+
+
+def _is_cheap(arm: Block) -> bool:
+    if len(arm.body) > MAX_SPECULATED:
+        return False
+    insts = list(arm.walk())
+    return len(insts) <= MAX_SPECULATED and all(i.op.effect is Effect.NONE and i.op is not ops.LOOP for i in insts)

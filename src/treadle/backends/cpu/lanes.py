@@ -1,0 +1,120 @@
+"""The registers that hold a program's values across the lanes of a vector, and the mask of the lanes that run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from treadle.backends.cpu.target import Target
+from treadle.backends.cpu.variance import Variance
+from treadle.backends.llvm.arithmetic import Arithmetic
+from treadle.backends.llvm.text import Reg, Writer, constant, integers, literal
+from treadle.ir.core import Value
+
+
+class Lanes:
+    """A uniform value has a scalar, a varying one a vector, and a linear one both: its scalar is that of lane 0.
+
+    Code runs only while some lane does, so uniform work needs no mask. With one lane everything is uniform.
+    """
+
+    def __init__(self, target: Target, width: int, variance: Variance) -> None:
+        self.target, self.width, self.variance = target, width, variance
+        self.out = Writer()
+        self.arithmetic = Arithmetic(self.out, target.converts_halves)
+        self.everyone = self.mask = literal("i1", width, 1)
+        self._scalars: dict[Value, Reg] = {}
+        self._vectors: dict[Value, Reg] = {}
+        self._gaps: dict[Value, list[Any]] = {}
+
+    def define(self, values: Sequence[Value], regs: Sequence[Reg]) -> None:
+        gap = self.out.gap() if any(not reg.lanes for reg in regs) else []
+        for value, reg in zip(values, regs):
+            (self._vectors if reg.lanes else self._scalars)[value] = reg
+            self._gaps[value] = gap
+
+    def scalar(self, value: Value) -> Reg:
+        return self._scalars[value] if value.constant is None else constant(value.type, 0, value.constant)
+
+    def vector(self, value: Value) -> Reg:
+        if value.constant is not None:
+            return constant(value.type, self.width, value.constant)
+        if value not in self._vectors:
+            with self.out.at(self._gaps[value]):  # Beside the scalar, where every later use can see it
+                spread = self.out.splat(self._scalars[value], self.width)
+                if step := self.variance[value]:
+                    spread = self.out.binary("add", spread, integers(spread.element, range(0, step * self.width, step)))
+            self._vectors[value] = spread
+        return self._vectors[value]
+
+    def get(self, value: Value, as_vector: bool) -> Reg:
+        return self.vector(value) if as_vector else self.scalar(value)
+
+    def like(self, values: Sequence[Value], models: Sequence[Value]) -> list[Reg]:
+        """Each value in the form that its model has."""
+        return [self.get(value, not self.variance.uniform(model)) for value, model in zip(values, models)]
+
+    # Masks
+
+    def among(self, condition: Reg) -> Reg:
+        return self.out.binary("and", self.mask, condition)
+
+    def bits(self, mask: Reg) -> Reg:
+        return self.out.let(f"i{self.width}", 0, f"bitcast {mask} to i{self.width}")
+
+    def any(self, mask: Reg) -> Reg:
+        return self.out.binary("icmp ne", self.bits(mask), 0)
+
+    def masked(self, mask: Reg, emit: Callable[[], Any]) -> Any:
+        outer, self.mask = self.mask, mask
+        result = emit()
+        self.mask = outer
+        return result
+
+    # One lane at a time
+
+    def spill(self, reg: Reg) -> Reg:
+        room = self.out.alloca(reg.type)
+        self.out.store(reg, room)
+        return room
+
+    def each_lane(self, body: Callable[[Reg], Any], backward: bool = False) -> None:
+        """Emit a loop over the running lanes, of which there must be one at least."""
+        out = self.out
+
+        def step(left: Reg) -> list[Reg]:
+            lane = out.intrinsic("ctlz" if backward else "cttz", left, literal("i1", 0, 1))
+            lane = out.binary("xor", lane, 63) if backward else lane
+            body(lane)
+            spent = (
+                out.binary("xor", out.binary("shl", left.like(1), lane), -1)
+                if backward
+                else out.binary("add", left, -1)
+            )
+            left = out.binary("and", left, spent)
+            return [out.binary("icmp ne", left, 0), left]
+
+        out.repeat([out.convert("zext", self.bits(self.mask), "i64")], step)
+
+    def map_lanes(self, args: Sequence[Reg], elements: Sequence[str], body: Callable[..., Sequence[Reg]]) -> list[Reg]:
+        """Run `body` on the scalars of each running lane, and collect results of the types `elements`."""
+        out = self.out
+        rooms = [self.spill(self.stored(arg)) for arg in args]
+        results = [self.spill(literal(element, self.width, 0)) for element in elements]
+
+        def one(lane: Reg) -> None:
+            units = ["i8" if arg.element == "i1" else arg.element for arg in args]
+            scalars = [out.load(unit, 0, out.offset(room, lane, unit)) for unit, room in zip(units, rooms)]
+            for value, room in zip(body(*scalars), results):
+                out.store(value, out.offset(room, lane, value.element))
+
+        self.each_lane(one)
+        return [out.load(element, self.width, room) for element, room in zip(elements, results)]
+
+    # In memory a truth value is a byte
+
+    def stored(self, reg: Reg) -> Reg:
+        return self.out.convert("zext", reg, "i8") if reg.element == "i1" else reg
+
+    def loaded(self, reg: Reg, value: Value) -> Reg:
+        return self.out.binary("icmp ne", reg, 0) if value.type.kind == "b" else reg

@@ -1,0 +1,260 @@
+"""Memory ops on a vector of threads.
+
+Elements that lie side by side move as one wide access. Otherwise each lane moves rows of up to four scalars, in lane
+order. Adds are plain: the launch's schedule keeps other workers away, or gives each a buffer of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from treadle.backends.cpu.lanes import Lanes
+from treadle.backends.cpu.shuffles import concatenate, deinterleave, interleave, transpose
+from treadle.backends.llvm.arithmetic import HALVES
+from treadle.backends.llvm.text import Reg, element_type, literal, suffix
+from treadle.ir import ops
+from treadle.ir.core import Inst, Value
+from treadle.types.scalars import ScalarType, uint8
+
+MAX_ROW = 4
+
+
+class Row(NamedTuple):
+    """Scalars of one type that follow each other in an element. `fields` says which of an instruction's they are."""
+
+    at: int
+    type: ScalarType
+    fields: list[int]
+
+    @property
+    def element(self) -> str:
+        return element_type(self.type)
+
+
+class Wrap(NamedTuple):
+    """The lanes in which a linear index is negative, and how many bytes further on their elements are."""
+
+    lanes: Reg
+    shift: Reg
+
+
+def rows_of(inst: Inst, longest: int) -> list[Row]:
+    rows: list[Row] = []
+    for field, (at, value) in enumerate(zip(inst.attr, inst.results or inst.operands[3:])):
+        dtype, last = uint8 if value.type.kind == "b" else value.type, rows[-1] if rows else None
+        if (
+            last
+            and last.type is dtype
+            and len(last.fields) < longest
+            and at == last.at + len(last.fields) * dtype._size_
+        ):
+            last.fields.append(field)
+        else:
+            rows.append(Row(at, dtype, [field]))
+    return rows
+
+
+class Memory:
+    def __init__(self, lanes: Lanes, is_adjoint: bool) -> None:
+        self.lanes, self.out = lanes, lanes.out
+        self.is_adjoint = is_adjoint
+        """An adjoint takes lanes in reverse order, and its schedule makes atomic instructions needless."""
+        self.wraps: dict[Value, Wrap] = {}
+
+    def emit(self, inst: Inst, base: Reg) -> list[Reg]:
+        """`base` is the address to which the instruction's offset is added."""
+        lanes, offset = self.lanes, inst.operands[2]
+        step = None if base.lanes else lanes.variance[offset]
+        is_atomic = inst.op in ops.ATOMICS and not (self.is_adjoint and inst.op is not ops.COMPARE_EXCHANGE)
+        rows = rows_of(inst, 1 if is_atomic else MAX_ROW)
+        if lanes.width == 1 or (step == 0 and inst.op is ops.LOAD):
+            values = [lanes.stored(lanes.scalar(value)) for value in inst.operands[3:]]
+            old = self.update_scalars(inst, self.address(base, offset, False), values, is_atomic)
+        else:
+            values = [lanes.stored(lanes.vector(value)) for value in inst.operands[3:]]
+            if step == 0 and inst.op is ops.ACCUMULATE and not any(row.type in HALVES for row in rows):
+                old = self.add_across_lanes(inst, self.address(base, offset, False), values)
+            elif is_atomic:
+
+                def one_lane(address: Reg, *scalars: Reg) -> list[Reg]:
+                    return self.update_scalars(inst, address, scalars, is_atomic)
+
+                old = lanes.map_lanes(
+                    [self.address(base, offset, True), *values], [row.element for row in rows], one_lane
+                )
+            elif len(rows) == 1 and step == len(inst.attr) * rows[0].type._size_:
+                old = self.side_by_side(inst, rows[0], self.address(base, offset, False), values)
+            elif inst.op is ops.LOAD:
+                old = self.gather(rows, self.address(base, offset, True))
+            else:
+                old = self.scatter(inst, rows, self.address(base, offset, True), values)
+        return [lanes.loaded(reg, result) for reg, result in zip(old, inst.results)]
+
+    def address(self, base: Reg, offset: Value, as_vector: bool) -> Reg:
+        if as_vector and not base.lanes:
+            base = self.out.splat(base, self.lanes.width)
+        return self.out.binary("add", base, self.lanes.get(offset, as_vector))
+
+    def pointer(self, address: Reg, at: int = 0) -> Reg:
+        return self.out.offset(self.out.convert("inttoptr", address, "ptr"), at)
+
+    def update(
+        self, inst: Inst, dtype: ScalarType, load: Callable[[], Reg], store: Callable[[Reg], object], new: Reg | None
+    ) -> Reg:
+        """Carry out the op on one register's worth of memory, and return what was there."""
+        if new is None:
+            return load()
+        old = new if inst.op is ops.STORE else load()
+        store(self.lanes.arithmetic.apply(ops.COMBINER[inst.op], dtype, [old, new]) if inst.op in ops.COMBINER else new)
+        return old
+
+    def update_at(self, inst: Inst, row: Row, pointer: Reg, new: Reg | None) -> Reg:
+        out, count = self.out, new.lanes if new else 0
+        return self.update(
+            inst, row.type, lambda: out.load(row.element, count, pointer), lambda x: out.store(x, pointer), new
+        )
+
+    # One address
+
+    def update_scalars(self, inst: Inst, address: Reg, values: Sequence[Reg], is_atomic: bool) -> list[Reg]:
+        old = []
+        for row in rows_of(inst, 1):
+            pointer, new = self.pointer(address, row.at), values[row.fields[0]] if values else None
+            old.append(
+                self.atomically(inst, row, pointer, values) if is_atomic else self.update_at(inst, row, pointer, new)
+            )
+        return old
+
+    def atomically(self, inst: Inst, row: Row, pointer: Reg, values: Sequence[Reg]) -> Reg:
+        out, word, new = self.out, f"i{row.type.bits}", values[row.fields[0]]
+
+        def swap(expected: Reg, desired: Reg) -> Reg:
+            pair = out.let(
+                f"{{{word}, i1}}",
+                0,
+                f"cmpxchg {pointer}, {expected}, {out.convert('bitcast', desired, word)} seq_cst seq_cst",
+            )
+            return out.let(word, 0, f"extractvalue {pair}, 0")
+
+        def attempt(guess: Reg) -> list[Reg]:
+            old = out.convert("bitcast", guess, row.element)
+            found = swap(guess, self.lanes.arithmetic.apply(ops.COMBINER[inst.op], row.type, [old, new]))
+            return [out.binary("icmp ne", found, guess), found]
+
+        if inst.op is ops.COMPARE_EXCHANGE:
+            found = swap(out.convert("bitcast", values[1], word), new)
+        elif inst.op is ops.EXCHANGE or (inst.op is ops.FETCH_ADD and row.type.kind != "f"):
+            verb = "xchg" if inst.op is ops.EXCHANGE else "add"
+            found = out.let(word, 0, f"atomicrmw {verb} {pointer}, {out.convert('bitcast', new, word)} seq_cst")
+        else:
+            [found] = out.repeat([out.load(word, 0, pointer, volatile=True)], attempt)
+        return out.convert("bitcast", found, row.element)
+
+    def add_across_lanes(self, inst: Inst, address: Reg, values: Sequence[Reg]) -> list[Reg]:
+        out, totals = self.out, []
+        for value in values:
+            terms = out.select(self.lanes.mask, value, value.like(0))
+            while terms.lanes > 1:
+                half = terms.lanes // 2
+                low, high = (out.shuffle(terms, terms, range(start, start + half)) for start in (0, half))
+                terms = out.binary("add" if value.element[0] == "i" else "fadd", low, high)
+            totals.append(out.let(value.element, 0, f"extractelement {terms}, i32 0"))
+        return self.update_scalars(inst, address, totals, is_atomic=False)
+
+    # Elements side by side
+
+    def side_by_side(self, inst: Inst, row: Row, address: Reg, values: Sequence[Reg]) -> list[Reg]:
+        lanes, out, count = self.lanes, self.out, len(row.fields)
+        new = interleave(out, values) if values else None
+
+        def access(mask: Reg, address: Reg, is_rare: bool = False) -> list[Reg]:
+            pointer, nothing = self.pointer(address, row.at), literal(row.element, count * lanes.width, 0)
+
+            def some() -> list[Reg]:
+                spread = out.shuffle(mask, mask, (k // count for k in range(nothing.lanes)))
+                name, alignment = f"{suffix(nothing)}.p0", literal("i32", 0, 1)
+                old = self.update(
+                    inst,
+                    row.type,
+                    lambda: out.call(
+                        row.element, nothing.lanes, f"llvm.masked.load.{name}", pointer, alignment, spread, nothing
+                    ),
+                    lambda x: out.call("void", 0, f"llvm.masked.store.{name}", x, pointer, alignment, spread),
+                    new,
+                )
+                return deinterleave(out, old, count) if inst.results else []
+
+            def every() -> list[Reg]:
+                old = self.update_at(inst, row, pointer, new) if new else out.load(row.element, nothing.lanes, pointer)
+                return deinterleave(out, old, count) if inst.results else []
+
+            if is_rare or (count == 1 and lanes.target.has("avx512f")):
+                return some()
+            return out.either(out.binary("icmp ne", lanes.bits(mask), -1), some, every, rare=True)
+
+        if (wrap := self.wraps.get(inst.operands[2])) is None:
+            return access(lanes.mask, address)
+        wrapped = lanes.among(wrap.lanes)
+        nothing = [literal(row.element, lanes.width, 0)] * len(inst.results)
+
+        def those_wrapped() -> list[Reg]:
+            far = out.binary("add", address, wrap.shift)
+            return out.either(
+                lanes.any(wrapped), lambda: access(wrapped, far, is_rare=True), lambda: nothing, rare=True
+            )
+
+        # The lanes that wrap come first, which matters if another lane has the same element.
+        early = [] if self.is_adjoint else those_wrapped()
+        rest = access(out.binary("xor", lanes.mask, wrapped), address)
+        return [out.select(wrapped, a, b) for a, b in zip(those_wrapped() if self.is_adjoint else early, rest)]
+
+    # An element anywhere for each lane
+
+    def gather(self, rows: list[Row], addresses: Reg) -> list[Reg]:
+        lanes, out = self.lanes, self.out
+        # An idle lane reads from a place of its own, which is cheaper than a branch.
+        idle = out.convert("ptrtoint", out.alloca(f"[{max(row.at for row in rows) + 8 * MAX_ROW} x i8]"), "i64")
+        table = lanes.spill(out.select(lanes.mask, addresses, out.splat(idle, lanes.width)))
+        columns = []
+        for row in rows:
+            count, parts = len(row.fields), []
+            if count == 1 and lanes.target.has("avx512f"):
+                nothing = literal(row.element, lanes.width, 0)
+                name = f"llvm.masked.gather.{suffix(nothing)}.v{lanes.width}p0"
+                pointers = self.pointer(addresses, row.at)
+                columns.append(
+                    out.call(row.element, lanes.width, name, pointers, literal("i32", 0, 1), lanes.mask, nothing)
+                )
+                continue
+            for lane in range(lanes.width):
+                # Volatile, or LLVM would extract each address from the vector, which is slower than loading it.
+                pointer = out.load("ptr", 0, out.offset(table, 8 * lane), volatile=True)
+                part = out.load(row.element, count, out.offset(pointer, row.at))
+                parts.append(out.shuffle(part, part._replace(name="poison"), range(4)) if count == 3 else part)
+            columns += transpose(out, parts)[:count] if count > 1 else [concatenate(out, parts)]
+        return columns
+
+    def scatter(self, inst: Inst, rows: list[Row], addresses: Reg, values: Sequence[Reg]) -> list[Reg]:
+        lanes, out = self.lanes, self.out
+        table, pitches = lanes.spill(addresses), [4 if len(row.fields) == 3 else len(row.fields) for row in rows]
+        padded = [
+            [values[field] for field in (*row.fields, row.fields[0])[:pitch]] for row, pitch in zip(rows, pitches)
+        ]
+        rooms = [lanes.spill(interleave(out, columns)) for columns in padded]
+
+        def one_lane(lane: Reg) -> None:
+            element = out.load("ptr", 0, out.offset(table, lane, "i64"))
+            for row, room, pitch in zip(rows, rooms, pitches):
+                own = out.offset(room, lane, f"[{pitch} x {row.element}]")
+                old = self.update_at(
+                    inst, row, out.offset(element, row.at), out.load(row.element, len(row.fields), own)
+                )
+                if inst.results:
+                    out.store(old, own)
+
+        lanes.each_lane(one_lane, backward=self.is_adjoint)
+        columns = []
+        for row, room, pitch in zip(rows, rooms, pitches) if inst.results else ():
+            columns += deinterleave(out, out.load(row.element, pitch * lanes.width, room), pitch)[: len(row.fields)]
+        return columns

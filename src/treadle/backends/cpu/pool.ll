@@ -1,0 +1,606 @@
+; The thread pool, and what kernels call at run time. pool.py compiles this file and fills in its $$placeholders.
+;
+; The pool holds one job. Its chunks are dealt out evenly, so that a worker meets the same memory launch after launch;
+; whoever runs out takes from the others. The caller works too, and waits only for workers that have joined the job, so
+; one that is late or missing is harmless.
+
+; What pool.py prepares for a launch: entry, units, units in a chunk, workers, phases, bytes of arguments,
+; private buffers, their bytes in all, extents. The first field of a launch's arguments points to its plan.
+%Plan = type { ptr, i64, i64, i64, i64, i64, i64, i64, [4 x i64], [0 x %Private] }
+; Where the pointer is among the arguments, the start and the length of its range, its place in a worker's buffer, and
+; the function that adds that buffer to the range.
+%Private = type { i64, i64, i64, i64, ptr }
+; Entry, arguments, units, units in a chunk, workers, phase, phases, chunks in this phase, outcome, the caller's
+; Python state, and the first fault of outcomes 1 and 2.
+; Outcomes: 0 none, 1 a fault that lets the launch go on, 2 one that ends it, 3 no memory, 4 a Python exception.
+%Job = type { ptr, ptr, i64, i64, i64, i64, i64, i64, i64, ptr, [2 x %Fault] }
+; Site, unit, lane, value, size.
+%Fault = type { i64, i64, i64, i64, i64 }
+; One thread's part in a job: the job, the thread's number, work until it next polls, its list of scratch blocks.
+%Worker = type { ptr, i64, i64, ptr }
+; One thread of the pool: its next chunk; on another cache line, whether it sleeps, the lock that it sleeps on, its
+; private buffer and that buffer's size.
+%Seat = type { i64, [15 x i64], i64, ptr, ptr, i64, [12 x i64] }
+
+@seats = internal global [$max_workers x %Seat] zeroinitializer, align 128
+@busy = internal global i64 0, align 128
+@jobs_so_far = internal global i64 0
+@open_job = internal global { i64, ptr } zeroinitializer, align 128  ; The job's number, or 0, and the job.
+@joined = internal global i64 0, align 128
+
+declare ptr @calloc(i64, i64)
+declare void @free(ptr)
+declare ptr @memcpy(ptr, ptr, i64)
+declare ptr @memset(ptr, i32, i64)
+declare i64 @llvm.cttz.i64(i64, i1)
+declare i64 @llvm.umin.i64(i64, i64)
+declare ptr @PyBytes_AsString(ptr)
+declare ptr @PyBytes_FromStringAndSize(ptr, i64)
+declare ptr @PyErr_NoMemory()
+declare i32 @PyErr_CheckSignals()
+declare ptr @PyEval_SaveThread()
+declare void @PyEval_RestoreThread(ptr)
+declare void @Py_IncRef(ptr)
+declare ptr @PyThread_allocate_lock()
+declare i32 @PyThread_acquire_lock(ptr, i32)
+declare i32 @PyThread_acquire_lock_timed(ptr, i64, i32)
+declare void @PyThread_release_lock(ptr)
+declare i64 @PyThread_start_new_thread(ptr, ptr)
+$platform
+
+; Python's entry: run the launch that `bytes` describes. `none` is None, which is returned unless there is a fault.
+define ptr @launch(ptr %none, ptr %bytes) {
+  %job = alloca %Job
+  store %Job zeroinitializer, ptr %job
+  %args = call ptr @PyBytes_AsString(ptr %bytes)
+  %state_at = getelementptr %Job, ptr %job, i32 0, i32 9
+  %state = call ptr @PyEval_SaveThread()
+  store ptr %state, ptr %state_at
+  call void @run_plan(ptr %job, ptr %args)
+  call void @PyEval_RestoreThread(ptr %state)
+  %outcome_at = getelementptr %Job, ptr %job, i32 0, i32 8
+  %outcome = load i64, ptr %outcome_at
+  switch i64 %outcome, label %faulted [i64 0, label %fine  i64 3, label %exhausted  i64 4, label %raised]
+fine:
+  call void @Py_IncRef(ptr %none)
+  ret ptr %none
+faulted:
+  %which = sub i64 %outcome, 1
+  %fault = getelementptr %Job, ptr %job, i32 0, i32 10, i64 %which
+  %report = call ptr @PyBytes_FromStringAndSize(ptr %fault, i64 40)
+  ret ptr %report
+exhausted:
+  call ptr @PyErr_NoMemory()
+  br label %raised
+raised:
+  ret ptr null
+}
+
+define internal void @run_plan(ptr %job, ptr %args) {
+entry:
+  %plan = load ptr, ptr %args
+  %head = load { ptr, i64, i64, i64, i64, i64, i64, i64 }, ptr %plan
+  %kernel = extractvalue { ptr, i64, i64, i64, i64, i64, i64, i64 } %head, 0
+  %units = extractvalue { ptr, i64, i64, i64, i64, i64, i64, i64 } %head, 1
+  %chunk = extractvalue { ptr, i64, i64, i64, i64, i64, i64, i64 } %head, 2
+  %workers = extractvalue { ptr, i64, i64, i64, i64, i64, i64, i64 } %head, 3
+  %phases = extractvalue { ptr, i64, i64, i64, i64, i64, i64, i64 } %head, 4
+  %private = extractvalue { ptr, i64, i64, i64, i64, i64, i64, i64 } %head, 7
+  %args_at = getelementptr %Job, ptr %job, i32 0, i32 1
+  store ptr %args, ptr %args_at
+  %is_small = icmp eq i64 %workers, 1
+  br i1 %is_small, label %alone, label %claim
+claim:
+  %was_busy = atomicrmw xchg ptr @busy, i64 1 acquire
+  %is_taken = icmp ne i64 %was_busy, 0
+  br i1 %is_taken, label %alone, label %prepare
+prepare:
+  %ready = call i1 @prepare_seats(i64 %workers, i64 %private)
+  br i1 %ready, label %phase, label %give_up
+phase:
+  %number = phi i64 [0, %prepare], [%next, %phase]
+  call void @share(ptr %job, ptr %kernel, i64 %units, i64 %chunk, i64 %workers, i64 %number, i64 %phases)
+  %next = add i64 %number, 1
+  %more = icmp ult i64 %next, %phases
+  br i1 %more, label %phase, label %after
+after:
+  %has_buffers = icmp ne i64 %private, 0
+  br i1 %has_buffers, label %merge, label %release
+merge:
+  %is_large = icmp ugt i64 %private, $parallel_merge_bytes
+  br i1 %is_large, label %merge_shared, label %merge_alone
+merge_shared:
+  call void @share(ptr %job, ptr @merge_parts, i64 %workers, i64 1, i64 %workers, i64 0, i64 1)
+  br label %release
+merge_alone:
+  call void @merge_parts(ptr %args, ptr null, ptr null, i64 0, i64 %workers)
+  br label %release
+release:
+  store atomic i64 0, ptr @busy release, align 8
+  ret void
+give_up:
+  store atomic i64 0, ptr @busy release, align 8
+  br label %alone
+alone:
+  %worker = alloca %Worker
+  store %Worker { ptr null, i64 0, i64 $fuel, ptr null }, ptr %worker
+  store ptr %job, ptr %worker
+  call void @run_chunk(ptr %kernel, ptr %args, ptr %args, ptr %worker, i64 0, i64 %units)
+  ret void
+}
+
+; Start the threads that a job wants, and give each a private buffer of zeros. Seat 0 is the caller's: it has no
+; thread and no buffer, and nobody releases its lock.
+define internal i1 @prepare_seats(i64 %workers, i64 %bytes) {
+entry:
+  br label %seat
+seat:
+  %number = phi i64 [0, %entry], [%next, %prepared]
+  %is_helper = icmp ne i64 %number, 0
+  %lock_at = getelementptr %Seat, ptr @seats, i64 %number, i32 3
+  %lock = load ptr, ptr %lock_at
+  %is_new = icmp eq ptr %lock, null
+  br i1 %is_new, label %furnish, label %measure
+furnish:
+  %new_lock = call ptr @PyThread_allocate_lock()
+  call i32 @PyThread_acquire_lock(ptr %new_lock, i32 1)
+  store ptr %new_lock, ptr %lock_at
+  br i1 %is_helper, label %start, label %measure
+start:
+  %argument = inttoptr i64 %number to ptr
+  call i64 @PyThread_start_new_thread(ptr @serve, ptr %argument)
+  br label %measure
+measure:
+  %size_at = getelementptr %Seat, ptr @seats, i64 %number, i32 5
+  %size = load i64, ptr %size_at
+  %is_short = icmp ult i64 %size, %bytes
+  %needs_more = and i1 %is_short, %is_helper
+  br i1 %needs_more, label %allocate, label %prepared
+allocate:
+  %buffer = call ptr @calloc(i64 %bytes, i64 1)
+  %failed = icmp eq ptr %buffer, null
+  br i1 %failed, label %no, label %replace
+replace:
+  %buffer_at = getelementptr %Seat, ptr @seats, i64 %number, i32 4
+  %old = load ptr, ptr %buffer_at
+  call void @free(ptr %old)
+  store ptr %buffer, ptr %buffer_at
+  store i64 %bytes, ptr %size_at
+  br label %prepared
+prepared:
+  %next = add i64 %number, 1
+  %more = icmp ult i64 %next, %workers
+  br i1 %more, label %seat, label %yes
+yes:
+  ret i1 true
+no:
+  ret i1 false
+}
+
+; Run every `phases`th chunk, starting from chunk `phase`, on all the workers.
+define internal void @share(ptr %job, ptr %kernel, i64 %units, i64 %chunk, i64 %workers, i64 %phase, i64 %phases) {
+entry:
+  %last_unit = sub i64 %units, 1
+  %last_chunk = udiv i64 %last_unit, %chunk
+  %padded = add i64 %last_chunk, %phases
+  %from_phase = sub i64 %padded, %phase
+  %count = udiv i64 %from_phase, %phases
+  store ptr %kernel, ptr %job
+  %numbers_at = getelementptr %Job, ptr %job, i32 0, i32 2
+  %numbers1 = insertvalue [6 x i64] poison, i64 %units, 0
+  %numbers2 = insertvalue [6 x i64] %numbers1, i64 %chunk, 1
+  %numbers3 = insertvalue [6 x i64] %numbers2, i64 %workers, 2
+  %numbers4 = insertvalue [6 x i64] %numbers3, i64 %phase, 3
+  %numbers5 = insertvalue [6 x i64] %numbers4, i64 %phases, 4
+  %numbers = insertvalue [6 x i64] %numbers5, i64 %count, 5
+  store [6 x i64] %numbers, ptr %numbers_at
+  br label %deal
+deal:
+  %seat = phi i64 [0, %entry], [%next_seat, %deal]
+  %scaled = mul i64 %seat, %count
+  %first = udiv i64 %scaled, %workers
+  %cursor = getelementptr %Seat, ptr @seats, i64 %seat, i32 0
+  store i64 %first, ptr %cursor
+  %next_seat = add i64 %seat, 1
+  %more_seats = icmp ult i64 %next_seat, %workers
+  br i1 %more_seats, label %deal, label %open
+open:
+  %previous = load i64, ptr @jobs_so_far
+  %number = add i64 %previous, 1
+  store i64 %number, ptr @jobs_so_far
+  store ptr %job, ptr getelementptr (i8, ptr @open_job, i64 8)
+  store atomic i64 %number, ptr @open_job seq_cst, align 8
+  br label %look
+look:
+  %helper = phi i64 [1, %open], [%next_helper, %looked]
+  %sleeps_at = getelementptr %Seat, ptr @seats, i64 %helper, i32 2
+  %sleeps = load atomic i64, ptr %sleeps_at seq_cst, align 8
+  %is_awake = icmp eq i64 %sleeps, 0
+  br i1 %is_awake, label %looked, label %wake
+wake:
+  call void @wake(i64 %helper)
+  br label %looked
+looked:
+  %next_helper = add i64 %helper, 1
+  %more_helpers = icmp ult i64 %next_helper, %workers
+  br i1 %more_helpers, label %look, label %work
+work:
+  call void @take_part(ptr %job, i64 0)
+  store atomic i64 0, ptr @open_job seq_cst, align 8
+  br label %wait
+wait:
+  %spins = phi i64 [0, %work], [%next_spins, %spin], [%next_spins, %doze]
+  %next_spins = add i64 %spins, 1
+  %joined = load atomic i64, ptr @joined seq_cst, align 8
+  %is_over = icmp eq i64 %joined, 0
+  br i1 %is_over, label %done, label %spin
+spin:
+  call void @relax()
+  %is_brief = icmp ult i64 %spins, $spins
+  br i1 %is_brief, label %wait, label %doze
+doze:
+  %lock = load ptr, ptr getelementptr (%Seat, ptr @seats, i64 0, i32 3)
+  call i32 @PyThread_acquire_lock_timed(ptr %lock, i64 50, i32 0)
+  %since_check = and i64 %spins, 255
+  %is_due = icmp eq i64 %since_check, 255
+  call void @check_signals(ptr %job, i1 %is_due)
+  br label %wait
+done:
+  ret void
+}
+
+; Whoever clears a sleeper's flag releases its lock, so each sleep ends exactly once.
+define internal void @wake(i64 %number) {
+  %sleeps_at = getelementptr %Seat, ptr @seats, i64 %number, i32 2
+  %slept = atomicrmw xchg ptr %sleeps_at, i64 0 seq_cst
+  %is_mine = icmp ne i64 %slept, 0
+  br i1 %is_mine, label %release, label %done
+release:
+  %lock_at = getelementptr %Seat, ptr @seats, i64 %number, i32 3
+  %lock = load ptr, ptr %lock_at
+  call void @PyThread_release_lock(ptr %lock)
+  br label %done
+done:
+  ret void
+}
+
+; The life of a thread of the pool.
+define internal void @serve(ptr %argument) {
+entry:
+  %number = ptrtoint ptr %argument to i64
+  br label %watch
+watch:
+  %seen = phi i64 [0, %entry], [%open, %leave], [%seen, %idle], [%seen, %sleep]
+  %spins = phi i64 [0, %entry], [%spins_after, %leave], [%next_spins, %idle], [0, %sleep]
+  %open = load atomic i64, ptr @open_job seq_cst, align 8
+  %is_new = icmp ugt i64 %open, %seen
+  br i1 %is_new, label %join, label %idle
+join:
+  atomicrmw add ptr @joined, i64 1 seq_cst
+  %still = load atomic i64, ptr @open_job seq_cst, align 8
+  %is_open = icmp eq i64 %still, %open
+  br i1 %is_open, label %ask, label %leave
+ask:
+  %job = load ptr, ptr getelementptr (i8, ptr @open_job, i64 8)
+  %workers_at = getelementptr %Job, ptr %job, i32 0, i32 4
+  %workers = load i64, ptr %workers_at
+  %is_wanted = icmp ult i64 %number, %workers
+  br i1 %is_wanted, label %work, label %leave
+work:
+  call void @take_part(ptr %job, i64 %number)
+  br label %leave
+leave:
+  %spins_after = phi i64 [%spins, %join], [%spins, %ask], [0, %work]
+  atomicrmw sub ptr @joined, i64 1 seq_cst
+  br label %watch
+idle:
+  call void @relax()
+  %next_spins = add i64 %spins, 1
+  %is_brief = icmp ult i64 %spins, $spins
+  br i1 %is_brief, label %watch, label %announce
+announce:
+  %sleeps_at = getelementptr %Seat, ptr @seats, i64 %number, i32 2
+  store atomic i64 1, ptr %sleeps_at seq_cst, align 8
+  %latest = load atomic i64, ptr @open_job seq_cst, align 8
+  %was_missed = icmp ugt i64 %latest, %seen
+  br i1 %was_missed, label %rouse, label %sleep
+rouse:
+  call void @wake(i64 %number)
+  br label %sleep
+sleep:
+  %lock_at = getelementptr %Seat, ptr @seats, i64 %number, i32 3
+  %lock = load ptr, ptr %lock_at
+  call i32 @PyThread_acquire_lock(ptr %lock, i32 1)
+  br label %watch
+}
+
+; Run this thread's own chunks, and then what is left of each other's.
+define internal void @take_part(ptr %job, i64 %number) {
+entry:
+  %head = load { ptr, ptr, [6 x i64] }, ptr %job
+  %kernel = extractvalue { ptr, ptr, [6 x i64] } %head, 0
+  %args = extractvalue { ptr, ptr, [6 x i64] } %head, 1
+  %units = extractvalue { ptr, ptr, [6 x i64] } %head, 2, 0
+  %chunk = extractvalue { ptr, ptr, [6 x i64] } %head, 2, 1
+  %workers = extractvalue { ptr, ptr, [6 x i64] } %head, 2, 2
+  %phase = extractvalue { ptr, ptr, [6 x i64] } %head, 2, 3
+  %phases = extractvalue { ptr, ptr, [6 x i64] } %head, 2, 4
+  %count = extractvalue { ptr, ptr, [6 x i64] } %head, 2, 5
+  %outcome_at = getelementptr %Job, ptr %job, i32 0, i32 8
+  %is_merge = icmp eq ptr %kernel, @merge_parts  ; A merge also clears the buffers, so it runs whatever has happened.
+  %worker = alloca %Worker
+  store %Worker { ptr null, i64 0, i64 $fuel, ptr null }, ptr %worker
+  store ptr %job, ptr %worker
+  %number_at = getelementptr %Worker, ptr %worker, i32 0, i32 1
+  store i64 %number, ptr %number_at
+  %plan = load ptr, ptr %args
+  %bytes_at = getelementptr %Plan, ptr %plan, i32 0, i32 5
+  %bytes = load i64, ptr %bytes_at
+  %room = alloca i8, i64 %bytes, align 8
+  %sums = call ptr @redirect(ptr %args, ptr %room, i64 %bytes, i64 %number)
+  br label %visit
+visit:
+  %visited = phi i64 [0, %entry], [%next, %exhausted]
+  %around = add i64 %number, %visited
+  %seat = urem i64 %around, %workers
+  %cursor = getelementptr %Seat, ptr @seats, i64 %seat, i32 0
+  %seats_so_far = add i64 %seat, 1
+  %scaled = mul i64 %seats_so_far, %count
+  %end = udiv i64 %scaled, %workers
+  br label %peek
+peek:
+  %waiting = load atomic i64, ptr %cursor monotonic, align 8
+  %any_left = icmp ult i64 %waiting, %end
+  %outcome = load atomic i64, ptr %outcome_at monotonic, align 8
+  %is_alive = icmp ult i64 %outcome, 2
+  %goes_on = or i1 %is_alive, %is_merge
+  %is_worth_it = and i1 %any_left, %goes_on
+  br i1 %is_worth_it, label %claim, label %exhausted
+claim:
+  %claimed = atomicrmw add ptr %cursor, i64 1 monotonic
+  %got_one = icmp ult i64 %claimed, %end
+  br i1 %got_one, label %run, label %exhausted
+run:
+  %spread = mul i64 %claimed, %phases
+  %index = add i64 %spread, %phase
+  %first = mul i64 %index, %chunk
+  %full = add i64 %first, %chunk
+  %last = call i64 @llvm.umin.i64(i64 %full, i64 %units)
+  call void @run_chunk(ptr %kernel, ptr %args, ptr %sums, ptr %worker, i64 %first, i64 %last)
+  br label %peek
+exhausted:
+  %next = add i64 %visited, 1
+  %more = icmp ult i64 %next, %workers
+  br i1 %more, label %visit, label %done
+done:
+  ret void
+}
+
+define internal void @run_chunk(ptr %kernel, ptr %args, ptr %sums, ptr %worker, i64 %first, i64 %last) {
+  %mode = call i32 @use_ieee_floats()
+  call void %kernel(ptr %args, ptr %sums, ptr %worker, i64 %first, i64 %last)
+  call void @restore_floats(i32 %mode)
+  %blocks = getelementptr %Worker, ptr %worker, i32 0, i32 3
+  call void @free_blocks(ptr %blocks)
+  ret void
+}
+
+; The arguments as one worker uses them for adding: with the plan's private ranges moved into its own buffer.
+define internal ptr @redirect(ptr %args, ptr %copy, i64 %bytes, i64 %number) {
+entry:
+  %plan = load ptr, ptr %args
+  %count_at = getelementptr %Plan, ptr %plan, i32 0, i32 6
+  %count = load i64, ptr %count_at
+  %product = mul i64 %count, %number
+  %is_direct = icmp eq i64 %product, 0
+  br i1 %is_direct, label %direct, label %duplicate
+duplicate:
+  call ptr @memcpy(ptr %copy, ptr %args, i64 %bytes)
+  %buffer_at = getelementptr %Seat, ptr @seats, i64 %number, i32 4
+  %buffer = load ptr, ptr %buffer_at
+  br label %move
+move:
+  %k = phi i64 [0, %duplicate], [%next, %move]
+  %private_at = getelementptr %Plan, ptr %plan, i32 0, i32 9, i64 %k
+  %private = load %Private, ptr %private_at
+  %argument = extractvalue %Private %private, 0
+  %start = extractvalue %Private %private, 1
+  %place = extractvalue %Private %private, 3
+  %shift = sub i64 %place, %start
+  %moved = getelementptr i8, ptr %buffer, i64 %shift
+  %argument_at = getelementptr i8, ptr %copy, i64 %argument
+  store ptr %moved, ptr %argument_at
+  %next = add i64 %k, 1
+  %more = icmp ult i64 %next, %count
+  br i1 %more, label %move, label %done
+done:
+  ret ptr %copy
+direct:
+  ret ptr %args
+}
+
+; Cut each private range into as many parts as there are workers, and merge parts `first` to `last` of every buffer.
+define internal void @merge_parts(ptr %args, ptr %sums, ptr %worker, i64 %first, i64 %last) {
+entry:
+  %plan = load ptr, ptr %args
+  %workers_at = getelementptr %Plan, ptr %plan, i32 0, i32 3
+  %workers = load i64, ptr %workers_at
+  %count_at = getelementptr %Plan, ptr %plan, i32 0, i32 6
+  %count = load i64, ptr %count_at
+  br label %range
+range:
+  %k = phi i64 [0, %entry], [%next, %merged]
+  %private_at = getelementptr %Plan, ptr %plan, i32 0, i32 9, i64 %k
+  %private = load %Private, ptr %private_at
+  %argument = extractvalue %Private %private, 0
+  %start = extractvalue %Private %private, 1
+  %bytes = extractvalue %Private %private, 2
+  %place = extractvalue %Private %private, 3
+  %merge = extractvalue %Private %private, 4
+  %share = udiv i64 %bytes, %workers
+  %rounded = or i64 %share, 63
+  %part = add i64 %rounded, 1
+  %from = mul i64 %first, %part
+  %full = mul i64 %last, %part
+  %to = call i64 @llvm.umin.i64(i64 %full, i64 %bytes)
+  %argument_at = getelementptr i8, ptr %args, i64 %argument
+  %array = load ptr, ptr %argument_at
+  %target = getelementptr i8, ptr %array, i64 %start
+  %is_empty = icmp uge i64 %from, %to
+  br i1 %is_empty, label %merged, label %seat
+seat:
+  %number = phi i64 [1, %range], [%next_number, %seat]
+  %buffer_at = getelementptr %Seat, ptr @seats, i64 %number, i32 4
+  %buffer = load ptr, ptr %buffer_at
+  %source = getelementptr i8, ptr %buffer, i64 %place
+  call void %merge(ptr %target, ptr %source, i64 %from, i64 %to)
+  %next_number = add i64 %number, 1
+  %more_seats = icmp ult i64 %next_number, %workers
+  br i1 %more_seats, label %seat, label %merged
+merged:
+  %next = add i64 %k, 1
+  %more = icmp ult i64 %next, %count
+  br i1 %more, label %range, label %done
+done:
+  ret void
+}
+$merges
+
+; A kernel whose arguments, after the usual two, are an address and a number of bytes for each unit to set to zero.
+define void @clear(ptr %args, ptr %sums, ptr %worker, i64 %first, i64 %last) {
+entry:
+  br label %range
+range:
+  %k = phi i64 [%first, %entry], [%next, %range]
+  %next = add i64 %k, 1
+  %range_at = getelementptr { ptr, i64 }, ptr %args, i64 %next
+  %pair = load { ptr, i64 }, ptr %range_at
+  %address = extractvalue { ptr, i64 } %pair, 0
+  %bytes = extractvalue { ptr, i64 } %pair, 1
+  call ptr @memset(ptr %address, i32 0, i64 %bytes)
+  %more = icmp ult i64 %next, %last
+  br i1 %more, label %range, label %done
+done:
+  ret void
+}
+
+; In the child of a fork, the pool's threads are gone.
+define void @forget_threads() {
+  call ptr @memset(ptr @seats, i32 0, i64 ptrtoint (ptr getelementptr (%Seat, ptr null, i64 $max_workers) to i64))
+  store i64 0, ptr @busy
+  store i64 0, ptr @open_job
+  store i64 0, ptr @joined
+  ret void
+}
+
+define internal void @check_signals(ptr %job, i1 %is_wanted) {
+entry:
+  %outcome_at = getelementptr %Job, ptr %job, i32 0, i32 8
+  %outcome = load atomic i64, ptr %outcome_at monotonic, align 8
+  %is_calm = icmp ult i64 %outcome, 4
+  %goes_ahead = and i1 %is_wanted, %is_calm
+  br i1 %goes_ahead, label %check, label %done
+check:
+  %state_at = getelementptr %Job, ptr %job, i32 0, i32 9
+  %state = load ptr, ptr %state_at
+  call void @PyEval_RestoreThread(ptr %state)
+  %status = call i32 @PyErr_CheckSignals()
+  call ptr @PyEval_SaveThread()
+  %has_raised = icmp ne i32 %status, 0
+  %raised = select i1 %has_raised, i64 4, i64 0
+  atomicrmw umax ptr %outcome_at, i64 %raised monotonic
+  br label %done
+done:
+  ret void
+}
+
+; Return how much more work to do before the next poll, or 0 if the launch has ended.
+define i64 @treadle_poll(ptr %worker) {
+  %job = load ptr, ptr %worker
+  %number_at = getelementptr %Worker, ptr %worker, i32 0, i32 1
+  %number = load i64, ptr %number_at
+  %is_caller = icmp eq i64 %number, 0
+  call void @check_signals(ptr %job, i1 %is_caller)
+  %outcome_at = getelementptr %Job, ptr %job, i32 0, i32 8
+  %outcome = load atomic i64, ptr %outcome_at monotonic, align 8
+  %is_alive = icmp ult i64 %outcome, 2
+  %fuel = select i1 %is_alive, i64 $fuel, i64 0
+  ret i64 %fuel
+}
+
+; Record a failed check. The lowest bit of `site` says whether it ends the launch, and `lanes` has a bit for each lane.
+define void @treadle_fail(ptr %worker, i64 %site, i64 %unit, i64 %lanes, ptr %values, ptr %sizes) {
+entry:
+  %job = load ptr, ptr %worker
+  %stops = and i64 %site, 1
+  %outcome = add i64 %stops, 1
+  %outcome_at = getelementptr %Job, ptr %job, i32 0, i32 8
+  %before = atomicrmw umax ptr %outcome_at, i64 %outcome monotonic
+  %is_first = icmp ult i64 %before, %outcome
+  br i1 %is_first, label %record, label %done
+record:
+  %lane = call i64 @llvm.cttz.i64(i64 %lanes, i1 true)
+  %value_at = getelementptr i64, ptr %values, i64 %lane
+  %value = load i64, ptr %value_at
+  %size_at = getelementptr i64, ptr %sizes, i64 %lane
+  %size = load i64, ptr %size_at
+  %number = lshr i64 %site, 1
+  %fault1 = insertvalue %Fault poison, i64 %number, 0
+  %fault2 = insertvalue %Fault %fault1, i64 %unit, 1
+  %fault3 = insertvalue %Fault %fault2, i64 %lane, 2
+  %fault4 = insertvalue %Fault %fault3, i64 %value, 3
+  %fault = insertvalue %Fault %fault4, i64 %size, 4
+  %fault_at = getelementptr %Job, ptr %job, i32 0, i32 10, i64 %stops
+  store %Fault %fault, ptr %fault_at
+  br label %done
+done:
+  ret void
+}
+
+; Make the table in `cell` hold frame `index`, in a new block that joins the list at `owner`. Return 0 for no memory.
+define i64 @treadle_grow(ptr %worker, ptr %owner, ptr %cell, i64 %index, i64 %frame_size) {
+entry:
+  %doubled = shl i64 %index, 1
+  %capacity = add i64 %doubled, 8
+  %frames_size = mul i64 %capacity, %frame_size
+  %bytes = add i64 %frames_size, 128
+  %block = call ptr @calloc(i64 %bytes, i64 1)
+  %failed = icmp eq ptr %block, null
+  br i1 %failed, label %exhausted, label %move
+move:
+  %others = atomicrmw xchg ptr %owner, ptr %block monotonic
+  store ptr %others, ptr %block
+  %address = ptrtoint ptr %block to i64
+  %past = add i64 %address, 127
+  %aligned = and i64 %past, -64
+  %frames = inttoptr i64 %aligned to ptr
+  %capacity_at = getelementptr i64, ptr %cell, i64 1
+  %old_frames = load ptr, ptr %cell, align 1
+  %old_capacity = load i64, ptr %capacity_at, align 1
+  %old_size = mul i64 %old_capacity, %frame_size
+  call ptr @memcpy(ptr %frames, ptr %old_frames, i64 %old_size)
+  store ptr %frames, ptr %cell, align 1
+  store i64 %capacity, ptr %capacity_at, align 1
+  ret i64 1
+exhausted:
+  %job = load ptr, ptr %worker
+  %outcome_at = getelementptr %Job, ptr %job, i32 0, i32 8
+  atomicrmw umax ptr %outcome_at, i64 3 monotonic
+  ret i64 0
+}
+
+define void @free_blocks(ptr %owner) {
+entry:
+  br label %test
+test:
+  %block = load ptr, ptr %owner
+  %is_end = icmp eq ptr %block, null
+  br i1 %is_end, label %done, label %release
+release:
+  %rest = load ptr, ptr %block
+  store ptr %rest, ptr %owner
+  call void @free(ptr %block)
+  br label %test
+done:
+  ret void
+}

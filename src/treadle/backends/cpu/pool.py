@@ -1,0 +1,208 @@
+"""Python's side of the thread pool in `pool.ll`: loading it, and describing launches to it."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import os
+import re
+import struct
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from string import Template
+from typing import Any, NamedTuple
+
+from treadle.backends.cpu.target import Target, link
+from treadle.backends.llvm.text import Reg, Writer, element_type, literal, suffix
+from treadle.types.scalars import ScalarType
+
+MAX_WORKERS = 256
+EXTENTS = 8
+"""Where the extents of a launch start among the words of its plan."""
+ARGUMENTS = 16
+"""Where a kernel's own arguments start, after the addresses of the plan and of the log."""
+SUPPORT = ["treadle_poll", "treadle_fail", "treadle_grow"]
+_MERGED = {"float": "fadd", "double": "fadd", "i32": "add", "i64": "add"}
+
+_X86 = """
+declare void @llvm.x86.sse2.pause()
+declare void @llvm.x86.sse.stmxcsr(ptr)
+declare void @llvm.x86.sse.ldmxcsr(ptr)
+define internal void @relax() {
+  call void @llvm.x86.sse2.pause()
+  ret void
+}
+; Other libraries leave subnormals flushed in some threads, and every worker must round alike.
+define internal i32 @use_ieee_floats() {
+  %room = alloca i32
+  call void @llvm.x86.sse.stmxcsr(ptr %room)
+  %mode = load i32, ptr %room
+  %flushing = and i32 %mode, 32832
+  call void @restore_floats(i32 %flushing)
+  ret i32 %flushing
+}
+define internal void @restore_floats(i32 %flushing) {
+  %room = alloca i32
+  %is_ieee = icmp eq i32 %flushing, 0
+  br i1 %is_ieee, label %done, label %toggle
+toggle:
+  call void @llvm.x86.sse.stmxcsr(ptr %room)
+  %mode = load i32, ptr %room
+  %toggled = xor i32 %mode, %flushing
+  store i32 %toggled, ptr %room
+  call void @llvm.x86.sse.ldmxcsr(ptr %room)
+  br label %done
+done:
+  ret void
+}
+"""
+_ANY_TARGET = """
+define internal void @relax() { ret void }
+define internal i32 @use_ieee_floats() { ret i32 0 }
+define internal void @restore_floats(i32 %mode) { ret void }
+"""
+
+
+class Private(NamedTuple):
+    """A range of an argument's memory to which each worker adds in a buffer of its own."""
+
+    argument: int
+    """Where the pointer lies in the block of arguments."""
+    start: int
+    size: int
+    type: ScalarType
+
+
+class Failure(NamedTuple):
+    site: int
+    unit: int
+    lane: int
+    value: int
+    size: int
+
+
+def pool_text(target: Target) -> str:
+    return Template(Path(__file__).with_suffix(".ll").read_text()).substitute(
+        max_workers=MAX_WORKERS,
+        platform=_X86 if target.is_x86 else _ANY_TARGET,
+        merges="".join(_merge_text(element, target) for element in _MERGED),
+        spins=20_000 if target.is_x86 else 500_000,
+        fuel=1 << 27,
+        parallel_merge_bytes=1 << 16,
+    )
+
+
+def _merge_text(element: str, target: Target) -> str:
+    """Add bytes `from` to `to` of a buffer to an array, and clear them. Where the buffer is zero, the array is not
+    touched: it may end there, or hold something else."""
+    out, size = Writer(), 8 if element in ("double", "i64") else 4
+    count = 4 * target.width // size
+    nothing, alignment = literal(element, count, 0), literal("i32", 0, 1)
+
+    def step(at: Reg) -> list[Reg]:
+        source, destination = (out.offset(Reg("ptr", 0, name), at) for name in ("%source", "%target"))
+        terms, name = out.load(element, count, source), f"{suffix(nothing)}.p0"
+        out.store(nothing, source)
+        mask = out.binary("icmp ne" if element[0] == "i" else "fcmp une", terms, nothing)
+        old = out.call(element, count, f"llvm.masked.load.{name}", destination, alignment, mask, nothing)
+        out.call(
+            "void",
+            0,
+            f"llvm.masked.store.{name}",
+            out.binary(_MERGED[element], old, terms),
+            destination,
+            alignment,
+            mask,
+        )
+        at = out.binary("add", at, count * size)
+        return [out.binary("icmp ult", at, Reg("i64", 0, "%to")), at]
+
+    out.repeat([Reg("i64", 0, "%from")], step)
+    out.do("ret void")
+    return out.finish(f"define void @merge_{element}(ptr %target, ptr %source, i64 %from, i64 %to)")
+
+
+@cache
+def worker_count() -> int:
+    """`TREADLE_NUM_THREADS`, or else the cores that affinity and the container's quota leave this process."""
+    if chosen := os.environ.get("TREADLE_NUM_THREADS"):
+        if not chosen.isdecimal() or not 1 <= int(chosen) <= MAX_WORKERS:
+            raise ValueError(f"TREADLE_NUM_THREADS is {chosen!r}, but must be a number from 1 to {MAX_WORKERS}")
+        return int(chosen)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names).split())
+            cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
+    return min(cores, MAX_WORKERS)
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
+
+
+class Pool:
+    """There is one in a process. `run(arguments)` returns None, or the bytes of a `Failure`."""
+
+    def __init__(self, text: str, code: bytes) -> None:
+        api = {
+            name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
+            for name in re.findall(r"@(Py\w+)", text)
+        }
+        exports = ["launch", "clear", "forget_threads", "free_blocks", *SUPPORT, *(f"merge_{name}" for name in _MERGED)]
+        self.library = link(code, exports, api)
+        self.support = {name: self.library[name] for name in SUPPORT}
+        self.free_blocks = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.library["free_blocks"])
+        # A built-in function of one argument costs a third of what a call through ctypes does.
+        self._method = _MethodDefinition(b"launch", self.library["launch"], 8, None)
+        make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+        self.run: Callable[[bytes], bytes | None] = make(("PyCFunction_NewEx", ctypes.pythonapi))(
+            ctypes.addressof(self._method), None, None
+        )
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # The threads run this code until the process ends.
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(self.library["forget_threads"]))
+
+    def plan(
+        self,
+        entry: int,
+        units: int,
+        chunk: int,
+        workers: int,
+        phases: int = 1,
+        extents: Sequence[int] = (),
+        argument_size: int = 0,
+        private: Sequence[Private] = (),
+    ) -> Any:
+        """Return a plan. A launch's arguments start with its address."""
+        ranges, total = list[int](), 0
+        for argument, start, size, dtype in private:
+            ranges += [argument, start, size, total, self.library[f"merge_{element_type(dtype)}"]]
+            total += size + 128 - size % 64
+        words = [
+            entry,
+            units,
+            chunk,
+            workers,
+            phases,
+            argument_size,
+            len(private),
+            total,
+            *(*extents, 1, 1, 1, 1)[:4],
+            *ranges,
+        ]
+        return (ctypes.c_int64 * len(words))(*words)
+
+    def clear(self, ranges: Sequence[tuple[int, int]]) -> None:
+        """Set to zero some bytes at each of some addresses."""
+        piece = 1 << 18
+        words = [
+            n for at, size in ranges for done in range(0, size, piece) for n in (at + done, min(piece, size - done))
+        ]
+        units = len(words) // 2
+        workers = max(1, min(worker_count(), units, sum(words[1::2]) // piece))
+        if units:
+            plan = self.plan(self.library["clear"], units, -(-units // (4 * workers)), workers)
+            self.run(struct.pack(f"{len(words) + 2}q", ctypes.addressof(plan), 0, *words))

@@ -1,0 +1,98 @@
+"""How each value differs between the lanes of a vector: not at all, by a constant step, or in any way."""
+
+from treadle.ir import ops
+from treadle.ir.core import Block, Inst, Program, Value
+
+UNIFORM = 0
+VARYING = None
+MAX_STEP = 1 << 12
+
+
+class Variance(dict[Value | ops.Slot, int | None]):
+    """The step from one lane to the next. Only the lanes that are running count. What is missing is uniform."""
+
+    def __missing__(self, value: Value | ops.Slot) -> int:
+        return UNIFORM
+
+    def uniform(self, *values: Value | ops.Slot) -> bool:
+        return all(self[value] == UNIFORM for value in values)
+
+    def diverges(self, region: Inst) -> bool:
+        """Whether lanes may part ways at an `if` or a loop."""
+        return not self.uniform(region.operands[0], *(region.blocks[0].yields[:1] if region.op is ops.LOOP else ()))
+
+
+def analyse_variance(program: Program, lane_axis: int | None) -> Variance:
+    """`lane_axis` is None where a vector has one lane."""
+    variance = Variance()
+    if lane_axis is not None:
+        _visit(program.block, variance, lane_axis)
+    return variance
+
+
+def _visit(block: Block, variance: Variance, lane_axis: int) -> None:
+    for inst in block.body:
+        op = inst.op
+        if op is ops.IF:
+            for arm in inst.blocks:
+                _visit(arm, variance, lane_axis)
+            for result, a, b in zip(inst.results, inst.blocks[0].yields, inst.blocks[1].yields):
+                variance[result] = UNIFORM if variance.uniform(inst.operands[0], a, b) else VARYING
+        elif op is ops.LOOP:
+            _visit_loop(inst, variance, lane_axis)
+        elif op is ops.SAVE:
+            variance[inst.attr] = UNIFORM if variance.uniform(inst.operands[1]) else VARYING
+        elif op is ops.RESTORE:
+            variance[inst.results[0]] = variance.get(inst.attr, VARYING)
+        elif op is ops.TID:
+            variance[inst.results[0]] = 1 if inst.attr == lane_axis else UNIFORM
+        elif op in ops.ATOMICS:
+            variance.update(dict.fromkeys(inst.results, VARYING))
+        elif not variance.uniform(*inst.operands):
+            variance.update(dict.fromkeys(inst.results, _step(inst, [variance[x] for x in inst.operands])))
+
+
+def _visit_loop(loop: Inst, variance: Variance, lane_axis: int) -> None:
+    [body] = loop.blocks
+
+    def newly_varying() -> list[Value]:
+        carried = list(zip(body.params, loop.operands, body.yields))[1:]
+        diverges = variance.diverges(loop)
+        return [
+            p for p, first, later in carried if variance.uniform(p) and (diverges or not variance.uniform(first, later))
+        ]
+
+    found = newly_varying()
+    while True:
+        variance.update(dict.fromkeys(found, VARYING))
+        _visit(body, variance, lane_axis)
+        if not (found := newly_varying()):
+            break
+    variance[loop.results[0]] = VARYING if variance.diverges(loop) else UNIFORM
+    variance.update({result: variance[param] for result, param in zip(loop.results[1:], body.params[1:])})
+
+
+def _step(inst: Inst, steps: list[int | None]) -> int | None:
+    """The step of the result of an instruction that has an operand which is not uniform."""
+    op, operands = inst.op, inst.operands
+    if op is ops.CHECK:
+        return steps[1]
+    known = [step for step in steps if step is not None]
+    if len(known) < len(steps) or (inst.results[0:1] and inst.results[0].type.kind not in "iu"):
+        return VARYING
+    if op is ops.INDEX:
+        stride = operands[3].constant
+        if known[2:] != [0, 0] or (known[1] and (known[0] or stride is None)):
+            return VARYING
+        return known[0] or known[1] * stride or VARYING
+    # An offset is linear only but for the lanes whose index wrapped, which memory ops alone take into account.
+    if any(operand.made_by(ops.INDEX) for operand in operands):
+        return VARYING
+    step = None
+    if op in (ops.ADD, ops.SUB):
+        step = known[0] + known[1] if op is ops.ADD else known[0] - known[1]
+    elif op is ops.MUL and operands[1].constant is not None:
+        step = known[0] * operands[1].constant
+    elif op is ops.CAST and (inst.attr.bits == 32 or (inst.attr.bits == 64 and operands[0].made_by(ops.TID))):
+        step = known[0]
+    return step if step and abs(step) <= MAX_STEP else VARYING

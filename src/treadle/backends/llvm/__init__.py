@@ -1,0 +1,1 @@
+"""What every LLVM target shares: writing LLVM's text, arithmetic, and elementary functions."""

@@ -1,0 +1,1 @@
+"""From Python's syntax tree to IR. Start with `functions`, then `statements` and `expressions`."""

@@ -1,0 +1,76 @@
+"""Calling a type in a kernel: conversions of scalars, and the making of composites and structs."""
+
+from typing import Any
+
+from treadle.errors import CompileError
+from treadle.frontend import places
+from treadle.frontend.objects import Tree, describe, is_literal, scalar, zeros
+from treadle.ir.builder import Builder
+from treadle.ir.core import Value, const
+from treadle.types.composites import Matrix, is_composite
+from treadle.types.generics import type_name
+from treadle.types.scalars import ScalarType, is_scalar
+
+
+def construct(builder: Builder, dtype: Any, args: list[Any], named: dict[str, Any]) -> Tree:
+    if is_scalar(dtype):
+        if len(args) > 1 or named:
+            raise CompileError(f"{type_name(dtype)}() converts one number, but is given {len(args) + len(named)}")
+        return scalar(_converted(builder, args[0] if args else 0, dtype))
+    if is_composite(dtype):
+        return _composite(builder, dtype, args, named)
+    return _struct(dtype, args, named)
+
+
+def _converted(builder: Builder, thing: Any, dtype: ScalarType) -> Value:
+    if is_literal(thing):
+        try:
+            return const(dtype, thing)
+        except (OverflowError, ValueError):
+            raise CompileError(f"cannot convert {thing} to {type_name(dtype)}") from None
+    if isinstance(thing, Tree) and is_scalar(thing.type):
+        return builder.cast(thing.leaves[0], dtype)
+    raise CompileError(f"cannot convert {describe(thing)} to {type_name(dtype)}")
+
+
+def _composite(builder: Builder, dtype: Any, args: list[Any], named: dict[str, Any]) -> Tree:
+    element, length = dtype._wp_scalar_type_, dtype._length_
+
+    def components(thing: Any) -> list[Value]:
+        if isinstance(thing, tuple):
+            return [leaf for part in thing for leaf in components(part)]
+        if isinstance(thing, Tree) and is_composite(thing.type):
+            if issubclass(dtype, Matrix) and thing.type._shape_ != dtype._shape_:
+                advice = "Use `matrix_from_rows` or `matrix_from_cols`."
+                raise CompileError(f"cannot make {type_name(dtype)} from {describe(thing)}", advice)
+            return [builder.cast(leaf, element) for leaf in thing.leaves]
+        return [_converted(builder, thing, element)]
+
+    values = components(tuple(args))
+    if len(values) == 1:
+        values *= length
+    elif len(args) == 1 and (first := dtype.part("p")) and len(values) == len(first[1]):
+        values += [const(element, number) for number in dtype.default()[len(values) :]]
+    if args and len(values) != length:
+        raise CompileError(
+            f"{type_name(dtype)} holds {length} numbers, but {describe(tuple(args))} holds {len(values)}"
+        )
+    values = values or [const(element, number) for number in dtype.default()]
+    for name, value in named.items():
+        if not (part := dtype.part(name)) or len(given := components(value)) != len(part[1]):
+            raise CompileError(f"{type_name(dtype)} has no part `{name}` that holds {describe(value)}")
+        for position, leaf in zip(part[1], given):
+            values[position] = leaf
+    return Tree(dtype, values)
+
+
+def _struct(dtype: Any, args: list[Any], named: dict[str, Any]) -> Tree:
+    fields, values = dtype._fields_, list(zeros(dtype).leaves)
+    if len(args) > len(fields):
+        raise CompileError(f"struct {dtype.__name__} has {len(fields)} fields, but is given {len(args)} values")
+    for name, value in (dict(zip(fields, args)) | named).items():
+        if name not in fields:
+            raise CompileError(f"struct {dtype.__name__} has no field `{name}`")
+        span = fields[name].leaves
+        values[span.start : span.stop] = places.conformed(value, fields[name].type).leaves
+    return Tree(dtype, values)

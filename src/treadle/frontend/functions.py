@@ -1,0 +1,132 @@
+"""Lowering whole functions and kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from treadle.errors import CompileError
+from treadle.frontend.objects import Tree, describe, leaves, rebuild, structure
+from treadle.frontend.scope import RESULT, RETURNED, Compilation, Lowered, adjoint_of, placeholder
+from treadle.frontend.statements import Statements
+from treadle.ir import ops
+from treadle.ir.builder import Builder
+from treadle.ir.core import NULL, TRUE, Program, Value, const
+from treadle.ir.rewriter import Rewriter
+from treadle.types.arrays import ArrayType
+from treadle.types.functions import Definition
+from treadle.types.generics import ref
+from treadle.types.structs import array_fields
+
+MAX_INSTRUCTIONS = 1_000_000
+
+_builtins_lowered: dict[Any, Lowered] = {}
+
+
+class FunctionScope(Statements):
+    def lower(self, definition: Definition, arguments: dict[str, Any], in_rule: bool, adjoints: int = 0) -> Lowered:
+        if self.builder.count > MAX_INSTRUCTIONS:
+            raise CompileError(f"this kernel has grown past the limit of {MAX_INSTRUCTIONS:,} operations")
+        return lower_function(self.compilation, definition, arguments, in_rule, adjoints)
+
+    def run(self) -> Any:
+        """Lower the body, and return the result together with the outputs."""
+        tree = self.definition.source.tree
+        self.execute(tree.body)
+        self.focus(tree)
+        if self.flag(RETURNED) is not TRUE:
+            if self.returned is None or self.returned[0] is None:
+                self.unless(RETURNED, lambda: self.leave(None), tree)
+            else:
+                fault = ops.Fault(RuntimeError, f"`{self.definition.name}` reached its end without a `return`")
+                self.builder.apply(ops.CHECK, self.flag(RETURNED), TRUE, attr=fault)
+        return self.variables[RESULT]
+
+
+def lower_function(
+    compilation: Compilation,
+    definition: Definition,
+    arguments: dict[str, Any],
+    in_rule: bool = False,
+    adjoints: int = 0,
+) -> Lowered:
+    shapes = structure(tuple(arguments.values()))
+    key = (definition, shapes, in_rule, adjoints)
+    cache = _builtins_lowered if definition.is_builtin else compilation.lowered
+    if key in cache:
+        return cache[key]
+    if (definition, key) in compilation.stack:
+        raise CompileError(
+            f"`{definition.name}` calls itself, and recursion is not supported in kernels", "Use a loop."
+        )
+
+    params = [Value(leaf.type) for leaf in leaves(tuple(arguments.values()))]
+    scope = FunctionScope(compilation, definition, Builder(params), in_rule)
+    scope.variables.update(zip(arguments, rebuild(shapes, iter(params))))
+    scope.outputs = [name for name in arguments if isinstance(definition.annotations.get(name), ref)]
+    for name in list(arguments)[:adjoints]:
+        scope.variables[adjoint_of(name)] = _initial_adjoint(scope.variables[name])
+        scope.outputs.append(adjoint_of(name))
+    compilation.stack.append((definition, key))
+    try:
+        returned = scope.run()
+    except CompileError as error:
+        if not definition.is_builtin:
+            error.positions.insert(0, definition.source.position(scope.node))
+        raise
+    finally:
+        compilation.stack.pop()
+    return cache.setdefault(key, Lowered(scope.builder.finish(leaves(returned)), structure(returned)))
+
+
+def _initial_adjoint(value: Any) -> Any:
+    """Zeros, with each array replaced by its gradient."""
+    adjoint = placeholder(value)
+    if isinstance(value, Tree):
+        for _, dtype, start in array_fields(value.type):
+            stop = start + len(dtype._leaves_)
+            adjoint.leaves[start:stop] = [value.leaves[start + 1], NULL, *value.leaves[start + 2 : stop]]
+    return adjoint
+
+
+def lower_kernel(compilation: Compilation, definition: Definition, types: Sequence[Any]) -> tuple[Program, list[Tree]]:
+    """Return the program, and its parameters as one tree for each argument."""
+    names = list(definition.signature.parameters)
+    trees = [parameter_tree(name, dtype) for name, dtype in zip(names, types)]
+    builder = Builder(leaves(tuple(trees)))
+    arguments = {name: as_passed(tree) for name, tree in zip(names, trees)}
+    lowered = lower_function(compilation, definition, arguments)
+    result, _ = rebuild(
+        lowered.returns, iter(Rewriter(builder).inline(lowered.block, leaves(tuple(arguments.values()))))
+    )
+    if result is not None:
+        where = [definition.source.position(definition.source.tree)]
+        raise CompileError(
+            f"a kernel cannot return a value, but this one returns {describe(result)}", "Store it in an array.", where
+        )
+    return Program(definition.name, builder.finish()), trees
+
+
+def parameter_tree(name: str, dtype: Any) -> Tree:
+    named = zip(_leaf_names(name, dtype), dtype._leaves_)
+    return Tree(dtype, [Value(leaf, text) for text, (_, leaf) in named])
+
+
+def as_passed(tree: Tree) -> Tree:
+    """An array that comes from Python starts at its data pointer."""
+    values = list(tree.leaves)
+    for _, _, start in array_fields(tree.type):
+        values[start + 2] = const(values[start + 2].type, 0)
+    return Tree(tree.type, values)
+
+
+def _leaf_names(name: str, dtype: Any) -> Iterator[str]:
+    if hasattr(dtype, "_fields_"):
+        for field, (inner, _, _) in dtype._fields_.items():
+            yield from _leaf_names(
+                name if isinstance(dtype, ArrayType) and field == "data" else f"{name}.{field}", inner
+            )
+    elif hasattr(dtype, "_shape_"):
+        yield from (f"{name}[{position}]" for position in range(dtype._length_))
+    else:
+        yield name

@@ -1,0 +1,106 @@
+"""Run-time loops: finding the variables that a loop carries from one iteration to the next."""
+
+import ast
+from collections.abc import Callable
+
+from treadle.errors import CompileError
+from treadle.frontend.objects import Range, Tree, describe, leaves, rebuild, scalar, structure
+from treadle.frontend.scope import BROKE, EXITS, RESULT, RETURNED, Conflict, Scope, Variables, placeholder, set_flag
+from treadle.ir import ops
+from treadle.ir.builder import Builder, loop_parameters
+from treadle.ir.core import FALSE, TRUE, Block, Value
+from treadle.ir.expr import Expr
+from treadle.types.scalars import int64
+
+
+def trip_limit(builder: Builder, bounds: Range) -> Value:
+    """How many numbers a range has. The result is not positive if it has none."""
+    start, stop, step = (Expr(builder, bound).cast(int64) for bound in (bounds.start, bounds.stop, bounds.step))
+    return ((stop - start + (step + (step < 0).where(step.like(1), -1))) / step).value
+
+
+def run_loop(scope: Scope, node: ast.stmt, limit: Value, step: Callable[[Value], None]) -> None:
+    """Emit a loop whose body `step` lowers, given the number of the iteration."""
+    names = _assigned(node, scope.variables)
+    stale = {name for name in names if isinstance(scope.variables.get(name), Conflict)}
+    before = {name: value for name, value in scope.variables.items() if name.lstrip("?") not in stale}
+    while True:
+        carried = {name: value for name, value in before.items() if name.lstrip("?") in names}
+        block, ending = _lower_body(scope, node, before, carried, step)
+        # A call that takes a reference changes a variable in a way that the syntax does not show.
+        missed = {
+            name
+            for name in before
+            if name[0] not in "$?" and name not in names and _changed(before[name], ending.get(name))
+        }
+        if not missed:
+            break
+        names |= missed
+    scope.focus(node)
+
+    final = {name: ending.get(name, scalar(TRUE) if name[0] == "?" else value) for name, value in carried.items()}
+    for name, value in list(carried.items()):
+        if structure(final[name]) != structure(value):
+            change = f"from {describe(value)} to {describe(final[name])}"
+            raise CompileError(getattr(final[name], "message", f"the type of `{name}` changes in this loop, {change}"))
+    params = list(block.params)
+    with scope.builder.resumed(block):
+        for name in ending:
+            if name in (RETURNED, RESULT) or (
+                name[0] not in "$?" and name not in before and scope.is_read_after(name, node)
+            ):
+                params += _carry_out(scope.builder, name, ending, carried, final)
+        go_on = scope.builder.apply(ops.NOT, ending[BROKE].leaves[0])
+    block.params, block.yields = params, [go_on, *leaves(tuple(final.values()))]
+    results = iter(scope.builder.close_loop(limit, leaves(tuple(carried.values())), block)[1:])
+    scope.variables = before | {name: rebuild(structure(value), results) for name, value in carried.items()}
+
+
+def _lower_body(
+    scope: Scope, node: ast.stmt, before: Variables, carried: Variables, step: Callable[[Value], None]
+) -> tuple[Block, Variables]:
+    with scope.builder.nested(loop_parameters(leaves(tuple(carried.values())))) as block:
+        params = iter(block.params[1:])
+        scope.variables = before | {name: rebuild(structure(value), params) for name, value in carried.items()}
+        scope.variables |= dict.fromkeys(EXITS, scalar(FALSE))
+        scope.loops.append(node)
+        step(block.params[0])
+        scope.loops.pop()
+    return block, scope.variables
+
+
+def _carry_out(builder: Builder, name: str, ending: Variables, carried: Variables, final: Variables) -> list[Value]:
+    """Carry a variable that the loop is the first to assign, and return the parameters that this adds."""
+    value = ending[name]
+    if name == RETURNED and value.leaves[0] is FALSE:
+        return []
+    carried[name], final[name] = placeholder(value), value
+    params = [Value(leaf.type) for leaf in leaves(value)]
+    if name[0] == "$":
+        return params
+    flag, was_set = set_flag(name), Value(TRUE.type)
+    is_set = ending.get(flag, scalar(TRUE)).leaves[0]
+    kept = (builder.apply(ops.SELECT, is_set, new, old) for new, old in zip(leaves(value), params))
+    final[name] = rebuild(structure(value), kept)
+    carried[flag], final[flag] = scalar(FALSE), scalar(builder.apply(ops.OR, is_set, was_set))
+    return [*params, was_set]
+
+
+def _changed(old: object, new: object) -> bool:
+    return new is not None and old is not new and leaves(old) != leaves(new)
+
+
+def _assigned(node: ast.stmt, variables: Variables) -> set[str]:
+    """The variables that a statement may assign, in whole or in part."""
+    names = set()
+    for part in ast.walk(node):
+        if isinstance(getattr(part, "ctx", None), ast.Store):
+            root = part
+            while isinstance(root, ast.Attribute | ast.Subscript):
+                root = root.value
+            value = variables.get(getattr(root, "id", ""))
+            if isinstance(root, ast.Name) and (
+                root is part or (isinstance(value, Tree) and isinstance(value.type, type))
+            ):
+                names.add(root.id)
+    return names

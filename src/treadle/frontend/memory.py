@@ -1,0 +1,163 @@
+"""Arrays in kernels: their elements, their views and their attributes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+from treadle.errors import CompileError
+from treadle.frontend.objects import Tree, describe, known, scalar, typed
+from treadle.ir import ops
+from treadle.ir.builder import Builder, Values, zero
+from treadle.ir.core import NULL, Op, Value, const
+from treadle.ir.expr import Expr
+from treadle.types.arrays import ArrayType, IndexedArrayType, array_type, indexed_array_type
+from treadle.types.composites import vector
+from treadle.types.generics import type_name
+from treadle.types.scalars import int32, int64, is_scalar, uint64
+
+ARRAY_TYPES = (ArrayType, IndexedArrayType)
+
+
+class Element(NamedTuple):
+    """One element of an array, in memory."""
+
+    array: Tree
+    indices: Sequence[Value]
+    name: str
+
+    @property
+    def type(self) -> Any:
+        return self.array.type.dtype
+
+    def access(self, builder: Builder, op: Op, positions: Sequence[int], values: Values = ()) -> Values:
+        """Emit a memory op on the element's scalars at `positions`."""
+        data, grad = self.array.leaves[:2]
+        fields = [self.type._leaves_[position] for position in positions]
+        types = [] if op in (ops.STORE, ops.ACCUMULATE) else [dtype for _, dtype in fields]
+
+        def emit() -> Values:
+            offset = self.array.leaves[2]
+            for axis, index in enumerate(self.indices):
+                offset = _step(builder, self.array, axis, offset, index, self.name)
+            return builder.effect(op, (data, grad, offset, *values), tuple(at for at, _ in fields), types)
+
+        if not self.array.type.may_be_absent:
+            return emit()
+        return builder.branch(builder.apply(ops.NE, data, NULL), emit, lambda: [zero(dtype) for dtype in types])
+
+
+def subscript(builder: Builder, array: Tree, key: Sequence[Any], name: str) -> Element | Tree:
+    """`array[key]`: an element if every axis has an index, and a view otherwise."""
+    if len(key) > array.type.ndim:
+        dimensions = f"{array.type.ndim} dimension{'s' * (array.type.ndim > 1)}"
+        raise CompileError(f"`{name}` has {dimensions}, but is given {len(key)} indices")
+    key = [part if isinstance(part, slice) else index_value(part) for part in key]
+    whole = len(key) == array.type.ndim and not any(isinstance(part, slice) for part in key)
+    if isinstance(array.type, IndexedArrayType):
+        return _through_indices(builder, array, key, name, whole)
+    return Element(array, key, name) if whole else _view(builder, array, key, name)
+
+
+def index_value(thing: Any) -> Value:
+    tree = typed(thing)
+    if not isinstance(tree, Tree) or not is_scalar(tree.type) or tree.type.kind not in "iu":
+        raise CompileError(f"an index must be an integer, not {describe(thing)}")
+    return tree.leaves[0]
+
+
+def array_attribute(builder: Builder, array: Tree, name: str) -> Any:
+    dtype = array.type
+    if name in ("dtype", "ndim"):
+        return getattr(dtype, name)
+    if name == "shape":
+        return Tree(vector(dtype.ndim, int32), _shape(builder, array))
+    if name == "size":
+        return scalar(reduce(lambda a, b: builder.apply(ops.MUL, a, b), _shape(builder, array)))
+    if name == "strides" and isinstance(dtype, ArrayType):
+        return array.field("strides")
+    if name == "ptr" and isinstance(dtype, ArrayType):
+        return scalar(
+            builder.apply(ops.ADD, builder.cast(array.leaves[0], uint64), builder.cast(array.leaves[2], uint64))
+        )
+    raise CompileError(f"{type_name(dtype)} has no attribute `{name}` in a kernel")
+
+
+def _shape(builder: Builder, array: Tree) -> Values:
+    if isinstance(array.type, ArrayType):
+        return array.field("shape").leaves
+    sizes = []
+    for axis, size in enumerate(array.field("data").field("shape").leaves):
+        indices = array.field(f"indices{axis}")
+        present = builder.apply(ops.NE, indices.leaves[0], NULL)
+        sizes.append(builder.apply(ops.SELECT, present, indices.field("shape").leaves[0], size))
+    return sizes
+
+
+def _step(builder: Builder, array: Tree, axis: int, offset: Value, index: Value, name: str) -> Value:
+    ndim = array.type.ndim
+    what = f"`{name}`" if ndim == 1 else f"axis {axis} of `{name}`"
+    fault = ops.Fault(IndexError, f"index {{value}} is out of bounds for {what}, whose size is {{size}}")
+    if index.type.bits < 32:
+        index = builder.cast(index, int32)
+    return builder.apply(ops.INDEX, offset, index, array.leaves[3 + axis], array.leaves[3 + ndim + axis], attr=fault)
+
+
+def _view(builder: Builder, array: Tree, key: list[Any], name: str) -> Tree:
+    data, grad, offset = array.leaves[:3]
+    shape, strides = [], []
+    for axis, (size, stride) in enumerate(zip(array.field("shape").leaves, array.field("strides").leaves)):
+        part = key[axis] if axis < len(key) else slice(None)
+        if not isinstance(part, slice):
+            offset = _step(builder, array, axis, offset, part, name)
+            continue
+        if part != slice(None):
+            start, size, step = _resolve_slice(builder, part, size)
+            offset = (Expr(builder, start).cast(int64) * stride + offset).value
+            stride = (Expr(builder, step).cast(int64) * stride).value
+        shape.append(size)
+        strides.append(stride)
+    dtype = array_type(array.type.dtype, len(shape), array.type.may_be_absent)
+    return Tree(dtype, [data, grad, offset, *shape, *strides])
+
+
+def _resolve_slice(builder: Builder, part: slice, extent: Value) -> tuple[Value, Value, Value]:
+    """The start, length and step that Python gives a slice of a sequence."""
+    size = Expr(builder, extent)
+    step = size.like(1 if part.step is None else builder.cast(index_value(part.step), int32))
+    step = step.apply(ops.NE, 0).apply(ops.CHECK, step, attr=ops.Fault(ValueError, "the step of a slice is zero"))
+    if step.value.constant is None and isinstance(part.step, int):
+        raise CompileError(f"the step of a slice cannot be {known(part.step)}")
+    backward = step < 0
+    lowest, highest = backward.where(size.like(-1), 0), backward.where(size - 1, size)
+
+    def end(given: Any, default: Expr) -> Expr:
+        if given is None:
+            return default
+        index = Expr(builder, index_value(given)).cast(int32)
+        return (index < 0).where(index + size, index).apply(ops.MAX, lowest).apply(ops.MIN, highest)
+
+    start, stop = end(part.start, backward.where(highest, lowest)), end(part.stop, backward.where(lowest, highest))
+    length = (stop - start + step + backward.where(size.like(1), -1)) / step
+    return start.value, length.apply(ops.MAX, const(int32, 0)).value, step.value
+
+
+def _through_indices(builder: Builder, array: Tree, key: list[Any], name: str, whole: bool) -> Element | Tree:
+    if any(isinstance(part, slice) for part in key):
+        raise CompileError("an indexed array cannot be sliced")
+    tables = [array.field(f"indices{axis}") for axis in range(array.type.ndim)]
+
+    def look_up(table: Tree, index: Value) -> Value:
+        present = builder.apply(ops.NE, table.leaves[0], NULL)
+        element = Element(table, [index], name)
+        return builder.branch(
+            present, lambda: element.access(builder, ops.LOAD, [0]), lambda: [builder.cast(index, int32)]
+        )[0]
+
+    indices = list(map(look_up, tables, key))
+    if whole:
+        return Element(array.field("data"), indices, name)
+    view = _view(builder, array.field("data"), indices, name)
+    rest = [leaf for table in tables[len(key) :] for leaf in table.leaves]
+    return Tree(indexed_array_type(array.type.dtype, view.type.ndim), [*view.leaves, *rest])

@@ -1,0 +1,171 @@
+"""What expressions evaluate to while a kernel is compiled.
+
+A `Tree` is a run-time value. Everything else is known at compile time and stands for itself: a type, a function, a
+string, or a literal, which is a Python number that takes its type from where it is used. Tuples may mix them all.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import CompileError
+from treadle.ir.core import Value, const
+from treadle.types import scalars
+from treadle.types.generics import type_name
+from treadle.types.scalars import is_scalar
+from treadle.types.structs import array_fields
+from treadle.types.values import to_leaves, type_of
+
+
+class Tree:
+    """An immutable value of any kernel type, as the list of its scalars."""
+
+    __slots__ = ("leaves", "type")
+
+    def __init__(self, dtype: Any, leaves: Sequence[Value]) -> None:
+        self.type, self.leaves = dtype, leaves
+
+    def field(self, name: str) -> Tree:
+        dtype, _, positions = self.type._fields_[name]
+        return Tree(dtype, self.leaves[positions.start : positions.stop])
+
+
+class ThreadIndex(Tree):
+    """What `tid()` returns: the index along the first axis, which also unpacks into one index for each axis."""
+
+
+@dataclass(frozen=True)
+class Range:
+    start: Value
+    stop: Value
+    step: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Fixed:
+    """In a structure, a part that is known at compile time."""
+
+    content: Any
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Fixed) or type(self.content) is not type(other.content):
+            return False
+        return self.content is other.content or (
+            isinstance(self.content, int | float | str) and self.content == other.content
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.content if isinstance(self.content, int | float | str) else id(self.content))
+
+
+class NotConstant(CompileError):
+    """Something must be known at compile time, and is not. Unrolling an enclosing loop may make it so."""
+
+
+def scalar(value: Value) -> Tree:
+    return Tree(value.type, (value,))
+
+
+def zeros(dtype: Any) -> Tree:
+    return Tree(dtype, [const(leaf, 0) for _, leaf in dtype._leaves_])
+
+
+def is_literal(thing: Any) -> bool:
+    return type(thing) in (bool, int, float)
+
+
+def fits(literal: Any, dtype: Any) -> bool:
+    """Whether a literal can take a type without being written as a conversion."""
+    if not is_scalar(dtype):
+        return False
+    return bool(
+        dtype.kind == "b" if isinstance(literal, bool) else dtype.kind in ("f" if isinstance(literal, float) else "fiu")
+    )
+
+
+def default_type(literal: Any) -> scalars.ScalarType:
+    if type(literal) is not int:
+        return scalars.PYTHON_TYPES[type(literal)]
+    for dtype in (scalars.int32, scalars.int64, scalars.uint64):
+        if dtype.convert(literal) == literal:
+            return dtype
+    raise CompileError(f"the integer {literal} does not fit in 64 bits")
+
+
+def typed(thing: Any, wanted: Any = None) -> Any:
+    """Give literals the `wanted` type or structure if they fit it, and their default types otherwise."""
+    if is_literal(thing):
+        return scalar(const(wanted if fits(thing, wanted) else default_type(thing), thing))
+    if isinstance(thing, tuple):
+        parts = wanted if isinstance(wanted, tuple) and len(wanted) == len(thing) else [None] * len(thing)
+        return tuple(map(typed, thing, parts))
+    return Tree(thing.type, thing.leaves) if isinstance(thing, ThreadIndex) else thing
+
+
+def captured(thing: Any) -> Any:
+    """What a Python object from around a kernel is inside it."""
+    if isinstance(thing, enum.Enum):
+        thing = thing.value
+    if isinstance(thing, float):
+        return float(thing)
+    if is_literal(thing) or isinstance(thing, Tree):
+        return thing
+    if isinstance(thing, tuple):
+        return tuple(map(captured, thing))
+    if (dtype := type_of(thing)) is None:
+        return thing
+    if any(array_fields(dtype)):
+        raise CompileError("a kernel cannot capture an array", "Pass it as an argument.")
+    numbers = to_leaves(thing.item() if isinstance(thing, np.generic) else thing, dtype)
+    return Tree(dtype, [const(leaf, number) for (_, leaf), number in zip(dtype._leaves_, numbers)])
+
+
+def known(thing: Any, role: str = "this value") -> Any:
+    """The Python object that `thing` is at compile time."""
+    if isinstance(thing, tuple):
+        return tuple(known(part, role) for part in thing)
+    if not isinstance(thing, Tree):
+        return thing
+    numbers = [leaf.constant for leaf in thing.leaves]
+    if None in numbers or hasattr(thing.type, "_fields_"):
+        raise NotConstant(f"{role} must be known at compile time")
+    return numbers[0] if is_scalar(thing.type) else thing.type(*numbers)
+
+
+def structure(thing: Any) -> Any:
+    """Everything about `thing` but its run-time scalars."""
+    if isinstance(thing, Tree):
+        return thing.type
+    return tuple(map(structure, thing)) if isinstance(thing, tuple) else Fixed(thing)
+
+
+def leaves(thing: Any) -> list[Value]:
+    if isinstance(thing, Tree):
+        return list(thing.leaves)
+    return [leaf for part in thing for leaf in leaves(part)] if isinstance(thing, tuple) else []
+
+
+def rebuild(shape: Any, values: Iterator[Value]) -> Any:
+    """The inverse of `structure` and `leaves`."""
+    if isinstance(shape, tuple):
+        return tuple(rebuild(part, values) for part in shape)
+    return shape.content if isinstance(shape, Fixed) else Tree(shape, [next(values) for _ in shape._leaves_])
+
+
+def describe(thing: Any) -> str:
+    if isinstance(thing, Tree):
+        return type_name(thing.type)
+    if isinstance(thing, tuple):
+        return f"({', '.join(map(describe, thing))})"
+    if is_literal(thing):
+        return type_name(default_type(thing))
+    return (
+        "None"
+        if thing is None
+        else f"the {type(thing).__name__} `{getattr(thing, '__name__', '...')}`".removesuffix(" `...`")
+    )

@@ -1,0 +1,95 @@
+"""Choosing the overload that a call means, and giving its literals their types."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from treadle.errors import CompileError
+from treadle.frontend.objects import Tree, captured, default_type, describe, fits, is_literal, known, typed
+from treadle.types.composites import scalar_of
+from treadle.types.functions import Definition, Function
+from treadle.types.generics import Static, admits, as_type, is_concrete, ref, type_name
+from treadle.types.scalars import float32, is_scalar
+
+Arguments = dict[str, Any]
+
+
+class NoOverload(CompileError):
+    pass
+
+
+def choose(function: Function, args: Sequence[Any], named: Arguments) -> tuple[Definition, Arguments]:
+    """Return the overload, and its arguments by the names of its parameters."""
+    candidates = function.overloads
+    if not function.is_builtin:
+        candidates = sorted(candidates, key=lambda d: sum(not is_concrete(as_type(a)) for a in d.parameter_annotations))
+    bindings = [
+        (definition, bound) for definition in candidates if (bound := bind(definition, args, named)) is not None
+    ]
+    # A literal changes type only if no overload of the user's takes it as it is.
+    for adapt in (True,) if function.is_builtin else (False, True):
+        for definition, bound in bindings:
+            if (arguments := _match(definition, bound, adapt)) is not None:
+                return definition, arguments
+    given = ", ".join([*map(describe, args), *(f"{name}={describe(value)}" for name, value in named.items())])
+    offered = "\n".join(f"  {_heading(definition)}" for definition in candidates)
+    raise NoOverload(f"no overload of `{function.key}` takes the arguments ({given})", f"There is:\n{offered}")
+
+
+def bind(definition: Definition, args: Sequence[Any], named: Arguments) -> Arguments | None:
+    parameters = definition.signature.parameters
+    if not named and len(args) == len(parameters) == definition.source.code.co_argcount:
+        return dict(zip(parameters, args))
+    try:
+        bound = definition.signature.bind(*args, **named).arguments
+    except TypeError:
+        return None
+    return {name: bound[name] if name in bound else _default(parameter) for name, parameter in parameters.items()}
+
+
+def _default(parameter: inspect.Parameter) -> Any:
+    return () if parameter.kind is parameter.VAR_POSITIONAL else captured(parameter.default)
+
+
+def _match(definition: Definition, bound: Arguments, adapt: bool) -> Arguments | None:
+    common = _common_scalar(list(bound.values())) if definition.is_builtin else None
+    variables: dict[Any, Any] = {}
+    arguments = {}
+    for name, value in bound.items():
+        annotation = definition.annotations.get(name, Any)
+        pattern = as_type(annotation.target if isinstance(annotation, ref) else annotation)
+        if pattern is Static:
+            arguments[name] = known(value, f"the argument `{name}` of `{definition.name}`")
+            continue
+        if is_literal(value):
+            options = [pattern, variables.get(pattern), common, default_type(value), float32] if adapt else []
+            options = [dtype for dtype in options if fits(value, dtype) and admits(pattern, dtype, dict(variables))]
+            value = typed(value, options[0] if options else None)
+        if isinstance(value, Tree):
+            if not admits(pattern, value.type, variables):
+                return None
+        elif _is_kernel_type(pattern) and not (value is None and definition.signature.parameters[name].default is None):
+            return None
+        elif isinstance(value, tuple):
+            value = typed(value, tuple(map(as_type, getattr(pattern, "__args__", ()))) or (common,) * len(value))
+        arguments[name] = value
+    return arguments
+
+
+def _is_kernel_type(pattern: Any) -> bool:
+    return isinstance(pattern, TypeVar) or hasattr(pattern, "stem") or is_concrete(pattern)
+
+
+def _common_scalar(values: list[Any]) -> Any:
+    """The scalar type that the literals among a builtin's arguments take: that of the others, a float's first."""
+    values = [part for value in values for part in (value if isinstance(value, tuple) else [value])]
+    types = [scalar_of(value.type) for value in values if isinstance(value, Tree)]
+    types = [dtype for dtype in types if is_scalar(dtype)] or [float32 for value in values if type(value) is float]
+    return min(types, key=lambda dtype: "fiubp".index(dtype.kind), default=None)
+
+
+def _heading(definition: Definition) -> str:
+    pairs = zip(definition.signature.parameters, definition.parameter_annotations)
+    return f"{definition.name}({', '.join(f'{name}: {type_name(annotation)}' for name, annotation in pairs)})"

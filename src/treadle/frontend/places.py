@@ -1,0 +1,239 @@
+"""Places: every part of a value that can be read or assigned, however it is spelled.
+
+A place is a root, which is a variable, an array element or a temporary, and a choice among the root's scalars. Reading
+and writing are written once, here, and come down to scalars, so autodiff needs no rule for fields or components.
+"""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from treadle.errors import CompileError
+from treadle.frontend.memory import ARRAY_TYPES, Element, array_attribute, index_value, subscript
+from treadle.frontend.objects import Tree, captured, describe, known, leaves, rebuild, structure, typed
+from treadle.frontend.scope import Scope, adjoint_of
+from treadle.ir import ops
+from treadle.ir.builder import Builder, Values
+from treadle.ir.core import TRUE, Op, Value
+from treadle.ir.expr import Expr
+from treadle.types.arrays import ArrayType, array_type
+from treadle.types.composites import is_composite, scalar_of
+from treadle.types.functions import BUILTINS
+from treadle.types.generics import as_type, is_concrete, type_name
+from treadle.types.scalars import int32
+from treadle.types.structs import is_struct
+
+Choice = tuple[Value, Sequence[int]]
+"""A condition, and the positions of the root's scalars that are meant when it holds."""
+
+
+@dataclass(frozen=True)
+class Place:
+    root: str | Element | Tree
+    type: Any
+    choices: Sequence[Choice]
+    """Exactly one holds. There are several when an index is not known at compile time."""
+
+    def narrowed(self, dtype: Any, parts: Sequence[Choice], builder: Builder) -> Place:
+        choices = [
+            (builder.apply(ops.AND, outer, inner), [positions[k] for k in part])
+            for outer, positions in self.choices
+            for inner, part in parts
+        ]
+        return Place(self.root, dtype, choices)
+
+
+class Adjoints:
+    """`adjoint[x]`, in a custom gradient, is the gradient of the parameter `x` or of a part of it."""
+
+    def __getitem__(self, parameter: Any) -> Any:
+        raise RuntimeError("`adjoint` can only be used in a function decorated with `func_grad`")
+
+
+adjoint = Adjoints()
+
+
+def whole(root: str | Element | Tree, dtype: Any) -> Place:
+    return Place(root, dtype, [(TRUE, range(len(dtype._leaves_)))])
+
+
+def read(scope: Scope, place: Any) -> Any:
+    if not isinstance(place, Place):
+        return place
+    root, values = place.root, dict[int, Value]()
+    if isinstance(root, Element):
+        wanted = sorted({position for _, positions in place.choices for position in positions})
+        values.update(zip(wanted, root.access(scope.builder, ops.LOAD, wanted)))
+    else:
+        values.update(enumerate((scope.read(root) if isinstance(root, str) else root).leaves))
+    options = [(condition, [values[position] for position in positions]) for condition, positions in place.choices]
+    return Tree(place.type, _choose(scope.builder, options))
+
+
+def write(scope: Scope, place: Any, value: Any, op: Op = ops.STORE) -> None:
+    if not isinstance(place, Place) or isinstance(place.root, Tree):
+        raise CompileError("cannot assign to this: it is neither a part of a variable nor an array element")
+    builder, root, given = scope.builder, place.root, conformed(value, place.type).leaves
+    if isinstance(root, Element):
+        for condition, positions in place.choices:
+            builder.branch(condition, lambda: root.access(builder, op, positions, given))  # noqa: B023
+        return
+    old = scope.read(root)
+    updated = list(old.leaves)
+    for condition, positions in place.choices:
+        for position, leaf in zip(positions, given):
+            updated[position] = builder.apply(ops.SELECT, condition, leaf, updated[position])
+    scope.variables[root] = Tree(old.type, updated)
+
+
+def conformed(value: Any, dtype: Any) -> Tree:
+    """`value` as a tree of `dtype`, for a place of that type."""
+    tree = typed(value, dtype)
+    if isinstance(tree, Tree) and tree.type is dtype:
+        return tree
+    if (
+        isinstance(tree, Tree)
+        and is_composite(tree.type)
+        and is_composite(dtype)
+        and tree.type._leaves_ == dtype._leaves_
+    ):
+        if tree.type._shape_ == dtype._shape_:
+            return Tree(dtype, tree.leaves)
+    raise CompileError(
+        f"cannot assign {describe(value)} to {type_name(dtype)}", "Kernels do not convert between types implicitly."
+    )
+
+
+def resolve(scope: Scope, node: ast.expr, in_adjoint: bool = False) -> Any:
+    """The place that `node` names, or else the compile-time object."""
+    if isinstance(node, ast.Name):
+        name = adjoint_of(node.id) if in_adjoint else node.id
+        if in_adjoint and name not in scope.variables:
+            raise CompileError("`adjoint[...]` takes a parameter of a function that is decorated with `func_grad`")
+        if isinstance(variable := scope.variables.get(name), Tree):
+            return whole(name, variable.type)
+    if not isinstance(node, ast.Attribute | ast.Subscript):
+        return _as_place(scope.evaluate(node))
+    base = resolve(scope, node.value, in_adjoint)
+    if isinstance(node, ast.Attribute):
+        scope.focus(node)
+        return _as_place(_attribute(scope, base, node.attr))
+    if base is adjoint:
+        return _adjoint_place(scope, node.slice)
+    key = scope.evaluate(node.slice)
+    scope.focus(node)
+    return _as_place(index(scope, base, key, node.value))
+
+
+def index(scope: Scope, base: Any, key: Any, name: ast.expr | None = None) -> Any:
+    """`base[key]`, as a place where it is one."""
+    base, builder = _as_place(base), scope.builder
+    if not isinstance(base, Place):
+        return _index_static(builder, base, key)
+    parts = key if isinstance(key, tuple) else (key,)
+    if isinstance(base.type, ARRAY_TYPES):
+        text = name.id if isinstance(name, ast.Name) else ast.unparse(name) if name else "array"
+        return subscript(builder, read(scope, base), parts, text)
+    if not is_composite(base.type):
+        raise CompileError(f"cannot index a value of type {type_name(base.type)}")
+    what, shape = type_name(base.type), base.type._shape_
+    options = [_alternatives(builder, part, size, what) for part, size in zip(parts, (*shape, *[1] * len(parts)))]
+    choices, dtype = [], None
+    for combination in itertools.product(*options):
+        try:
+            dtype, positions = base.type.select([part for _, part in combination])
+        except (IndexError, ValueError) as error:
+            raise CompileError(str(error)) from None
+        condition = TRUE
+        for test, _ in combination:
+            condition = builder.apply(ops.AND, condition, test)
+        choices.append((condition, positions))
+    return base.narrowed(dtype, choices, builder)
+
+
+def _as_place(thing: Any) -> Any:
+    return whole(thing, thing.type) if isinstance(thing, Tree | Element) else thing
+
+
+def _adjoint_place(scope: Scope, node: ast.expr) -> Any:
+    place = resolve(scope, node, in_adjoint=True)
+    if isinstance(place, Place) and isinstance(place.type, ArrayType):
+        return replace(place, type=array_type(place.type.dtype, place.type.ndim, may_be_absent=True))
+    return place
+
+
+def _attribute(scope: Scope, base: Any, name: str) -> Any:
+    if not isinstance(base, Place):
+        return _attribute_static(base, name)
+    dtype = base.type
+    if isinstance(dtype, ARRAY_TYPES):
+        return array_attribute(scope.builder, read(scope, base), name)
+    if is_struct(dtype):
+        if name not in dtype._fields_:
+            raise CompileError(
+                f"struct {dtype.__name__} has no field `{name}`", f"It has: {', '.join(dtype._fields_)}."
+            )
+        field = dtype._fields_[name]
+        return base.narrowed(field.type, [(TRUE, field.leaves)], scope.builder)
+    if is_composite(dtype) and (part := dtype.part(name)):
+        return base.narrowed(part[0], [(TRUE, part[1])], scope.builder)
+    if name == "dtype":
+        return scalar_of(dtype)
+    if is_composite(dtype) and name in ("shape", "length"):
+        return getattr(dtype, f"_{name}_")
+    raise CompileError(f"{type_name(dtype)} has no attribute `{name}`")
+
+
+def _attribute_static(base: Any, name: str) -> Any:
+    if hasattr(base, name):
+        return captured(getattr(base, name))
+    if getattr(base, "__name__", None) == "treadle":
+        if name in BUILTINS:
+            return BUILTINS[name]
+        if name in ("float", "int"):
+            return float if name == "float" else int
+    if name == "dtype" and is_concrete(as_type(base)):
+        return as_type(base)
+    raise CompileError(f"{describe(base)} has no attribute `{name}`")
+
+
+def _index_static(builder: Builder, base: Any, key: Any) -> Any:
+    if isinstance(base, tuple) and isinstance(key, Tree) and key.leaves[0].constant is None:
+        items = typed(base)
+        if len(set(structure(items))) == 1:
+            options = [(test, leaves(items[k])) for test, k in _alternatives(builder, key, len(items), "a tuple")]
+            return rebuild(structure(items[0]), iter(_choose(builder, options)))
+    try:
+        return captured(base[_known_index(key)])
+    except CompileError:
+        raise
+    except (LookupError, TypeError, ValueError) as error:
+        raise CompileError(f"cannot index {describe(base)}: {error}") from None
+
+
+def _known_index(key: Any) -> Any:
+    if isinstance(key, slice):
+        return slice(*known((key.start, key.stop, key.step), "the bounds of this slice"))
+    return known(key, "this index")
+
+
+def _alternatives(builder: Builder, part: Any, size: int, what: str) -> list[tuple[Value, Any]]:
+    """Each constant that an index may be, with the condition under which it is."""
+    if isinstance(part, slice) or index_value(part).constant is not None:
+        return [(TRUE, _known_index(part))]
+    given = Expr(builder, index_value(part)).cast(int32)
+    fault = ops.Fault(IndexError, f"index {{value}} is out of bounds for {what}")
+    checked = ((given >= -size) & (given < size)).apply(ops.CHECK, given, attr=fault)
+    wrapped = (checked < 0).where(checked + size, checked)
+    return [(wrapped.apply(ops.EQ, k).value, k) for k in range(size)]
+
+
+def _choose(builder: Builder, options: Sequence[tuple[Value, Values]]) -> Values:
+    *others, (_, chosen) = options
+    for condition, values in others:
+        chosen = [builder.apply(ops.SELECT, condition, a, b) for a, b in zip(values, chosen)]
+    return chosen

@@ -1,0 +1,196 @@
+"""Lowering statements.
+
+The IR has no jumps. The code after a branch that always leaves goes into the other arm, and the remaining `return`,
+`break` and `continue` set flags under which the rest is skipped.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from treadle.errors import CompileError
+from treadle.frontend import operators, places
+from treadle.frontend.expressions import Expressions
+from treadle.frontend.loops import run_loop, trip_limit
+from treadle.frontend.memory import Element
+from treadle.frontend.objects import NotConstant, Range, describe, scalar, structure, typed
+from treadle.frontend.scope import BROKE, EXITS, RESULT, RETURNED, SKIPPING
+from treadle.ir import ops
+from treadle.ir.core import FALSE, TRUE, Value, const
+from treadle.ir.expr import Expr
+from treadle.types.generics import as_type, is_concrete, type_name
+from treadle.types.scalars import int64
+
+Body = Sequence[ast.stmt]
+
+
+class Statements(Expressions):
+    returned: Any = None
+    """What the first `return` gave, to which the others must conform."""
+
+    def execute(self, body: Body) -> None:
+        for position, statement in enumerate(body):
+            self.focus(statement)
+            if isinstance(statement, ast.If) and self.branch_around(statement, body[position + 1 :]):
+                return
+            getattr(self, f"execute_{type(statement).__name__}", self.unsupported)(statement)
+            if self.flag(SKIPPING) is not FALSE:
+                if rest := body[position + 1 :]:
+                    self.unless(SKIPPING, lambda: self.execute(rest), rest[-1])
+                return
+
+    def branch_around(self, node: ast.If, rest: Body) -> bool:
+        """If one arm always leaves, lower the `if` with the `rest` of its block in the other arm."""
+        if not rest or not (_leaves(node.body) or _leaves(node.orelse)):
+            return False
+        then, otherwise = ([*arm, *([] if _leaves(arm) else rest)] for arm in (node.body, node.orelse))
+        self.fork(self.condition(node.test), lambda: self.execute(then), lambda: self.execute(otherwise), rest[-1])
+        return True
+
+    def unless(self, flag: str, run: Callable[[], None], last: ast.stmt) -> None:
+        def stayed() -> None:
+            self.set_flags(FALSE, *EXITS)
+            run()
+
+        self.fork(
+            self.flag(flag), lambda: self.set_flags(TRUE, flag if self.loops else RETURNED, SKIPPING), stayed, last
+        )
+
+    def set_flags(self, value: Value, *names: str) -> None:
+        self.variables |= dict.fromkeys(names, scalar(value))
+
+    def execute_Pass(self, node: ast.Pass) -> None:
+        pass
+
+    def execute_Expr(self, node: ast.Expr) -> None:
+        self.evaluate(node.value)
+
+    def execute_Assign(self, node: ast.Assign) -> None:
+        value = self.evaluate(node.value)
+        for target in node.targets:
+            self.assign(target, value)
+
+    def execute_AnnAssign(self, node: ast.AnnAssign) -> None:
+        if node.value is not None:
+            dtype, value = as_type(self.evaluate(node.annotation)), self.evaluate(node.value)
+            self.assign(node.target, places.conformed(value, dtype) if is_concrete(dtype) else value)
+
+    def execute_AugAssign(self, node: ast.AugAssign) -> None:
+        place = places.resolve(self, node.target)
+        if isinstance(getattr(place, "root", None), Element) and isinstance(node.op, ast.Add | ast.Sub):
+            if not hasattr(place.type, "_fields_") and place.type._leaves_[0][1].kind != "b":
+                value = places.conformed(self.evaluate(node.value), place.type)
+                self.focus(node)
+                change = value if isinstance(node.op, ast.Add) else operators.unary(self, ast.USub(), value)
+                places.write(self, place, change, ops.ACCUMULATE)
+                return
+        old, operand = places.read(self, place), self.evaluate(node.value)
+        self.focus(node)
+        value = operators.binary(self, node.op, old, operand)
+        if isinstance(node.target, ast.Name):
+            self.bind(node.target.id, value)
+        else:
+            places.write(self, place, value)
+
+    def execute_Assert(self, node: ast.Assert) -> None:
+        if self.compilation.is_debug:
+            text = node.msg.value if isinstance(node.msg, ast.Constant) else ast.unparse(node.test)
+            fault = ops.Fault(AssertionError, f"assertion failed: {text!s}")
+            self.builder.apply(ops.CHECK, self.condition(node.test), TRUE, attr=fault)
+
+    def execute_If(self, node: ast.If) -> None:
+        self.fork(self.condition(node.test), lambda: self.execute(node.body), lambda: self.execute(node.orelse), node)
+
+    def execute_Return(self, node: ast.Return) -> None:
+        self.leave(node.value and self.evaluate(node.value))
+
+    def leave(self, value: Any) -> None:
+        declared = as_type(self.definition.annotations.get("return"))
+        parts = tuple(map(as_type, getattr(declared, "__args__", ())))
+        value = typed(value, parts or declared if self.returned is None else structure(self.returned[0]))
+        if is_concrete(declared) and structure(value) is not declared and not self.definition.is_builtin:
+            raise CompileError(
+                f"`{self.definition.name}` is declared to return {type_name(declared)}, not {describe(value)}"
+            )
+        result = (value, tuple(map(self.read, self.outputs)))
+        if self.returned is not None and structure(result) != structure(self.returned):
+            raise CompileError(
+                f"this returns {describe(value)}, but an earlier `return` gives {describe(self.returned[0])}"
+            )
+        self.returned = self.variables[RESULT] = result
+        self.set_flags(TRUE, *EXITS)
+
+    def execute_Break(self, node: ast.Break) -> None:
+        self.set_flags(TRUE, BROKE, SKIPPING)
+
+    def execute_Continue(self, node: ast.Continue) -> None:
+        self.set_flags(TRUE, SKIPPING)
+
+    def execute_While(self, node: ast.While) -> None:
+        endless = False
+
+        def step(iteration: Value) -> None:
+            nonlocal endless
+            condition = self.condition(node.test)
+            endless = condition is TRUE
+            self.fork(condition, lambda: self.execute(node.body), lambda: self.set_flags(TRUE, BROKE), node)
+
+        run_loop(self, node, const(int64, 2**62), step)
+        self.after_loop(node)
+        if endless and RESULT in self.variables and not _has_break(node.body):
+            self.set_flags(TRUE, *EXITS)
+
+    def execute_For(self, node: ast.For) -> None:
+        iterable = self.evaluate(node.iter)
+        if not (isinstance(iterable, Range) and self.loop_over(node, iterable)):
+            self.unroll(node, self.items(iterable))
+        self.after_loop(node)
+
+    def loop_over(self, node: ast.For, bounds: Range) -> bool:
+        """Lower a run-time loop, unless the body needs its variable at compile time and can be given that."""
+
+        def step(iteration: Value) -> None:
+            index = Expr(self.builder, iteration).cast(bounds.start.type) * bounds.step + bounds.start
+            self.assign(node.target, scalar(index.value))
+            self.execute(node.body)
+
+        limit, before, depth = trip_limit(self.builder, bounds), dict(self.variables), len(self.loops)
+        try:
+            run_loop(self, node, limit, step)
+        except NotConstant:
+            if limit.constant is None:
+                raise
+            self.variables, self.loops = before, self.loops[:depth]
+            self.focus(node.iter)
+            return False
+        return True
+
+    def unroll(self, node: ast.For, items: list[Any]) -> None:
+        def step(item: Any) -> None:
+            self.variables.pop(getattr(node.target, "id", ""), None)
+            self.assign(node.target, item)
+            self.execute(node.body)
+
+        self.loops.append(node)
+        for item in items:
+            self.unless(BROKE, lambda: step(item), node)  # noqa: B023
+        self.loops.pop()
+
+    def after_loop(self, node: ast.For | ast.While) -> None:
+        if node.orelse:
+            self.focus(node.orelse[0])
+            raise CompileError("`else` after a loop is not supported in kernels")
+        self.set_flags(self.flag(RETURNED), *EXITS)
+
+
+def _leaves(body: Body) -> bool:
+    last = body[-1] if body else None
+    if isinstance(last, ast.If):
+        return _leaves(last.body) and _leaves(last.orelse)
+    return isinstance(last, ast.Return | ast.Break | ast.Continue)
+
+
+def _has_break(body: Body) -> bool:
+    return any(isinstance(s, ast.Break) or (isinstance(s, ast.If) and _has_break([*s.body, *s.orelse])) for s in body)

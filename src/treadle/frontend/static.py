@@ -1,0 +1,55 @@
+"""`static(expression)`: Python, evaluated while the kernel is compiled."""
+
+import ast
+from typing import Any, NoReturn
+
+from treadle.errors import CompileError
+from treadle.frontend.objects import NotConstant, Tree, captured, known
+from treadle.frontend.scope import Scope
+from treadle.types.composites import scalar_of
+
+
+class _RunTimeValue:
+    """Stands for a variable whose value is not known. Its type and its length are."""
+
+    def __init__(self, dtype: Any) -> None:
+        self.type, self.dtype = dtype, getattr(dtype, "dtype", scalar_of(dtype))
+
+    def __len__(self) -> int:
+        return int(self.type._shape_[0])
+
+    def _refuse(self, *other: Any) -> NoReturn:
+        raise TypeError
+
+    __bool__ = __eq__ = __ne__ = __hash__ = __str__ = __format__ = _refuse
+
+
+def evaluate_static(scope: Scope, call: ast.Call) -> Any:
+    source = scope.definition.source
+    if call in source.static_values:
+        return captured(source.static_values[call])
+    mentioned = {node.id for node in ast.walk(call.args[0]) if isinstance(node, ast.Name)}
+    names = {name: scope.names[name] for name in mentioned if name in scope.names}
+    names |= {name: _in_python(scope.read(name)) for name in mentioned if name in scope.variables}
+    unknown = sorted(name for name, value in names.items() if isinstance(value, _RunTimeValue))
+    if unknown and names.get("type") is type:
+        names["type"] = lambda value: value.type if isinstance(value, _RunTimeValue) else type(value)
+    try:
+        result = source.evaluate(call.args[0], names)
+    except Exception as error:
+        if not unknown:
+            raise CompileError(f"a static expression raised {type(error).__name__}: {error}") from None
+    else:
+        if not isinstance(result, _RunTimeValue):
+            return captured(result)
+    raise NotConstant(f"`{unknown[0]}` must be known at compile time to be used in a static expression")
+
+
+def _in_python(thing: Any) -> Any:
+    if isinstance(thing, tuple):
+        return tuple(map(_in_python, thing))
+    try:
+        return known(thing)
+    except NotConstant:
+        assert isinstance(thing, Tree)
+        return _RunTimeValue(thing.type)

@@ -1,0 +1,1 @@
+"""The intermediate representation: typed SSA over scalars, with structured regions. Start with `core`, then `ops`."""

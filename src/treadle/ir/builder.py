@@ -1,0 +1,141 @@
+"""The one way to make IR. The builder folds constants and reuses what is already computed, so a copy is simplified."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from treadle.errors import Position
+from treadle.ir import folding, ops
+from treadle.ir.core import FALSE, TRUE, Block, Effect, Inst, Op, Value, const
+from treadle.types import scalars
+from treadle.types.scalars import ScalarType
+
+Values = Sequence[Value]
+
+
+class Builder:
+    def __init__(self, params: Values = ()) -> None:
+        self.block = Block(params)
+        self.where: Position | None = None
+        self.count = 0
+        """How many instructions have been emitted."""
+        self._computed: dict[tuple[Any, ...], Values] = {}
+        self._memory_version = 0
+
+    def apply(self, op: Op, *operands: Value, attr: Any = None) -> Value:
+        """Emit an op that has one result and does not touch memory."""
+        key = (op, attr, op is ops.RESTORE and self._memory_version, *operands)
+        if known := self._computed.get(key):
+            return known[0]
+        if op is ops.CAST or op is ops.BITCAST:
+            if attr is operands[0].type:
+                return operands[0]
+            dtype = attr
+        else:
+            dtype = attr.type if op is ops.RESTORE else op.result or operands[-1].type
+        numbers = [operand.constant for operand in operands]
+        if None not in numbers and (op.fold or op is ops.BITCAST):
+            return const(dtype, folding.evaluate(op, numbers, operands[-1].type, dtype))
+        if (rule := folding.RULES.get(op)) and (simpler := rule(self, *operands)):
+            return simpler
+        result = Value(dtype)
+        if dtype.kind == "u":
+            result.natural = True
+        elif dtype.kind == "i" and (op in folding.KEEPS_NATURAL or (op is ops.CAST and dtype.bits >= 32)):
+            result.natural = all(operand.natural and operand.type.kind == "i" for operand in operands)
+        self._computed[key] = self.append(op, operands, (result,), attr)
+        return result
+
+    def append(
+        self, op: Op, operands: Values, results: Values, attr: Any = None, blocks: Sequence[Block] = ()
+    ) -> Values:
+        """Emit an instruction as it is."""
+        self.block.body.append(Inst(op, operands, results, attr, blocks, self.where))
+        self.count += 1
+        return results
+
+    def effect(self, op: Op, operands: Values, attr: Any = None, types: Sequence[ScalarType] = ()) -> Values:
+        """Emit an op that reads or writes memory, with results of `types`."""
+        if op.effect is Effect.WRITES:
+            self.forget_memory()
+            return self.append(op, operands, [Value(dtype) for dtype in types], attr)
+        keys = [(self._memory_version, at, dtype, *operands) for at, dtype in zip(attr, types)]
+        if missing := [key for key in keys if key not in self._computed]:
+            results = [Value(key[2]) for key in missing]
+            self.append(op, operands, results, tuple(key[1] for key in missing))
+            self._computed.update(zip(missing, zip(results)))
+        return [self._computed[key][0] for key in keys]
+
+    def forget_memory(self) -> None:
+        """Keep later loads from reusing earlier ones."""
+        self._memory_version += 1
+
+    def cast(self, value: Value, dtype: ScalarType) -> Value:
+        return self.apply(ops.CAST, value, attr=dtype)
+
+    def nested(self, params: Values = ()) -> AbstractContextManager[Block]:
+        """Emit into a new block, for a region that is made afterwards. A block with parameters may run repeatedly."""
+        if params:
+            self.forget_memory()
+        return self.resumed(Block(params))
+
+    @contextmanager
+    def resumed(self, block: Block) -> Iterator[Block]:
+        outer, known = self.block, len(self._computed)
+        self.block = block
+        try:
+            yield block
+        finally:
+            self.block = outer
+            for _ in range(len(self._computed) - known):
+                self._computed.popitem()
+
+    def join(self, condition: Value, then: Block, otherwise: Block, attr: Any = None) -> Values:
+        """Emit an `if` from its blocks. What is the same on both sides does not pass through it."""
+        pairs = list(zip(then.yields, otherwise.yields))
+        results = {}
+        for a, b in pairs:
+            if a is not b and (a, b) != (TRUE, FALSE) and (a, b) not in results:
+                results[a, b] = Value(a.type, natural=a.natural and b.natural)
+        then.yields, otherwise.yields = [a for a, _ in results], [b for _, b in results]
+        if results or then.body or otherwise.body:
+            self.append(ops.IF, (condition,), list(results.values()), attr, (then, otherwise))
+        return [a if a is b else results.get((a, b), condition) for a, b in pairs]
+
+    def branch(
+        self, condition: Value, then: Callable[[], Values], otherwise: Callable[[], Values] = tuple, attr: Any = None
+    ) -> Values:
+        if condition.constant is not None:
+            return then() if condition.constant else otherwise()
+        blocks, where = [], self.where
+        for arm in (then, otherwise):
+            with self.nested() as block:
+                block.yields = arm()
+            blocks.append(block)
+            self.where = where
+        return self.join(condition, blocks[0], blocks[1], attr)
+
+    def loop(self, limit: Value, initial: Values, body: Callable[..., Values], descending: bool = False) -> Values:
+        """Emit a loop. `body(iteration, *carried)` returns `(go_on, *carried)`, and this `(trips, *carried)`."""
+        where = self.where
+        with self.nested(loop_parameters(initial)) as block:
+            block.yields = body(*block.params)
+        self.where = where
+        return self.close_loop(limit, initial, block, descending)
+
+    def close_loop(self, limit: Value, initial: Values, block: Block, descending: bool = False) -> Values:
+        return self.append(ops.LOOP, (limit, *initial), loop_parameters(initial), descending, (block,))
+
+    def finish(self, yields: Values = ()) -> Block:
+        self.block.yields = yields
+        return self.block
+
+
+def loop_parameters(initial: Values) -> list[Value]:
+    return [Value(scalars.int64, natural=True), *(Value(value.type) for value in initial)]
+
+
+def zero(dtype: ScalarType) -> Value:
+    return const(dtype, 0)

@@ -1,0 +1,70 @@
+"""Operator syntax for emitting IR, in which partial derivatives and elementary functions are written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from treadle.ir import ops
+from treadle.ir.builder import Builder
+from treadle.ir.core import Op, Value, const
+from treadle.types.scalars import ScalarType
+
+
+def _forward(op: Op) -> Callable[[Expr, Any], Expr]:
+    return lambda self, other: self.apply(op, other)
+
+
+def _reflected(op: Op) -> Callable[[Expr, Any], Expr]:
+    return lambda self, other: self.like(other).apply(op, self)
+
+
+class Expr:
+    """A value together with the builder that emits what is computed from it. Python numbers take its type."""
+
+    __slots__ = ("builder", "value")
+
+    def __init__(self, builder: Builder, value: Value) -> None:
+        self.builder, self.value = builder, value
+
+    @property
+    def type(self) -> ScalarType:
+        return self.value.type
+
+    def like(self, other: Any) -> Expr:
+        if isinstance(other, Expr):
+            return other
+        return Expr(self.builder, other if isinstance(other, Value) else const(self.type, other))
+
+    def apply(self, op: Op, *others: Any, attr: Any = None) -> Expr:
+        operands = [self.like(other).value for other in others]
+        return Expr(self.builder, self.builder.apply(op, self.value, *operands, attr=attr))
+
+    def where(self, a: Any, b: Any) -> Expr:
+        """`a` where this condition holds, and `b` elsewhere."""
+        typed = a if isinstance(a, Expr) else b
+        return self.apply(ops.SELECT, typed.like(a), typed.like(b))
+
+    def cast(self, dtype: ScalarType) -> Expr:
+        return self.apply(ops.CAST, attr=dtype)
+
+    def bitcast(self, dtype: ScalarType) -> Expr:
+        return self.apply(ops.BITCAST, attr=dtype)
+
+    __add__, __radd__ = _forward(ops.ADD), _reflected(ops.ADD)
+    __sub__, __rsub__ = _forward(ops.SUB), _reflected(ops.SUB)
+    __mul__, __rmul__ = _forward(ops.MUL), _reflected(ops.MUL)
+    __truediv__, __rtruediv__ = _forward(ops.DIV), _reflected(ops.DIV)
+    __lt__, __gt__ = _forward(ops.LT), _reflected(ops.LT)
+    __le__, __ge__ = _forward(ops.LE), _reflected(ops.LE)
+    __and__, __or__, __xor__ = _forward(ops.AND), _forward(ops.OR), _forward(ops.XOR)
+    __lshift__, __rshift__ = _forward(ops.SHL), _forward(ops.SHR)
+
+    def __neg__(self) -> Expr:
+        return self.apply(ops.NEG)
+
+    def __invert__(self) -> Expr:
+        return self.apply(ops.NOT)
+
+    def __abs__(self) -> Expr:
+        return self.apply(ops.ABS)

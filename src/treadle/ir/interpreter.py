@@ -1,0 +1,89 @@
+"""The reference semantics of the IR: one thread at a time, on Python numbers. Tests hold passes and back ends to it."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+from treadle.ir import ops
+from treadle.ir.core import Block, Inst, Program, Value
+from treadle.ir.folding import evaluate
+
+
+def interpret(
+    program: Program, arguments: Sequence[Any], thread: Sequence[int] = (0,), log: dict[Any, Any] | None = None
+) -> list[Any]:
+    """Run one thread and return what the program yields. Pointers are real addresses."""
+    return _Thread(thread, {} if log is None else log).run(program.block, arguments)
+
+
+class _Thread:
+    def __init__(self, index: Sequence[int], log: dict[Any, Any]) -> None:
+        self.index = index
+        self.roots = {ops.LOG_ROOT: log, ops.SCRATCH_ROOT: {}}
+        self.numbers: dict[Value, Any] = {}
+
+    def read(self, values: Sequence[Value]) -> list[Any]:
+        return [self.numbers[value] if value.constant is None else value.constant for value in values]
+
+    def run(self, block: Block, arguments: Sequence[Any] = ()) -> list[Any]:
+        self.numbers.update(zip(block.params, arguments))
+        for inst in block.body:
+            self.numbers.update(zip(inst.results, self.execute(inst, self.read(inst.operands))))
+        return self.read(block.yields)
+
+    def execute(self, inst: Inst, operands: list[Any]) -> list[Any]:
+        op, attr = inst.op, inst.attr
+        match op:
+            case ops.IF:
+                return self.run(inst.blocks[0 if operands[0] else 1])
+            case ops.CUSTOM:
+                return self.run(inst.blocks[0])
+            case ops.LOOP:
+                return self.loop(inst, operands[0], operands[1:])
+            case ops.TID:
+                return [self.index[attr] if attr < len(self.index) else 0]
+            case ops.CHECK:
+                if not operands[0]:
+                    raise attr.error(attr.message)
+                return [operands[1]]
+            case ops.INDEX:
+                offset, index, size, stride = operands
+                if not -size <= index < size:
+                    raise attr.error(attr.message)
+                return [offset + index % size * stride]
+            case ops.FRAME:
+                return [operands[0].setdefault((attr, operands[1]), {}) if operands else self.roots[attr]]
+            case ops.SAVE:
+                operands[0][attr] = operands[1]
+                return []
+            case ops.RESTORE:
+                return [operands[0][attr]]
+            case ops.PRINT:
+                print(attr % tuple(operands), end="")
+                return []
+        if op in ops.MEMORY:
+            return [_access(inst, operands, field) for field in range(len(attr))]
+        return [evaluate(attr if op is ops.LIBM else op, operands, inst.operands[-1].type, inst.results[0].type)]
+
+    def loop(self, inst: Inst, limit: int, carried: list[Any]) -> list[Any]:
+        trips = 0
+        for iteration in range(limit - 1, -1, -1) if inst.attr else range(limit):
+            go_on, *carried = self.run(inst.blocks[0], [iteration, *carried])
+            trips += 1
+            if not go_on:
+                break
+        return [trips, *carried]
+
+
+def _access(inst: Inst, operands: list[Any], field: int) -> Any:
+    """Carry out a memory op on one scalar, and return what was there before."""
+    op = inst.op
+    dtype = (inst.results[field] if inst.results else inst.operands[3 + field]).type
+    cell = dtype._type_.from_address(operands[0] + operands[2] + inst.attr[field])
+    old = dtype.from_storage(cell.value)
+    if op is not ops.LOAD and (op is not ops.COMPARE_EXCHANGE or bytes(cell) == bytes(dtype(operands[4]))):
+        new = operands[3 + field]
+        if op in ops.COMBINER:
+            new = evaluate(ops.COMBINER[op], [old, new], dtype, dtype)
+        ctypes.memmove(ctypes.addressof(cell), bytes(dtype(new)), dtype._size_)
+    return old

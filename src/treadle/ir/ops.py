@@ -1,0 +1,260 @@
+"""The op table: each primitive's type rule, constant folding and partial derivatives.
+
+A scalar linear map is its own transpose, so a partial serves reverse and forward mode alike. Its arguments are
+`Expr`s, on which operators emit instructions and `x.apply(OP, ...)` emits any other op. Every other builtin is written
+in the kernel language, in `library`.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.ir.core import Effect, Op
+from treadle.types import scalars
+
+NUMBERS, INTEGERS, BITS, ANY = "fiu", "iu", "iub", "fiubp"
+Partial = Callable[..., Any]
+
+
+def _unbounded(partial: Partial) -> Partial:
+    """Let a zero `d` cancel a partial that may be infinite or undefined, where IEEE would give NaN."""
+    return lambda d, *rest: d.apply(EQ, 0.0).where(0.0, partial(d, *rest))
+
+
+def _divide(a: Any, b: Any) -> Any:
+    if isinstance(a, float):
+        return np.divide(a, b)
+    return (abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)) if b else a
+
+
+def _remainder(a: Any, b: Any) -> Any:
+    if isinstance(a, float):
+        return np.fmod(a, b)
+    return a - _divide(a, b) * b if b else 0
+
+
+def _fused(a: float, b: float, c: float) -> float:
+    rough = a * b + c
+    return float(Fraction(a) * Fraction(b) + Fraction(c)) or rough * 0.0 if math.isfinite(rough) else rough
+
+
+def _float(name: str, fold: Callable[..., Any], *partials: Partial | None) -> Op:
+    return Op(name, len(partials), "f", fold=fold, partials=partials)
+
+
+def _inverse_sine_partial(d: Any, x: Any) -> Any:
+    # Zero at the ends, where callers usually arrive by clamping.
+    return (x.apply(ABS) < 1.0).where(d / ((1.0 - x) * (1.0 + x)).apply(SQRT), 0.0)
+
+
+def _error_function_partial(d: Any, x: Any) -> Any:
+    return d * (2.0 / math.sqrt(math.pi)) * (-x * x).apply(EXP)
+
+
+def _chosen(d: Any, y: Any, a: Any, b: Any) -> Any:
+    return y.apply(EQ, b).where(d, 0.0)
+
+
+def _not_chosen(d: Any, y: Any, a: Any, b: Any) -> Any:
+    return y.apply(EQ, b).where(0.0, d)
+
+
+# Arithmetic. Integers wrap, and their division rounds toward zero. Dividing an integer by zero does not trap: the
+# front end checks for it. `min` and `max` ignore a NaN, and a tie goes to the second operand.
+
+ADD = Op("add", 2, NUMBERS, fold=operator.add, partials=[lambda d, y, a, b: d, lambda d, y, a, b: d])
+SUB = Op("sub", 2, NUMBERS, fold=operator.sub, partials=[lambda d, y, a, b: d, lambda d, y, a, b: -d])
+MUL = Op("mul", 2, NUMBERS, fold=operator.mul, partials=[lambda d, y, a, b: d * b, lambda d, y, a, b: d * a])
+DIV = Op(
+    "div",
+    2,
+    NUMBERS,
+    fold=_divide,
+    partials=[_unbounded(lambda d, y, a, b: d / b), _unbounded(lambda d, y, a, b: -(d / b) * y)],
+)
+REM = Op(
+    "rem", 2, NUMBERS, fold=_remainder, partials=[lambda d, *_: d, lambda d, y, a, b: d * ((y - a) / b).apply(RINT)]
+)
+NEG = Op("neg", 1, NUMBERS, fold=operator.neg, partials=[lambda d, y, x: -d])
+ABS = Op("abs", 1, NUMBERS, fold=abs, partials=[lambda d, y, x: (x < 0.0).where(-d, d)])
+MIN = Op("min", 2, NUMBERS, fold=lambda a, b: a if a < b or b != b else b, partials=[_not_chosen, _chosen])
+MAX = Op("max", 2, NUMBERS, fold=lambda a, b: a if a > b or b != b else b, partials=[_not_chosen, _chosen])
+FMA = _float("fma", _fused, lambda d, y, a, b, c: d * b, lambda d, y, a, b, c: d * a, lambda d, *_: d)
+COPYSIGN = _float("copysign", np.copysign, lambda d, y, a, b: y.apply(EQ, a).where(d, -d), None)
+FLOOR = _float("floor", np.floor, None)
+CEIL = _float("ceil", np.ceil, None)
+TRUNC = _float("trunc", np.trunc, None)
+RINT = _float("rint", np.rint, None)
+
+# Elementary functions
+
+SQRT = _float("sqrt", np.sqrt, _unbounded(lambda d, y, x: 0.5 * d / y))
+CBRT = _float("cbrt", np.cbrt, _unbounded(lambda d, y, x: d / (3.0 * y * y)))
+EXP = _float("exp", np.exp, _unbounded(lambda d, y, x: d * y))
+LOG = _float("log", np.log, _unbounded(lambda d, y, x: d / x))
+LOG2 = _float("log2", np.log2, _unbounded(lambda d, y, x: d / (x * math.log(2.0))))
+LOG10 = _float("log10", np.log10, _unbounded(lambda d, y, x: d / (x * math.log(10.0))))
+POW = _float(
+    "pow",
+    np.power,
+    _unbounded(lambda d, y, a, b: b.apply(EQ, 0.0).where(0.0, d * b * a.apply(POW, b - 1.0))),
+    _unbounded(lambda d, y, a, b: a.apply(EQ, 0.0).where(0.0, d * y * a.apply(LOG))),
+)
+SIN = _float("sin", np.sin, lambda d, y, x: d * x.apply(COS))
+COS = _float("cos", np.cos, lambda d, y, x: -d * x.apply(SIN))
+TAN = _float("tan", np.tan, lambda d, y, x: d * (1.0 + y * y))
+ASIN = _float("asin", np.arcsin, lambda d, y, x: _inverse_sine_partial(d, x))
+ACOS = _float("acos", np.arccos, lambda d, y, x: _inverse_sine_partial(-d, x))
+ATAN = _float("atan", np.arctan, lambda d, y, x: d / (1.0 + x * x))
+ATAN2 = _float(
+    "atan2",
+    np.arctan2,
+    lambda d, y, a, b: (a * a + b * b).apply(EQ, 0.0).where(0.0, d / (a * a + b * b) * b),
+    lambda d, y, a, b: (a * a + b * b).apply(EQ, 0.0).where(0.0, -(d / (a * a + b * b)) * a),
+)
+SINH = _float("sinh", np.sinh, _unbounded(lambda d, y, x: d * x.apply(COSH)))
+COSH = _float("cosh", np.cosh, _unbounded(lambda d, y, x: d * x.apply(SINH)))
+TANH = _float("tanh", np.tanh, lambda d, y, x: d * (1.0 - y * y))
+ERF = _float("erf", math.erf, lambda d, y, x: _error_function_partial(d, x))
+ERFC = _float("erfc", math.erfc, lambda d, y, x: _error_function_partial(-d, x))
+
+# Bits and comparisons. The count of a shift lies below the width of its type.
+
+AND = Op("and", 2, BITS, fold=operator.and_)
+OR = Op("or", 2, BITS, fold=operator.or_)
+XOR = Op("xor", 2, BITS, fold=operator.xor)
+NOT = Op("not", 1, BITS, fold=lambda x: not x if isinstance(x, bool) else ~x)
+SHL = Op("shl", 2, INTEGERS, fold=lambda a, b: a << (b & 63))
+SHR = Op("shr", 2, INTEGERS, fold=lambda a, b: a >> (b & 63))
+EQ = Op("eq", 2, ANY, scalars.bool, operator.eq)
+NE = Op("ne", 2, ANY, scalars.bool, operator.ne)
+LT = Op("lt", 2, ANY, scalars.bool, operator.lt)
+LE = Op("le", 2, ANY, scalars.bool, operator.le)
+
+SELECT = Op(
+    "select",
+    3,
+    fold=lambda condition, a, b: a if condition else b,
+    partials=[None, lambda d, y, c, a, b: c.where(d, 0.0), lambda d, y, c, a, b: c.where(0.0, d)],
+)
+CAST = Op("cast", 1, fold=lambda x: x, partials=[lambda d, y, x: d])
+"""Convert to the type `attr`. Whoever applies a partial converts its result likewise."""
+BITCAST = Op("bitcast", 1)
+"""The same bits as the type `attr`."""
+LIBM = Op("libm", effect=Effect.READS)
+"""The elementary op `attr`, as the C library computes it. Back ends use this for rare arguments."""
+
+# Threads and checks
+
+TID = Op("tid", 0, result=scalars.int32)
+"""This thread's index along the axis `attr` of the launch."""
+CHECK = Op("check", 2, partials=[None, lambda d, *_: d], effect=Effect.FAILS)
+"""`(condition, value)`: pass `value` on, or report the `Fault` in `attr`."""
+INDEX = Op("index", 4, result=scalars.int64, effect=Effect.FAILS)
+"""`(offset, index, size, stride)`: `offset + index * stride`, or the `Fault` in `attr`. Negatives count from the end."""
+PRINT = Op("print", effect=Effect.WRITES)
+"""Print the operands by the C format `attr`."""
+
+
+class Fault(NamedTuple):
+    """What a failed check reports. `{value}` and `{size}` in the message stand for the numbers involved."""
+
+    error: type[Exception]
+    message: str
+    stops: bool = True
+    """Whether the launch ends at once. Otherwise it runs to its end, and the first fault is reported then."""
+
+
+# Memory. The operands are `(data, grad, offset, *values)`, and `attr` holds the byte offset of each scalar within the
+# element at `data + offset`. Only autodiff looks at `grad`. The atomic ops return what memory held before.
+
+LOAD = Op("load", effect=Effect.READS)
+STORE = Op("store", effect=Effect.WRITES)
+ACCUMULATE = Op("accumulate", effect=Effect.WRITES)
+"""An atomic add whose result nobody needs, which the back end may therefore defer."""
+FETCH_ADD = Op("fetch_add", effect=Effect.WRITES)
+FETCH_MIN = Op("fetch_min", effect=Effect.WRITES)
+FETCH_MAX = Op("fetch_max", effect=Effect.WRITES)
+FETCH_AND = Op("fetch_and", effect=Effect.WRITES)
+FETCH_OR = Op("fetch_or", effect=Effect.WRITES)
+FETCH_XOR = Op("fetch_xor", effect=Effect.WRITES)
+EXCHANGE = Op("exchange", effect=Effect.WRITES)
+COMPARE_EXCHANGE = Op("compare_exchange", effect=Effect.WRITES)
+"""The values are `(desired, expected)`, for one scalar."""
+
+COMBINER = {
+    ACCUMULATE: ADD,
+    FETCH_ADD: ADD,
+    FETCH_MIN: MIN,
+    FETCH_MAX: MAX,
+    FETCH_AND: AND,
+    FETCH_OR: OR,
+    FETCH_XOR: XOR,
+}
+ATOMICS = {*COMBINER, EXCHANGE, COMPARE_EXCHANGE} - {ACCUMULATE}
+MEMORY = {LOAD, STORE, ACCUMULATE, *ATOMICS}
+
+# Regions
+
+IF = Op("if")
+"""`(condition)`: the results are what the first block yields if it holds, and what the second yields otherwise."""
+LOOP = Op("loop")
+"""`(limit, *initial)`: run the block at most `limit` times.
+
+The block takes `(iteration, *carried)` and yields `(go_on, *carried)`. The results are `(trips, *carried)`. The
+iteration counts up from 0 or, if `attr` is true, down from `limit - 1`; such a loop always goes on.
+"""
+CUSTOM = Op("custom")
+"""A call with hand-written derivative `Rules`, and the blocks `(body, replay, gradient)`.
+
+The results are what `body` yields. A backward pass recomputes them by `replay`. `gradient` takes the adjoints of the
+float results, and yields those of the operands.
+"""
+GRADIENT = Op("gradient")
+"""The partial derivatives, at the operands, of the one value that the block computes from its parameters."""
+
+
+class Rules(NamedTuple):
+    replay: bool
+    gradient: bool
+
+
+# Saved values
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """A list of frames that grows on demand, one frame for each iteration of a loop. `parent`'s frames own it."""
+
+    parent: Table | None = None
+
+
+LOG_ROOT = Table()
+"""One frame for each thread, which a recorded launch leaves for its adjoint."""
+SCRATCH_ROOT = Table()
+"""One frame that lasts as long as a thread."""
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """The place of one scalar in each frame of a table."""
+
+    table: Table
+    type: scalars.ScalarType
+
+
+FRAME = Op("frame", result=scalars.pointer, effect=Effect.READS)
+"""`(parent frame, iteration)`: a frame of the `Table` in `attr`. The frame of a root takes no operands."""
+SAVE = Op("save", 2, effect=Effect.WRITES)
+"""`(frame, value)`: fill the `Slot` in `attr`."""
+RESTORE = Op("restore", 1, effect=Effect.READS)
+"""`(frame)`: read the `Slot` in `attr`."""
+
+TABLE = {op.name: op for op in list(vars().values()) if isinstance(op, Op)}

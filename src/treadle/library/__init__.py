@@ -1,0 +1,3 @@
+"""The builtins. `intrinsics` holds the few that emit IR themselves; the rest are written in the kernel language."""
+
+from treadle.library import atomics, intrinsics, linear_algebra, operators, rotations, scalar_math, transforms

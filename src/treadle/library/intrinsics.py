@@ -1,0 +1,173 @@
+"""The builtins that the kernel language cannot express. Each runs at compile time, and emits IR through `scope`."""
+
+import ast
+import builtins
+from typing import Any
+
+from treadle.errors import CompileError
+from treadle.frontend import operators
+from treadle.frontend.calls import COMPILE_TIME, GradientOf
+from treadle.frontend.loops import trip_limit
+from treadle.frontend.memory import ARRAY_TYPES, array_attribute, index_value
+from treadle.frontend.objects import Range, ThreadIndex, Tree, describe, leaves, rebuild, scalar, structure, typed
+from treadle.frontend.overloads import NoOverload
+from treadle.frontend.scope import Scope
+from treadle.ir import ops
+from treadle.ir.core import Op, const
+from treadle.ir.expr import Expr
+from treadle.passes.sink import WHERE
+from treadle.types import composites
+from treadle.types.composites import is_composite, scalar_of
+from treadle.types.functions import Function, intrinsic
+from treadle.types.generics import as_type, type_name
+from treadle.types.scalars import int32, is_scalar
+
+vector_type, matrix_type = composites.vector, composites.matrix
+quaternion_type, transform_type = composites.quaternion, composites.transformation
+COMPILE_TIME.update({vector_type, matrix_type, quaternion_type, transform_type})
+
+
+@intrinsic
+def tid(scope: Scope) -> Any:
+    """Return the index of this thread. It unpacks into one index for each dimension: ``i, j = tid()``."""
+    return ThreadIndex(int32, [scope.builder.apply(ops.TID, attr=0)])
+
+
+@intrinsic
+def thread_indices(scope: Scope, array: Tree) -> Any:
+    """Return this thread's index along as many axes as an array has, as a tuple."""
+    return tuple(scalar(scope.builder.apply(ops.TID, attr=axis)) for axis in builtins.range(array.type.ndim))
+
+
+@intrinsic
+def static(scope: Scope, expression: Any) -> Any:
+    """Evaluate a Python expression at compile time: where the kernel is defined, unless it needs a local variable."""
+    return expression
+
+
+@intrinsic
+def grad(scope: Scope, function: Function) -> Any:
+    """Return a function that gives the gradient of a scalar `function` with respect to each argument."""
+    if not isinstance(function, Function):
+        raise CompileError(f"`grad` takes a function, not {describe(function)}")
+    return GradientOf(function)
+
+
+@intrinsic
+def where(scope: Scope, cond: Any, value_if_true: Any, value_if_false: Any) -> Any:
+    """Choose between two values. What is computed for one side alone affects no thread that takes the other."""
+    a = typed(value_if_true, structure(typed(value_if_false)))
+    b = typed(value_if_false, structure(a))
+    if structure(a) != structure(b):
+        raise CompileError(f"the two sides of `where` have different types: {describe(a)} and {describe(b)}")
+    chosen = scope.builder.branch(scope.truth(cond), lambda: leaves(a), lambda: leaves(b), WHERE)
+    return rebuild(structure(a), iter(chosen))
+
+
+@intrinsic
+def primitive(scope: Scope, op: Op, *operands: Any) -> Any:
+    """Apply an op of the IR to scalars, or to each component of composites. A scalar goes with every component."""
+    first = next(x for x in operands[op is ops.SELECT :] if isinstance(x, Tree))
+    trees = [typed(x, scalar_of(first.type)) for x in operands]
+    shape, element = builtins.max(trees, key=lambda tree: is_composite(tree.type)).type, scalar_of(first.type)
+    if op.kinds and element.kind not in op.kinds:
+        raise NoOverload(f"`{op.name}` is not defined for {type_name(shape)}")
+    columns = [
+        tree.leaves if is_composite(tree.type) else list(tree.leaves) * builtins.len(shape._leaves_) for tree in trees
+    ]
+    results = [scope.builder.apply(op, *row) for row in builtins.zip(*columns)]
+    element = results[0].type if results else element
+    return Tree(composites.composite(shape.family, shape._shape_, element) if is_composite(shape) else element, results)
+
+
+@intrinsic
+def require(scope: Scope, condition: Any, value: Any, error: Any, message: str) -> Any:
+    """Return the scalar `value` if `condition` holds, and otherwise end the launch with `error`."""
+    fault = ops.Fault(error, message)
+    return scalar(scope.builder.apply(ops.CHECK, scope.truth(condition), typed(value).leaves[0], attr=fault))
+
+
+@intrinsic
+def refuse(scope: Scope, message: str, *values: Any) -> None:
+    """End the compilation, because a builtin cannot take arguments of these types."""
+    raise CompileError(message.format(*map(describe, values)))
+
+
+@intrinsic
+def components(scope: Scope, value: Tree) -> Any:
+    """Return the scalars of a value as a tuple, row by row."""
+    return tuple(map(scalar, typed(value).leaves))
+
+
+@intrinsic
+def is_float(scope: Scope, value: Tree) -> bool:
+    """Whether a value's scalars are floats, as a compile-time constant."""
+    return scalar_of(typed(value).type).kind == "f"
+
+
+@intrinsic
+def cast(scope: Scope, a: Any, dtype: Any) -> Any:
+    """Return the bits of a scalar as another scalar type of the same size."""
+    a, dtype = typed(a), as_type(dtype)
+    if not (is_scalar(structure(a)) and is_scalar(dtype) and a.type.bits == dtype.bits):
+        raise CompileError(f"cannot reinterpret {describe(a)} as {type_name(dtype)}")
+    return scalar(scope.builder.apply(ops.BITCAST, a.leaves[0], attr=dtype))
+
+
+@intrinsic
+def type(scope: Scope, value: Any) -> Any:
+    """Return the type of a value."""
+    return structure(typed(value)) if isinstance(typed(value), Tree) else builtins.type(value)
+
+
+@intrinsic
+def len(scope: Scope, a: Any) -> Any:
+    """Return the number of components of a vector, of rows of a matrix or an array, or of items of a tuple."""
+    dtype = structure(a)
+    if isinstance(dtype, ARRAY_TYPES):
+        return scalar(array_attribute(scope.builder, a, "shape").leaves[0])
+    if is_composite(dtype):
+        return dtype._shape_[0]
+    if isinstance(a, tuple | list | str):
+        return builtins.len(a)
+    raise CompileError(f"{describe(a)} has no length")
+
+
+@intrinsic
+def range(scope: Scope, *bounds: Any) -> Range:
+    """Return the integers from a start up to a stop, in steps, for a `for` loop."""
+    if not 1 <= builtins.len(bounds) <= 3:
+        raise CompileError(f"`range` takes 1 to 3 arguments, not {builtins.len(bounds)}")
+    builder, given = scope.builder, list(map(index_value, bounds))
+    dtype = builtins.max((value.type for value in given), key=lambda dtype: (dtype.bits, dtype is int32))
+    given = [builder.cast(value, dtype) for value in given]
+    start, stop, step = [const(dtype, 0), *given, const(dtype, 1)] if not given[1:] else [*given, const(dtype, 1)][:3]
+    if step.constant == 0:
+        raise CompileError("the step of a range cannot be zero")
+    fault = ops.Fault(ValueError, "the step of a range is zero")
+    return Range(start, stop, builder.apply(ops.CHECK, builder.apply(ops.NE, step, const(dtype, 0)), step, attr=fault))
+
+
+@intrinsic
+def reversed(scope: Scope, sequence: Any) -> Any:
+    """Return a range or a tuple in the opposite order."""
+    if not isinstance(sequence, Range):
+        return tuple(scope.items(sequence))[::-1]
+    start, step = Expr(scope.builder, sequence.start), Expr(scope.builder, sequence.step)
+    count = Expr(scope.builder, trip_limit(scope.builder, sequence)).apply(ops.MAX, 0).cast(start.type)
+    return Range((start + (count - 1) * step).value, (start - step).value, (-step).value)
+
+
+@intrinsic
+def zip(scope: Scope, *sequences: Any) -> Any:
+    """Pair up the items of sequences whose lengths are known at compile time."""
+    return tuple(builtins.zip(*map(scope.items, sequences)))
+
+
+@intrinsic
+def sum(scope: Scope, sequence: Any) -> Any:
+    """Add up the items of a tuple or the components of a vector."""
+    first, *others = scope.items(sequence) or [0]
+    for item in others:
+        first = operators.binary(scope, ast.Add(), first, item)
+    return first

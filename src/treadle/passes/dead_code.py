@@ -1,0 +1,74 @@
+"""Remove what has no effect and no use: instructions, carried values, loaded scalars and saved values."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+from treadle.ir import ops
+from treadle.ir.core import Block, Effect, Inst, Program, Value
+from treadle.passes.flow import links, reachable
+
+
+def remove_dead_code(program: Program, keep_checks: bool = True) -> Program:
+    """Change `program` in place. An adjoint has no need of checks that its forward pass has passed."""
+    needs: dict[Any, list[Any]] = defaultdict(list)
+    roots: list[Any] = list(program.block.yields)
+
+    def scan(block: Block, region: Inst | None) -> None:
+        for inst in block.body:
+            op = inst.op
+            for result in inst.results:
+                needs[result] = [inst]
+            needs[inst] = [region, *_own_needs(inst)]
+            if op is ops.SAVE and inst.attr.table.parent is ops.SCRATCH_ROOT:
+                needs[inst.attr].append(inst)
+            elif op.effect is Effect.WRITES or (op.effect is Effect.FAILS and (keep_checks or not inst.attr.stops)):
+                roots.append(inst)
+            if inst.blocks:
+                for source, target in links(inst):
+                    needs[target].append(source)
+                for inner in inst.blocks:
+                    scan(inner, inst)
+
+    scan(program.block, None)
+    _sweep(program.block, reachable(roots, needs))
+    return program
+
+
+def _own_needs(inst: Inst) -> Sequence[Any]:
+    if not inst.blocks:
+        return (inst.attr, *inst.operands) if inst.op is ops.RESTORE else inst.operands
+    if inst.op is ops.IF:
+        return inst.operands
+    if inst.op is ops.LOOP:
+        return inst.operands[0], inst.blocks[0].yields[0]
+    return [*inst.operands, *(value for block in inst.blocks for value in block.yields)]
+
+
+def _sweep(block: Block, live: set[Any]) -> None:
+    block.body = [inst for inst in block.body if inst in live]
+    for inst in block.body:
+        if inst.op is ops.LOOP:
+            [body] = inst.blocks
+            kept = [
+                True,
+                *(param in live or result in live for param, result in zip(body.params[1:], inst.results[1:])),
+            ]
+            inst.operands, inst.results = _only(kept, inst.operands), _only(kept, inst.results)
+            body.params, body.yields = _only(kept, body.params), _only(kept, body.yields)
+        elif inst.op is ops.IF or inst.op is ops.LOAD:
+            kept = [result in live for result in inst.results]
+            inst.results = _only(kept, inst.results)
+            if inst.op is ops.LOAD:
+                inst.attr = tuple(compress(inst.attr, kept))
+            for arm in inst.blocks:
+                arm.yields = _only(kept, arm.yields)
+        elif inst.op is ops.FETCH_ADD and live.isdisjoint(inst.results):
+            inst.op, inst.results = ops.ACCUMULATE, ()
+        for inner in inst.blocks:
+            _sweep(inner, live)
+
+
+def _only(kept: list[bool], values: Sequence[Value]) -> list[Value]:
+    return list(compress(values, kept))

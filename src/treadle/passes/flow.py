@@ -1,0 +1,39 @@
+"""How values pass through regions, and reachability over such links."""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import TypeVar
+
+from treadle.ir import ops
+from treadle.ir.core import Block, Inst, Value
+
+Node = TypeVar("Node", bound=Hashable)
+
+
+def links(inst: Inst) -> Iterator[tuple[Value, Value]]:
+    """Each `(source, target)` for which a region may hand `source` on as `target`."""
+    if inst.op is ops.LOOP:
+        [block] = inst.blocks
+        for initial, param, carried, result in list(zip(inst.operands, block.params, block.yields, inst.results))[1:]:
+            yield from ((initial, param), (carried, param), (initial, result), (carried, result))
+    else:
+        for block in inst.blocks if inst.op is ops.IF else inst.blocks[:1]:
+            yield from zip(block.yields, inst.results)
+
+
+def reachable(starts: Iterable[Node], edges: Mapping[Node, Iterable[Node]]) -> set[Node]:
+    seen = set(starts)
+    pending = list(seen)
+    while pending:
+        for node in edges.get(pending.pop(), ()):
+            if node not in seen:
+                seen.add(node)
+                pending.append(node)
+    return seen
+
+
+def executed(block: Block) -> Iterator[Inst]:
+    """The instructions that a forward pass may run: all but those of custom derivative rules."""
+    for inst in block.body:
+        yield inst
+        for inner in inst.blocks[:1] if inst.op is ops.CUSTOM else inst.blocks:
+            yield from executed(inner)

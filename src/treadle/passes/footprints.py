@@ -1,0 +1,185 @@
+"""Footprints: which elements a launch may touch, by interval analysis of its indices.
+
+The analysis takes whatever is known of a launch. With nothing known, its conclusions hold for every launch.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from treadle.ir import ops
+from treadle.ir.core import Inst, Program, Value
+from treadle.ir.folding import evaluate
+from treadle.passes.accesses import Access
+from treadle.passes.flow import reachable
+
+Interval = tuple[Any, Any]
+"""The least and the greatest value, each an integer or infinite."""
+Box = list[Interval]
+UNBOUNDED: Interval = (-math.inf, math.inf)
+
+
+class Form(NamedTuple):
+    """The sum of `steps[axis] * tid[axis]` over the axes, plus something between `low` and `high`."""
+
+    steps: Mapping[int, int]
+    low: Any
+    high: Any
+
+    @property
+    def exact(self) -> Any:
+        return self.low if self.low == self.high and not self.steps else None
+
+    def plus(self, other: Form) -> Form:
+        steps = {axis: self.steps.get(axis, 0) + other.steps.get(axis, 0) for axis in {*self.steps, *other.steps}}
+        return Form({axis: step for axis, step in steps.items() if step}, self.low + other.low, self.high + other.high)
+
+    def times(self, factor: int) -> Form:
+        if factor == 0:
+            return Form({}, 0, 0)
+        steps = {axis: step * factor for axis, step in self.steps.items()}
+        return Form(steps, *sorted((self.low * factor, self.high * factor)))
+
+
+class IndexSlice:
+    """The part of a program that computes the indices of some accesses."""
+
+    def __init__(self, program: Program, accesses: Iterable[Access]) -> None:
+        sources: dict[Value, Sequence[Value]] = {}
+        self.limits: dict[Value, Value] = {}
+        """The limit of the loop that each iteration number belongs to."""
+        for inst in program.block.walk():
+            if inst.op is ops.LOOP:
+                self.limits[inst.blocks[0].params[0]] = inst.operands[0]
+                sources[inst.blocks[0].params[0]] = inst.operands[:1]
+            elif inst.op is ops.IF:
+                for result, a, b in zip(inst.results, inst.blocks[0].yields, inst.blocks[1].yields):
+                    sources[result] = (inst.operands[0], a, b)
+            elif (inst.op.fold or inst.op in (ops.CHECK, ops.TID)) and all(_is_integer(x) for x in inst.operands):
+                sources[inst.results[0]] = inst.operands[1:] if inst.op is ops.CHECK else inst.operands
+        ends = [value for a in accesses for value in (*(a.indices or ()), *(condition for condition, _ in a.guards))]
+        needed = {value for value in reachable(ends, sources) if _is_integer(value)}
+        self.sources = sources
+        self.params = [param for param in program.block.params if param in needed]
+        """The parameters on which the footprints depend."""
+        self.tables = {load.operands[0] for value in needed if (load := value.made_by(ops.LOAD))}
+        """The pointers to the arrays from which parts of indices are loaded."""
+
+
+class Footprints:
+    """`known` holds the values of parameters, and for a pointer the interval in which that array's integers lie."""
+
+    def __init__(self, indices: IndexSlice, extents: Sequence[Any], known: Mapping[Value, Any]) -> None:
+        self.slice, self.extents, self.known = indices, extents, known
+        self._forms: dict[Value, Form] = {}
+
+    def happens(self, access: Access) -> bool:
+        return all(self.form(condition).exact in (None, truth) for condition, truth in access.guards)
+
+    def box(self, accesses: Iterable[Access], shape: Sequence[Any]) -> Box:
+        """The smallest box within `shape` that holds all the accesses."""
+        box: Box = [(math.inf, -math.inf)] * len(shape)
+        for access in accesses:
+            for axis, size in enumerate(shape):
+                low, high = self.interval(self.form(access.indices[axis])) if access.indices else UNBOUNDED
+                if high < 0 and size < math.inf:
+                    low, high = low + size, high + size
+                elif low < 0:
+                    low, high = UNBOUNDED
+                box[axis] = (min(box[axis][0], max(low, 0)), max(box[axis][1], min(high, size - 1)))
+        return box
+
+    def interval(self, form: Form) -> Interval:
+        reaches = [step * (self.extents[axis] - 1) for axis, step in form.steps.items()]
+        return form.low + sum(r for r in reaches if r < 0), form.high + sum(r for r in reaches if r > 0)
+
+    def form(self, value: Value) -> Form:
+        forms, sources = self._forms, self.slice.sources
+        pending = [value]
+        while pending:  # Not by recursion: an unrolled loop can make a very long chain.
+            top = pending[-1]
+            if top in forms:
+                pending.pop()
+            elif missing := [source for source in sources.get(top, ()) if source not in forms]:
+                pending += missing
+            else:
+                forms[top] = self._within_type(top, self._derive(top, [forms[s] for s in sources.get(top, ())]))
+        return forms[value]
+
+    def _within_type(self, value: Value, form: Form) -> Form:
+        """Forget a form whose arithmetic may have wrapped."""
+        bits, signed = value.type.bits, value.type.kind == "i"
+        least, greatest = (-(1 << bits - 1), (1 << bits - 1) - 1) if signed else (0, (1 << bits) - 1)
+        low, high = self.interval(form)
+        unbounded_launch = bits >= 32 and math.inf in self.extents and math.isfinite(form.low + form.high)
+        return form if (least <= low and high <= greatest) or unbounded_launch else Form({}, least, greatest)
+
+    def _derive(self, value: Value, operands: list[Form]) -> Form:
+        inst = value.inst
+        number = self.known.get(value, value.constant)
+        if not _is_integer(value):
+            return Form({}, *UNBOUNDED)
+        if number is not None:
+            return Form({}, number, number)
+        if value in self.slice.limits:
+            return Form({}, 0, max(self.interval(operands[0])[1] - 1, 0))
+        if inst is not None and inst.op is ops.LOAD:
+            return Form({}, *self.known.get(inst.operands[0], UNBOUNDED))
+        if inst is None or value not in self.slice.sources:
+            return Form({}, *UNBOUNDED)
+        if inst.op is ops.TID:
+            moves = inst.attr < len(self.extents) and self.extents[inst.attr] > 1
+            return Form({inst.attr: 1} if moves else {}, 0, 0)
+        return self._combine(inst, operands)
+
+    def _combine(self, inst: Inst, operands: list[Form]) -> Form:
+        op, numbers = inst.op, [operand.exact for operand in operands]
+        if op in (ops.SELECT, ops.IF):
+            condition, a, b = operands
+            if condition.exact is not None:
+                return a if condition.exact else b
+            ends = [*self.interval(a), *self.interval(b)]
+            return Form({}, min(ends), max(ends))
+        if op is ops.CHECK or (op is ops.CAST and inst.attr.kind != "b"):
+            return operands[0]
+        if None not in numbers:
+            source = inst.operands[-1].type
+            number = evaluate(op, list(map(source.convert, numbers)), source, inst.results[0].type)
+            return Form({}, number, number)
+        if op in (ops.ADD, ops.SUB):
+            return operands[0].plus(operands[1].times(1 if op is ops.ADD else -1))
+        if op is ops.NEG:
+            return operands[0].times(-1)
+        if op is ops.MUL and numbers != [None, None]:
+            return operands[1].times(numbers[0]) if numbers[1] is None else operands[0].times(numbers[1])
+        return Form({}, *_bound(op, [self.interval(operand) for operand in operands]))
+
+
+def _bound(op: Any, intervals: list[Interval]) -> Interval:
+    if len(intervals) != 2:
+        return UNBOUNDED
+    (a, b), (c, d) = intervals
+    if op in (ops.MIN, ops.MAX):
+        return op.fold(a, c), op.fold(b, d)
+    if op is ops.LT:
+        return int(b < c), int(a < d)
+    if op is ops.REM and c > 0:
+        return (0 if a >= 0 else 1 - d), d - 1
+    if op is ops.AND and c >= 0:
+        return 0, d
+    if op is ops.MUL and math.isfinite(a + b + c + d):
+        corners = [a * c, a * d, b * c, b * d]
+        return min(corners), max(corners)
+    if op is ops.DIV and a >= 0 and c > 0 and math.isfinite(b + d):
+        return a // d, b // c
+    return UNBOUNDED
+
+
+def _is_integer(value: Value) -> bool:
+    return value.type.kind in "iub"
+
+
+def boxes_meet(a: Box, b: Box) -> bool:
+    return all(max(p[0], q[0]) <= min(p[1], q[1]) for p, q in zip(a, b))

@@ -1,0 +1,169 @@
+"""Decide how the threads of a launch share memory, and so how far they may run at once.
+
+Whatever cannot be proved independent runs in a fixed order. An adjoint runs in the reverse of that order, which makes
+it the exact derivative of what its forward pass did.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from treadle.ir import ops
+from treadle.ir.core import Value
+from treadle.passes.accesses import Access
+from treadle.passes.footprints import Footprints, Form, boxes_meet
+
+
+class Pass(enum.Enum):
+    PLAIN = enum.auto()
+    RECORDED = enum.auto()
+    ADJOINT = enum.auto()
+
+
+class Split(enum.IntEnum):
+    """Where a launch may be cut into parts for different workers."""
+
+    ANYWHERE = 0
+    BETWEEN_ROWS = 1
+    """Between different indices along the outermost axis."""
+    NOWHERE = 2
+
+
+class Region(NamedTuple):
+    """Roots whose memory overlaps. `shape` is None unless they are all the same view of it."""
+
+    roots: frozenset[Value]
+    shape: Sequence[Any] | None
+
+
+@dataclass
+class Sharing:
+    one_at_a_time: bool = False
+    """Whether threads must not be lanes of one vector, because one may load what another writes."""
+    split: Split = Split.ANYWHERE
+    halo: int = 0
+    """How far apart, along the outermost axis, two threads can be that add to one element."""
+    unstable: set[Value] = field(default_factory=set)
+    """The roots from which the launch may load something that it also writes."""
+    deferrable: set[Value] = field(default_factory=set)
+    """The roots whose adds meet no other access, and so may happen late."""
+    private: dict[Value, list[Access]] = field(default_factory=dict)
+    """The adds for which each worker needs a buffer of its own."""
+
+    @property
+    def is_independent(self) -> bool:
+        return not (self.one_at_a_time or self.split or self.halo or self.private)
+
+
+def analyse_sharing(
+    accesses: Iterable[Access], regions: Mapping[Value, Region], footprints: Footprints, kind: Pass, outermost: int
+) -> Sharing:
+    sharing = Sharing()
+    by_region: dict[frozenset[Value], list[Access]] = defaultdict(list)
+    for access in filter(footprints.happens, accesses):
+        by_region[regions[access.root].roots].append(access)
+        if access.in_loop and access.inst.op in (ops.EXCHANGE, ops.COMPARE_EXCHANGE) and kind is not Pass.ADJOINT:
+            sharing.one_at_a_time = True  # It may be a spin lock, on which lanes in lockstep would wait for ever.
+    for members in by_region.values():
+        shape = regions[members[0].root].shape
+        for cluster in _clusters(members, shape, footprints):
+            _constrain(sharing, cluster, shape, footprints, kind, outermost)
+    return sharing
+
+
+def _constrain(
+    sharing: Sharing,
+    cluster: list[Access],
+    shape: Sequence[Any] | None,
+    footprints: Footprints,
+    kind: Pass,
+    outermost: int,
+) -> None:
+    used = {access.inst.op for access in cluster}
+    roots = {access.root for access in cluster}
+    if used == {ops.LOAD}:
+        return
+    if ops.LOAD in used:
+        sharing.unstable |= roots
+    if used == {ops.ACCUMULATE}:
+        sharing.deferrable |= roots
+    reach = _reach(cluster, shape, footprints)
+    if all(reach.get(axis) == 0 for axis, extent in enumerate(footprints.extents) if extent > 1):
+        return
+
+    types = {value.type for access in cluster for value in access.scalars}
+    if used == {ops.ACCUMULATE}:
+        if outermost in reach and reach[outermost] <= footprints.extents[outermost] / 8:
+            sharing.split, sharing.halo = max(sharing.split, Split.BETWEEN_ROWS), max(sharing.halo, reach[outermost])
+            return
+        if (
+            shape is not None
+            and len(types) == 1
+            and types.pop().bits >= 32
+            and all(a.inst.operands[0] is a.root for a in cluster)
+        ):
+            sharing.private.update(dict.fromkeys(roots, cluster))
+            return
+    elif kind is not Pass.ADJOINT:
+        has_gradient = kind is Pass.RECORDED and any(dtype.kind == "f" for dtype in types)
+        if ops.LOAD in used or (has_gradient and used & {ops.FETCH_MIN, ops.FETCH_MAX, ops.COMPARE_EXCHANGE}):
+            sharing.one_at_a_time = True
+        elif not has_gradient and ops.ACCUMULATE not in used:
+            return  # Atomics are safe, and of several stores any one may survive.
+    sharing.split = max(sharing.split, Split.BETWEEN_ROWS if reach.get(outermost) == 0 else Split.NOWHERE)
+
+
+def _clusters(accesses: list[Access], shape: Sequence[Any] | None, footprints: Footprints) -> list[list[Access]]:
+    """Separate the accesses of one region into groups that touch no byte in common."""
+    by_op: dict[Any, list[Access]] = defaultdict(list)
+    for access in accesses:
+        by_op[access.inst.op].append(access)
+    if shape is None or len(by_op) == 1:
+        return [accesses]
+
+    def meet(a: list[Access], b: list[Access]) -> bool:
+        return bool(_bytes(a) & _bytes(b)) and boxes_meet(footprints.box(a, shape), footprints.box(b, shape))
+
+    clusters = list(by_op.values())
+    while pair := next(((a, b) for k, a in enumerate(clusters) for b in clusters[:k] if meet(a, b)), None):
+        clusters = [cluster for cluster in clusters if cluster not in pair] + [pair[0] + pair[1]]
+    return clusters
+
+
+def _bytes(accesses: list[Access]) -> set[int]:
+    """Which bytes of an element they touch."""
+    fields = {(at, value.type._size_) for access in accesses for at, value in zip(access.inst.attr, access.scalars)}
+    return {byte for at, size in fields for byte in range(at, at + size)}
+
+
+def _reach(cluster: list[Access], shape: Sequence[Any] | None, footprints: Footprints) -> dict[int, int]:
+    """For each axis of the launch where it is bounded: how far apart two threads can be that touch one element."""
+    reach: dict[int, int] = {}
+    if shape is None or any(access.indices is None for access in cluster):
+        return reach
+    for position, size in enumerate(shape):
+        forms = [footprints.form(access.indices[position]) for access in cluster if access.indices]
+        hull = Form(forms[0].steps, min(form.low for form in forms), max(form.high for form in forms))
+        low, high = footprints.interval(hull)
+        wraps_onto_itself = low < 0 <= high and not high - low < size
+        if (
+            wraps_onto_itself
+            or any(form.steps != hull.steps for form in forms)
+            or not math.isfinite(hull.high - hull.low)
+        ):
+            continue
+        # The index is a number with one digit for each axis. A digit is fixed if all below it add up to less.
+        digits = sorted((abs(step), axis) for axis, step in hull.steps.items())
+        while digits:
+            step, axis = digits.pop()
+            slack = hull.high - hull.low + sum(size * (footprints.extents[lower] - 1) for size, lower in digits)
+            if math.isfinite(slack):
+                reach[axis] = min(reach.get(axis, slack), slack // step)
+            if slack >= step:
+                break
+    return reach

@@ -1,0 +1,198 @@
+"""A launch's block of arguments: where each parameter lies in it, and the code that packs Python's values.
+
+The block holds the descriptor of each array, those in structs included, and then the bytes of all other arguments.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.backends.cpu.pool import ARGUMENTS
+from treadle.frontend.objects import Tree
+from treadle.ir.core import Value
+from treadle.runtime.arrays import array
+from treadle.runtime.indexed import indexedarray
+from treadle.types.arrays import ArrayType, IndexedArrayType
+from treadle.types.generics import type_name
+from treadle.types.scalars import bfloat16, float16, is_scalar, pointer
+from treadle.types.structs import array_fields
+from treadle.types.values import coerce, describe, type_of
+
+Arrays = Sequence[array[Any]]
+
+
+class ArrayParameter(NamedTuple):
+    name: str
+    type: ArrayType
+    data: Value
+    grad: Value
+    retained: Value
+    """Where an adjoint leaves a copy of the gradients that stores take. It follows the other arguments."""
+    shape: Sequence[Value]
+    strides: Sequence[Value]
+
+
+class Signature:
+    def __init__(self, name: str, names: Sequence[str], trees: Sequence[Tree]) -> None:
+        self.name, self.names, self.types = name, names, [tree.type for tree in trees]
+        self.arrays: list[ArrayParameter] = []
+        self.offsets: dict[Value, int] = {}
+        self.size = ARGUMENTS
+        for argument, tree in zip(names, trees):
+            for path, dtype, start in array_fields(tree.type):
+                self._add_array(
+                    ".".join([argument, *path]), Tree(dtype, tree.leaves[start : start + len(dtype._leaves_)])
+                )
+        self.values_start = self.size - ARGUMENTS
+        """Where the other arguments start in what `pack` returns."""
+        for tree in trees:
+            if not isinstance(tree.type, ArrayType):
+                self._add(tree)
+        for position, parameter in enumerate(self.arrays):
+            self.offsets[parameter.retained] = self.size + 8 * position
+        self.pack: Callable[..., tuple[Any, Arrays, bytes]] = self._write_packer()
+        """`pack(dim, *args)` returns a key that determines the launch's plan, the arrays, and the block.
+
+        It raises for anything but the plainest arguments, and leaves the types of arrays to whoever makes a plan.
+        """
+
+    def _add(self, tree: Tree) -> None:
+        for leaf, (offset, _) in zip(tree.leaves, tree.type._leaves_):
+            self.offsets.setdefault(leaf, self.size + offset)
+        self.size += tree.type._size_
+
+    def _add_array(self, name: str, tree: Tree) -> None:
+        retained, extents = (
+            Value(pointer, f"{name}.retained"),
+            (tree.field(part).leaves for part in ("shape", "strides")),
+        )
+        self.arrays.append(ArrayParameter(name, tree.type, tree.leaves[0], tree.leaves[1], retained, *extents))
+        self._add(tree)
+
+    def _write_packer(self) -> Any:
+        """Written out for this signature, it takes a third of the time that a loop over the arguments would."""
+        names: dict[str, Any] = {"join": b"".join, "reach": _reach, "coerce": coerce}
+        lines, arrays, pieces = [], list[str](), []
+        for k, dtype in enumerate(self.types):
+            names[f"type{k}"] = dtype
+            if isinstance(dtype, ArrayType):
+                arrays.append(f"arg{k}")
+            elif is_scalar(dtype):
+                names[f"pack{k}"] = struct.Struct(dtype.code).pack
+                is_plain = dtype not in (float16, bfloat16) and dtype.kind != "b"
+                pieces.append(
+                    f"pack{k}(arg{k})" if is_plain else f"pack{k}(type{k}.to_storage(coerce(arg{k}, type{k})))"
+                )
+            else:
+                pieces.append(f"bytes(arg{k})")
+                own = f"arg{k}._kernel_type_" if isinstance(dtype, IndexedArrayType) else f"arg{k}.__class__"
+                lines.append(f"if {own} is not type{k}: raise TypeError")
+                for path, inner, _ in array_fields(dtype):
+                    names[f"path{len(arrays)}"] = path, inner
+                    lines.append(f"array{len(arrays)} = reach(arg{k}, *path{len(arrays)})")
+                    arrays.append(f"array{len(arrays)}")
+
+        def each(suffix: str) -> str:
+            return "".join(f"{name}{suffix}, " for name in arrays)
+
+        key = f"(dim, len({{{each('._memory')}}}), {each('._layout')})"
+        lines.append(
+            f"return {key}, ({each('')}), join(({each('._packed')}{''.join(f'{piece}, ' for piece in pieces)}))"
+        )
+        heading = f"def pack(dim, {''.join(f'arg{k}, ' for k in range(len(self.types)))}):"
+        exec("\n    ".join([heading, *lines]), names)
+        return names["pack"]
+
+    def convert(self, args: Sequence[Any]) -> list[Any]:
+        """Return the arguments in the form that `pack` takes, or say what is wrong with them."""
+        check_count(self.name, self.names, args)
+        converted = []
+        for name, dtype, value in zip(self.names, self.types, args):
+            try:
+                converted.append(_convert(value, dtype))
+            except (TypeError, ValueError) as error:
+                raise ArgumentError(f"kernel `{self.name}` cannot take its argument `{name}`: {error}") from None
+        return converted
+
+    def check_arrays(self, arrays: Arrays) -> None:
+        for parameter, given in zip(self.arrays, arrays):
+            if given._kernel_type_ is not parameter.type:
+                wanted, got = (
+                    f"a {t.ndim}-D array of {type_name(t.dtype)}" for t in (parameter.type, given._kernel_type_)
+                )
+                raise ArgumentError(
+                    f"kernel `{self.name}` cannot take its argument `{parameter.name}`: expected {wanted}, but got {got}"
+                )
+
+    def integers(self, params: Sequence[Value], packed: bytes) -> list[int]:
+        """The values that a block holds for some integer parameters."""
+        return [struct.unpack_from(p.type.code, packed, self.offsets[p] - ARGUMENTS)[0] for p in params]
+
+
+class ArgumentError(RuntimeError, TypeError):
+    """A kernel was launched with the wrong arguments."""
+
+
+def check_count(kernel: str, names: Sequence[str], args: Sequence[Any]) -> None:
+    if len(args) != len(names):
+        raise ArgumentError(
+            f"kernel `{kernel}` takes {len(names)} arguments ({', '.join(names)}), but was given {len(args)}"
+        )
+
+
+@cache
+def null_array(dtype: ArrayType) -> array[Any]:
+    """What a kernel receives for None."""
+    return array(dtype=dtype.dtype, ndim=dtype.ndim)
+
+
+def _reach(value: Any, path: Sequence[str], dtype: ArrayType) -> Any:
+    for name in path:
+        value = getattr(value, name, None)
+    return null_array(dtype) if value is None else value
+
+
+def _convert(value: Any, dtype: Any) -> Any:
+    if isinstance(dtype, IndexedArrayType):
+        value = (
+            indexedarray(_convert(value, dtype._fields_["data"].type)) if not isinstance(value, indexedarray) else value
+        )
+    elif isinstance(dtype, ArrayType):
+        if value is None:
+            return null_array(dtype)
+        if (
+            not isinstance(value, array)
+            and not np.isscalar(value)
+            and hasattr(value, "__array__")
+            and type_of(value) is None
+        ):
+            return _borrow(np.asarray(value), dtype)
+        if not isinstance(value, array):
+            raise TypeError(f"expected {dtype}, but got {describe(value)}")
+        return value
+    return coerce(value, dtype)
+
+
+def _borrow(host: Any, dtype: ArrayType) -> array[Any]:
+    """A kernel may write to its argument, so a copy will not do."""
+    borrowed: array[Any] = array(host, dtype.dtype, copy=False)
+    if host.size and borrowed.ptr != host.ctypes.data:
+        raise TypeError(f"expected {dtype}, but got a NumPy array of {host.dtype} with strides {host.strides}")
+    return borrowed
+
+
+def reachable_arrays(arrays: Arrays) -> list[array[Any]]:
+    """The arrays whose descriptors are stored in these, and so on."""
+    found: dict[bytes, array[Any]] = {}
+    pending = list(arrays)
+    while pending:
+        for key, other in pending.pop()._memory.references.items():
+            if key not in found:
+                found[key] = other
+                pending.append(other)
+    return list(found.values())

@@ -1,0 +1,371 @@
+"""Arrays: typed, strided views of an allocation, each with an optional gradient."""
+
+from __future__ import annotations
+
+import math
+import operator
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle import runtime
+from treadle.runtime.allocation import Allocation, adopt, allocate
+from treadle.runtime.devices import CPU, Device, DeviceLike, get_device
+from treadle.runtime.host_data import arrays_within, as_elements, infer_dtype
+from treadle.runtime.layout import Layout, as_extents, dense_strides, layout_of
+from treadle.types.arrays import ArrayType, array_type
+from treadle.types.composites import scalar_of
+from treadle.types.generics import as_type, is_concrete, type_name
+from treadle.types.values import numpy_dtype
+
+DType = TypeVar("DType")
+
+
+class array(Generic[DType]):
+    """An array of 1 to 4 dimensions.
+
+    It is made from `data`, which is copied unless `copy` is false, or on the memory at `ptr`, or as zeros of `shape`.
+    With none of those it is an annotation: ``array(dtype=float, ndim=2)`` means what ``array2d[float]`` does.
+    """
+
+    _kernel_type_: ArrayType
+    _layout: Layout
+    _memory: Allocation
+    _packed: bytes
+    """The descriptor that a kernel receives."""
+    _grad: array[Any] | None = None
+    _base: array[Any] | None = None
+    """The array of which this is a view, and whose gradient it shares, even one that is attached later."""
+    _base_grad: array[Any] | None = None
+    ptr: int
+    device: Device = CPU
+    pinned = retain_grad = False
+
+    def __init__(
+        self,
+        data: Any = None,
+        dtype: Any = Any,
+        shape: int | Sequence[int] | None = None,
+        strides: Sequence[int] | None = None,
+        ptr: int | None = None,
+        capacity: int | None = None,
+        device: DeviceLike = None,
+        pinned: bool = False,
+        copy: bool = True,
+        deleter: Any = None,
+        ndim: int | None = None,
+        grad: array[Any] | None = None,
+        requires_grad: bool = False,
+        retain_grad: bool = False,
+    ) -> None:
+        get_device(device)
+        dtype = as_type(dtype)
+        if data is None and shape is None and ptr is None:
+            self._kernel_type_ = array_type(dtype, ndim or 1)
+            if is_concrete(dtype):
+                self._place(layout_of(dtype, (0,) * self._kernel_type_.ndim), allocate(0), 0)
+            return
+        if data is not None and ptr is not None:
+            raise ValueError("an array is made from `data` or from `ptr`, not from both")
+        if isinstance(data, array):
+            dtype = data.dtype if dtype is Any else dtype
+        dtype = infer_dtype(data) if dtype is Any and data is not None else dtype
+        if not is_concrete(dtype) or not isinstance(dtype, type):
+            raise TypeError(
+                f"an array cannot hold {type_name(dtype)}: give it a scalar, vector, matrix or struct `dtype`"
+            )
+        if data is not None:
+            self._place_data(data, dtype, shape, copy)
+        else:
+            layout = layout_of(dtype, as_extents(shape, "shape"), strides)
+            memory = (
+                allocate(layout.high - layout.low)
+                if ptr is None
+                else adopt(ptr + layout.low, ptr + layout.high, _Deleter(deleter, ptr, capacity) if deleter else None)
+            )
+            self._place(layout, memory, memory.address - layout.low if ptr is None else ptr)
+        if retain_grad and not requires_grad and grad is None:
+            raise ValueError("`retain_grad=True` needs `requires_grad=True`")
+        self.pinned, self.retain_grad = pinned, retain_grad
+        if grad is not None:
+            self.grad = grad
+        elif requires_grad:
+            self.requires_grad = True
+
+    def __class_getitem__(cls, key: Any) -> Any:
+        dtype, ndim = key if isinstance(key, tuple) else (key, 1)
+        return array_type(as_type(dtype), ndim if isinstance(ndim, int) else (*get_args(ndim), 1)[0])
+
+    def _place(self, layout: Layout, memory: Allocation, ptr: int) -> None:
+        self._layout, self._kernel_type_, self._memory, self.ptr = layout, layout.type, memory, ptr
+        self._attach(self._grad)
+
+    def _attach(self, grad: array[Any] | None) -> None:
+        layout, self._grad = self._layout, grad
+        self._packed = layout.type.descriptor.pack(
+            self.ptr, 0 if grad is None else grad.ptr, 0, *layout.shape, *layout.strides
+        )
+
+    def _place_data(self, data: Any, dtype: Any, shape: Any, copy: bool) -> None:
+        host = as_elements(data, dtype)
+        inner = getattr(dtype, "_shape_", ())
+        if shape is not None:
+            host = host.reshape(*as_extents(shape, "shape"), *inner)
+        extents = as_extents(host.shape[: host.ndim - len(inner)], "shape")
+        elements_are_dense = host.strides[len(extents) :] == dense_strides(inner, host.itemsize)
+        if copy or not host.size or not elements_are_dense:
+            layout = layout_of(dtype, extents)
+            memory = allocate(layout.high)
+            self._place(layout, memory, memory.address)
+            self.numpy()[...] = host
+        else:
+            layout, ptr = (
+                layout_of(dtype, extents, host.strides[: len(extents)], host.flags.writeable),
+                host.ctypes.data,
+            )
+            whole = host.base if isinstance(host.base, np.ndarray) and host.base.flags.forc else None
+            low, high = (
+                (ptr + layout.low, ptr + layout.high)
+                if whole is None
+                else (whole.ctypes.data, whole.ctypes.data + whole.nbytes)
+            )
+            self._place(layout, adopt(low, high, host), ptr)
+        self._refer_to(data._memory.references.values() if isinstance(data, array) else arrays_within(data, dtype))
+
+    def _refer_to(self, arrays: Any) -> None:
+        self._memory.references.update({other._packed: other._with_grad(other.grad) for other in list(arrays)})
+
+    def _with_grad(self, grad: array[Any] | None) -> array[DType]:
+        """The same elements with a gradient of their own, which later changes to this array's do not reach."""
+        twin = self._at(self._layout, self.ptr)
+        twin.retain_grad = self.retain_grad
+        twin.grad = grad
+        return twin
+
+    def _at(self, layout: Layout, ptr: int) -> array[Any]:
+        bare: array[Any] = object.__new__(array)
+        bare._place(layout, self._memory, ptr)
+        return bare
+
+    def _view(
+        self, shape: Sequence[int], strides: Sequence[int] | None, offset: int = 0, dtype: Any = None
+    ) -> array[Any]:
+        view = self._at(layout_of(dtype or self.dtype, shape, strides, self._layout.is_writable), self.ptr + offset)
+        view._base, view.retain_grad = self if self._base is None else self._base, self.retain_grad
+        view._follow_base()
+        return view
+
+    def _follow_base(self) -> None:
+        base = self._base
+        if base is not None and base._grad is not self._base_grad:
+            grad = self._base_grad = base._grad
+            self._attach(None if grad is None else grad._at(self._layout, grad.ptr + self.ptr - base.ptr))
+
+    @property
+    def dtype(self) -> Any:
+        return self._kernel_type_.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._kernel_type_.ndim
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._layout.shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The number of bytes from one element to the next along each axis."""
+        return self._layout.strides
+
+    @property
+    def size(self) -> int:
+        return self._layout.size
+
+    @property
+    def capacity(self) -> int:
+        """The number of bytes that the elements span."""
+        return self._layout.high - self._layout.low
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self._layout.is_contiguous
+
+    @property
+    def grad(self) -> Any:
+        """The array to which backward passes add this one's gradient, or None."""
+        self._follow_base()
+        return self._grad
+
+    @grad.setter
+    def grad(self, grad: array[Any] | None) -> None:
+        if grad is not None and not (isinstance(grad, array) and grad.dtype is self.dtype and grad.shape == self.shape):
+            raise ValueError(f"a gradient must have the dtype and the shape of its array, {self!r}, but is {grad!r}")
+        if grad is not None and any(n > 1 and a != b for n, a, b in zip(self.shape, grad.strides, self.strides)):
+            raise ValueError(f"a gradient must have the strides of its array, {self.strides}, but has {grad.strides}")
+        self._base = None
+        self._attach(grad)
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.grad is not None
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if not wanted:
+            self.grad = None
+        elif self.grad is None:
+            self.grad = array(dtype=self.dtype, shape=self.shape, strides=self.strides)
+
+    # NumPy and Python
+
+    def numpy(self) -> NDArray[Any]:
+        """Return a NumPy view of the same memory. The axes of a vector or a matrix come last."""
+        element = numpy_dtype(self.dtype)
+        strides = (*self.strides, *dense_strides(element.shape, element.base.itemsize))
+        host = self._memory.view(self.ptr, (*self.shape, *element.shape), strides, element.base)
+        host.flags.writeable = self._layout.is_writable
+        return host
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self.numpy(), dtype) if copy else np.asarray(self.numpy(), dtype)
+
+    def __bytes__(self) -> bytes:
+        self._follow_base()
+        return self._packed
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __str__(self) -> str:
+        return str(self.numpy())
+
+    def __repr__(self) -> str:
+        shape = f"shape={self.shape}" if hasattr(self, "_layout") else f"ndim={self.ndim}"
+        return f"array({shape}, dtype={type_name(self.dtype)})"
+
+    # Views
+
+    def __getitem__(self, key: Any) -> Any:
+        """Return a view. An array of integers as an index gives an `indexedarray`."""
+        parts = key if isinstance(key, tuple) else (key,)
+        if len(parts) == self.ndim and not any(isinstance(part, slice | array) for part in parts):
+            raise RuntimeError("an element of an array cannot be read by indexing in Python: use `.numpy()` or a slice")
+        view = self._select([slice(None) if isinstance(part, array) else part for part in parts])
+        indices = [part if isinstance(part, array) else None for part in parts if isinstance(part, slice | array)]
+        if all(index is None for index in indices):
+            return view
+        return runtime.indexed.indexedarray(view, indices)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        view = self._select(key if isinstance(key, tuple) else (key,))
+        is_one_element = not isinstance(value, array) and np.ndim(value) <= len(getattr(self.dtype, "_shape_", ()))
+        view.fill_(value) if is_one_element else view.assign(value)
+
+    def _select(self, parts: Sequence[Any]) -> array[Any]:
+        if len(parts) > self.ndim:
+            raise IndexError(f"the array has {self.ndim} dimension(s), but was given {len(parts)} indices")
+        shape, strides, offset = [], [], 0
+        for axis, (size, stride) in enumerate(zip(self.shape, self.strides)):
+            part = parts[axis] if axis < len(parts) else slice(None)
+            if isinstance(part, slice):
+                chosen = range(size)[part]
+                shape.append(len(chosen))
+                strides.append(stride * chosen.step)
+                offset += stride * chosen.start * bool(chosen)
+            elif -size <= operator.index(part) < size:
+                offset += stride * (operator.index(part) % size)
+            else:
+                raise IndexError(f"index {part} is out of bounds for axis {axis}, whose size is {size}")
+        return self._view(shape or [1], strides or None, offset)
+
+    def reshape(self, shape: int | Sequence[int]) -> array[DType]:
+        """Return a view of a contiguous array in another shape. One extent may be -1."""
+        extents = [operator.index(extent) for extent in (shape if isinstance(shape, Sequence) else [shape])]
+        if extents.count(-1) == 1 and (others := -math.prod(extents)) > 0:
+            extents[extents.index(-1)] = self.size // others
+        if not self.is_contiguous:
+            raise RuntimeError("only a contiguous array can be reshaped")
+        if math.prod(extents) != self.size or min(extents, default=-1) < 0:
+            raise RuntimeError(f"cannot reshape an array of shape {self.shape} to {shape}")
+        return self._view(as_extents(extents, "shape"), None)
+
+    def flatten(self) -> array[DType]:
+        """Return a view of a contiguous array in one dimension."""
+        return self if self.ndim == 1 and self.is_contiguous else self.reshape(self.size)
+
+    def transpose(self, axes: Sequence[int] | None = None) -> array[DType]:
+        """Return a view with the axes in the given order, or else in reverse."""
+        order = [axis % self.ndim for axis in axes] if axes is not None else range(self.ndim)[::-1]
+        if sorted(order) != list(range(self.ndim)):
+            raise ValueError(f"{axes} is not an order of {self.ndim} axes")
+        return self._view([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
+
+    def view(self, dtype: Any) -> array[Any]:
+        """Return the same bytes as another type: one of the same size, or between vectors and their components."""
+        dtype, own = as_type(dtype), self.dtype
+        shape, strides = self.shape, self.strides
+        if dtype is scalar_of(own) and dtype is not own:
+            shape, strides = (*shape, *own._shape_), (*strides, *dense_strides(own._shape_, dtype._size_))
+        elif own is scalar_of(dtype) and dtype is not own and self.ndim > (depth := len(dtype._shape_)):
+            if (shape[-depth:], strides[-depth:]) != (dtype._shape_, dense_strides(dtype._shape_, own._size_)):
+                raise TypeError(f"the last axes of {self!r} are not those of a contiguous {type_name(dtype)}")
+            shape, strides = shape[:-depth], strides[:-depth]
+        elif dtype._size_ != own._size_:
+            raise TypeError(f"cannot view {type_name(own)} as {type_name(dtype)}, which has another size")
+        view = self._view(shape, strides, dtype=dtype)
+        if {leaf for _, leaf in dtype._leaves_} != {leaf for _, leaf in own._leaves_}:
+            view.grad = None  # The bits of a gradient mean nothing as another type.
+        return view
+
+    # Writes. Each is a step that tapes must know of, so `transfers`, which stands on launches, carries it out.
+
+    def zero_(self) -> None:
+        """Set every element to zero."""
+        runtime.transfers.fill(self, 0)
+
+    def fill_(self, value: Any) -> None:
+        """Set every element to `value`. A number fills every component."""
+        runtime.transfers.fill(self, value)
+
+    def assign(self, src: Any) -> None:
+        """Copy an array, a NumPy array or a list into this array."""
+        runtime.transfers.assign(self, src)
+
+    def contiguous(self) -> array[DType]:
+        """Return this array if it is contiguous, and otherwise a copy that is."""
+        return self if self.is_contiguous else runtime.transfers.clone(self)
+
+    def to(self, device: DeviceLike, requires_grad: bool | None = None) -> array[DType]:
+        """Return this array if it is on `device`, and otherwise a copy that is."""
+        get_device(device)
+        return self
+
+
+class _Deleter:
+    """Calls the function that frees a user's memory, once no array uses that."""
+
+    def __init__(self, free: Any, ptr: int, capacity: int | None) -> None:
+        weakref.finalize(self, free, ptr, capacity)
+
+
+class _OfDimensions:
+    """`array2d` and its like, which serve as `array` does with the number of dimensions given."""
+
+    def __init__(self, ndim: int) -> None:
+        self.ndim = ndim
+
+    def __getitem__(self, dtype: Any) -> ArrayType:
+        return array_type(as_type(dtype), self.ndim)
+
+    def __call__(self, *args: Any, **options: Any) -> array[Any]:
+        return array(*args, **options, ndim=self.ndim)
+
+
+if TYPE_CHECKING:
+    array1d = array2d = array3d = array4d = array
+else:
+    array1d, array2d, array3d, array4d = map(_OfDimensions, (1, 2, 3, 4))

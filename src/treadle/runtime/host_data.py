@@ -1,0 +1,94 @@
+"""From Python's lists and NumPy's arrays to elements of a kernel type."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.types.composites import Composite, is_composite, scalar_of
+from treadle.types.generics import type_name
+from treadle.types.scalars import ScalarValue, bfloat16, dtype_from_numpy
+from treadle.types.structs import Struct, array_fields, arrays_in, is_struct
+from treadle.types.values import describe, numpy_dtype
+
+
+def infer_dtype(data: Any) -> Any:
+    first = next(_items(data), None) if isinstance(data, list | tuple) else None
+    if isinstance(first, Composite | Struct | ScalarValue):
+        return type(first)
+    return dtype_from_numpy(np.asarray(data).dtype)
+
+
+def as_elements(data: Any, dtype: Any) -> NDArray[Any]:
+    """Return `data` as a NumPy array whose last axes are those of one element. It is a copy only if it must be."""
+    if is_struct(dtype):
+        return _as_structs(data, dtype)
+    scalar, inner = scalar_of(dtype), getattr(dtype, "_shape_", ())
+    try:
+        host = np.asarray(_plain(data))
+        if scalar is bfloat16:
+            host = _as_bfloat16(host)
+        elif host.dtype != scalar.storage:
+            if host.dtype.kind in "cSUV":
+                raise TypeError(f"it holds {host.dtype}")
+            with np.errstate(over="ignore", invalid="ignore"):
+                exact = isinstance(data, list | tuple) and scalar.kind == "u" and host.dtype.kind == "f"
+                host = np.array(_plain(data), object).astype(scalar.storage) if exact else host.astype(scalar.storage)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"cannot make an array of {type_name(dtype)} from this data: {error}") from None
+    if not is_composite(dtype) or host.shape[-len(inner) :] == inner:
+        return host if host.ndim > len(inner) else host[np.newaxis]
+    if host.ndim > 1 and host.shape[-1] == dtype._length_:
+        return host.reshape(*host.shape[:-1], *inner)
+    if host.ndim <= 1 and host.size % max(dtype._length_, 1) == 0:
+        return host.reshape(-1, *inner)
+    raise ValueError(f"cannot make an array of {type_name(dtype)} from data of shape {host.shape}")
+
+
+def arrays_within(data: Any, dtype: Any) -> list[Any]:
+    """The arrays in the fields of some structs."""
+    if isinstance(data, np.ndarray) or not any(array_fields(dtype)):
+        return []
+    return [array for item in _items(data) for array in arrays_in(item, dtype) if array is not None]
+
+
+def _items(data: Any) -> Iterator[Any]:
+    if isinstance(data, list | tuple):
+        for part in data:
+            yield from _items(part)
+    else:
+        yield data
+
+
+def _plain(data: Any) -> Any:
+    if isinstance(data, Composite):
+        return data.numbers()
+    if isinstance(data, list | tuple) and isinstance(next(_items(data), None), Composite | ScalarValue):
+        return list(map(_plain, data))
+    return data.value if isinstance(data, ScalarValue) else data
+
+
+def _as_bfloat16(host: NDArray[Any]) -> NDArray[np.uint16]:
+    if host.dtype == np.uint16 or host.dtype.name == "bfloat16":
+        return host.view(np.uint16)
+    single = np.array(host, np.float32, ndmin=1)
+    bits = single.view(np.uint32)
+    return np.where(np.isnan(single), bits >> 16 | 64, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+
+
+def _as_structs(data: Any, dtype: Any) -> NDArray[Any]:
+    wanted = numpy_dtype(dtype)
+    if isinstance(data, np.ndarray) and data.dtype.names is not None:
+        if data.dtype.names != wanted.names:
+            raise ValueError(
+                f"struct {dtype.__name__} has the fields {wanted.names}, but the data has {data.dtype.names}"
+            )
+        return np.atleast_1d(data.astype(wanted, copy=False))
+    items = np.array(data, object, ndmin=1)
+    for item in items.flat:
+        if type(item) is not dtype:
+            raise TypeError(f"cannot make an array of {dtype.__name__} from {describe(item)}")
+    return np.frombuffer(bytearray(b"".join(map(bytes, items.flat))), wanted).reshape(items.shape)

@@ -1,0 +1,140 @@
+"""The steps that a tape has recorded, and the undo log that keeps overwritten values for them.
+
+For each allocation, a journal knows one range of bytes that covers the values which its adjoints will read. Any write
+that meets the range first saves what it is about to replace, as a step of its own. A backward pass swaps these in as
+it reaches them, so that each adjoint sees memory as its launch left it, and swaps them out again at the end.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.passes.footprints import Box
+from treadle.runtime.allocation import Allocation, byte_range
+from treadle.runtime.arrays import array
+
+
+class Undo:
+    """Some memory, and the other content that it had or will have."""
+
+    def __init__(self, view: NDArray[Any]) -> None:
+        self.view, self.other = view, view.copy()
+
+    def swap(self) -> None:
+        present = self.view.copy()
+        self.view[...] = self.other
+        self.other = present
+
+
+@dataclass
+class Clear:
+    """Constants were written over these elements, so their gradient ends here."""
+
+    target: Any
+
+
+@dataclass
+class Need:
+    """What a journal needs of one allocation. Footprints are worked out only once something writes there."""
+
+    low: float = math.inf
+    high: float = -math.inf
+    readers: list[tuple[Any, array[Any]]] = field(default_factory=list)
+    """Recorded launches, each with an array that it read, which the range does not cover yet."""
+
+    def settle(self) -> None:
+        for launch, given in self.readers:
+            if (box := launch.needs(given)) is not None:
+                low, high = span(given, box)
+                self.low, self.high = min(self.low, low), max(self.high, high)
+        self.readers.clear()
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.steps: list[Any] = []
+        self.is_open = False
+        self._watched: list[Allocation] = []
+        self._met: dict[Allocation, dict[tuple[int, int], array[Any]]] = {}
+        self._met_ranges: dict[Allocation, tuple[int, int]] = {}
+        self._steps_met = 0
+
+    def watch(self, launch: Any, given: array[Any]) -> None:
+        watchers = given._memory.watchers
+        if (need := watchers.get(self)) is None:
+            need = watchers[self] = Need()
+            self._watched.append(given._memory)
+        need.readers.append((launch, given))
+
+    def release(self) -> None:
+        for memory in self._watched:
+            memory.watchers.pop(self, None)
+
+    def has_met(self, target: array[Any]) -> bool:
+        """Whether a recorded launch was given any of an array's memory."""
+        for step in self.steps[self._steps_met :]:
+            for given in getattr(step, "reached", ()):
+                low, high = span(given)
+                known = self._met_ranges.get(given._memory, (low, high))
+                self._met_ranges[given._memory] = min(low, known[0]), max(high, known[1])
+                self._met.setdefault(given._memory, {})[given.ptr, id(given._layout)] = given
+        self._steps_met = len(self.steps)
+        (low, high), known = span(target), self._met_ranges.get(target._memory, (0, 0))
+        return (
+            low < known[1]
+            and known[0] < high
+            and any(overlap(target, x) for x in reversed(self._met[target._memory].values()))
+        )
+
+
+def preserve(target: array[Any], footprint: Callable[[], Box | None] | None = None) -> None:
+    """Save, for each journal that needs it, what a write is about to replace: all of `target`, or its `footprint`."""
+    memory = target._memory
+    for journal, need in list(memory.watchers.items()):
+        need.settle()
+        if need.low < need.high:
+            box = footprint() if footprint else [(0, size - 1) for size in target.shape]
+            if box is None:
+                return
+            low, high = span(target, box)
+            if low >= need.high or high <= need.low:
+                continue
+            if journal.is_open:
+                view = raw_elements(target)[tuple(slice(first, last + 1) for first, last in box)]
+            else:  # Whatever is written from now on, one copy of the range will do.
+                low, high = int(need.low), int(need.high)
+                view = memory.view(low, [high - low], [1], np.uint8)
+            journal.steps.append(Undo(view))
+            if low > need.low or high < need.high or view.nbytes != high - low:
+                continue
+        del memory.watchers[journal]
+
+
+def raw_elements(given: array[Any]) -> NDArray[Any]:
+    """A NumPy view of an array in which each element is opaque."""
+    size = given.dtype._size_
+    return given._memory.view(given.ptr, given.shape, given.strides, f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
+
+
+def overlap(a: array[Any], b: array[Any]) -> bool:
+    if a._memory is not b._memory or span(a)[1] <= span(b)[0] or span(b)[1] <= span(a)[0]:
+        return False
+    try:
+        return np.shares_memory(raw_elements(a), raw_elements(b), max_work=10_000)  # type: ignore[arg-type]
+    except RuntimeError:
+        return True
+
+
+def span(given: array[Any], box: Box | None = None) -> tuple[int, int]:
+    """The addresses at which an array, or a box of its elements, starts and ends."""
+    if box is None:
+        return given.ptr + given._layout.low, given.ptr + given._layout.high
+    first = given.ptr + sum(low * stride for (low, _), stride in zip(box, given.strides))
+    low, high = byte_range([max(high - low + 1, 0) for low, high in box], given.strides, given.dtype._size_)
+    return first + low, first + high

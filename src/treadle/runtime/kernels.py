@@ -1,0 +1,221 @@
+"""Kernels and functions, and the decorators that define them."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, cast, overload
+from weakref import WeakSet
+
+from treadle import config
+from treadle.errors import CompileError, Position
+from treadle.frontend.objects import captured
+from treadle.frontend.scope import Compilation
+from treadle.runtime.arguments import ArgumentError, check_count
+from treadle.runtime.compiled import Compiled, remembered
+from treadle.runtime.host_calls import forget_compiled_calls
+from treadle.runtime.modules import Module, get_module
+from treadle.types.functions import Definition, Function
+from treadle.types.generics import admits, as_type, is_concrete, type_name
+from treadle.types.values import describe, type_of
+
+Python = TypeVar("Python", bound=Callable[..., Any])
+Constant = TypeVar("Constant")
+
+_kernels: WeakSet[Kernel] = WeakSet()
+
+
+class Kernel:
+    """A function that `launch` runs on many threads. It is compiled when it is first launched."""
+
+    def __init__(
+        self,
+        func: Callable[..., Any],
+        key: str | None = None,
+        module: str | Module | None = None,
+        options: Mapping[str, Any] | None = None,
+        enable_backward: bool | None = None,
+    ) -> None:
+        if not hasattr(func, "__code__"):
+            raise TypeError(f"a kernel is made from a Python function, not from {describe(func)}")
+        self.func = self.__wrapped__ = func
+        self.__name__, self.__doc__ = func.__name__, func.__doc__
+        self.definition = Definition(func)
+        self.key = key or re.sub(r"[<>]", "", func.__qualname__).replace(".", "__")
+        if module == "unique":
+            identity = f"{func.__module__} {func.__qualname__} {func.__code__.co_firstlineno}".encode()
+            self.module = Module(f"{self.key}_{hashlib.sha256(identity).hexdigest()[:8]}")
+        else:
+            self.module = get_module(module or func.__module__ or "")
+        self.options = dict(options or {}) | ({} if enable_backward is None else {"enable_backward": enable_backward})
+        self.names = list(self.definition.signature.parameters)
+        self.types = [self._parameter_type(name) for name in self.names]
+        self.is_generic = not all(map(is_concrete, self.types))
+        self.forget_code()
+        self.module.members.add(self)
+        _kernels.add(self)
+
+    def _parameter_type(self, name: str) -> Any:
+        if name not in self.definition.annotations:
+            where = [Position(self.definition.source.file, self.func.__code__.co_firstlineno, self.__name__)]
+            raise CompileError(
+                f"the parameter `{name}` of kernel `{self.__name__}` has no type annotation", positions=where
+            )
+        return as_type(self.definition.annotations[name])
+
+    def forget_code(self) -> None:
+        """Compile afresh at the next launch."""
+        self.only: Compiled | None = None
+        """The compiled form of a kernel that is not generic."""
+        self._compiled: dict[tuple[Any, ...], Compiled] = {}
+        self.functions_used: set[Function] = set()
+
+    def option(self, name: str) -> Any:
+        own = self.options.get(name, self.module.options.get(name))
+        return getattr(config, name) if own is None else own
+
+    def compiled_for(self, args: Sequence[Any]) -> Compiled:
+        check_count(self.__name__, self.names, args)
+        if not self.is_generic:
+            self.only = self.compiled(self.types)
+            return self.only
+        types = tuple(dtype if is_concrete(dtype) else type_of(arg) for dtype, arg in zip(self.types, args))
+        if types not in self._compiled:
+            for name, pattern, dtype, arg in zip(self.names, self.types, types, args):
+                if dtype is None or not admits(pattern, dtype, {}):
+                    wrong = f"expected {type_name(pattern)}, but got {describe(arg)}"
+                    raise ArgumentError(f"kernel `{self.__name__}` cannot take its argument `{name}`: {wrong}")
+        return self.compiled(types)
+
+    def compiled(self, types: Sequence[Any]) -> Compiled:
+        def make() -> Compiled:
+            compilation = Compilation(is_debug=self.option("mode") == "debug", used=self.functions_used)
+            return Compiled(self.definition, types, compilation, self.option("enable_backward"))
+
+        return remembered(self._compiled, tuple(types), make)
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        raise TypeError(f"`{self.__name__}` is a kernel, and cannot be called: use `launch`")
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.key}>"
+
+
+def _forget_code(function: Function | None = None) -> None:
+    """Make the kernels that use a function, or else all of them, see a change."""
+    for each in list(_kernels):
+        if function is None or any(d in function.overloads for f in each.functions_used for d in f.overloads):
+            each.forget_code()
+    forget_compiled_calls()
+
+
+config._listeners.append(_forget_code)
+
+
+@overload
+def kernel(f: Callable[..., Any], /) -> Kernel: ...
+@overload
+def kernel(
+    *,
+    enable_backward: bool | None = None,
+    module: str | Module | None = None,
+    module_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(
+    f: Callable[..., Any] | None = None,
+    /,
+    *,
+    enable_backward: bool | None = None,
+    module: str | Module | None = None,
+    module_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Any:
+    """Define a kernel. Each parameter needs a type annotation.
+
+    With `enable_backward=False` no gradient passes through it. `module="unique"` keeps it from its module's options.
+    """
+
+    def define(python: Callable[..., Any]) -> Kernel:
+        defined = Kernel(python, options.pop("name", None), module, options, enable_backward)
+        defined.module.options.update(module_options or {})
+        return defined
+
+    return define if f is None else define(f)
+
+
+@overload
+def func(f: Python, /) -> Python: ...
+@overload
+def func(*, name: str | None = None, **options: Any) -> Callable[[Python], Python]: ...
+def func(f: Any = None, /, *, name: str | None = None, **options: Any) -> Any:
+    """Define a function that kernels can call. Defining its name again with other types adds an overload."""
+    frame = sys._getframe(1)
+    neighbours, is_global = frame.f_locals, frame.f_locals is frame.f_globals
+
+    def define(python: Any) -> Function:
+        if not hasattr(python, "__code__"):
+            raise TypeError(f"`func` takes a Python function, not {describe(python)}")
+        function, earlier = Function(Definition(python)), neighbours.get(python.__name__)
+        function.key = name or function.key
+        if isinstance(earlier, Function) and not earlier.is_builtin and earlier.__module__ == function.__module__:
+            types = _parameter_types(function.overloads[0])
+            function.overloads[:0] = [other for other in earlier.overloads if _parameter_types(other) != types]
+            function.__doc__ = function.__doc__ or earlier.__doc__
+            if is_global:
+                _forget_code(earlier)
+        return function
+
+    return define if f is None else define(f)
+
+
+def func_grad(forward_fn: Callable[..., Any]) -> Callable[[Python], Python]:
+    """Replace the gradient of a function.
+
+    The decorated function takes the same arguments and then the adjoint of each result. It adds to `adjoint[x]` for
+    each parameter `x`, and alone decides what happens to the gradients of arrays.
+    """
+    return _rule(forward_fn, "gradient")
+
+
+def func_replay(forward_fn: Callable[..., Any]) -> Callable[[Python], Python]:
+    """Give a function that a backward pass calls in place of `forward_fn`, to get its results again."""
+    return _rule(forward_fn, "replay")
+
+
+def _rule(target: Any, role: str) -> Callable[[Python], Python]:
+    if not isinstance(target, Function) or target.is_builtin:
+        raise TypeError(f"a custom {role} is for a function that is decorated with `func`, not for {target!r}")
+
+    def define(python: Python) -> Python:
+        rule = Definition(python)
+        given = _parameter_types(rule)
+        fitting = [
+            d
+            for d in target.overloads
+            if _parameter_types(d) == given[: len(_parameter_types(d)) if role == "gradient" else None]
+        ]
+        if not fitting:
+            where = [Position(rule.source.file, python.__code__.co_firstlineno, rule.name)]
+            raise CompileError(
+                f"the parameters of `{rule.name}` match those of no overload of `{target.key}`", positions=where
+            )
+        setattr(max(fitting, key=lambda d: len(d.signature.parameters)), role, rule)
+        _forget_code(target)
+        return cast(Python, Function(rule))
+
+    return define
+
+
+def _parameter_types(definition: Definition) -> list[Any]:
+    return list(map(as_type, definition.parameter_annotations))
+
+
+def constant(x: Constant) -> Constant:
+    """Return `x`, having checked that kernels can use it. Any such global or enclosing variable is a constant to them."""
+    if type_of(x) is None and not isinstance(x, tuple | str):
+        raise TypeError(f"a kernel cannot use {describe(x)} as a constant")
+    captured(x)
+    return x

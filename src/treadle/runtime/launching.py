@@ -1,0 +1,103 @@
+"""Launching kernels."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from treadle.passes.accesses import INDIRECT
+from treadle.runtime.arguments import Arrays, reachable_arrays
+from treadle.runtime.by_hand import launch_adjoint
+from treadle.runtime.devices import DeviceLike, get_device
+from treadle.runtime.journal import preserve
+from treadle.runtime.kernels import Kernel
+from treadle.runtime.layout import as_extents
+from treadle.runtime.planner import Plan
+from treadle.runtime.recorded import RecordedLaunch, raise_failure
+from treadle.runtime.recording import current
+from treadle.runtime.usage import Knowledge
+from treadle.types.structs import array_fields
+from treadle.types.values import describe
+
+
+def launch(
+    kernel: Kernel,
+    dim: int | Sequence[int],
+    inputs: Sequence[Any] = (),
+    outputs: Sequence[Any] = (),
+    adj_inputs: Sequence[Any] = (),
+    adj_outputs: Sequence[Any] = (),
+    device: DeviceLike = None,
+    stream: Any = None,
+    adjoint: bool = False,
+    record_tape: bool = True,
+    record_cmd: bool = False,
+    max_blocks: int = 0,
+    block_dim: int = 256,
+) -> Any:
+    """Run a kernel once for each index in a grid of `dim` threads, and return when all have ended.
+
+    The kernel's arguments are `inputs` followed by `outputs`. A tape that is open records the launch, unless
+    `record_tape` is false. With `adjoint`, the kernel's backward pass runs in its place: `adj_inputs` and `adj_outputs`
+    then give the gradient of each argument, where that is not its `.grad`.
+    """
+    args = (*inputs, *outputs) if outputs else inputs
+    try:
+        compiled = kernel.only or kernel.compiled_for(args)
+    except AttributeError:
+        if isinstance(kernel, Kernel):
+            raise
+        raise TypeError(
+            f"`launch` takes a kernel, not {describe(kernel)}: decorate the function with `kernel`"
+        ) from None
+    if device is not None:
+        get_device(device)
+    if adjoint:
+        return launch_adjoint(compiled, as_extents(dim, "dim"), args, (*adj_inputs, *adj_outputs))
+    tape = current.tape if record_tape else None
+    planner = compiled.plain if tape is None else compiled.recorded
+    try:
+        key, arrays, packed = compiled.signature.pack(dim, *args)
+        plan = planner.plans.get(key)
+    except (AttributeError, TypeError, OverflowError, struct.error):
+        key, arrays, packed = compiled.signature.pack(as_extents(dim, "dim"), *compiled.signature.convert(args))
+        plan = planner.plans.get(key)
+    if plan is None:
+        extents = as_extents(dim, "dim")
+        if 0 in extents:
+            return compiled.signature.check_arrays(arrays)
+        plan = planner.find(key, extents, arrays, packed, may_overlap=key[1] < len(arrays))
+
+    for position in plan.written:
+        if arrays[position]._memory.watchers:
+            _preserve(plan, arrays[position], arrays, packed)
+    if plan.moves_arrays:
+        _follow_stored_arrays(plan, arrays, packed)
+    if tape is not None:
+        RecordedLaunch(kernel, compiled, plan, arrays, packed, inputs, outputs).run(tape)
+    elif report := plan.run(plan.prefix + packed):
+        raise_failure(plan, arrays, report)
+    return None
+
+
+def _preserve(plan: Plan, target: Any, arrays: Arrays, packed: bytes) -> None:
+    usage, extents = plan.usage, plan.grid.extents
+    # Reading an array of indices pays only if it can spare a copy of far more.
+    level = Knowledge.TABLES if target.size > 8 * plan.grid.units * plan.grid.width else Knowledge.INTEGERS
+    preserve(target, lambda: usage.box(usage.footprints(level, extents, arrays, packed), target, arrays, writes=True))
+
+
+def _follow_stored_arrays(plan: Plan, arrays: Arrays, packed: bytes) -> None:
+    """Account for the arrays whose descriptors a launch loads from memory or stores there."""
+    usage = plan.usage
+    targets = [arrays[position] for position in plan.written]
+    if INDIRECT in usage.written:
+        for target in usage.views(INDIRECT, arrays):
+            targets.append(target)
+            if target._memory.watchers:
+                _preserve(plan, target, arrays, packed)
+    stored = [arrays[position] for position in usage.stored] + reachable_arrays(arrays) * usage.stores_loaded_arrays
+    for target in targets:
+        if stored and any(array_fields(target.dtype)):
+            target._refer_to(stored)

@@ -1,0 +1,69 @@
+"""The shape and the strides of arrays."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from treadle.runtime.allocation import byte_range
+from treadle.types.arrays import MAX_DIMENSIONS, array_type
+
+MAX_EXTENT = 2**31 - 1
+
+
+class Layout:
+    """Everything about an array but its address. Launches find their plans by the identity of these."""
+
+    __slots__ = ("high", "is_contiguous", "is_writable", "low", "overlaps_itself", "shape", "size", "strides", "type")
+
+    def __init__(self, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...] | None, is_writable: bool) -> None:
+        self.type, self.shape, self.size = array_type(dtype, len(shape)), shape, math.prod(shape)
+        self.is_writable = is_writable
+        dense = dense_strides(shape, dtype._size_)
+        self.strides = strides or dense
+        self.is_contiguous = all(extent == 1 or a == b for extent, a, b in zip(shape, self.strides, dense))
+        self.low, self.high = byte_range(shape, self.strides, dtype._size_)
+        reach, self.overlaps_itself = dtype._size_, False
+        for stride, extent in sorted(
+            (abs(stride), extent) for stride, extent in zip(self.strides, shape) if extent > 1
+        ):
+            self.overlaps_itself |= stride < reach and self.size > 0
+            reach += stride * (extent - 1)
+
+
+_layouts = lru_cache(maxsize=4096)(Layout)
+
+
+def layout_of(
+    dtype: Any, shape: Sequence[int], strides: Sequence[int] | None = None, is_writable: bool = True
+) -> Layout:
+    strides = None if strides is None else tuple(map(operator.index, strides))
+    if strides is not None and len(strides) != len(shape):
+        raise ValueError(f"the strides {strides} do not fit the shape {tuple(shape)}")
+    return _layouts(
+        dtype, tuple(shape), None if strides == dense_strides(shape, dtype._size_) else strides, is_writable
+    )
+
+
+def dense_strides(shape: Sequence[int], item_size: int) -> tuple[int, ...]:
+    return tuple(item_size * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def as_extents(given: Any, name: str) -> tuple[int, ...]:
+    """Check the shape of an array or the size of a launch."""
+    try:
+        extents = tuple(
+            map(operator.index, given if hasattr(given, "__len__") and getattr(given, "ndim", 1) else [given])
+        )
+    except TypeError:
+        raise TypeError(f"`{name}` must be an integer or a sequence of integers, not {given!r}") from None
+    if not 1 <= len(extents) <= MAX_DIMENSIONS:
+        raise ValueError(f"`{name}` must have 1 to {MAX_DIMENSIONS} dimensions, but is {extents}")
+    if min(extents) < 0:
+        raise ValueError(f"`{name}` cannot be negative, but is {given}")
+    if max(extents) > MAX_EXTENT or math.prod(extents) >= 2**62:
+        raise ValueError(f"`{name}` is too large: it is {given}, and the limit in each dimension is {MAX_EXTENT}")
+    return extents

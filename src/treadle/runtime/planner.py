@@ -1,0 +1,209 @@
+"""Plans: for a program and the layouts of its arguments, which code to run and how to spread it over the workers.
+
+A plan is made with the least knowledge of the launch that gives a good one, so that it serves many launches.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from treadle import config
+from treadle.backends.cpu.kernel import Variant
+from treadle.backends.cpu.pool import Private, worker_count
+from treadle.backends.cpu.target import host
+from treadle.ir import ops
+from treadle.ir.core import Block, const
+from treadle.passes.accesses import INDIRECT
+from treadle.passes.footprints import Footprints
+from treadle.passes.sharing import Pass, Sharing, Split
+from treadle.runtime.arguments import ArgumentError, Arrays
+from treadle.runtime.cache import thread_pool
+from treadle.runtime.code import Code
+from treadle.runtime.journal import span
+from treadle.runtime.usage import Knowledge, Usage
+from treadle.types.scalars import int64
+
+MAX_PLANS = 4096
+
+# Work is counted in instructions on one vector, of which a core gets through about three in a nanosecond.
+WORK_FOR_A_WORKER = 8_000
+WORK_IN_A_CHUNK = 100_000
+WORK_TO_MERGE_A_BYTE = 0.5
+ASSUMED_TRIPS = 32
+
+
+class Grid(NamedTuple):
+    """How the threads of a launch are grouped into vectors. A launch and its adjoint have the same."""
+
+    extents: tuple[int, ...]
+    width: int
+    lane_axis: int
+
+    @property
+    def outermost(self) -> int:
+        return 1 if self.lane_axis == 0 and len(self.extents) > 1 else 0
+
+    @property
+    def units_in_a_row(self) -> int:
+        return -(-self.extents[self.lane_axis] // self.width)
+
+    @property
+    def units(self) -> int:
+        return self.units_in_a_row * math.prod(n for axis, n in enumerate(self.extents) if axis != self.lane_axis)
+
+    def thread(self, unit: int, lane: int) -> tuple[int, ...]:
+        row, position = divmod(unit, self.units_in_a_row)
+        index = [position * self.width + lane] * len(self.extents)
+        for axis in reversed(range(len(self.extents))):
+            if axis != self.lane_axis:
+                row, index[axis] = divmod(row, self.extents[axis])
+        return tuple(index)
+
+
+class Plan:
+    def __init__(self, usage: Usage, grid: Grid, code: Code, native: Any) -> None:
+        self.usage, self.grid, self.code, self.native = usage, grid, code, native
+        self.unstable = code.variant.unstable
+        self.run = thread_pool().run
+        self.address = struct.pack("Q", ctypes.addressof(native))
+        self.prefix = self.address + bytes(8)
+        """What goes before the arguments of a launch that has no log."""
+        self.read, self.written = usage.positions(usage.read), usage.positions(usage.written)
+        self.moves_arrays = usage.is_indirect or usage.stores_loaded_arrays or bool(usage.stored)
+        self.adjoint_plans: dict[Any, Plan] = {}
+
+
+class Planner:
+    def __init__(self, usage: Usage, kind: Pass, code_for: Callable[[Variant], Code], is_serial: bool = False) -> None:
+        self.usage, self.kind, self.code_for = usage, kind, code_for
+        self.is_serial = is_serial or config.serial
+        self.work = _work(usage.program.block)
+        self.plans: dict[Any, Plan] = {}
+        """By the key that `Signature.pack` returns, where that is all that they depend on."""
+        self._levels: dict[Any, Knowledge] = {}
+        self._particular: dict[Any, Plan] = {}
+
+    def find(
+        self,
+        key: Any,
+        extents: tuple[int, ...],
+        arrays: Arrays,
+        packed: bytes,
+        may_overlap: bool,
+        grid: Grid | None = None,
+    ) -> Plan:
+        """`grid` is given for an adjoint."""
+        usage = self.usage
+        may_overlap |= usage.is_indirect
+        if key not in self._levels:
+            usage.signature.check_arrays(arrays)
+        overlaps = usage.overlaps(arrays) if may_overlap else ()
+        if (level := self._levels.get((key, overlaps))) is not None:
+            if plan := self._particular.get((key, overlaps, *usage.facts(level, arrays, packed).items())):
+                return plan
+        if len(self._particular) > MAX_PLANS:
+            for table in (self.plans, self._levels, self._particular):
+                table.clear()
+        plan, reached = self._make(extents, arrays, packed, bool(overlaps), grid)
+        level = max(reached, level or reached)
+        self._levels[key] = self._levels[key, overlaps] = level
+        self._particular[(key, overlaps, *usage.facts(level, arrays, packed).items())] = plan
+        if level <= Knowledge.SHAPES and not may_overlap:
+            self.plans[key] = plan
+        return plan
+
+    def _make(
+        self, extents: tuple[int, ...], arrays: Arrays, packed: bytes, overlaps: bool, given: Grid | None
+    ) -> tuple[Plan, Knowledge]:
+        usage = self.usage
+        views = [(root, view) for root in usage.written - {INDIRECT} for view in usage.views(root, arrays)]
+        for root, view in views:
+            if not view._layout.is_writable:
+                raise ArgumentError(
+                    f"kernel `{usage.signature.name}` writes to `{root.name}`, whose memory is read-only"
+                )
+        in_order = Grid(extents, 1, len(extents) - 1)
+        grid = given or (in_order if self.is_serial else _vector_grid(extents))
+        levels = [Knowledge.NOTHING] * (not overlaps and not any(view._layout.overlaps_itself for _, view in views))
+        levels += (
+            [Knowledge.SHAPES] + [Knowledge.INTEGERS] * bool(usage.integers) + [Knowledge.TABLES] * bool(usage.tables)
+        )
+        sharing, footprints, reached = Sharing(), None, levels[0]
+        for level in levels:
+            if level is Knowledge.TABLES and not sharing.one_at_a_time:
+                break
+            sharing, footprints = usage.sharing(reached := level, self.kind, grid.outermost, extents, arrays, packed)
+            is_small = grid.units * self.work < 2 * WORK_FOR_A_WORKER or worker_count() == 1
+            if not sharing.one_at_a_time and not (sharing.unstable and self.kind is Pass.RECORDED):
+                if is_small or sharing.is_independent:
+                    break
+        if sharing.one_at_a_time and grid != in_order:
+            grid = in_order
+            sharing, footprints = usage.sharing(reached, self.kind, grid.outermost, extents, arrays, packed)
+
+        dense = {p.strides[-1]: p.type.dtype._size_ for p, a in zip(usage.signature.arrays, arrays) if _is_dense(a)}
+        constants = frozenset((stride, const(int64, size)) for stride, size in dense.items())
+        is_adjoint, shared = self.kind is Pass.ADJOINT, (frozenset(sharing.unstable), frozenset(sharing.deferrable))
+        code = self.code_for(Variant(grid.width, len(extents), grid.lane_axis, is_adjoint, constants, *shared))
+        return Plan(usage, grid, code, self._schedule(code, grid, sharing, footprints, arrays)), reached
+
+    def _schedule(self, code: Code, grid: Grid, sharing: Sharing, footprints: Footprints | None, arrays: Arrays) -> Any:
+        usage, units = self.usage, grid.units
+        work = units * self.work
+        workers = max(1, min(worker_count(), units, work // WORK_FOR_A_WORKER))
+        if sharing.split is Split.NOWHERE or config.serial or (sharing.private and footprints is None):
+            workers = 1
+        private = []
+        for root, adds in sharing.private.items() if workers > 1 and footprints else ():
+            target, dtype = arrays[usage.parameters[root][0]], adds[0].scalars[0].type
+            box = footprints.box(adds, target.shape) if footprints else []
+            if any(low > high for low, high in box) or any(stride % dtype._size_ for stride in target.strides):
+                workers = 1
+            else:
+                low, high = span(target, box)
+                private.append(Private(usage.signature.offsets[root], low - target.ptr, high - low, dtype))
+        if sum(part.size for part in private) * WORK_TO_MERGE_A_BYTE > work * (1 - 1 / workers):
+            workers = 1
+
+        # Chunks that are not neighbours cannot meet, so the even ones run first and then the odd ones.
+        phases = 2 if sharing.halo else 1
+        is_flat = len(grid.extents) == 1
+        grain = 1 if is_flat or sharing.split is Split.ANYWHERE else units // max(grid.extents[grid.outermost], 1) or 1
+        chunks = phases * workers * max(1, min(16, work // (WORK_IN_A_CHUNK * workers * phases)))
+        grains = max(-(-units // (grain * chunks)), -(-sharing.halo // grid.width) if is_flat else sharing.halo, 1)
+        size = usage.signature.size + 8 * len(arrays) * any(
+            root is usage.parameters[root][1].retained for root in usage.written - {INDIRECT}
+        )
+        return thread_pool().plan(code.address, units, grain * grains, workers, phases, grid.extents, size, private)
+
+
+def _vector_grid(extents: tuple[int, ...]) -> Grid:
+    """Vectors run along the last axis, where memory is usually contiguous, unless that leaves most lanes idle."""
+    width = host().width if math.prod(extents) > 1 else 1
+    fullness = [extent / (width * -(-extent // width) or 1) for extent in extents]
+    last = len(extents) - 1
+    return Grid(
+        extents, width, last if fullness[last] >= 0.5 else max(reversed(range(last + 1)), key=fullness.__getitem__)
+    )
+
+
+def _is_dense(given: Any) -> bool:
+    return bool(given.strides[-1] == given.dtype._size_ or given.shape[-1] <= 1)
+
+
+def _work(block: Block) -> int:
+    total = 1
+    for inst in block.body:
+        if inst.op is ops.LOOP:
+            limit = inst.operands[0].constant
+            total += _work(inst.blocks[0]) * (limit if limit is not None and 0 <= limit < 2**31 else ASSUMED_TRIPS)
+        else:
+            is_costly = inst.op in (ops.DIV, ops.SQRT, ops.EXP, ops.LOG, ops.SIN, ops.COS, ops.TANH, ops.POW)
+            total += sum(map(_work, inst.blocks)) + (
+                4 + 4 * len(inst.attr) if inst.op in ops.MEMORY else 10 if is_costly else 1
+            )
+    return total

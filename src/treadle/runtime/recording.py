@@ -1,0 +1,22 @@
+"""Which tape, if any, records the launches of the current Python thread."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class _Current(threading.local):
+    tape: Any = None
+
+
+current = _Current()
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    tape, current.tape = current.tape, None
+    try:
+        yield
+    finally:
+        current.tape = tape

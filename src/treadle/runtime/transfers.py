@@ -1,0 +1,161 @@
+"""Writes to arrays from Python: copies and fills. On a tape they are steps like launches."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from treadle.library.intrinsics import thread_indices
+from treadle.runtime import recording
+from treadle.runtime.arrays import array
+from treadle.runtime.cache import thread_pool
+from treadle.runtime.creation import zeros_like
+from treadle.runtime.devices import DeviceLike
+from treadle.runtime.host_data import arrays_within
+from treadle.runtime.indexed import indexedarray
+from treadle.runtime.journal import Clear, preserve, raw_elements
+from treadle.runtime.kernels import Kernel
+from treadle.runtime.launching import launch
+from treadle.types.composites import is_composite, scalar_of
+from treadle.types.generics import type_name
+from treadle.types.scalars import is_scalar
+from treadle.types.values import coerce, describe, to_bytes
+
+_CLEARED_BY_ONE_THREAD = 1 << 20
+
+
+def copy_elements(source: Any, target: Any) -> None:
+    index = thread_indices(source)
+    target[index] = source[index]
+
+
+def fill_elements(value: Any, target: Any) -> None:
+    target[thread_indices(target)] = value
+
+
+_COPY, _FILL = (
+    Kernel(copy_elements, module=__name__, enable_backward=True),
+    Kernel(fill_elements, module=__name__, enable_backward=True),
+)
+
+
+def copy(dest: Any, src: Any, dest_offset: int = 0, src_offset: int = 0, count: int = 0, stream: Any = None) -> None:
+    """Copy `count` elements, or all of `src` from its offset. On a tape, the gradient of `dest` goes back to `src`."""
+    if not isinstance(dest, array | indexedarray) or not isinstance(src, array | indexedarray):
+        raise TypeError(f"`copy` takes two arrays, not {describe(dest)} and {describe(src)}")
+    if dest.dtype is not src.dtype:
+        dest, src, dest_offset, src_offset, count = _as_one_type(dest, src, dest_offset, src_offset, count)
+    if dest_offset or src_offset or count not in (0, src.size) or dest.shape != src.shape:
+        count = count or src.size - src_offset
+        dest, src = _part(dest, dest_offset, count, "destination"), _part(src, src_offset, count, "source")
+    target, source = (side if isinstance(side, array) else side.data for side in (dest, src))
+    if recording.current.tape is None and target is dest and source is src:
+        _before_write(dest)
+        np.copyto(raw_elements(dest), raw_elements(src))
+        dest._refer_to(src._memory.references.values())
+        return
+    if target._memory is source._memory and np.may_share_memory(raw_elements(target), raw_elements(source)):
+        src = clone(src)
+    launch(_COPY, dest.shape, [src], [dest])
+
+
+def clone(
+    src: Any, device: DeviceLike = None, requires_grad: bool | None = None, pinned: bool | None = None, **options: Any
+) -> array[Any]:
+    """Return a contiguous copy, by default with a gradient if `src` has one."""
+    result = zeros_like(src, device, requires_grad, pinned, **options)
+    copy(result, src)
+    return result
+
+
+def assign(dest: Any, src: Any) -> None:
+    if isinstance(src, array | indexedarray):
+        copy(dest, src)
+        return
+    values: array[Any] = array(src, dest.dtype, copy=False)
+    with _as_host_write(dest if values.size == dest.size else _part(dest, 0, values.size, "destination")) as target:
+        copy(target, values if values.shape == target.shape else values.contiguous().reshape(target.shape))
+
+
+def fill(dest: Any, value: Any) -> None:
+    dtype = dest.dtype
+    is_zero = type(value) is int and value == 0
+    if is_zero and recording.current.tape is None and dest.is_contiguous:
+        clear([dest])
+        return
+    try:
+        element = coerce(dtype(value) if is_scalar(dtype) or is_composite(dtype) else value, dtype)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"cannot fill an array of {type_name(dtype)} with {describe(value)}: {error}") from None
+    with _as_host_write(dest):
+        if isinstance(dest, indexedarray):
+            launch(_FILL, dest.shape, [dtype(element) if is_scalar(dtype) else element], [dest])
+        elif is_zero:
+            clear([dest])
+        else:
+            _before_write(dest)
+            raw = raw_elements(dest)
+            raw[...] = np.frombuffer(to_bytes(element, dtype), raw.dtype)[0]
+            dest._refer_to(arrays_within(element, dtype))
+
+
+def clear(arrays: Iterable[array[Any]]) -> None:
+    """Set arrays to zero, with no step on any tape."""
+    ranges = []
+    for each in arrays:
+        layout = each._layout
+        if each._memory.watchers or not layout.is_writable:
+            _before_write(each)
+        if layout.is_contiguous:
+            ranges.append((each.ptr, layout.high))
+        else:
+            each.numpy()[...] = 0
+    if sum(size for _, size in ranges) > _CLEARED_BY_ONE_THREAD:
+        thread_pool().clear(ranges)
+    else:
+        for address, size in ranges:
+            ctypes.memset(address, 0, size)
+
+
+@contextmanager
+def _as_host_write(dest: Any) -> Iterator[Any]:
+    """A write of constants is a store, and takes the gradient, unless the tape has yet to meet this memory."""
+    tape, memory = recording.current.tape, dest if isinstance(dest, array) else dest.data
+    with recording.paused():
+        yield dest
+    if tape is not None and tape.journal.has_met(memory):
+        tape.journal.steps.append(Clear(dest if isinstance(dest, array) else _frozen(dest)))
+
+
+def _frozen(selection: indexedarray[Any]) -> indexedarray[Any]:
+    return indexedarray(selection.data, [index if index is None else array(index) for index in selection.indices])
+
+
+def _before_write(dest: array[Any]) -> None:
+    if not dest._layout.is_writable:
+        raise ValueError("cannot write to an array whose memory is read-only")
+    if dest._memory.watchers:
+        preserve(dest)
+
+
+def _part(whole: Any, offset: int, count: int, role: str) -> array[Any]:
+    if not isinstance(whole, array) or not (whole.is_contiguous or whole.ndim == 1):
+        raise RuntimeError(
+            f"the {role} of a copy is not contiguous, so both arrays must have one shape and be copied whole"
+        )
+    if min(offset, count) < 0 or offset + count > whole.size:
+        raise RuntimeError(f"cannot copy {count} elements at offset {offset} of the {role}, which has {whole.size}")
+    return (whole if whole.ndim == 1 else whole.flatten())[offset : offset + count]  # type: ignore[no-any-return]
+
+
+def _as_one_type(dest: Any, src: Any, dest_offset: int, src_offset: int, count: int) -> tuple[Any, Any, int, int, int]:
+    """Arrays of different composites of one scalar type, such as `vec3` and `float`, are copied as that."""
+    if scalar_of(dest.dtype) is not scalar_of(src.dtype) or not (dest.is_contiguous and src.is_contiguous):
+        raise RuntimeError(f"cannot copy an array of {type_name(src.dtype)} into one of {type_name(dest.dtype)}")
+    m, n = len(dest.dtype._leaves_), len(src.dtype._leaves_)
+    dest, src = (side.flatten().view(scalar_of(side.dtype)).flatten() for side in (dest, src))
+    return dest, src, dest_offset * m, src_offset * n, count * n

@@ -1,0 +1,135 @@
+"""How a program uses memory, and what that comes to for the arguments of a particular launch."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from treadle.ir import ops
+from treadle.ir.core import Program, Value
+from treadle.passes.accesses import INDIRECT, find_accesses, stored_roots
+from treadle.passes.footprints import Box, Footprints, IndexSlice
+from treadle.passes.sharing import Pass, Region, Sharing, analyse_sharing
+from treadle.runtime.arguments import Arrays, Signature, reachable_arrays
+from treadle.runtime.arrays import array
+from treadle.runtime.journal import overlap
+from treadle.types.scalars import is_scalar
+
+
+class Knowledge(enum.IntEnum):
+    NOTHING = 0
+    SHAPES = 1
+    INTEGERS = 2
+    """The integer arguments too."""
+    TABLES = 3
+    """The least and the greatest number in each array of indices too."""
+
+
+class Usage:
+    def __init__(self, program: Program, signature: Signature) -> None:
+        self.program, self.signature = program, signature
+        self.parameters = {
+            root: (k, p) for k, p in enumerate(signature.arrays) for root in (p.data, p.grad, p.retained)
+        }
+        self.accesses = find_accesses(program, {root: p.strides for root, (_, p) in self.parameters.items()})
+        self.roots = list(dict.fromkeys(access.root for access in self.accesses))
+        self.read = {access.root for access in self.accesses if access.inst.op is ops.LOAD or access.inst.results}
+        self.written = {access.root for access in self.accesses if access.inst.op is not ops.LOAD}
+        self.is_indirect = INDIRECT in self.roots
+        stored = stored_roots(program)
+        self.stored, self.stores_loaded_arrays = self.positions(stored), INDIRECT in stored
+        """The arguments whose descriptors the program may store, and whether it may store ones that it has loaded."""
+        self.slice = IndexSlice(program, self.accesses)
+        shapes = {extent for parameter in signature.arrays for extent in parameter.shape}
+        self.integers = [param for param in self.slice.params if param not in shapes]
+        self.tables = [
+            p.data for p in signature.arrays if p.data in self.slice.tables - self.written and is_scalar(p.type.dtype)
+        ]
+        self._general: dict[Any, Sharing] = {}
+
+    def positions(self, roots: set[Value]) -> list[int]:
+        return sorted({self.parameters[root][0] for root in roots if root is not INDIRECT})
+
+    def array_of(self, root: Value, arrays: Arrays) -> Any:
+        position, parameter = self.parameters[root]
+        return arrays[position] if root is parameter.data else arrays[position]._grad
+
+    def views(self, root: Value, arrays: Arrays) -> list[array[Any]]:
+        """The memory that accesses through `root` may touch."""
+        if root is not INDIRECT:
+            return [self.array_of(root, arrays)] * (root is not self.parameters[root][1].retained)
+        found = [*reachable_arrays(arrays), *(arrays[k] for k in self.stored)]
+        return found + [each._grad for each in found if each._grad is not None]
+
+    def overlaps(self, arrays: Arrays) -> tuple[tuple[int, int, bool], ...]:
+        """Each pair of roots, one of them written, that share memory, and whether they are the same view of it."""
+        found, views = [], [self.views(root, arrays) for root in self.roots]
+        for i, root in enumerate(self.roots):
+            for j in range(i):
+                if root in self.written or self.roots[j] in self.written:
+                    for a in views[i]:
+                        for b in views[j]:
+                            same = a._layout is b._layout and a.ptr == b.ptr and INDIRECT not in (root, self.roots[j])
+                            if a._memory is b._memory and a.size and (same or overlap(a, b)):
+                                found.append((j, i, same))
+        return tuple(dict.fromkeys(found))
+
+    def facts(self, level: Knowledge, arrays: Arrays, packed: bytes) -> dict[Value, Any]:
+        """What is known of a launch at this level, beyond its shapes."""
+        known: dict[Value, Any] = {}
+        if level >= Knowledge.INTEGERS:
+            known.update(zip(self.integers, self.signature.integers(self.integers, packed)))
+        if level >= Knowledge.TABLES:
+            outputs = [view for root in self.written for view in self.views(root, arrays)]
+            for root in self.tables:
+                table = self.array_of(root, arrays)
+                if table.size and not any(overlap(table, output) for output in outputs):
+                    known[root] = int(table.numpy().min()), int(table.numpy().max())
+        return known
+
+    def footprints(self, level: Knowledge, extents: Sequence[int], arrays: Arrays, packed: bytes) -> Footprints:
+        known = self.facts(level, arrays, packed)
+        for parameter, given in zip(self.signature.arrays, arrays):
+            known.update(zip(parameter.shape, given.shape))
+        return Footprints(self.slice, extents, known)
+
+    def box(self, footprints: Footprints, target: array[Any], arrays: Arrays, writes: bool) -> Box | None:
+        """The elements of `target` that the launch may write, or else load, or None if there are none."""
+        roots = {p.data for p, given in zip(self.signature.arrays, arrays) if given is target}
+        if self.is_indirect and any(target is view or overlap(target, view) for view in self.views(INDIRECT, arrays)):
+            roots.add(INDIRECT)
+        chosen = [
+            a
+            for a in self.accesses
+            if a.root in roots and (a.inst.op is not ops.LOAD) == writes and footprints.happens(a)
+        ]
+        box = footprints.box(chosen, target.shape)
+        return box if all(low <= high for low, high in box) else None
+
+    def sharing(
+        self, level: Knowledge, kind: Pass, outermost: int, extents: Sequence[int], arrays: Arrays, packed: bytes
+    ) -> tuple[Sharing, Footprints | None]:
+        if level is Knowledge.NOTHING:
+            if (key := (kind, outermost, len(extents))) not in self._general:
+                shapes = {root: [math.inf] * p.type.ndim for root, (_, p) in self.parameters.items()}
+                regions = {root: Region(frozenset([root]), shapes.get(root)) for root in self.roots}
+                footprints = Footprints(self.slice, [math.inf] * len(extents), {})
+                self._general[key] = analyse_sharing(self.accesses, regions, footprints, kind, outermost)
+            return self._general[key], None
+        footprints = self.footprints(level, extents, arrays, packed)
+        return analyse_sharing(self.accesses, self._regions(arrays), footprints, kind, outermost), footprints
+
+    def _regions(self, arrays: Arrays) -> dict[Value, Region]:
+        regions = {}
+        for root in self.roots:
+            given = None if root is INDIRECT else arrays[self.parameters[root][0]]
+            regions[root] = Region(
+                frozenset([root]), None if given is None or given._layout.overlaps_itself else given.shape
+            )
+        for i, j, same in self.overlaps(arrays):
+            a, b = regions[self.roots[i]], regions[self.roots[j]]
+            joined = Region(a.roots | b.roots, a.shape if same and a.shape == b.shape else None)
+            regions.update(dict.fromkeys(joined.roots, joined))
+        return regions

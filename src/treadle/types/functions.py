@@ -1,0 +1,76 @@
+"""Functions of the kernel language: their overloads, their custom derivatives, and the registry of builtins."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, ClassVar
+
+from treadle.types.source import Source, evaluate_annotation
+
+
+class Definition:
+    """One Python function whose body is kernel code, with the custom derivative rules that it may be given."""
+
+    def __init__(self, python: Callable[..., Any], is_builtin: bool = False) -> None:
+        self.python, self.is_builtin = python, is_builtin
+        self.name: str = python.__name__
+        self.source = Source(python, lazily=is_builtin)
+        self.gradient: Definition | None = None
+        self.replay: Definition | None = None
+        self.is_intrinsic = False
+        """Whether the body is not kernel code but Python, which the front end calls with its scope to emit IR."""
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.python)
+
+    @cached_property
+    def annotations(self) -> dict[str, Any]:
+        written = self.python.__annotations__
+        return {name: evaluate_annotation(text, self.source.annotation_names) for name, text in written.items()}
+
+    @property
+    def parameter_annotations(self) -> list[Any]:
+        return [self.annotations.get(name, Any) for name in self.signature.parameters]
+
+
+class Function:
+    """A named set of overloads that kernels, other functions and Python can call."""
+
+    call_from_python: ClassVar[Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]]
+    """Set by the runtime, which compiles the function for the arguments."""
+
+    def __init__(self, first: Definition) -> None:
+        self.overloads = [first]
+        self.key = self.__name__ = first.name
+        self.__doc__, self.__module__ = first.python.__doc__, first.python.__module__
+        self.__qualname__ = first.python.__qualname__
+        self.__wrapped__ = self.func = first.python
+        self.is_builtin = first.is_builtin
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return Function.call_from_python(self, args, kwargs)
+
+    def __repr__(self) -> str:
+        return f"<function {self.key}>"
+
+
+BUILTINS: dict[str, Function] = {}
+
+
+def builtin(python: Callable[..., Any]) -> Function:
+    """Define a builtin in the kernel language. Defining a name again adds an overload."""
+    definition = Definition(python, is_builtin=True)
+    if function := BUILTINS.get(definition.name):
+        function.overloads.append(definition)
+        return function
+    return BUILTINS.setdefault(definition.name, Function(definition))
+
+
+def intrinsic(python: Callable[..., Any]) -> Function:
+    """Define a builtin that the kernel language cannot express. It takes the front end's scope, then its arguments."""
+    function = builtin(python)
+    function.overloads[-1].is_intrinsic = True
+    return function

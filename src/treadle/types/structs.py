@@ -1,0 +1,100 @@
+"""Structs: records of named fields, laid out as in C."""
+
+from __future__ import annotations
+
+import sys
+from collections import ChainMap
+from collections.abc import Iterator
+from typing import Any, ClassVar, TypeVar, cast
+
+import numpy as np
+
+from treadle.types.arrays import ArrayType, IndexedArrayType
+from treadle.types.generics import as_type, is_concrete, type_name
+from treadle.types.layout import Field, lay_out
+from treadle.types.source import evaluate_annotation
+from treadle.types.values import coerce, numpy_dtype, to_bytes
+
+Class = TypeVar("Class", bound=type)
+
+
+class Struct:
+    """The base of every class that `struct` returns. A field that is not set is zero, or None if it is an array."""
+
+    _fields_: ClassVar[dict[str, Field]]
+    _size_: ClassVar[int]
+
+    def __init__(self, *args: Any, **named: Any) -> None:
+        if len(args) > len(self._fields_):
+            raise TypeError(f"{type(self).__name__} has {len(self._fields_)} fields, but was given {len(args)} values")
+        given = dict(zip(self._fields_, args)) | named
+        for name, field in self._fields_.items():
+            is_array = isinstance(field.type, ArrayType | IndexedArrayType)
+            setattr(self, name, None if is_array else coerce(0, field.type))
+        for name, value in given.items():
+            setattr(self, name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self._fields_:
+            raise AttributeError(f"struct {type(self).__name__} has no field `{name}`")
+        try:
+            vars(self)[name] = coerce(value, self._fields_[name].type)
+        except TypeError as error:
+            raise TypeError(f"cannot set field `{name}` of {type(self).__name__}: {error}") from None
+
+    def __bytes__(self) -> bytes:
+        packed = bytearray(self._size_)
+        for name, field in self._fields_.items():
+            packed[field.offset : field.offset + field.type._size_] = to_bytes(getattr(self, name), field.type)
+        return bytes(packed)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+    @classmethod
+    def numpy_dtype(cls) -> np.dtype[Any]:
+        """The structured NumPy dtype with this struct's fields and offsets."""
+        return numpy_dtype(cls)
+
+    def numpy_value(self) -> Any:
+        """This struct as one element of a structured NumPy array."""
+        return np.frombuffer(bytes(self), self.numpy_dtype())[0]
+
+
+def struct(cls: Class) -> Class:
+    """Turn a class of annotated fields into a type that kernels and arrays can hold."""
+    frame = sys._getframe(1)
+    names = ChainMap(dict(frame.f_locals), frame.f_globals)
+    field_types = {}
+    for name, annotation in getattr(cls, "__annotations__", {}).items():
+        field_types[name] = dtype = as_type(evaluate_annotation(annotation, lambda: names))
+        if not is_concrete(dtype):
+            raise TypeError(f"field `{name}` of struct {cls.__name__} cannot have the type {type_name(dtype)}")
+    members = {"__doc__": cls.__doc__, "__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    result = type(cls.__name__, (Struct, cls), members)
+    lay_out(result, field_types)
+    return cast(Class, result)
+
+
+def is_struct(dtype: Any) -> bool:
+    return isinstance(dtype, type) and issubclass(dtype, Struct)
+
+
+def array_fields(dtype: Any, path: tuple[str, ...] = (), start: int = 0) -> Iterator[tuple[tuple[str, ...], Any, int]]:
+    """Each array within a value of `dtype`: the field names that lead to it, its type, and its first leaf."""
+    if isinstance(dtype, ArrayType):
+        yield path, dtype, start
+        return
+    for name, field in getattr(dtype, "_fields_", {}).items():
+        yield from array_fields(field.type, (*path, name), start + field.leaves.start)
+
+
+def arrays_in(value: Any, dtype: Any) -> list[Any]:
+    """The array, or None, in each of the `array_fields` of a value."""
+    found = []
+    for path, _, _ in array_fields(dtype):
+        part = value
+        for name in path:
+            part = getattr(part, name, None)
+        found.append(part)
+    return found
