@@ -17,7 +17,7 @@ from treadle.autodiff.log import Log, LogRewriter
 from treadle.errors import CompileError
 from treadle.ir import ops
 from treadle.ir.builder import Values, zero
-from treadle.ir.core import NULL, TRUE, Block, Inst, Program, Value
+from treadle.ir.core import NULL, TRUE, Block, Inst, Op, Program, Value
 from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
 from treadle.passes.dead_code import remove_dead_code
@@ -231,7 +231,7 @@ class Reverse(LogRewriter):
         builder, op, operands = self.builder, inst.op, self.current(inst.operands)
         types = [value.type for value in given]
 
-        def emit(op: ops.Op, values: Values = (), base: Value = grad) -> Values:
+        def emit(op: Op, values: Values = (), base: Value = grad) -> Values:
             places, returns = tuple(inst.attr[k] for k in fields), () if op is ops.ACCUMULATE else types
             return builder.effect(op, (base, NULL, operands[2], *values), places, returns)
 

@@ -61,7 +61,7 @@ def lower_function(
         )
 
     params = [Value(leaf.type) for leaf in leaves(tuple(arguments.values()))]
-    scope = FunctionScope(compilation, definition, Builder(params), in_rule)
+    scope: FunctionScope = (definition.dialect or FunctionScope)(compilation, definition, Builder(params), in_rule)
     scope.variables.update(zip(arguments, rebuild(shapes, iter(params))))
     scope.outputs = [name for name in arguments if isinstance(definition.annotations.get(name), ref)]
     for name in list(arguments)[:adjoints]:

@@ -26,13 +26,13 @@ class Builder:
 
     def apply(self, op: Op, *operands: Value, attr: Any = None) -> Value:
         """Emit an op that has one result and does not touch memory."""
-        key = (op, attr, op is ops.RESTORE and self._memory_version, *operands)
+        key: tuple[Any, ...] = (op, attr, (op is ops.RESTORE or op is ops.BUFFER) and self._memory_version, *operands)
         if known := self._computed.get(key):
             return known[0]
         if op is ops.CAST or op is ops.BITCAST:
             if attr is operands[0].type:
                 return operands[0]
-            dtype = attr
+            dtype: ScalarType = attr
         else:
             dtype = attr.type if op is ops.RESTORE else op.result or operands[-1].type
         numbers = [operand.constant for operand in operands]

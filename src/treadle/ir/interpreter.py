@@ -20,6 +20,7 @@ class _Thread:
     def __init__(self, index: Sequence[int], log: dict[Any, Any]) -> None:
         self.index = index
         self.roots = {ops.LOG_ROOT: log, ops.SCRATCH_ROOT: {}}
+        self.buffers: dict[ops.Buffer, Any] = {}
         self.numbers: dict[Value, Any] = {}
 
     def read(self, values: Sequence[Value]) -> list[Any]:
@@ -51,6 +52,8 @@ class _Thread:
                 if not -size <= index < size:
                     raise attr.error(attr.message)
                 return [offset + index % size * stride]
+            case ops.BUFFER:
+                return [ctypes.addressof(self.buffers.setdefault(attr, ctypes.create_string_buffer(attr.size)))]
             case ops.FRAME:
                 return [operands[0].setdefault((attr, operands[1]), {}) if operands else self.roots[attr]]
             case ops.SAVE:

@@ -91,7 +91,7 @@ COPYSIGN = _float("copysign", np.copysign, lambda d, y, a, b: y.apply(EQ, a).whe
 FLOOR = _float("floor", np.floor, None)
 CEIL = _float("ceil", np.ceil, None)
 TRUNC = _float("trunc", np.trunc, None)
-RINT = _float("rint", np.rint, None)
+RINT: Op = _float("rint", np.rint, None)
 
 # Elementary functions
 
@@ -101,14 +101,14 @@ EXP = _float("exp", np.exp, _unbounded(lambda d, y, x: d * y))
 LOG = _float("log", np.log, _unbounded(lambda d, y, x: d / x))
 LOG2 = _float("log2", np.log2, _unbounded(lambda d, y, x: d / (x * math.log(2.0))))
 LOG10 = _float("log10", np.log10, _unbounded(lambda d, y, x: d / (x * math.log(10.0))))
-POW = _float(
+POW: Op = _float(
     "pow",
     np.power,
     _unbounded(lambda d, y, a, b: b.apply(EQ, 0.0).where(0.0, d * b * a.apply(POW, b - 1.0))),
     _unbounded(lambda d, y, a, b: a.apply(EQ, 0.0).where(0.0, d * y * a.apply(LOG))),
 )
 SIN = _float("sin", np.sin, lambda d, y, x: d * x.apply(COS))
-COS = _float("cos", np.cos, lambda d, y, x: -d * x.apply(SIN))
+COS: Op = _float("cos", np.cos, lambda d, y, x: -d * x.apply(SIN))
 TAN = _float("tan", np.tan, lambda d, y, x: d * (1.0 + y * y))
 ASIN = _float("asin", np.arcsin, lambda d, y, x: _inverse_sine_partial(d, x))
 ACOS = _float("acos", np.arccos, lambda d, y, x: _inverse_sine_partial(-d, x))
@@ -120,7 +120,7 @@ ATAN2 = _float(
     lambda d, y, a, b: (a * a + b * b).apply(EQ, 0.0).where(0.0, -(d / (a * a + b * b)) * a),
 )
 SINH = _float("sinh", np.sinh, _unbounded(lambda d, y, x: d * x.apply(COSH)))
-COSH = _float("cosh", np.cosh, _unbounded(lambda d, y, x: d * x.apply(SINH)))
+COSH: Op = _float("cosh", np.cosh, _unbounded(lambda d, y, x: d * x.apply(SINH)))
 TANH = _float("tanh", np.tanh, lambda d, y, x: d * (1.0 - y * y))
 ERF = _float("erf", math.erf, lambda d, y, x: _error_function_partial(d, x))
 ERFC = _float("erfc", math.erfc, lambda d, y, x: _error_function_partial(-d, x))
@@ -133,7 +133,7 @@ XOR = Op("xor", 2, BITS, fold=operator.xor)
 NOT = Op("not", 1, BITS, fold=lambda x: not x if isinstance(x, bool) else ~x)
 SHL = Op("shl", 2, INTEGERS, fold=lambda a, b: a << (b & 63))
 SHR = Op("shr", 2, INTEGERS, fold=lambda a, b: a >> (b & 63))
-EQ = Op("eq", 2, ANY, scalars.bool, operator.eq)
+EQ: Op = Op("eq", 2, ANY, scalars.bool, operator.eq)
 NE = Op("ne", 2, ANY, scalars.bool, operator.ne)
 LT = Op("lt", 2, ANY, scalars.bool, operator.lt)
 LE = Op("le", 2, ANY, scalars.bool, operator.le)
@@ -158,7 +158,7 @@ TID = Op("tid", 0, result=scalars.int32)
 CHECK = Op("check", 2, partials=[None, lambda d, *_: d], effect=Effect.FAILS)
 """`(condition, value)`: pass `value` on, or report the `Fault` in `attr`."""
 INDEX = Op("index", 4, result=scalars.int64, effect=Effect.FAILS)
-"""`(offset, index, size, stride)`: `offset + index * stride`, or the `Fault` in `attr`. Negatives count from the end."""
+"""`(offset, index, size, stride)`: `offset + index * stride`, or the `Fault` in `attr`. A negative index wraps."""
 PRINT = Op("print", effect=Effect.WRITES)
 """Print the operands by the C format `attr`."""
 
@@ -200,6 +200,17 @@ COMBINER = {
 }
 ATOMICS = {*COMBINER, EXCHANGE, COMPARE_EXCHANGE} - {ACCUMULATE}
 MEMORY = {LOAD, STORE, ACCUMULATE, *ATOMICS}
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Memory that belongs to one thread. Once a program is simplified, each of these is declared in one place only."""
+
+    size: int
+
+
+BUFFER = Op("buffer", 0, result=scalars.pointer, effect=Effect.READS)
+"""The address of the `Buffer` in `attr`. It holds zeros at first, and later whatever an earlier thread left there."""
 
 # Regions
 

@@ -12,6 +12,9 @@ from treadle.types.scalars import pointer
 INDIRECT = Value(pointer, "indirect")
 """The root of every array that a kernel loads from memory."""
 
+LOCAL = Value(pointer, "local")
+"""The root of every buffer."""
+
 Guard = tuple[Value, bool]
 
 
@@ -61,7 +64,7 @@ def stored_roots(program: Program) -> set[Value]:
     """The roots of the arrays whose descriptors the program may store to memory."""
     roots_of = _roots(program)
     stores = [inst for inst in executed(program.block) if inst.op is ops.STORE]
-    return {root for inst in stores for value in inst.operands[3:] for root in roots_of.get(value, ())}
+    return {root for inst in stores for value in inst.operands[3:] for root in roots_of.get(value, ())} - {LOCAL}
 
 
 def _roots(program: Program) -> dict[Value, list[Value]]:
@@ -73,12 +76,12 @@ def _roots(program: Program) -> dict[Value, list[Value]]:
         elif inst.op in (ops.SELECT, ops.CHECK):
             pairs = [(operand, inst.results[0]) for operand in inst.operands[1:]]
         else:
-            pairs = [(INDIRECT, result) for result in inst.results]
+            pairs = [(LOCAL if inst.op is ops.BUFFER else INDIRECT, result) for result in inst.results]
         for source, target in pairs:
             if target.type is pointer and source is not NULL:
                 targets[source].append(target)
     roots: dict[Value, list[Value]] = defaultdict(list)
-    for root in (*program.block.params, INDIRECT):
+    for root in (*program.block.params, INDIRECT, LOCAL):
         if root.type is pointer:
             for value in reachable([root], targets):
                 roots[value].append(root)

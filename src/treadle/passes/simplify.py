@@ -18,6 +18,8 @@ def simplify(program: Program) -> Program:
 
 class _Simplifier(Rewriter):
     def rewrite(self, inst: Inst, operands: Values) -> Values:
+        if inst.op is ops.BUFFER:  # Each copy of an inlined function needs its own.
+            return (self.builder.apply(ops.BUFFER, attr=ops.Buffer(inst.attr.size)),)
         if inst.op is not ops.LOOP:
             return super().rewrite(inst, operands)
         [block], (limit, *carried) = inst.blocks, operands

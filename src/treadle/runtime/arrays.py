@@ -362,7 +362,7 @@ class _OfDimensions:
         return array_type(as_type(dtype), self.ndim)
 
     def __call__(self, *args: Any, **options: Any) -> array[Any]:
-        return array(*args, **options, ndim=self.ndim)
+        return array(*args, **{**options, "ndim": self.ndim})
 
 
 if TYPE_CHECKING:

@@ -43,7 +43,7 @@ class Code:
 
 
 def read_failure(report: bytes) -> Failure:
-    return Failure(*struct.unpack("5q", report))
+    return Failure.read(report)
 
 
 class LaunchLog:

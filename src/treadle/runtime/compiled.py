@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -15,9 +15,8 @@ from treadle.autodiff.gradients import expand_gradients
 from treadle.autodiff.log import Log, forward_program
 from treadle.autodiff.reverse import adjoint_program
 from treadle.backends.cpu.kernel import Variant
-from treadle.errors import CompileError
-from treadle.frontend.functions import lower_kernel
-from treadle.frontend.scope import Compilation
+from treadle.errors import CompileError, Position
+from treadle.frontend.objects import Tree
 from treadle.ir import ops
 from treadle.ir.core import Program, Value
 from treadle.passes.finite_checks import add_finite_checks
@@ -27,15 +26,11 @@ from treadle.runtime.arguments import Signature
 from treadle.runtime.code import Code
 from treadle.runtime.planner import Planner
 from treadle.runtime.usage import Usage
-from treadle.types.functions import Definition
 
 _compiler_lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_compiler_lock.acquire,
-        after_in_parent=_compiler_lock.release,
-        after_in_child=_compiler_lock._at_fork_reinit,
-    )  # type: ignore[attr-defined]
+    _reset = _compiler_lock._at_fork_reinit  # type: ignore[attr-defined]
+    os.register_at_fork(before=_compiler_lock.acquire, after_in_parent=_compiler_lock.release, after_in_child=_reset)
 
 Result = TypeVar("Result")
 
@@ -71,13 +66,11 @@ class Activity(NamedTuple):
 
 class Compiled:
     def __init__(
-        self, definition: Definition, types: Sequence[Any], compilation: Compilation, has_backward: bool
+        self, lowered: Program, parameters: Mapping[str, Tree], where: Position, has_backward: bool, is_debug: bool
     ) -> None:
-        lowered, trees = lower_kernel(compilation, definition, types)
-        self.name, self.has_backward = definition.name, has_backward
-        self.where = definition.source.position(definition.source.tree)
-        self.checks_finite = compilation.is_debug or config.verify_fp
-        self.signature = Signature(self.name, list(definition.signature.parameters), trees)
+        self.name, self.where, self.has_backward = lowered.name, where, has_backward
+        self.checks_finite = is_debug or config.verify_fp
+        self.signature = Signature(self.name, list(parameters), list(parameters.values()))
         self.primal = expand_gradients(optimise(lowered))
         self.primal.block.params = [*lowered.block.params, *(parameter.retained for parameter in self.signature.arrays)]
         self.usage = Usage(self.primal, self.signature)
@@ -111,6 +104,7 @@ class Derivative:
     def __init__(self, compiled: Compiled, unstable: frozenset[Value]) -> None:
         self.compiled = compiled
         accesses = [a for a in compiled.usage.accesses if a.inst.op in ops.ATOMICS or a.root in unstable]
+        accesses += compiled.usage.local_accesses
         self.log = Log(result for access in accesses for result in access.inst.results)
         if self.log.values:
             self.log.keep_only_those_read_by(self.fullest.program)
@@ -119,7 +113,7 @@ class Derivative:
 
     @cached_property
     def fullest(self) -> Usage:
-        """The adjoint with every array active. Gradients can be attached after recording, so this is what to plan for."""
+        """The adjoint with every array active. Gradients can be attached after recording, so plan for this."""
         with compiling():
             compiled = self.compiled
             return Usage(

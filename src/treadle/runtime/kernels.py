@@ -11,6 +11,7 @@ from weakref import WeakSet
 
 from treadle import config
 from treadle.errors import CompileError, Position
+from treadle.frontend.functions import lower_kernel
 from treadle.frontend.objects import captured
 from treadle.frontend.scope import Compilation
 from treadle.runtime.arguments import ArgumentError, check_count
@@ -92,7 +93,10 @@ class Kernel:
     def compiled(self, types: Sequence[Any]) -> Compiled:
         def make() -> Compiled:
             compilation = Compilation(is_debug=self.option("mode") == "debug", used=self.functions_used)
-            return Compiled(self.definition, types, compilation, self.option("enable_backward"))
+            program, trees = lower_kernel(compilation, self.definition, types)
+            where = self.definition.source.position(self.definition.source.tree)
+            parameters = dict(zip(self.names, trees))
+            return Compiled(program, parameters, where, self.option("enable_backward"), compilation.is_debug)
 
         return remembered(self._compiled, tuple(types), make)
 

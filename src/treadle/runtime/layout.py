@@ -56,7 +56,7 @@ def as_extents(given: Any, name: str) -> tuple[int, ...]:
     """Check the shape of an array or the size of a launch."""
     try:
         extents = tuple(
-            map(operator.index, given if hasattr(given, "__len__") and getattr(given, "ndim", 1) else [given])
+            map(operator.index, given if hasattr(given, "__len__") and getattr(given, "ndim", 1) > 0 else [given])
         )
     except TypeError:
         raise TypeError(f"`{name}` must be an integer or a sequence of integers, not {given!r}") from None

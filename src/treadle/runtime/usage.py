@@ -9,7 +9,7 @@ from typing import Any
 
 from treadle.ir import ops
 from treadle.ir.core import Program, Value
-from treadle.passes.accesses import INDIRECT, find_accesses, stored_roots
+from treadle.passes.accesses import INDIRECT, LOCAL, find_accesses, stored_roots
 from treadle.passes.footprints import Box, Footprints, IndexSlice
 from treadle.passes.sharing import Pass, Region, Sharing, analyse_sharing
 from treadle.runtime.arguments import Arrays, Signature, reachable_arrays
@@ -33,7 +33,9 @@ class Usage:
         self.parameters = {
             root: (k, p) for k, p in enumerate(signature.arrays) for root in (p.data, p.grad, p.retained)
         }
-        self.accesses = find_accesses(program, {root: p.strides for root, (_, p) in self.parameters.items()})
+        accesses = find_accesses(program, {root: p.strides for root, (_, p) in self.parameters.items()})
+        self.accesses = [access for access in accesses if access.root is not LOCAL]
+        self.local_accesses = [access for access in accesses if access.root is LOCAL]
         self.roots = list(dict.fromkeys(access.root for access in self.accesses))
         self.read = {access.root for access in self.accesses if access.inst.op is ops.LOAD or access.inst.results}
         self.written = {access.root for access in self.accesses if access.inst.op is not ops.LOAD}

@@ -268,7 +268,7 @@ def flatten_numbers(items: Any) -> list[Any]:
             numbers += item.numbers()
         elif isinstance(item, str | bytes):
             raise TypeError(f"expected a number, not {item!r}")
-        elif hasattr(item, "__len__") and getattr(item, "ndim", 1):
+        elif hasattr(item, "__len__") and getattr(item, "ndim", 1) > 0:
             numbers += flatten_numbers(item)
         else:
             numbers.append(item)

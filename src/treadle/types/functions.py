@@ -19,6 +19,8 @@ class Definition:
         self.source = Source(python, lazily=is_builtin)
         self.gradient: Definition | None = None
         self.replay: Definition | None = None
+        self.dialect: Any = None
+        """The front end's class that lowers this function, if it follows other rules than Warp's."""
         self.is_intrinsic = False
         """Whether the body is not kernel code but Python, which the front end calls with its scope to emit IR."""
 

@@ -133,7 +133,7 @@ def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
         while pending:
             node = pending.pop()
             if isinstance(node, ast.FunctionDef):
-                found[node.name, min(part.lineno for part in (node, *node.decorator_list))] = node
+                found[node.name, min([node.lineno, *(part.lineno for part in node.decorator_list)])] = node
             for field in ("body", "orelse", "handlers", "finalbody", "cases"):
                 pending += getattr(node, field, ())
     return found
@@ -141,7 +141,8 @@ def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
 
 @lru_cache(maxsize=8)
 def _compiled(text: str) -> CodeType:
-    return compile(text, "", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    code: CodeType = compile(text, "", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    return code
 
 
 def _nested_code(code: CodeType) -> Iterator[CodeType]:

@@ -13,10 +13,11 @@ from treadle.backends.cpu.frames import FrameLayout
 from treadle.backends.cpu.lanes import Lanes
 from treadle.backends.cpu.memory import Memory, Wrap
 from treadle.backends.llvm.elementary import RARE
-from treadle.backends.llvm.text import Reg, element_type, i64, literal
+from treadle.backends.llvm.text import Reg, element_type, i64, integers, literal
 from treadle.errors import Position
 from treadle.ir import ops
 from treadle.ir.core import Block, Effect, Inst, Value
+from treadle.types.layout import round_up
 from treadle.types.scalars import float64, int32, int64
 
 WORKER = Reg("ptr", 0, "%worker")
@@ -44,6 +45,7 @@ class Emitter:
         self.sum_bases: dict[Value, Reg] = {}
         """Where this worker adds, for each pointer parameter."""
         self.root_frames: dict[ops.Table, Reg] = {}
+        self.buffers: dict[ops.Buffer, Reg] = {}
         self.log = Reg("ptr", 0, "null")
         self.fuel = self.out.alloca("i64")
         self.fault_numbers = [self.out.alloca(f"[{lanes.width} x i64]") for _ in ("value", "size")]
@@ -75,6 +77,21 @@ class Emitter:
 
     def emit_tid(self, inst: Inst) -> list[Reg]:
         return [self.thread.get(inst.attr, literal("i32", 0, 0))]
+
+    def emit_buffer(self, inst: Inst) -> list[Reg]:
+        out, width, size = self.out, self.lanes.width, round_up(inst.attr.size, 8)
+        if inst.attr not in self.buffers:
+            self.buffers[inst.attr] = room = out.alloca(f"[{width * size} x i8]")
+            with out.at(out.entry):
+                out.call(
+                    "void", 0, "llvm.memset.p0.i64", room, literal("i8", 0, 0), i64(width * size), literal("i1", 0, 0)
+                )
+        start = out.convert("ptrtoint", self.buffers[inst.attr], "i64")
+        return [
+            out.binary("add", out.splat(start, width), integers("i64", [size * k for k in range(width)]))
+            if width > 1
+            else start
+        ]
 
     def emit_libm(self, inst: Inst) -> list[Reg]:
         element = element_type(inst.results[0].type)

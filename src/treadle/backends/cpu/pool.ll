@@ -11,11 +11,11 @@
 ; the function that adds that buffer to the range.
 %Private = type { i64, i64, i64, i64, ptr }
 ; Entry, arguments, units, units in a chunk, workers, phase, phases, chunks in this phase, outcome, the caller's
-; Python state, and the first fault of outcomes 1 and 2.
+; Python state, the first fault of outcomes 1 and 2, and the launch's position in its list.
 ; Outcomes: 0 none, 1 a fault that lets the launch go on, 2 one that ends it, 3 no memory, 4 a Python exception.
-%Job = type { ptr, ptr, i64, i64, i64, i64, i64, i64, i64, ptr, [2 x %Fault] }
-; Site, unit, lane, value, size.
-%Fault = type { i64, i64, i64, i64, i64 }
+%Job = type { ptr, ptr, i64, i64, i64, i64, i64, i64, i64, ptr, [2 x %Fault], i64 }
+; Site, unit, lane, value, size, position.
+%Fault = type { i64, i64, i64, i64, i64, i64 }
 ; One thread's part in a job: the job, the thread's number, work until it next polls, its list of scratch blocks.
 %Worker = type { ptr, i64, i64, ptr }
 ; One thread of the pool: its next chunk; on another cache line, whether it sleeps, the lock that it sleeps on, its
@@ -31,6 +31,7 @@
 declare ptr @calloc(i64, i64)
 declare void @free(ptr)
 declare ptr @memcpy(ptr, ptr, i64)
+declare ptr @memmove(ptr, ptr, i64)
 declare ptr @memset(ptr, i32, i64)
 declare i64 @llvm.cttz.i64(i64, i1)
 declare i64 @llvm.umin.i64(i64, i64)
@@ -48,18 +49,49 @@ declare void @PyThread_release_lock(ptr)
 declare i64 @PyThread_start_new_thread(ptr, ptr)
 $platform
 
-; Python's entry: run the launch that `bytes` describes. `none` is None, which is returned unless there is a fault.
+; Python's entry: run the launch whose arguments are `bytes`. `none` is None, which is returned unless there is a fault.
 define ptr @launch(ptr %none, ptr %bytes) {
+  %args = call ptr @PyBytes_AsString(ptr %bytes)
+  %list = alloca [2 x ptr]
+  store [2 x ptr] zeroinitializer, ptr %list
+  store ptr %args, ptr %list
+  %result = call ptr @run_list(ptr %none, ptr %list)
+  ret ptr %result
+}
+
+; The same for several launches: `bytes` holds the address of each one's arguments, and then null.
+define ptr @launch_all(ptr %none, ptr %bytes) {
+  %list = call ptr @PyBytes_AsString(ptr %bytes)
+  %result = call ptr @run_list(ptr %none, ptr %list)
+  ret ptr %result
+}
+
+define internal ptr @run_list(ptr %none, ptr %list) {
+entry:
   %job = alloca %Job
   store %Job zeroinitializer, ptr %job
-  %args = call ptr @PyBytes_AsString(ptr %bytes)
   %state_at = getelementptr %Job, ptr %job, i32 0, i32 9
   %state = call ptr @PyEval_SaveThread()
   store ptr %state, ptr %state_at
-  call void @run_plan(ptr %job, ptr %args)
-  call void @PyEval_RestoreThread(ptr %state)
   %outcome_at = getelementptr %Job, ptr %job, i32 0, i32 8
+  br label %next
+next:
+  %position = phi i64 [0, %entry], [%following, %run]
+  %args_at = getelementptr ptr, ptr %list, i64 %position
+  %args = load ptr, ptr %args_at
   %outcome = load i64, ptr %outcome_at
+  %is_last = icmp eq ptr %args, null
+  %has_ended = icmp ugt i64 %outcome, 1
+  %stops = or i1 %is_last, %has_ended
+  br i1 %stops, label %done, label %run
+run:
+  %position_at = getelementptr %Job, ptr %job, i32 0, i32 11
+  store i64 %position, ptr %position_at
+  call void @run_plan(ptr %job, ptr %args)
+  %following = add i64 %position, 1
+  br label %next
+done:
+  call void @PyEval_RestoreThread(ptr %state)
   switch i64 %outcome, label %faulted [i64 0, label %fine  i64 3, label %exhausted  i64 4, label %raised]
 fine:
   call void @Py_IncRef(ptr %none)
@@ -67,7 +99,7 @@ fine:
 faulted:
   %which = sub i64 %outcome, 1
   %fault = getelementptr %Job, ptr %job, i32 0, i32 10, i64 %which
-  %report = call ptr @PyBytes_FromStringAndSize(ptr %fault, i64 40)
+  %report = call ptr @PyBytes_FromStringAndSize(ptr %fault, i64 48)
   ret ptr %report
 exhausted:
   call ptr @PyErr_NoMemory()
@@ -466,18 +498,29 @@ done:
 }
 $merges
 
-; A kernel whose arguments, after the usual two, are an address and a number of bytes for each unit to set to zero.
-define void @clear(ptr %args, ptr %sums, ptr %worker, i64 %first, i64 %last) {
+; A kernel that moves bytes. After the usual two, its arguments are a target, a source and a size for each unit.
+; A null source stands for zeros.
+define void @move(ptr %args, ptr %sums, ptr %worker, i64 %first, i64 %last) {
 entry:
+  %pieces = getelementptr ptr, ptr %args, i64 2
   br label %range
 range:
-  %k = phi i64 [%first, %entry], [%next, %range]
+  %k = phi i64 [%first, %entry], [%next, %moved]
+  %piece_at = getelementptr { ptr, ptr, i64 }, ptr %pieces, i64 %k
+  %piece = load { ptr, ptr, i64 }, ptr %piece_at
+  %target = extractvalue { ptr, ptr, i64 } %piece, 0
+  %source = extractvalue { ptr, ptr, i64 } %piece, 1
+  %bytes = extractvalue { ptr, ptr, i64 } %piece, 2
+  %is_zeros = icmp eq ptr %source, null
+  br i1 %is_zeros, label %clear, label %copy
+clear:
+  call ptr @memset(ptr %target, i32 0, i64 %bytes)
+  br label %moved
+copy:
+  call ptr @memmove(ptr %target, ptr %source, i64 %bytes)
+  br label %moved
+moved:
   %next = add i64 %k, 1
-  %range_at = getelementptr { ptr, i64 }, ptr %args, i64 %next
-  %pair = load { ptr, i64 }, ptr %range_at
-  %address = extractvalue { ptr, i64 } %pair, 0
-  %bytes = extractvalue { ptr, i64 } %pair, 1
-  call ptr @memset(ptr %address, i32 0, i64 %bytes)
   %more = icmp ult i64 %next, %last
   br i1 %more, label %range, label %done
 done:
@@ -549,7 +592,10 @@ record:
   %fault2 = insertvalue %Fault %fault1, i64 %unit, 1
   %fault3 = insertvalue %Fault %fault2, i64 %lane, 2
   %fault4 = insertvalue %Fault %fault3, i64 %value, 3
-  %fault = insertvalue %Fault %fault4, i64 %size, 4
+  %fault5 = insertvalue %Fault %fault4, i64 %size, 4
+  %position_at = getelementptr %Job, ptr %job, i32 0, i32 11
+  %position = load i64, ptr %position_at
+  %fault = insertvalue %Fault %fault5, i64 %position, 5
   %fault_at = getelementptr %Job, ptr %job, i32 0, i32 10, i64 %stops
   store %Fault %fault, ptr %fault_at
   br label %done

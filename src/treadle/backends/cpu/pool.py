@@ -24,6 +24,8 @@ EXTENTS = 8
 ARGUMENTS = 16
 """Where a kernel's own arguments start, after the addresses of the plan and of the log."""
 SUPPORT = ["treadle_poll", "treadle_fail", "treadle_grow"]
+_ONE_ARGUMENT = 8  # METH_O
+_PIECE = 1 << 18
 _MERGED = {"float": "fadd", "double": "fadd", "i32": "add", "i64": "add"}
 
 _X86 = """
@@ -81,6 +83,18 @@ class Failure(NamedTuple):
     lane: int
     value: int
     size: int
+    position: int
+    """Which launch of a batch failed."""
+
+    @classmethod
+    def read(cls, report: bytes) -> Failure:
+        return cls(*struct.unpack("6q", report))
+
+
+class Moves(bytes):
+    """The arguments of a launch that clears or copies memory. They keep their plan alive."""
+
+    plan: Any
 
 
 def pool_text(target: Target) -> str:
@@ -151,19 +165,41 @@ class Pool:
             name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
             for name in re.findall(r"@(Py\w+)", text)
         }
-        exports = ["launch", "clear", "forget_threads", "free_blocks", *SUPPORT, *(f"merge_{name}" for name in _MERGED)]
+        exports = [
+            "launch",
+            "launch_all",
+            "move",
+            "forget_threads",
+            "free_blocks",
+            *SUPPORT,
+            *(f"merge_{name}" for name in _MERGED),
+        ]
         self.library = link(code, exports, api)
         self.support = {name: self.library[name] for name in SUPPORT}
         self.free_blocks = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.library["free_blocks"])
-        # A built-in function of one argument costs a third of what a call through ctypes does.
-        self._method = _MethodDefinition(b"launch", self.library["launch"], 8, None)
-        make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-        self.run: Callable[[bytes], bytes | None] = make(("PyCFunction_NewEx", ctypes.pythonapi))(
-            ctypes.addressof(self._method), None, None
-        )
+        self._methods: list[_MethodDefinition] = []
+        self.run, self._run_all = self._function("launch"), self._function("launch_all")
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # The threads run this code until the process ends.
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(self.library["forget_threads"]))
+
+    def _function(self, name: str) -> Callable[[bytes], bytes | None]:
+        """A built-in function of one argument, which costs a third of what a call through ctypes does."""
+        self._methods.append(method := _MethodDefinition(b"launch", self.library[name], _ONE_ARGUMENT, None))
+        signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+        make: Callable[..., Callable[[bytes], bytes | None]] = signature(("PyCFunction_NewEx", ctypes.pythonapi))
+        return make(ctypes.addressof(method), None, None)
+
+    def batch(self, blocks: Sequence[bytes]) -> Callable[[], tuple[int, bytes] | None]:
+        """Return a function that runs launches in turn. It returns None, or the position and the report of a failure."""
+        blocks = list(blocks)
+        addresses = bytes((ctypes.c_char_p * (len(blocks) + 1))(*blocks))
+
+        def run() -> tuple[int, bytes] | None:
+            report = self._run_all(addresses) if blocks else None
+            return None if report is None else (Failure.read(report).position, report)
+
+        return run
 
     def plan(
         self,
@@ -195,14 +231,24 @@ class Pool:
         ]
         return (ctypes.c_int64 * len(words))(*words)
 
+    def copying(self, ranges: Sequence[tuple[int, int, int]]) -> Moves:
+        """Return the arguments of a launch that copies some bytes for each `(target, source, size)`, in no order."""
+        words, total = list[int](), 0
+        for target, source, size in ranges:
+            piece = max(size, 1) if abs(target - source) < size else _PIECE
+            for done in range(0, size, piece):
+                words += target + done, source and source + done, min(piece, size - done)
+            total += size
+        units = len(words) // 3 or 1
+        workers = max(1, min(worker_count(), units, total // _PIECE))
+        plan = self.plan(self.library["move"], units, -(-units // (4 * workers)), workers)
+        moves = Moves(struct.pack(f"{3 * units + 2}q", ctypes.addressof(plan), 0, *(words or [0] * 3)))
+        moves.plan = plan
+        return moves
+
+    def clearing(self, ranges: Sequence[tuple[int, int]]) -> Moves:
+        """Return the arguments of a launch that sets some bytes to zero for each `(target, size)`."""
+        return self.copying([(target, 0, size) for target, size in ranges])
+
     def clear(self, ranges: Sequence[tuple[int, int]]) -> None:
-        """Set to zero some bytes at each of some addresses."""
-        piece = 1 << 18
-        words = [
-            n for at, size in ranges for done in range(0, size, piece) for n in (at + done, min(piece, size - done))
-        ]
-        units = len(words) // 2
-        workers = max(1, min(worker_count(), units, sum(words[1::2]) // piece))
-        if units:
-            plan = self.plan(self.library["clear"], units, -(-units // (4 * workers)), workers)
-            self.run(struct.pack(f"{len(words) + 2}q", ctypes.addressof(plan), 0, *words))
+        self.run(self.clearing(ranges))

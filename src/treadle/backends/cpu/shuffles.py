@@ -30,7 +30,7 @@ def deinterleave(out: Writer, rows: Reg, count: int) -> list[Reg]:
 
 
 def transpose(out: Writer, rows: Sequence[Reg]) -> list[Reg]:
-    """The columns of rows of two or four scalars, by shuffles that stay within groups of four lanes, which are cheap."""
+    """The columns of rows of two or four scalars, by the cheap shuffles that stay within groups of four lanes."""
 
     def mixed(a: Reg, b: Reg, pattern: Sequence[int]) -> Reg:
         return out.shuffle(a, b, (group + k % 4 + k // 4 * a.lanes for group in range(0, a.lanes, 4) for k in pattern))
