@@ -54,7 +54,7 @@ def _default(parameter: inspect.Parameter) -> Any:
 
 
 def _match(definition: Definition, bound: Arguments, adapt: bool) -> Arguments | None:
-    common = _common_scalar(list(bound.values())) if definition.is_builtin else None
+    common = common_scalar(list(bound.values())) if definition.is_builtin else None
     variables: dict[Any, Any] = {}
     arguments = {}
     for name, value in bound.items():
@@ -82,7 +82,7 @@ def _is_kernel_type(pattern: Any) -> bool:
     return isinstance(pattern, TypeVar) or hasattr(pattern, "stem") or is_concrete(pattern)
 
 
-def _common_scalar(values: list[Any]) -> Any:
+def common_scalar(values: list[Any]) -> Any:
     """The scalar type that the literals among a builtin's arguments take: that of the others, a float's first."""
     values = [part for value in values for part in (value if isinstance(value, tuple) else [value])]
     types = [scalar_of(value.type) for value in values if isinstance(value, Tree)]

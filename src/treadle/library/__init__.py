@@ -1,3 +1,13 @@
 """The builtins. `intrinsics` holds the few that emit IR themselves; the rest are written in the kernel language."""
 
-from treadle.library import atomics, intrinsics, linear_algebra, operators, rotations, scalar_math, transforms
+from treadle.library import (
+    atomics,
+    constructors,
+    intrinsics,
+    linear_algebra,
+    operators,
+    printing,
+    rotations,
+    scalar_math,
+    transforms,
+)

@@ -11,6 +11,7 @@ from treadle.library.atomics import (
     atomic_sub,
     atomic_xor,
 )
+from treadle.library.constructors import matrix, quaternion, transformation, vector
 from treadle.library.intrinsics import cast, grad, len, static, tid, where
 from treadle.library.linear_algebra import (
     cross,
@@ -49,6 +50,7 @@ from treadle.library.operators import (
     rshift,
     sub,
 )
+from treadle.library.printing import expect_eq, expect_near, expect_neq, print, printf
 from treadle.library.rotations import (
     quat_from_axis_angle,
     quat_identity,
