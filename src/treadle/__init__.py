@@ -38,4 +38,8 @@ from treadle.types.scalars import (
 )
 from treadle.types.structs import struct
 
+# isort: split
+# These follow `types.named`, which has the makers of types under the same names.
+from treadle.library.constructors import matrix, quaternion, transformation, vector
+
 __version__ = "0.1.0"
