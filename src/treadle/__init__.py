@@ -1,15 +1,39 @@
 """Treadle: a differentiable kernel compiler. Write kernels with `import treadle as wp`."""
 
+import typing as _typing
 from math import e, inf, nan, pi, tau
 
 from treadle import config, types
+from treadle.aliases import alias
+from treadle.build import clear_kernel_cache, clear_lto_cache
+from treadle.config import LOG_DEBUG, LOG_ERROR, LOG_INFO, LOG_WARNING, DeterministicMode
 from treadle.errors import CompileError, GradientWarning
 from treadle.frontend.places import adjoint
 from treadle.library.public import *
 from treadle.runtime.arrays import array, array1d, array2d, array3d, array4d
-from treadle.runtime.cache import clear_kernel_cache
 from treadle.runtime.creation import empty, empty_like, from_numpy, full, full_like, ones, ones_like, zeros, zeros_like
-from treadle.runtime.devices import Device, DeviceLike, get_device, init, set_device, synchronize
+from treadle.runtime.devices import (
+    Device,
+    DeviceLike,
+    ScopedDevice,
+    can_access,
+    get_cuda_device,
+    get_cuda_device_count,
+    get_cuda_devices,
+    get_device,
+    get_devices,
+    get_preferred_device,
+    init,
+    is_cpu_available,
+    is_cuda_available,
+    is_device_available,
+    is_mempool_enabled,
+    is_mempool_supported,
+    set_device,
+    set_mempool_enabled,
+    synchronize,
+    synchronize_device,
+)
 from treadle.runtime.indexed import indexedarray
 from treadle.runtime.kernels import Kernel, constant, func, func_grad, func_replay, kernel
 from treadle.runtime.launching import launch
@@ -43,3 +67,8 @@ from treadle.types.structs import struct
 from treadle.library.constructors import matrix, quaternion, transformation, vector
 
 __version__ = "0.1.0"
+
+if _typing.TYPE_CHECKING:
+    from treadle import autograd, optim, render, utils
+else:
+    from treadle.on_demand import find as __getattr__

@@ -1,5 +1,6 @@
 """Settings that a program may change at any time."""
 
+import enum
 import sys
 import types
 from collections.abc import Callable
@@ -19,6 +20,58 @@ enable_backward: bool = True
 
 kernel_cache_dir: str | None = None
 """Where machine code is kept between runs. The variable ``TREADLE_CACHE_PATH`` does the same."""
+
+version: str = "1.19.0"
+"""The version of Warp whose interface Treadle has. Its own is ``treadle.__version__``."""
+
+LOG_DEBUG, LOG_INFO, LOG_WARNING, LOG_ERROR = 10, 20, 30, 40
+
+
+class DeterministicMode(enum.IntEnum):
+    NOT_GUARANTEED, RUN_TO_RUN, GPU_TO_GPU = range(3)
+
+
+class LaunchArrayAccessMode(enum.IntEnum):
+    RELAXED, CHECKED, STRICT = range(3)
+
+
+# Programs written for Warp read and set the rest. They tune a log, a C++ compiler or a GPU, and have no effect here.
+log_level: int = LOG_INFO
+quiet: bool = False
+verbose: bool = False
+verbose_warnings: bool = False
+print_launches: bool = False
+cache_kernels: bool = True
+verify_cuda: bool = False
+verify_autograd_array_access: bool = False
+launch_array_access_mode: LaunchArrayAccessMode = LaunchArrayAccessMode.RELAXED
+optimization_level: int | None = None
+max_unroll: int = 16
+enable_vector_component_overwrites: bool = False
+legacy_scalar_return_types: bool = False
+enable_cpu_blocks: bool = False
+default_grid_stride: bool = True
+deterministic: DeterministicMode = DeterministicMode.NOT_GUARANTEED
+deterministic_max_records: int = 0
+deterministic_debug: bool = False
+cuda_output: str | None = None
+cuda_arch_suffix: str | None = None
+ptx_target_arch: int | None = None
+llvm_cuda: bool = False
+lineinfo: bool = False
+line_directives: bool = True
+compile_time_trace: bool = False
+cpu_compiler_flags: str | None = None
+legacy_cpu_linker: bool = False
+use_precompiled_headers: bool = True
+load_module_max_workers: int | None = 0
+enable_mathdx_gemm: bool = True
+enable_mathdx_solver: bool = True
+enable_mathdx_fft: bool = True
+enable_tiles_in_stack_memory: bool | None = True
+enable_graph_capture_module_load_by_default: bool = True
+enable_mempools_at_init: bool = True
+track_memory: bool = False
 
 _listeners: list[Callable[[], None]] = []
 

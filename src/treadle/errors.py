@@ -40,3 +40,7 @@ class CompileError(RuntimeError, TypeError):
 
 class GradientWarning(RuntimeWarning):
     """A gradient may not be the one that the program's author had in mind."""
+
+
+class UnsupportedError(NotImplementedError, AttributeError):
+    """A part of Warp that Treadle does not have was asked for by name."""

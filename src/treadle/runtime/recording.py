@@ -1,4 +1,4 @@
-"""Which tape, if any, records the launches of the current Python thread."""
+"""Which tape records the launches of the current Python thread, and which graph captures them."""
 
 import threading
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from typing import Any
 
 class _Current(threading.local):
     tape: Any = None
+    graph: Any = None
 
 
 current = _Current()

@@ -1,0 +1,31 @@
+"""The names that `treadle` does not hold: subpackages, imported at first use, and what it lacks of Warp."""
+
+import importlib
+import re
+from typing import Any
+
+from treadle.errors import UnsupportedError
+
+_SUBPACKAGES = ("autograd", "interop", "optim", "render", "taichi", "utils")
+_UNSUPPORTED = {
+    r"Volume|volume_.*": "volumes",
+    r"(GL)?Texture.*|texture_.*|RegisteredGLBuffer": "textures",
+    r"(un)?tile(_.*)?|launch_tiled": "tiles",
+    r"geometry|(Bvh|Mesh|HashGrid|MarchingCubes).*|(bvh|mesh|hash_grid)_.*": "geometry queries",
+    r"fem": "finite elements",
+    r"sparse": "sparse matrices",
+    r"func_native": "snippets of C++",
+    r".*fabricarray.*": "Fabric arrays",
+    r"capture_(save|load.*)|.*_aot_module": "saved graphs and modules",
+}
+
+
+def find(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"treadle.{name}")
+    for pattern, feature in _UNSUPPORTED.items():
+        if re.fullmatch(pattern, name):
+            raise UnsupportedError(f"`{name}` is not available: {feature} are not supported by Treadle")
+    raise AttributeError(
+        f"module 'treadle' has no attribute {name!r}", name=name, obj=importlib.import_module("treadle")
+    )

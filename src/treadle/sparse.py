@@ -1,0 +1,3 @@
+"""Importing this says that Treadle has no counterpart of `warp.sparse`."""
+
+raise ImportError("`sparse` is not available: sparse matrices are not supported by Treadle")

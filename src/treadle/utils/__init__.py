@@ -1,0 +1,1 @@
+"""Operations on whole arrays: scans, sorts, reductions and casts."""
