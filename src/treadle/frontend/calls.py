@@ -17,6 +17,7 @@ from treadle.ir import ops
 from treadle.ir.builder import Values, zero
 from treadle.ir.core import Block, Value
 from treadle.ir.rewriter import Rewriter
+from treadle.types import composites
 from treadle.types.functions import BUILTINS, Definition, Function
 from treadle.types.generics import as_type, is_concrete, ref
 
@@ -50,7 +51,9 @@ def call(
     if isinstance(callee, type) and is_concrete(as_type(callee)):
         return construct(scope.builder, as_type(callee), list(args), named)
     name = getattr(callee, "__name__", None)
-    if callable(callee) and callee in COMPILE_TIME:
+    # In a user's code, `types.vector(...)` and its like make a value, as the builtins of the same names do.
+    makes_value = getattr(callee, "__module__", None) == composites.__name__ and not scope.definition.is_builtin
+    if callable(callee) and callee in COMPILE_TIME and not makes_value:
         return captured(callee(*known(tuple(args)), **{key: known(value) for key, value in named.items()}))
     if name in BUILTINS and (not inspect.isfunction(callee) or callee.__module__.startswith("treadle")):
         return _call_function(scope, BUILTINS[name], args, named, origins or {})
