@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 
-pytest.register_assert_rewrite("differences")
+pytest.register_assert_rewrite("differences", "running")
 
 
 def pytest_configure(config):
@@ -14,3 +14,12 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="treadle-tests-")
         os.environ["TREADLE_CACHE_PATH"] = folder.name
         config.add_cleanup(folder.cleanup)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--seeds", default="0:6", help="FIRST:END, the range of seeds for the tests on random programs")
+
+
+def pytest_generate_tests(metafunc):
+    if "program_seed" in metafunc.fixturenames:
+        metafunc.parametrize("program_seed", range(*map(int, metafunc.config.getoption("seeds").split(":"))))
