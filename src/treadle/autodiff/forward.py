@@ -1,0 +1,228 @@
+"""Forward mode. The program runs as before, and beside each value that varies it computes that value's tangent.
+
+The tangent of a pointer is the address of the memory that holds the tangents of what it points to, laid out alike. So
+pointers and floats pass through branches, loops and frames in the same way, and an adjoint is a program like any other.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial as bind
+from functools import reduce
+from typing import Any
+
+from treadle.errors import CompileError
+from treadle.ir import ops
+from treadle.ir.builder import Values, zero
+from treadle.ir.core import NULL, Block, Inst, Program, Value, const
+from treadle.ir.expr import Expr
+from treadle.ir.rewriter import Rewriter
+from treadle.passes.dead_code import remove_dead_code
+from treadle.passes.flow import executed, links, reachable
+from treadle.passes.fuse import FUSABLE
+from treadle.types.scalars import UNSIGNED
+
+Slots = dict[ops.Slot, ops.Slot]
+
+
+def tangent_program(
+    primal: Program, seeds: Mapping[Value, Value], slots: Slots | None = None, passes_on: bool = True
+) -> Program:
+    """`seeds` gives the tangent of some parameters. Those that are not parameters already are added after the others.
+
+    Memory that is reached through any other pointer, or through one that is loaded, is constant. `slots` gains the slot
+    for the tangent of each saved value, and is shared by a program that leaves a log and one that reads it. Without
+    `passes_on`, all that the program writes is constant.
+    """
+    forward = _Forward(primal, seeds, {} if slots is None else slots)
+    forward.varied = _find_varied(primal.block, [*seeds, *forward.slots, *forward.buffers], "fp" if passes_on else "p")
+    program = forward.run(primal)
+    program.block.params = list(
+        dict.fromkeys([*primal.block.params, *(t for t in seeds.values() if t.constant is None)])
+    )
+    return remove_dead_code(program)
+
+
+def _find_varied(block: Block, seeds: Iterable[Any], kinds: str) -> set[Any]:
+    """The values and slots whose tangent may not be zero."""
+    edges: dict[Any, list[Any]] = defaultdict(list)
+    for inst in executed(block):
+        op = inst.op
+        pairs: list[tuple[Any, Any]] = list(links(inst))
+        if op in ops.MEMORY:
+            pairs = [(inst.operands[0], result) for result in inst.results if result.type.kind == "f"]
+        elif op is ops.CUSTOM and inst.attr.gradient:
+            pairs += [(operand, y) for operand in inst.operands for y in inst.results if y.type.kind == "f"]
+        elif op is ops.SAVE:
+            pairs = [(inst.operands[1], inst.attr)]
+        elif op is ops.RESTORE:
+            pairs = [(inst.attr, inst.results[0])]
+        elif not inst.blocks:
+            given = [operand for operand, partial in zip(inst.operands, op.partials) if partial]
+            pairs = [(operand, inst.results[0]) for operand in given if operand.type.kind == inst.results[0].type.kind]
+        for source, target in pairs:
+            if target.type.kind in kinds:
+                edges[source].append(target)
+    return reachable(seeds, edges)
+
+
+class _Forward(Rewriter):
+    def __init__(self, primal: Program, seeds: Mapping[Value, Value], slots: Slots) -> None:
+        super().__init__()
+        self.seeds, self.slots = seeds, slots
+        declared = [inst for inst in primal.block.walk() if inst.op is ops.BUFFER]
+        shadows = {inst.attr: ops.Buffer(inst.attr.size) for inst in declared}
+        self.buffers = {inst.results[0]: shadows[inst.attr] for inst in declared}
+        self.tangents = dict(seeds)
+        """From a primal value to its tangent. One that is missing is zero."""
+        self.varied: set[Any] = set()
+
+    def tangents_of(self, values: Iterable[Value]) -> list[Value]:
+        return [self.tangents.get(value) or zero(value.type) for value in values]
+
+    def rewrite(self, inst: Inst, operands: Values) -> Values:
+        op = inst.op
+        if op is ops.IF:
+            arms = [bind(self.inline_with_tangents, block, inst) for block in inst.blocks]
+            return self.split(inst.results, self.builder.branch(operands[0], arms[0], arms[1], inst.attr))
+        if op is ops.LOOP:
+            return self.loop(inst, operands)
+        if op is ops.CUSTOM:
+            return self.call(inst)
+        results = super().rewrite(inst, operands)
+        if op in ops.MEMORY:
+            self.access(inst, operands, results)
+        elif op is ops.SAVE and inst.attr in self.varied:
+            [tangent] = self.tangents_of(inst.operands[1:])
+            self.builder.append(ops.SAVE, (operands[0], tangent), (), self.slot(inst.attr))
+        elif results and inst.results[0] in self.varied:
+            self.tangents[inst.results[0]] = self.derivative(inst, operands, results[0])
+        return results
+
+    def derivative(self, inst: Inst, operands: Values, result: Value) -> Value:
+        builder = self.builder
+        if inst.op is ops.BUFFER:
+            return builder.apply(ops.BUFFER, attr=self.buffers[inst.results[0]])
+        if inst.op is ops.RESTORE:
+            return builder.apply(ops.RESTORE, operands[0], attr=self.slot(inst.attr))
+        if inst.op is ops.SELECT:
+            return builder.apply(ops.SELECT, operands[0], *self.tangents_of(inst.operands[1:]))
+        arguments = [Expr(builder, value) for value in (result, *operands)]
+        terms = [
+            partial(Expr(builder, tangent), *arguments).cast(result.type)
+            for partial, tangent in zip(inst.op.partials, self.tangents_of(inst.operands))
+            if partial and tangent is not zero(tangent.type)
+        ]
+        return _total(terms, result)
+
+    def slot(self, primal: ops.Slot) -> ops.Slot:
+        return self.slots.setdefault(primal, ops.Slot(primal.table, primal.type))
+
+    # Regions. They pass their own values, and then the tangents of those that stand for a varied result.
+
+    def passed(self, values: Values, region: Inst) -> list[Value]:
+        return [value for value, result in zip(values, region.results) if result in self.varied]
+
+    def inline_with_tangents(self, block: Block, region: Inst, arguments: Values = ()) -> Values:
+        return [*self.inline(block, arguments), *self.tangents_of(self.passed(block.yields, region))]
+
+    def split(self, primal: Values, both: Values) -> Values:
+        self.tangents.update(zip([value for value in primal if value in self.varied], both[len(primal) :]))
+        return both[: len(primal)]
+
+    def loop(self, inst: Inst, operands: Values) -> Values:
+        [block] = inst.blocks
+
+        def body(*params: Value) -> Values:
+            return self.inline_with_tangents(block, inst, self.split(block.params, params))
+
+        initial = [*operands[1:], *self.tangents_of(self.passed(inst.operands, inst))]
+        return self.split(inst.results, self.builder.loop(operands[0], initial, body, inst.attr))
+
+    def call(self, inst: Inst) -> Values:
+        """A hand-written gradient gives one row of the Jacobian for each unit cotangent."""
+        body, _, gradient = inst.blocks
+        if not inst.attr.gradient:
+            return self.split(inst.results, self.inline_with_tangents(body, inst))
+        self.check_rule(inst)
+        results, outputs = self.inline(body), [result for result in inst.results if result.type.kind == "f"]
+        tangents = [Expr(self.builder, tangent) for tangent in self.tangents_of(inst.operands)]
+        for output in filter(self.varied.__contains__, outputs):
+            unit = [const(other.type, int(other is output)) for other in outputs]
+            row = Rewriter(self.builder, self.copies).inline(gradient, unit)
+            terms = [
+                tangent.apply(ops.EQ, 0.0).where(0.0, tangent * entry).cast(output.type)
+                for operand, tangent, entry in zip(inst.operands, tangents, row)
+                if operand in self.varied and entry is not zero(entry.type)
+            ]
+            self.tangents[output] = _total(terms, output)
+        return results
+
+    def check_rule(self, inst: Inst) -> None:
+        body, _, gradient = inst.blocks
+        touched = [inner for inner in self.on_arrays(executed(body)) if inner.operands[0] in self.varied]
+        used = self.on_arrays(gradient.walk())
+        is_varied = not self.varied.isdisjoint(
+            [*inst.operands, *inst.results, *(y for i in touched for y in i.results)]
+        )
+        if is_varied and (touched or used):
+            raise CompileError(
+                "forward mode cannot differentiate a function that has a custom gradient and uses arrays",
+                "Pass it the elements instead, or remove its `func_grad`.",
+                [where for where in (inst.where, (used or touched)[0].where) if where],
+            )
+
+    def on_arrays(self, insts: Iterable[Inst]) -> list[Inst]:
+        return [inst for inst in insts if inst.op in ops.MEMORY and inst.operands[0] not in self.buffers]
+
+    # Memory
+
+    def access(self, inst: Inst, operands: Values, results: Values) -> None:
+        [base], scalars = self.tangents_of(inst.operands[:1]), inst.results or inst.operands[3:]
+        fields = [k for k, value in enumerate(scalars) if value.type.kind == "f"]
+        if inst.op is ops.ACCUMULATE:
+            fields = [k for k in fields if scalars[k] in self.varied]
+        if base is NULL or not fields:
+            return
+        mirror = bind(self.mirror, inst, base, fields, operands, results)
+        if inst.operands[0] in self.seeds or inst.operands[0] in self.buffers:
+            found = mirror()
+        else:
+            absent = [zero(results[k].type) for k in fields if results]
+            found = self.builder.branch(self.builder.apply(ops.NE, base, NULL), mirror, lambda: absent)
+        self.tangents.update({scalars[k]: tangent for k, tangent in zip(fields, found) if scalars[k] in self.varied})
+
+    def mirror(self, inst: Inst, base: Value, fields: list[int], operands: Values, results: Values) -> Values:
+        """Do to the tangents in memory what an op has done to the values, and return those of its results."""
+        builder, op = self.builder, inst.op
+
+        def emit(op: ops.Op, chosen: Sequence[int]) -> Values:
+            given = [] if op is ops.LOAD else self.tangents_of(inst.operands[3 + k] for k in chosen)
+            places, types = tuple(inst.attr[k] for k in chosen), [results[k].type for k in chosen if results]
+            return builder.effect(op, (base, NULL, operands[2], *given), places, types)
+
+        if op not in (ops.FETCH_MIN, ops.FETCH_MAX, ops.COMPARE_EXCHANGE):
+            return emit(op, fields)
+        # These act on each scalar alone: as an exchange if this thread's value went in, and else as a load.
+        found: list[Value] = []
+        for k in fields:
+            old = Expr(builder, results[k])
+            if op is ops.COMPARE_EXCHANGE:
+                bits = UNSIGNED[old.type.bits]
+                went_in = old.bitcast(bits).apply(ops.EQ, old.like(operands[4]).bitcast(bits))
+            else:
+                went_in = old.apply(ops.COMBINER[op], operands[3 + k]).apply(ops.NE, old)
+            found += builder.branch(went_in.value, bind(emit, ops.EXCHANGE, [k]), bind(emit, ops.LOAD, [k]))
+        return found
+
+
+def _total(terms: Sequence[Expr], like: Value) -> Value:
+    return reduce(_add, terms).value if terms else zero(like.type)
+
+
+def _add(total: Expr, term: Expr) -> Expr:
+    """Fuse here, since the pass that does so would also change the bits of the primal values."""
+    if term.type in FUSABLE and (product := term.value.made_by(ops.MUL)):
+        return total.like(product.operands[0]).apply(ops.FMA, product.operands[1], total)
+    return total + term

@@ -1,0 +1,93 @@
+"""DLPack capsules. NumPy makes and consumes them, but knows no bfloat16, so that travels relabelled as uint16."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.types.scalars import ScalarType, bfloat16, dtype_from_numpy
+
+CPU_DEVICE = (1, 0)
+_UNSIGNED, _BFLOAT = 1, 4
+_READ_ONLY = 1
+
+
+class _Tensor(ctypes.Structure):
+    """The start of DLPack's `DLTensor`."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("context", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+_is_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_IsValid", ctypes.pythonapi))
+_content = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def to_capsule(host: NDArray[Any], scalar: Any, stream: Any = None, **options: Any) -> Any:
+    """`options` are those of `__dlpack__`."""
+    if stream not in (None, -1):
+        raise TypeError(f"the stream for DLPack must be None or -1 on the CPU, but is {stream!r}")
+    if host.dtype.names is not None:
+        raise BufferError("an array of structs cannot be shared by DLPack: use `.numpy()`")
+    options = {name: value for name, value in options.items() if value is not None}
+    capsule = (host.view(np.uint16) if scalar is bfloat16 else host).__dlpack__(**options)
+    if scalar is bfloat16:
+        _open(capsule)[0].code = _BFLOAT
+    return capsule
+
+
+def from_capsule(capsule: Any) -> tuple[NDArray[Any], ScalarType, bool]:
+    """Consume a capsule. Return its memory, the type of its scalars, and whether they may be written."""
+    tensor, is_writable = _open(capsule)
+    check_device(tuple(tensor.device))
+    if is_bfloat := (tensor.code, tensor.bits) == (_BFLOAT, 16):
+        tensor.code = _UNSIGNED
+    host = np.from_dlpack(_Offer(capsule))
+    return host, bfloat16 if is_bfloat else dtype_from_numpy(host.dtype), is_writable
+
+
+def check_device(device: tuple[int, ...]) -> None:
+    if device[0] not in (1, 3):  # The CPU's memory, plain or pinned for CUDA.
+        raise TypeError(
+            f"expected memory of the CPU, but got DLPack's device type {int(device[0])}, number {device[1]}"
+        )
+
+
+def _open(capsule: Any) -> tuple[_Tensor, bool]:
+    if _is_named(capsule, b"dltensor"):
+        return _Tensor.from_address(_content(capsule, b"dltensor")), True
+    if _is_named(capsule, b"dltensor_versioned"):
+        managed = _Versioned.from_address(_content(capsule, b"dltensor_versioned"))
+        return managed.tensor, not managed.flags & _READ_ONLY
+    raise TypeError(f"expected a DLPack capsule that has not been used yet, but got {type(capsule).__name__}")
+
+
+class _Offer:
+    def __init__(self, capsule: Any) -> None:
+        self.capsule = capsule
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return CPU_DEVICE
