@@ -17,7 +17,7 @@ _lock = threading.RLock()
 
 
 class Allocation:
-    __slots__ = ("__weakref__", "address", "bytes", "owners", "references", "retained", "watchers")
+    __slots__ = ("__weakref__", "address", "bytes", "owners", "references", "retained", "version", "watchers")
 
     def __init__(self, address: int, content: NDArray[np.uint8], owners: Sequence[Any] = ()) -> None:
         self.address, self.bytes, self.owners = address, content, owners
@@ -26,6 +26,8 @@ class Allocation:
         self.references: dict[Any, Any] = {}
         """The arrays whose descriptors are stored here. Kernels can reach them, so they must stay alive."""
         self.retained: Any = None
+        self.version: Any = None
+        """For memory that is shared with PyTorch, a function that counts PyTorch's writes to it."""
         with _lock:
             _live.add(self)
 

@@ -25,6 +25,9 @@ from treadle.types.values import coerce, describe, type_of
 
 Arrays = Sequence[array[Any]]
 
+ADAPTERS: list[Callable[[Any, ArrayType], Any]] = []
+"""Each returns an array on the memory of another library's value, or None if it does not know the value."""
+
 
 class ArrayParameter(NamedTuple):
     name: str
@@ -165,6 +168,9 @@ def _convert(value: Any, dtype: Any) -> Any:
     elif isinstance(dtype, ArrayType):
         if value is None:
             return null_array(dtype)
+        for adapt in () if isinstance(value, array) else ADAPTERS:
+            if (adapted := adapt(value, dtype)) is not None:
+                return adapted
         if (
             not isinstance(value, array)
             and not np.isscalar(value)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from treadle import runtime
 from treadle.runtime.allocation import Allocation, adopt, allocate
+from treadle.runtime.capsules import CPU_DEVICE, to_capsule
 from treadle.runtime.devices import CPU, Device, DeviceLike, get_device
 from treadle.runtime.host_data import arrays_within, as_elements, infer_dtype
 from treadle.runtime.layout import Layout, as_extents, dense_strides, layout_of
@@ -43,6 +44,7 @@ class array(Generic[DType]):
     ptr: int
     device: Device = CPU
     pinned = retain_grad = False
+    _capacity: int | None = None
 
     def __init__(
         self,
@@ -162,7 +164,8 @@ class array(Generic[DType]):
         base = self._base
         if base is not None and base._grad is not self._base_grad:
             grad = self._base_grad = base._grad
-            self._attach(None if grad is None else grad._at(self._layout, grad.ptr + self.ptr - base.ptr))
+            layout = self._layout if self._layout.is_writable else layout_of(self.dtype, self.shape, self.strides)
+            self._attach(None if grad is None else grad._at(layout, grad.ptr + self.ptr - base.ptr))
 
     @property
     def dtype(self) -> Any:
@@ -187,8 +190,8 @@ class array(Generic[DType]):
 
     @property
     def capacity(self) -> int:
-        """The number of bytes that the elements span."""
-        return self._layout.high - self._layout.low
+        """The number of bytes that the elements span or, for a tensor, that its storage has from here on."""
+        return self._capacity or self._layout.high - self._layout.low
 
     @property
     def is_contiguous(self) -> bool:
@@ -232,6 +235,19 @@ class array(Generic[DType]):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.numpy(), dtype) if copy else np.asarray(self.numpy(), dtype)
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        host = self.numpy()
+        if host.dtype.kind == "V":  # The interface would lose bfloat16 and a struct's padding. `__array__` does not.
+            raise AttributeError("__array_interface__")
+        return host.__array_interface__
+
+    def __dlpack__(self, stream: Any = None, **options: Any) -> Any:
+        return to_capsule(self.numpy(), scalar_of(self.dtype), stream, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return CPU_DEVICE
 
     def __bytes__(self) -> bytes:
         self._follow_base()

@@ -64,6 +64,7 @@ class Journal:
         self._met: dict[Allocation, dict[tuple[int, int], array[Any]]] = {}
         self._met_ranges: dict[Allocation, tuple[int, int]] = {}
         self._steps_met = 0
+        self._versions: list[tuple[Any, array[Any], Callable[[], int], int]] = []
 
     def watch(self, launch: Any, given: array[Any]) -> None:
         watchers = given._memory.watchers
@@ -71,6 +72,18 @@ class Journal:
             need = watchers[self] = Need()
             self._watched.append(given._memory)
         need.readers.append((launch, given))
+        if (version := given._memory.version) is not None:
+            self._versions.append((launch, given, version, version()))
+
+    def check_versions(self) -> None:
+        """PyTorch's writes pass the undo log by, but it counts them."""
+        for launch, given, version, recorded in self._versions:
+            if version() != recorded and launch.needs(given) is not None:
+                user = f"kernel `{launch.compiled.name}`" if hasattr(launch, "compiled") else "a recorded function"
+                raise RuntimeError(
+                    f"the gradient of {user} needs {given!r}, a tensor that has been modified by an inplace operation "
+                    "since it was recorded: change a clone of the tensor instead"
+                )
 
     def release(self) -> None:
         for memory in self._watched:

@@ -15,7 +15,7 @@ from treadle.runtime.kernels import Kernel
 from treadle.runtime.layout import as_extents
 from treadle.runtime.planner import Plan
 from treadle.runtime.recorded import RecordedLaunch, raise_failure
-from treadle.runtime.recording import current
+from treadle.runtime.recording import current, refuse_in_forward_mode
 from treadle.runtime.usage import Knowledge
 from treadle.types.structs import array_fields
 from treadle.types.values import describe
@@ -54,6 +54,7 @@ def launch(
     if device is not None:
         get_device(device)
     if adjoint:
+        refuse_in_forward_mode("an adjoint launch")
         return launch_adjoint(compiled, as_extents(dim, "dim"), args, (*adj_inputs, *adj_outputs))
     tape = current.tape if record_tape else None
     planner = compiled.plain if tape is None else compiled.recorded
@@ -74,6 +75,8 @@ def launch(
             _preserve(plan, arrays[position], arrays, packed)
     if plan.moves_arrays:
         _follow_stored_arrays(plan, arrays, packed)
+    if current.tangents is not None:
+        plan, packed = current.tangents.extend(compiled, plan, arrays, packed)
     if tape is not None:
         RecordedLaunch(kernel, compiled, plan, arrays, packed, inputs, outputs).run(tape)
     elif report := plan.run(plan.prefix + packed):

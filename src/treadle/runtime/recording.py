@@ -8,10 +8,16 @@ from typing import Any
 
 class _Current(threading.local):
     tape: Any = None
+    tangents: Any = None
     graph: Any = None
 
 
 current = _Current()
+
+
+def refuse_in_forward_mode(what: str) -> None:
+    if current.tangents is not None:
+        raise RuntimeError(f"{what} cannot be used inside forward mode, which would not follow it")
 
 
 @contextmanager

@@ -40,6 +40,7 @@ class Tape:
         self._has_looked_for_cuts = False
 
     def __enter__(self) -> Tape:
+        recording.refuse_in_forward_mode("a tape")
         if recording.current.tape is not None:
             raise RuntimeError("a tape is already recording in this thread, and tapes cannot be nested")
         recording.current.tape, self.journal.is_open = self, True
@@ -77,6 +78,8 @@ class Tape:
             raise RuntimeError(
                 f"cannot differentiate this tape: its launch of kernel `{self.failed_kernel}` did not finish"
             )
+        recording.refuse_in_forward_mode("a tape")
+        self.journal.check_versions()
         seeds = dict(grads or {})
         _check_seeds(loss, seeds)
         steps = list(self.journal.steps)

@@ -53,7 +53,7 @@ def copy(dest: Any, src: Any, dest_offset: int = 0, src_offset: int = 0, count: 
         count = count or src.size - src_offset
         dest, src = _part(dest, dest_offset, count, "destination"), _part(src, src_offset, count, "source")
     target, source = (side if isinstance(side, array) else side.data for side in (dest, src))
-    if recording.current.tape is None and target is dest and source is src:
+    if recording.current.tape is None and recording.current.tangents is None and target is dest and source is src:
         _before_write(dest)
         np.copyto(raw_elements(dest), raw_elements(src))
         dest._refer_to(src._memory.references.values())
@@ -108,7 +108,7 @@ def clear(arrays: Iterable[array[Any]]) -> None:
     ranges = []
     for each in arrays:
         layout = each._layout
-        if each._memory.watchers or not layout.is_writable:
+        if each._memory.watchers or not layout.is_writable or recording.current.tangents is not None:
             _before_write(each)
         if layout.is_contiguous:
             ranges.append((each.ptr, layout.high))
@@ -140,6 +140,8 @@ def _before_write(dest: array[Any]) -> None:
         raise ValueError("cannot write to an array whose memory is read-only")
     if dest._memory.watchers:
         preserve(dest)
+    if recording.current.tangents is not None:
+        recording.current.tangents.clear(dest)
 
 
 def _part(whole: Any, offset: int, count: int, role: str) -> array[Any]:
