@@ -9,6 +9,22 @@ from treadle.build import clear_kernel_cache, clear_lto_cache
 from treadle.config import LOG_DEBUG, LOG_ERROR, LOG_INFO, LOG_WARNING, DeterministicMode
 from treadle.errors import CompileError, GradientWarning
 from treadle.frontend.places import adjoint
+from treadle.interop import (
+    device_from_jax,
+    device_from_torch,
+    device_to_jax,
+    device_to_torch,
+    dtype_from_jax,
+    dtype_from_torch,
+    dtype_to_jax,
+    dtype_to_torch,
+    from_dlpack,
+    from_jax,
+    from_torch,
+    to_dlpack,
+    to_jax,
+    to_torch,
+)
 from treadle.library.public import *
 from treadle.runtime.arrays import array, array1d, array2d, array3d, array4d
 from treadle.runtime.creation import empty, empty_like, from_numpy, full, full_like, ones, ones_like, zeros, zeros_like

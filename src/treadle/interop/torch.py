@@ -1,0 +1,169 @@
+"""PyTorch's tensors, dtypes and devices."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.interop.foreign import Foreign, check_shareable
+from treadle.runtime import arguments, recording
+from treadle.runtime.arguments import ArgumentError
+from treadle.runtime.arrays import array
+from treadle.runtime.devices import Device, DeviceLike, get_device
+from treadle.types.arrays import ArrayType
+from treadle.types.composites import scalar_of
+from treadle.types.generics import as_type, type_name
+from treadle.types.scalars import SCALARS, SIGNED, ScalarType, bfloat16, is_scalar
+from treadle.types.values import describe
+
+_BY_NAME = {f"torch.{scalar.__name__}": scalar for scalar in SCALARS}
+
+
+class Descriptor(NamedTuple):
+    """The addresses and the layout of an array, which a launch accepts in its place."""
+
+    data: int
+    grad: int
+    ndim: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    source: array[Any]
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether this is a PyTorch tensor, without importing PyTorch to find out."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def from_torch(
+    t: Any,
+    dtype: Any = None,
+    requires_grad: bool | None = None,
+    grad: Any = None,
+    return_ctype: bool = False,
+    retain_grad: bool = False,
+) -> Any:
+    """Return an array on the memory of a tensor. With a vector or a matrix as `dtype`, the last axes are its components.
+
+    If the array is to have a gradient, as it is by default when the tensor requires one, then that is `grad` or else
+    the memory of `t.grad`, which is created if need be. A tape refuses to go backward once PyTorch has changed in place
+    a tensor whose values it needs.
+    """
+    shared = borrow(t, dtype)
+    shared._capacity = t.untyped_storage().nbytes() - t.storage_offset() * t.element_size()
+    if grad is None and (t.requires_grad if requires_grad is None else requires_grad):
+        if shared._layout.overlaps_itself:
+            raise ArgumentError("an expanded tensor cannot have a gradient for each element: make a contiguous copy")
+        grad = _own_gradient(t)
+    if grad is not None:
+        shared.grad = grad if isinstance(grad, array) else borrow(grad, shared.dtype)
+    elif retain_grad:
+        raise ValueError("`retain_grad=True` needs `requires_grad=True`")
+    shared.retain_grad = retain_grad
+    if return_ctype:
+        return Descriptor(
+            shared.ptr, 0 if grad is None else shared.grad.ptr, shared.ndim, shared.shape, shared.strides, shared
+        )
+    return shared
+
+
+def borrow(tensor: Any, dtype: Any = None, is_writable: bool = True) -> array[Any]:
+    """An array on a tensor's memory, with no gradient."""
+    check_tensor(tensor)
+    if tensor.is_neg():
+        raise ArgumentError("expected a tensor that holds its values, but this one negates them: use `.resolve_neg()`")
+    owner, size = tensor.detach(), tensor.element_size()
+    strides = [size * stride for stride in tensor.stride()]
+    foreign = Foreign(tensor.data_ptr(), dtype_from_torch(tensor.dtype), tensor.shape, strides, owner)
+    shared = foreign.as_array(dtype, is_writable)
+    _follow_versions(shared, owner)
+    return shared
+
+
+def check_tensor(tensor: Any) -> None:
+    if not is_tensor(tensor):
+        raise ArgumentError(f"expected a tensor, but got {describe(tensor)}")
+    if not tensor.is_cpu:
+        raise ArgumentError(f'expected a tensor on the device "cpu", but got one on "{tensor.device}"')
+    if tensor.layout is not sys.modules["torch"].strided:
+        raise ArgumentError(f"expected a dense tensor, but got one with the layout {tensor.layout}")
+
+
+def _follow_versions(shared: array[Any], tensor: Any) -> None:
+    if not tensor.is_inference():
+        shared._memory.version = lambda: tensor._version
+
+
+def _own_gradient(tensor: Any) -> Any:
+    """`tensor.grad`, with the strides of the tensor, because a kernel finds both at the same offsets."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # PyTorch warns of a missing gradient on any tensor but a leaf.
+        grad = tensor.grad
+    if grad is None or any(n > 1 and a != b for n, a, b in zip(tensor.shape, tensor.stride(), grad.stride())):
+        fresh = tensor.detach().new_empty_strided(tensor.shape, tensor.stride())
+        grad = tensor.grad = fresh.zero_() if grad is None else fresh.copy_(grad.detach())
+    return grad
+
+
+def to_torch(a: array[Any], requires_grad: bool | None = None) -> Any:
+    """Return a tensor on the memory of an array. By default, if that has a gradient, the tensor's `.grad` shares it."""
+    import torch
+
+    check_shareable(a, "to_torch")
+    if any(stride < 0 for stride in a.strides):
+        raise ArgumentError(f"a tensor cannot have the negative strides {a.strides}: use `.contiguous()`")
+    host, scalar = a.numpy(), scalar_of(a.dtype)
+    tensor = (
+        torch.from_numpy(host.view(np.int16)).view(torch.bfloat16) if scalar is bfloat16 else torch.from_numpy(host)
+    )
+    _follow_versions(a, tensor.detach())
+    if a.requires_grad and scalar.kind == "f" if requires_grad is None else requires_grad:
+        tensor.requires_grad = True
+        if a.requires_grad:
+            tensor.grad = to_torch(a.grad, requires_grad=False)
+    return tensor
+
+
+def dtype_from_torch(torch_dtype: Any) -> ScalarType:
+    """Return the scalar type that corresponds to a PyTorch dtype."""
+    if (scalar := _BY_NAME.get(str(torch_dtype))) is None:
+        raise ArgumentError(f"no kernel type corresponds to {torch_dtype}")
+    return scalar
+
+
+def dtype_to_torch(warp_dtype: Any) -> Any:
+    """Return the PyTorch dtype for a scalar type. Wide unsigned types, which PyTorch barely supports, become signed."""
+    import torch
+
+    if not is_scalar(scalar := as_type(warp_dtype)):
+        raise TypeError(f"no PyTorch dtype corresponds to {type_name(scalar)}, which is not a scalar type")
+    return getattr(torch, (SIGNED[scalar.bits] if scalar.kind == "u" and scalar.bits > 8 else scalar).__name__)
+
+
+def device_from_torch(torch_device: Any) -> Device:
+    """Return the device that corresponds to one of PyTorch's."""
+    name = str(torch_device)
+    return get_device("cpu" if name.partition(":")[0] == "cpu" else name)
+
+
+def device_to_torch(warp_device: DeviceLike) -> str:
+    """Return PyTorch's name for a device."""
+    return get_device(warp_device).alias
+
+
+def _as_argument(value: Any, wanted: ArrayType) -> Any:
+    """A tensor that is given to a launch gets a `.grad` only if a tape may fill it."""
+    if isinstance(value, Descriptor):
+        return value.source
+    if not is_tensor(value):
+        return None
+    is_recorded = recording.current.tape is not None
+    return from_torch(
+        value, wanted.dtype, value.requires_grad and (is_recorded or (value.is_leaf and value.grad is not None))
+    )
+
+
+arguments.ADAPTERS.append(_as_argument)
