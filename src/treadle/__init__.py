@@ -1,7 +1,6 @@
 """Treadle: a differentiable kernel compiler. Write kernels with `import treadle as wp`."""
 
 import typing as _typing
-from math import e, inf, nan, pi, tau
 
 from treadle import config, types
 from treadle.aliases import alias
@@ -25,6 +24,7 @@ from treadle.interop import (
     to_jax,
     to_torch,
 )
+from treadle.library.constants import *
 from treadle.library.public import *
 from treadle.runtime.arrays import array, array1d, array2d, array3d, array4d
 from treadle.runtime.creation import empty, empty_like, from_numpy, full, full_like, ones, ones_like, zeros, zeros_like

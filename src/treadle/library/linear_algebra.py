@@ -4,6 +4,7 @@ from typing import Any
 
 from treadle.ir import ops
 from treadle.library.annotations import AnyVector, C, M, V, VectorLike
+from treadle.library.definitions import helper
 from treadle.library.intrinsics import components, matrix_type, primitive, refuse, vector_type
 from treadle.library.operators import divisor
 from treadle.library.scalar_math import sqrt
@@ -125,7 +126,7 @@ def matrix_from_cols(*columns: Any) -> Matrix:
     return transpose(matrix_from_rows(*columns))
 
 
-@builtin
+@helper
 def cofactor(a: M, row: Static, column: Static) -> Scalar:
     """Return the determinant of ``a`` without one row and one column, with the sign of their place."""
     n = len(a)
@@ -154,3 +155,9 @@ def inverse(a: M) -> M:
     if volume == 0.0:
         return type(a)()
     return type(a)([cofactor(a, j, i) for i in range(len(a)) for j in range(len(a))]) * (1.0 / volume)
+
+
+@builtin
+def inverse_approx(a: M) -> M:
+    """Return `inverse`. The name allows a less exact method, but none is used."""
+    return inverse(a)

@@ -1,7 +1,10 @@
 """What the operators mean. `a * b` in a kernel, or on values in Python, is `mul(a, b)`."""
 
+from typing import Any
+
 from treadle.ir import ops
 from treadle.library.annotations import AnyMatrix, AnyVector, C, Numbers, Scaled
+from treadle.library.definitions import helper
 from treadle.library.intrinsics import (
     components,
     is_float,
@@ -13,6 +16,7 @@ from treadle.library.intrinsics import (
 )
 from treadle.types.functions import builtin
 from treadle.types.generics import Float, Int, Scalar
+from treadle.types.scalars import UNSIGNED, int32, uint32, uint64
 
 
 @builtin
@@ -109,6 +113,12 @@ def div(a: Scalar, b: Scaled) -> Scaled:
 
 
 @builtin
+def div_approx(a: Any, b: Any) -> Any:
+    """Return ``a / b``. The name allows a less exact method, but none is used."""
+    return div(a, b)
+
+
+@helper
 def divisor(b: Numbers) -> Numbers:
     """Return ``b``, having checked that it holds no integer zero."""
     if is_float(b):
@@ -123,15 +133,15 @@ def mod(a: Numbers, b: Numbers) -> Numbers:
 
 
 @builtin
-def floordiv(a: Float, b: Float) -> Float:
+def floordiv(a: Int, b: Int) -> Int:
     """Return ``a // b``: the quotient, rounded down."""
-    return primitive(ops.FLOOR, a / b)
+    rest = a % b
+    return a / b - type(a)(primitive(ops.SELECT, b < 0, rest > 0, rest < 0))
 
 
 @builtin
-def floordiv(a: Int, b: Int) -> Int:
-    rest = a % b
-    return a / b - type(a)(primitive(ops.SELECT, b < 0, rest > 0, rest < 0))
+def floordiv(a: Float, b: Float) -> Float:
+    return primitive(ops.FLOOR, a / b)
 
 
 @builtin
@@ -156,6 +166,24 @@ def bit_xor(a: Numbers, b: Numbers) -> Numbers:
 def invert(a: Numbers) -> Numbers:
     """Return ``~a``."""
     return primitive(ops.NOT, a)
+
+
+@builtin
+def unot(a: Any) -> bool:
+    """Return ``not a``."""
+    return not a
+
+
+@builtin
+def bit_count(x: Int) -> int32:
+    """Return the number of bits that are set. Those of a negative number are its two's complement."""
+    word = uint64 if type(x).bits == 64 else uint32
+    bits, ones = word(UNSIGNED[type(x).bits](x)), ~word(0)
+    # Add up neighbouring bits, then pairs, then nibbles; the product gathers the sum of the bytes in the top one.
+    bits -= (bits >> 1) & (ones / 3)
+    bits = (bits & (ones / 5)) + ((bits >> 2) & (ones / 5))
+    bits = (bits + (bits >> 4)) & (ones / 17)
+    return int32((bits * (ones / 255)) >> word(word.bits - 8))
 
 
 @builtin

@@ -12,6 +12,17 @@ from treadle.library.atomics import (
     atomic_xor,
 )
 from treadle.library.constructors import matrix, quaternion, transformation, vector
+from treadle.library.decompositions import eig3, qr3, svd2, svd3
+from treadle.library.error_functions import erfcinv, erfinv
+from treadle.library.euler_angles import (
+    quat_from_euler,
+    quat_rpy,
+    quat_to_euler,
+    quat_to_rpy,
+    quat_twist,
+    quat_twist_angle,
+    quat_twist_angle_signed,
+)
 from treadle.library.intrinsics import cast, grad, len, static, tid, where
 from treadle.library.linear_algebra import (
     cross,
@@ -24,6 +35,7 @@ from treadle.library.linear_algebra import (
     get_diag,
     identity,
     inverse,
+    inverse_approx,
     length,
     length_sq,
     matrix_from_cols,
@@ -34,12 +46,16 @@ from treadle.library.linear_algebra import (
     trace,
     transpose,
 )
+from treadle.library.noise import curlnoise, noise, pnoise
+from treadle.library.norms import norm_huber, norm_l1, norm_l2, norm_pseudo_huber, smooth_normalize
 from treadle.library.operators import (
     add,
     bit_and,
+    bit_count,
     bit_or,
     bit_xor,
     div,
+    div_approx,
     floordiv,
     invert,
     lshift,
@@ -49,16 +65,32 @@ from treadle.library.operators import (
     pos,
     rshift,
     sub,
+    unot,
 )
 from treadle.library.printing import expect_eq, expect_near, expect_neq, print, printf
+from treadle.library.random import poisson, rand_init, randf, randi, randn, randu
 from treadle.library.rotations import (
     quat_from_axis_angle,
+    quat_from_matrix,
     quat_identity,
     quat_inverse,
     quat_rotate,
     quat_rotate_inv,
-    quat_rpy,
+    quat_slerp,
+    quat_to_axis_angle,
     quat_to_matrix,
+)
+from treadle.library.sampling import (
+    sample_cdf,
+    sample_triangle,
+    sample_unit_cube,
+    sample_unit_disk,
+    sample_unit_hemisphere,
+    sample_unit_hemisphere_surface,
+    sample_unit_ring,
+    sample_unit_sphere,
+    sample_unit_sphere_surface,
+    sample_unit_square,
 )
 from treadle.library.scalar_math import (
     abs,
@@ -102,12 +134,30 @@ from treadle.library.scalar_math import (
     tanh,
     trunc,
 )
+from treadle.library.searching import argmax, argmin, lower_bound
+from treadle.library.spatial import (
+    spatial_adjoint,
+    spatial_bottom,
+    spatial_cross,
+    spatial_cross_dual,
+    spatial_dot,
+    spatial_top,
+    transform_twist,
+    transform_wrench,
+    velocity_at_point,
+)
 from treadle.library.transforms import (
+    transform_compose,
+    transform_decompose,
+    transform_from_matrix,
     transform_get_rotation,
     transform_get_translation,
     transform_identity,
     transform_inverse,
     transform_multiply,
     transform_point,
+    transform_set_rotation,
+    transform_set_translation,
+    transform_to_matrix,
     transform_vector,
 )

@@ -1,12 +1,12 @@
 """Quaternions, and rotations by them."""
 
-from treadle.library.annotations import Mat33, Q, Quat, Vec3
-from treadle.library.intrinsics import quaternion_type, vector_type
-from treadle.library.linear_algebra import cross, dot, matrix_from_cols
-from treadle.library.scalar_math import cos, sin, sqrt
+from treadle.library.annotations import Mat33, Mat44, Q, Quat, Vec3
+from treadle.library.intrinsics import quaternion_type, vector_type, where
+from treadle.library.linear_algebra import cross, dot, length, matrix_from_cols, trace
+from treadle.library.scalar_math import atan2, cos, sign, sin, sqrt
 from treadle.types.composites import Quaternion
 from treadle.types.functions import builtin
-from treadle.types.generics import Float, Static
+from treadle.types.generics import Float, Static, ref
 from treadle.types.scalars import float32
 
 
@@ -54,20 +54,59 @@ def quat_from_axis_angle(axis: Vec3, angle: Float) -> Quat:
 
 
 @builtin
-def quat_rpy(roll: Float, pitch: Float, yaw: Float) -> Quat:
-    """Return the rotation about x by ``roll``, then about y by ``pitch``, then about z by ``yaw``."""
-    cr, cp, cy = [cos(0.5 * angle) for angle in (roll, pitch, yaw)]
-    sr, sp, sy = [sin(0.5 * angle) for angle in (roll, pitch, yaw)]
-    return quaternion_type(type(roll))(
-        cy * sr * cp - sy * cr * sp,
-        cy * cr * sp + sy * sr * cp,
-        sy * cr * cp - cy * sr * sp,
-        cy * cr * cp + sy * sr * sp,
-    )
-
-
-@builtin
 def quat_to_matrix(quat: Quat) -> Mat33:
     """Return the matrix that rotates as a unit quaternion does."""
     axis = vector_type(3, quat.dtype)
     return matrix_from_cols(*[quat_rotate(quat, unit) for unit in (axis(1, 0, 0), axis(0, 1, 0), axis(0, 0, 1))])
+
+
+@builtin
+def quat_from_matrix(mat: Mat33) -> Quat:
+    """Return the unit quaternion of a rotation matrix, or of the upper left block of a 4x4 matrix."""
+    # Each row of this table is the quaternion times four times one of its components. The longest is the most exact.
+    quat = quaternion_type(mat.dtype)
+    xy, xz, yz = mat[0, 1] + mat[1, 0], mat[0, 2] + mat[2, 0], mat[1, 2] + mat[2, 1]
+    xw, yw, zw = mat[2, 1] - mat[1, 2], mat[0, 2] - mat[2, 0], mat[1, 0] - mat[0, 1]
+    rest = 1.0 - trace(mat)
+    if trace(mat) >= 0.0:
+        row = quat(xw, yw, zw, 1.0 + trace(mat))
+    elif mat[2, 2] > max(mat[0, 0], mat[1, 1]):
+        row = quat(xz, yz, rest + 2.0 * mat[2, 2], zw)
+    elif mat[1, 1] > mat[0, 0]:
+        row = quat(xy, rest + 2.0 * mat[1, 1], yz, yw)
+    else:
+        row = quat(rest + 2.0 * mat[0, 0], xy, xz, xw)
+    return normalize(row)
+
+
+@builtin
+def quat_from_matrix(mat: Mat44) -> Quat:
+    return quat_from_matrix(mat[:3, :3])
+
+
+@builtin
+def quat_to_axis_angle(quat: Quat) -> tuple[Vec3, Float]:
+    """Return a unit axis and an angle from 0 to pi, or store them in those arguments.
+
+    No rotation at all has the axis zero. Neither result has a derivative there, and both gradients are zero.
+    """
+    return normalize(quat[:3]) * sign(quat.w), 2.0 * atan2(length(quat[:3]), abs(quat.w))
+
+
+@builtin
+def quat_to_axis_angle(quat: Quat, axis: ref[Vec3], angle: ref[Float]) -> None:
+    axis, angle = quat_to_axis_angle(quat)
+
+
+@builtin
+def quat_slerp(a: Quat, b: Quat, t: Float) -> Quat:
+    """Turn from the unit quaternion ``a`` at ``t = 0`` to ``b`` at ``t = 1``, at a steady rate and the shorter way."""
+    whole = quat_inverse(a) * b
+    imaginary, real = whole[:3] * sign(whole.w), abs(whole.w)
+    squared = dot(imaginary, imaginary)
+    if squared > a.dtype.epsilon * real * real:
+        angle = t * atan2(sqrt(squared), real)
+        return a * type(a)(imaginary * (sin(angle) / sqrt(squared)), cos(angle))
+    # So small a turn has no reliable axis, but its series has the right gradient.
+    part = imaginary * where(real > 0.0, t / real, 0.0)
+    return a * type(a)(part, 1.0 - 0.5 * dot(part, part))

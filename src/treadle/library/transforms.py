@@ -1,11 +1,12 @@
-"""Rigid transforms."""
+"""Rigid transforms, and the 4x4 matrices that act on points in homogeneous coordinates."""
 
-from treadle.library.annotations import Pose, Quat, T, Vec3
-from treadle.library.intrinsics import transform_type
-from treadle.library.rotations import quat_inverse, quat_rotate
+from treadle.library.annotations import Mat44, Pose, Quat, T, Vec3
+from treadle.library.intrinsics import matrix_type, transform_type, vector_type
+from treadle.library.linear_algebra import length, matrix_from_cols, normalize, transpose
+from treadle.library.rotations import quat_from_matrix, quat_inverse, quat_rotate, quat_to_matrix
 from treadle.types.composites import Transform
 from treadle.types.functions import builtin
-from treadle.types.generics import Static
+from treadle.types.generics import Static, ref
 from treadle.types.scalars import float32
 
 
@@ -28,15 +29,37 @@ def transform_get_rotation(xform: Pose) -> Quat:
 
 
 @builtin
+def transform_set_translation(xform: ref[Pose], p: Vec3) -> None:
+    """Do ``xform.p = p``."""
+    xform.p = p
+
+
+@builtin
+def transform_set_rotation(xform: ref[Pose], q: Quat) -> None:
+    """Do ``xform.q = q``."""
+    xform.q = q
+
+
+@builtin
 def transform_point(xform: Pose, point: Vec3) -> Vec3:
-    """Rotate a point, and then translate it."""
+    """Rotate a point, and then translate it. A matrix is applied without dividing by the fourth coordinate."""
     return xform.p + quat_rotate(xform.q, point)
+
+
+@builtin
+def transform_point(mat: Mat44, point: Vec3) -> Vec3:
+    return mat[:3, :3] * point + mat[:3, 3]
 
 
 @builtin
 def transform_vector(xform: Pose, vec: Vec3) -> Vec3:
     """Rotate a direction, which no translation changes."""
     return quat_rotate(xform.q, vec)
+
+
+@builtin
+def transform_vector(mat: Mat44, vec: Vec3) -> Vec3:
+    return mat[:3, :3] * vec
 
 
 @builtin
@@ -55,3 +78,32 @@ def transform_inverse(xform: T) -> T:
     """Return the transform that undoes ``xform``."""
     back = quat_inverse(xform.q)
     return type(xform)(-quat_rotate(back, xform.p), back)
+
+
+@builtin
+def transform_compose(position: Vec3, rotation: Quat, scale: Vec3) -> Mat44:
+    """Return the matrix that scales along each axis, then rotates, and then translates."""
+    mat = matrix_type((4, 4), position.dtype)()
+    mat[:3, :3] = matrix_from_cols(*[axis * size for axis, size in zip(transpose(quat_to_matrix(rotation)), scale)])
+    mat[:3, 3], mat[3, 3] = position, 1.0
+    return mat
+
+
+@builtin
+def transform_decompose(m: Mat44) -> tuple[Vec3, Quat, Vec3]:
+    """Undo `transform_compose`: return the position, the rotation and the scale, which is taken to be positive."""
+    axes = [m[:3, j] for j in range(3)]
+    scale = vector_type(3, m.dtype)([length(axis) for axis in axes])
+    return m[:3, 3], quat_from_matrix(matrix_from_cols(*[normalize(axis) for axis in axes])), scale
+
+
+@builtin
+def transform_to_matrix(xform: Pose) -> Mat44:
+    """Return the matrix that moves points as a transform does."""
+    return transform_compose(xform.p, xform.q, type(xform.p)(1))
+
+
+@builtin
+def transform_from_matrix(mat: Mat44) -> Pose:
+    """Return the transform of a matrix that only rotates and translates."""
+    return transform_type(mat.dtype)(mat[:3, 3], quat_from_matrix(mat))

@@ -261,6 +261,11 @@ def scalar_of(dtype: Any) -> Any:
     return getattr(dtype, "_wp_scalar_type_", dtype)
 
 
+def with_scalar(dtype: Any, scalar: Any) -> Any:
+    """The type of the same family and shape whose components have the type `scalar`."""
+    return composite(dtype.family, dtype._shape_, scalar) if is_composite(dtype) else scalar
+
+
 def flatten_numbers(items: Any) -> list[Any]:
     numbers = []
     for item in items:

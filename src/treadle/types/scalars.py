@@ -21,11 +21,13 @@ class ScalarValue(Operators):
     __slots__ = ("value",)
 
     kind: ClassVar[str]
-    """``f`` for floats, ``i`` and ``u`` for signed and unsigned integers, ``b`` for truth values, ``p`` for pointers."""
+    """``f`` for floats, ``i`` and ``u`` for signed and unsigned integers, ``b`` for bools, ``p`` for pointers."""
     bits: ClassVar[int]
     storage: ClassVar[np.dtype[Any]]
     code: ClassVar[str]
     """The letter by which the `struct` module packs what `to_storage` returns."""
+    epsilon: ClassVar[float]
+    """For floats, the distance from 1 to the next number."""
     _type_: ClassVar[Any]
     _size_: ClassVar[int]
     _align_: ClassVar[int]
@@ -152,6 +154,8 @@ class uint64(ScalarValue, kind="u", ctype=ctypes.c_uint64, code="Q"):
 class float16(ScalarValue, kind="f", ctype=ctypes.c_uint16, code="H"):
     """An IEEE half-precision float. Each operation is computed in float32 and rounded."""
 
+    epsilon = 2.0**-10
+
     @classmethod
     def to_storage(cls, value: Any) -> Any:
         return struct.unpack("H", struct.pack("e", _rounded("e", float(value))))[0]
@@ -167,6 +171,8 @@ float16.storage = np.dtype(np.float16)
 class bfloat16(ScalarValue, kind="f", ctype=ctypes.c_uint16, code="H"):
     """The upper half of a float32. Each operation is computed in float32 and rounded."""
 
+    epsilon = 2.0**-7
+
     @classmethod
     def to_storage(cls, value: Any) -> Any:
         [bits] = struct.unpack("I", struct.pack("f", _rounded("f", float(value))))
@@ -180,9 +186,13 @@ class bfloat16(ScalarValue, kind="f", ctype=ctypes.c_uint16, code="H"):
 class float32(ScalarValue, kind="f", ctype=ctypes.c_float, code="f"):
     """An IEEE single-precision float: what `float` means in a kernel."""
 
+    epsilon = 2.0**-23
+
 
 class float64(ScalarValue, kind="f", ctype=ctypes.c_double, code="d"):
     """An IEEE double-precision float."""
+
+    epsilon = 2.0**-52
 
 
 class pointer(ScalarValue, kind="p", ctype=ctypes.c_uint64, code="Q"):

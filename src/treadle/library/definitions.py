@@ -1,0 +1,23 @@
+"""Decorators for kernel-language functions of the library that are not builtins themselves."""
+
+from collections.abc import Callable
+from typing import Any
+
+from treadle.types.functions import Definition, Function
+
+Python = Callable[..., Any]
+
+
+def helper(python: Python) -> Function:
+    """Define a function that is compiled as builtins are, but that kernels cannot reach by its name."""
+    return Function(Definition(python, is_builtin=True))
+
+
+def gradient_of(function: Function) -> Callable[[Python], None]:
+    """Give the latest overload of a builtin a custom gradient, as `func_grad` does for a user's function."""
+    return lambda python: setattr(function.overloads[-1], "gradient", Definition(python, is_builtin=True))
+
+
+def replay_of(function: Function) -> Callable[[Python], None]:
+    """Say what a backward pass computes in place of the latest overload of a builtin, as `func_replay` does."""
+    return lambda python: setattr(function.overloads[-1], "replay", Definition(python, is_builtin=True))
