@@ -15,7 +15,8 @@ from treadle.runtime.arrays import array
 from treadle.runtime.compiled import Activity, Compiled, Derivative, compiling
 from treadle.runtime.indexed import indexedarray
 from treadle.runtime.recorded import run_adjoint
-from treadle.types.structs import array_fields, arrays_in
+from treadle.runtime.retention import retentions_for
+from treadle.types.structs import Struct, array_fields, arrays_in
 
 
 def launch_adjoint(compiled: Compiled, extents: tuple[int, ...], args: Sequence[Any], adjoints: Sequence[Any]) -> None:
@@ -40,7 +41,31 @@ def launch_adjoint(compiled: Compiled, extents: tuple[int, ...], args: Sequence[
     derivative = compiled.derivative(forward.unstable)
     if derivative.log.values:
         _check_overwrites(derivative, Activity(tuple(each._grad is not None for each in arrays), ()))
-    run_adjoint(compiled, forward, arrays, packed, {}, None)
+    retentions = retentions_for(arrays)
+    try:
+        run_adjoint(compiled, forward, arrays, packed, {at: each.begin() for at, each in retentions.items()}, None)
+    finally:
+        for retention in retentions.values():
+            retention.finish()
+
+
+def adjoint_of(value: Any) -> Any:
+    """What an adjoint launch takes for an argument: an array's gradient, or a struct that holds those of its arrays."""
+    if isinstance(value, array | indexedarray):
+        return value.grad
+    if not isinstance(value, Struct):
+        return None
+    parts = {name: adjoint_of(getattr(value, name)) for name in value._fields_}
+    return type(value)(**{name: part for name, part in parts.items() if part is not None})
+
+
+class Gradients(dict[Any, Any]):
+    """From arrays to their gradients. A struct can be looked up too, and gives its `adjoint_of`."""
+
+    def __missing__(self, key: Any) -> Any:
+        if isinstance(key, Struct):
+            return adjoint_of(key)
+        raise KeyError(f"{key!r} has no gradient on this tape")
 
 
 def _gradients_in(adjoint: Any, dtype: Any) -> list[Any]:
@@ -59,18 +84,24 @@ def _check_overwrites(derivative: Derivative, activity: Activity) -> None:
     with compiling():
         read = {inst.attr for inst in derivative.program(activity, log).block.walk() if inst.op is ops.RESTORE}
     needed = [value.inst for value, slot in log.slots.items() if slot in read and value.inst]
-    program, advice = (
-        list(executed(derivative.compiled.primal.block)),
-        "Record the launch on a `Tape`, which keeps what it needs.",
-    )
+    program = list(executed(derivative.compiled.primal.block))
+    local = {access.inst for access in derivative.compiled.usage.local_accesses}
+    advice = "Record the launch on a `Tape`, which keeps what it needs."
     for inst in needed:
-        if inst.op in ops.ATOMICS or any(_overwrites(later, inst) for later in program[program.index(inst) :]):
-            fact = "is the result of an atomic" if inst.op in ops.ATOMICS else "the kernel has overwritten"
-            raise RuntimeError(f"the adjoint of kernel `{name}` needs a value that {fact}\n{inst.where}\n{advice}")
+        if inst in local:
+            fact = "was in a local array"
+        elif inst.op in ops.ATOMICS:
+            fact = "is the result of an atomic"
+        elif any(_overwrites(later, inst) for later in program[program.index(inst) :]):
+            fact = "the kernel has overwritten"
+        else:
+            continue
+        raise RuntimeError(f"the adjoint of kernel `{name}` needs a value that {fact}\n{inst.where}\n{advice}")
     derivative.checked_by_hand.add(activity)
     if needed:
-        fact = f"the adjoint of kernel `{name}` reads an array that the kernel writes, and is wrong if a value was overwritten after use"
-        warnings.warn(f"{fact}\n{needed[0].where}\n{advice}", GradientWarning, stacklevel=4)
+        fact = "reads an array that the kernel writes, and is wrong if a value was overwritten after its use"
+        message = f"the adjoint of kernel `{name}` {fact}\n{needed[0].where}\n{advice}"
+        warnings.warn(message, GradientWarning, stacklevel=4)
 
 
 def _overwrites(write: Inst, load: Inst) -> bool:

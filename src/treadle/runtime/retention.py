@@ -6,6 +6,7 @@ when the next pass starts, or it would flow a second time. Only what the user ha
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,8 +28,10 @@ class _Left(NamedTuple):
 
 
 class Retention:
-    def __init__(self, grad: array[Any]) -> None:
-        self.grad, self.memory = grad, grad._memory
+    """The retained gradients in one allocation, during one backward pass. Make it before the seeds are set."""
+
+    def __init__(self, *grads: array[Any]) -> None:
+        self.grads, self.memory = grads, grads[0]._memory
         self.taken = np.zeros_like(self.memory.bytes)
         left = self.memory.retained
         if left is not None and np.array_equal(left.visible, self.memory.bytes):
@@ -39,20 +42,53 @@ class Retention:
         self.seed = self.memory.bytes.copy()
         return self.taken.ctypes.data - self.memory.address
 
-    def finish(self) -> None:
-        restart = self.memory.bytes.copy()
-        for offset, dtype in self.grad.dtype._leaves_:
-            if dtype.kind == "f" and self.grad.size:
-                self._settle(offset, dtype, restart)
-        self.memory.retained = _Left(self.memory.bytes.copy(), restart, self.taken)
+    def clear(self, grad: Any) -> None:
+        """Take the gradient of some elements, as a store does. `grad` may be an indexed array."""
+        fields = list(_float_fields(grad if isinstance(grad, array) else grad.data))
+        before = [field.read(self.memory.bytes) for field in fields]
+        grad.zero_()
+        for field, old in zip(fields, before):
+            field.write(self.taken, field.read(self.taken) + np.where(field.read(self.memory.bytes) == 0, old, 0))
 
-    def _settle(self, offset: int, dtype: Any, restart: Bytes) -> None:
-        grad, start = self.grad, self.grad.ptr - self.memory.address + offset
-        sides = (self.memory.bytes, self.taken, self.seed, restart)
-        views: list[Any] = [np.ndarray(grad.shape, dtype.storage, side, start, grad.strides) for side in sides]
-        left, taken, seed = (
-            (v.astype(np.uint32) << 16).view(np.float32) if dtype is bfloat16 else v for v in views[:3]
-        )
-        seed_taken = np.where(taken != 0, seed, 0).astype(seed.dtype)
-        for view, result in zip((views[0], views[1], views[3]), (left + taken, taken - seed_taken, left + seed_taken)):
-            view[...] = as_elements(result, dtype)
+    def finish(self) -> None:
+        remains = self.memory.bytes.copy()
+        restart, set_aside = remains.copy(), self.taken.copy()
+        for field in (field for grad in self.grads for field in _float_fields(grad)):
+            left, taken = field.read(remains), field.read(self.taken)
+            seed_taken = np.where(taken != 0, field.read(self.seed), 0)
+            field.write(self.memory.bytes, left + taken)
+            field.write(set_aside, taken - seed_taken)
+            field.write(restart, left + seed_taken)
+        self.memory.retained = _Left(self.memory.bytes.copy(), restart, set_aside)
+
+
+def retentions_for(arrays: Iterable[array[Any]]) -> dict[Any, Retention]:
+    """By the allocation of each gradient that some of these arrays, or the arrays that they are views of, retain."""
+    grads: dict[Any, dict[array[Any], None]] = {}
+    for given in arrays:
+        if given.retain_grad and (grad := (given if given._base is None else given._base).grad) is not None:
+            grads.setdefault(grad._memory, {})[grad] = None
+    return {memory: Retention(*found) for memory, found in grads.items()}
+
+
+class _Field(NamedTuple):
+    """One float in each element of an array. It can be read from, and written to, any copy of that array's memory."""
+
+    of: array[Any]
+    offset: int
+    dtype: Any
+
+    def view(self, memory: Bytes) -> NDArray[Any]:
+        start = self.of.ptr - self.of._memory.address + self.offset
+        return np.ndarray(self.of.shape, self.dtype.storage, memory, start, self.of.strides)
+
+    def read(self, memory: Bytes) -> NDArray[Any]:
+        view = self.view(memory)
+        return (view.astype(np.uint32) << 16).view(np.float32) if self.dtype is bfloat16 else view.copy()
+
+    def write(self, memory: Bytes, numbers: NDArray[Any]) -> None:
+        self.view(memory)[...] = as_elements(numbers, self.dtype)
+
+
+def _float_fields(grad: array[Any]) -> Iterator[_Field]:
+    return (_Field(grad, offset, dtype) for offset, dtype in grad.dtype._leaves_ if dtype.kind == "f" and grad.size)
