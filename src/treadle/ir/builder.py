@@ -32,7 +32,7 @@ class Builder:
         if op is ops.CAST or op is ops.BITCAST:
             if attr is operands[0].type:
                 return operands[0]
-            dtype: ScalarType = attr
+            dtype: Any = attr
         else:
             dtype = attr.type if op is ops.RESTORE else op.result or operands[-1].type
         numbers = [operand.constant for operand in operands]

@@ -85,6 +85,12 @@ def _select(b: Builder, condition: Value, x: Value, y: Value) -> Value | None:
     return None
 
 
+def _index(b: Builder, offset: Value, index: Value, size: Value, stride: Value) -> Value | None:
+    if None in (index.constant, size.constant, stride.constant) or not -size.constant <= index.constant < size.constant:
+        return None
+    return b.apply(ops.ADD, offset, const(offset.type, index.constant % size.constant * stride.constant))
+
+
 RULES: dict[Op, Callable[..., Value | None]] = {
     ops.ADD: _add,
     ops.SUB: _sub,
@@ -95,6 +101,7 @@ RULES: dict[Op, Callable[..., Value | None]] = {
     ops.AND: _logic(FALSE, TRUE),
     ops.OR: _logic(TRUE, FALSE),
     ops.SELECT: _select,
+    ops.INDEX: _index,
     ops.CHECK: lambda b, condition, value: value if condition is TRUE else None,
 }
 

@@ -80,13 +80,13 @@ DIV = Op(
     partials=[_unbounded(lambda d, y, a, b: d / b), _unbounded(lambda d, y, a, b: -(d / b) * y)],
 )
 REM = Op(
-    "rem", 2, NUMBERS, fold=_remainder, partials=[lambda d, *_: d, lambda d, y, a, b: d * ((y - a) / b).apply(RINT)]
+    "rem", 2, NUMBERS, fold=_remainder, partials=[lambda d, y, a, b: d, lambda d, y, a, b: d * ((y - a) / b).apply(RINT)]
 )
 NEG = Op("neg", 1, NUMBERS, fold=operator.neg, partials=[lambda d, y, x: -d])
 ABS = Op("abs", 1, NUMBERS, fold=abs, partials=[lambda d, y, x: (x < 0.0).where(-d, d)])
 MIN = Op("min", 2, NUMBERS, fold=lambda a, b: a if a < b or b != b else b, partials=[_not_chosen, _chosen])
 MAX = Op("max", 2, NUMBERS, fold=lambda a, b: a if a > b or b != b else b, partials=[_not_chosen, _chosen])
-FMA = _float("fma", _fused, lambda d, y, a, b, c: d * b, lambda d, y, a, b, c: d * a, lambda d, *_: d)
+FMA = _float("fma", _fused, lambda d, y, a, b, c: d * b, lambda d, y, a, b, c: d * a, lambda d, y, a, b, c: d)
 COPYSIGN = _float("copysign", np.copysign, lambda d, y, a, b: y.apply(EQ, a).where(d, -d), None)
 FLOOR = _float("floor", np.floor, None)
 CEIL = _float("ceil", np.ceil, None)
@@ -155,7 +155,7 @@ LIBM = Op("libm", effect=Effect.READS)
 
 TID = Op("tid", 0, result=scalars.int32)
 """This thread's index along the axis `attr` of the launch."""
-CHECK = Op("check", 2, partials=[None, lambda d, *_: d], effect=Effect.FAILS)
+CHECK = Op("check", 2, partials=[None, lambda d, y, c, x: d], effect=Effect.FAILS)
 """`(condition, value)`: pass `value` on, or report the `Fault` in `attr`."""
 INDEX = Op("index", 4, result=scalars.int64, effect=Effect.FAILS)
 """`(offset, index, size, stride)`: `offset + index * stride`, or the `Fault` in `attr`. A negative index wraps."""

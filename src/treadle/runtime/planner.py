@@ -145,8 +145,7 @@ class Planner:
             grid = in_order
             sharing, footprints = usage.sharing(reached, self.kind, grid.outermost, extents, arrays, packed)
 
-        dense = {p.strides[-1]: p.type.dtype._size_ for p, a in zip(usage.signature.arrays, arrays) if _is_dense(a)}
-        constants = frozenset((stride, const(int64, size)) for stride, size in dense.items())
+        constants = usage.constants(arrays)
         is_adjoint, shared = self.kind is Pass.ADJOINT, (frozenset(sharing.unstable), frozenset(sharing.deferrable))
         code = self.code_for(Variant(grid.width, len(extents), grid.lane_axis, is_adjoint, constants, *shared))
         return Plan(usage, grid, code, self._schedule(code, grid, sharing, footprints, arrays)), reached
@@ -189,10 +188,6 @@ def _vector_grid(extents: tuple[int, ...]) -> Grid:
     return Grid(
         extents, width, last if fullness[last] >= 0.5 else max(reversed(range(last + 1)), key=fullness.__getitem__)
     )
-
-
-def _is_dense(given: Any) -> bool:
-    return bool(given.strides[-1] == given.dtype._size_ or given.shape[-1] <= 1)
 
 
 def _work(block: Block) -> int:

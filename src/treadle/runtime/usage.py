@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle.ir import ops
-from treadle.ir.core import Program, Value
+from treadle.ir.core import Program, Value, const
 from treadle.passes.accesses import INDIRECT, LOCAL, find_accesses, stored_roots
 from treadle.passes.footprints import Box, Footprints, IndexSlice
 from treadle.passes.sharing import Pass, Region, Sharing, analyse_sharing
@@ -16,6 +16,10 @@ from treadle.runtime.arguments import Arrays, Signature, reachable_arrays
 from treadle.runtime.arrays import array
 from treadle.runtime.journal import overlap
 from treadle.types.scalars import is_scalar
+
+
+MAX_SHORT_AXES = 512
+"""Bytes."""
 
 
 class Knowledge(enum.IntEnum):
@@ -64,6 +68,25 @@ class Usage:
             return [self.array_of(root, arrays)] * (root is not self.parameters[root][1].retained)
         found = [*reachable_arrays(arrays), *(arrays[k] for k in self.stored)]
         return found + [each._grad for each in found if each._grad is not None]
+
+    def constants(self, arrays: Arrays) -> frozenset[tuple[Value, Value]]:
+        """The strides and extents for which it pays to compile: those that make neighbouring accesses visibly so.
+
+        They are a last stride of one element, and all about the short last axes that have only constant indices.
+        """
+        found: dict[Value, int] = {}
+        for parameter, given in zip(self.signature.arrays, arrays):
+            indices = [a.indices for a in self.accesses if a.root in (parameter.data, parameter.grad)]
+            size = given.dtype._size_
+            for axis in reversed(range(given.ndim if indices else 0)):
+                if given.strides[axis] != size and given.shape[axis] > 1:
+                    break
+                found[parameter.strides[axis]] = size
+                size *= given.shape[axis]
+                if axis == 0 or not 0 < size <= MAX_SHORT_AXES or not all(i and i[axis].constant is not None for i in indices):
+                    break
+                found[parameter.shape[axis]] = given.shape[axis]
+        return frozenset((param, const(param.type, number)) for param, number in found.items())
 
     def overlaps(self, arrays: Arrays) -> tuple[tuple[int, int, bool], ...]:
         """Each pair of roots, one of them written, that share memory, and whether they are the same view of it."""

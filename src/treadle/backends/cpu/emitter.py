@@ -6,7 +6,7 @@ lane takes it. `kernel` wraps this in the loops over a launch.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from treadle.backends.cpu.frames import FrameLayout
@@ -46,6 +46,8 @@ class Emitter:
         """Where this worker adds, for each pointer parameter."""
         self.root_frames: dict[ops.Table, Reg] = {}
         self.buffers: dict[ops.Buffer, Reg] = {}
+        self.proved: Collection[Inst] = ()
+        """The indices that are known to be within bounds."""
         self.log = Reg("ptr", 0, "null")
         self.fuel = self.out.alloca("i64")
         self.fault_numbers = [self.out.alloca(f"[{lanes.width} x i64]") for _ in ("value", "size")]
@@ -161,6 +163,8 @@ class Emitter:
         def position(as_vector: bool) -> tuple[Reg, Reg | None]:
             """The index as it is once checked and wrapped, and where it was negative."""
             given = lanes.get(index, as_vector)
+            if inst in self.proved:
+                return out.convert("zext", given, "i64"), None
             extent, negative = out.convert("sext", lanes.get(size, as_vector), given.element), None
             # A product that overflows is negative too, so `natural` is trusted only of a thread's own index.
             if index.type.kind == "i" and not (index.natural and (variance[index] or index.constant is not None)):

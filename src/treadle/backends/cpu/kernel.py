@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from treadle.backends.cpu import pool
+from treadle.backends.cpu.deferred import defer_adds
 from treadle.backends.cpu.emitter import WORKER, WORKER_FUEL, Emitter, Site
 from treadle.backends.cpu.frames import LOG_HEADER_SIZE, FrameLayout
 from treadle.backends.cpu.lanes import Lanes
@@ -22,8 +23,13 @@ from treadle.backends.llvm.elementary import expand_elementary
 from treadle.backends.llvm.text import Reg, element_type, integers, literal
 from treadle.ir import ops
 from treadle.ir.core import Block, Effect, Inst, Program, Value
+from treadle.passes.coalesce import coalesce
 from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.hoist import hoist
+from treadle.types.scalars import int64
+
+
+MAX_COPIED = 300
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,7 @@ class Emitted(NamedTuple):
 def lower(program: Program, variant: Variant, target: Target) -> Program:
     """The IR as the emitter takes it."""
     program = expand_elementary(program, target.has_fma, dict(variant.constants))
+    program = coalesce(program, variant.unstable, variant.deferrable)
     return hoist(remove_dead_code(program, keep_checks=not variant.is_adjoint))
 
 
@@ -95,7 +102,7 @@ class _Kernel(Emitter):
             "udiv", out.binary("add", self.extents[variant.lane_axis], variant.width - 1), variant.width
         )
 
-        def run_row(first: Reg, last: Reg) -> list[Reg]:
+        def next_row(first: Reg, last: Reg) -> list[Reg]:
             self.unit = out.binary("add", last, -1) if variant.is_adjoint else first
             row = out.binary("udiv", self.unit, per_row) if variant.ndim > 1 else first.like(0)
             origin = out.binary("mul", row, per_row)
@@ -107,83 +114,98 @@ class _Kernel(Emitter):
             for axis in reversed(others):
                 index = row if axis == others[0] else out.binary("urem", row, self.extents[axis])
                 self.thread[axis], row = out.convert("trunc", index, "i32"), out.binary("udiv", row, self.extents[axis])
-            self.run_units(block, origin, start, stop)
+            self.run_row(block, origin, start, stop)
             self.spend_fuel(out.binary("mul", out.binary("sub", stop, start), sum(1 for _ in block.walk()) + 1))
             first, last = (first, start) if variant.is_adjoint else (stop, last)
             return [out.binary("icmp ult", first, last), first, last]
 
-        out.repeat([Reg("i64", 0, "%first"), Reg("i64", 0, "%last")], run_row)
+        out.repeat([Reg("i64", 0, "%first"), Reg("i64", 0, "%last")], next_row)
         out.store(out.load("i64", 0, self.fuel), out.offset(WORKER, WORKER_FUEL))
         out.do("ret void")
 
-    def run_units(self, block: Block, origin: Reg, start: Reg, stop: Reg) -> None:
+    def run_row(self, block: Block, origin: Reg, start: Reg, stop: Reg) -> None:
         out, lanes, variant = self.out, self.lanes, self.variant
-        once, sums = self.same_for_the_row(block)
-        for inst in block.body:
-            if inst in once:
-                self.instruction(inst)
-        totals = {
-            inst: [lanes.spill(literal(element_type(x.type), lanes.width, 0)) for x in inst.operands[3:]]
-            for inst in sums
-        }
+        once, same = self.same_for_the_row(block)
+        for inst in once:
+            self.instruction(inst)
+        adds = [inst for inst in block.body if inst.op is ops.ACCUMULATE and inst.operands[0] in variant.deferrable]
+        deferred = defer_adds(self.memory, adds if variant.width > 1 else [], self.sum_bases, same)
 
-        def run_unit(unit: Reg) -> list[Reg]:
-            self.enter_unit(unit, origin)
-            for inst in block.body:
-                if inst in totals:
-                    self.add_to_totals(inst, totals[inst])
-                elif inst not in once:
-                    self.instruction(inst)
-            if variant.is_adjoint:
-                return [out.binary("icmp ne", unit, start), out.binary("add", unit, -1)]
-            following = out.binary("add", unit, 1)
-            return [out.binary("icmp ne", following, stop), following]
+        def run_units(first: Reg, last: Reg, proved: Collection[Inst] | None = None) -> None:
+            def run_unit(unit: Reg) -> list[Reg]:
+                self.enter_unit(unit, origin, is_full=proved is not None)
+                for inst in block.body:
+                    if inst in deferred:
+                        deferred[inst].add(inst)
+                    elif inst not in once:
+                        self.instruction(inst)
+                if variant.is_adjoint:
+                    return [out.binary("icmp ne", unit, first), out.binary("add", unit, -1)]
+                following = out.binary("add", unit, 1)
+                return [out.binary("icmp ne", following, last), following]
 
-        out.repeat([out.binary("add", stop, -1) if variant.is_adjoint else start], run_unit)
+            self.proved, self.memory.wraps = proved or (), {}
+            with lanes.for_now():
+                begin = out.binary("add", last, -1) if variant.is_adjoint else first
+                out.either(out.binary("icmp ult", first, last), lambda: out.repeat([begin], run_unit)[:0])
+
+        if variant.width > 1 and self.is_worth_two_copies(block):
+            middle, proved = self.prove_bounds(block, same, origin, start, stop)
+            for part in [(start, middle, proved), (middle, stop, None)][:: -1 if variant.is_adjoint else 1]:
+                run_units(*part)
+        else:
+            run_units(start, stop)
         lanes.mask = lanes.everyone
-        for inst, rooms in totals.items():
-            values = [out.load(element_type(x.type), lanes.width, room) for x, room in zip(inst.operands[3:], rooms)]
-            self.memory.add_across_lanes(
-                inst, self.memory.address(self.sum_bases[inst.operands[0]], inst.operands[2], False), values
-            )
+        for each in dict.fromkeys(deferred.values()):
+            each.flush()
 
-    def enter_unit(self, unit: Reg, origin: Reg) -> None:
+    def is_worth_two_copies(self, block: Block) -> bool:
+        """In a short kernel that streams through memory, masks and bounds checks are much of the work."""
+        insts = list(block.walk())
+        streams = all(self.variance[inst.operands[2]] is not None for inst in insts if inst.op in ops.MEMORY)
+        return streams and sum(len(inst.results) + 1 for inst in insts) <= MAX_COPIED and not any(i.op is ops.LOOP for i in insts)
+
+    def prove_bounds(self, block: Block, same: Collection[Value], origin: Reg, start: Reg, stop: Reg) -> tuple[Reg, set[Inst]]:
+        """Return the unit up to which vectors are full and need no check of some indices, and those checks."""
+        out, lanes, width = self.out, self.lanes, self.variant.width
+        full = out.binary("add", origin, out.binary("udiv", self.extents[self.variant.lane_axis], width))
+        middle = out.intrinsic("umax", start, out.intrinsic("umin", stop, full))
+        last_thread = out.binary("add", out.binary("mul", out.binary("sub", middle, start), width), -1)
+        linear, proved, holds = set(same), set(), literal("i1", 0, 1)
+        with lanes.for_now():
+            self.enter_unit(start, origin, is_full=True)
+            for inst in block.body:
+                known = [operand in linear or operand.constant is not None for operand in inst.operands]
+                if inst.op is ops.INDEX and all(known[1:3]) and (step := self.variance[inst.operands[1]]):
+                    index, size = (lanes.arithmetic.cast(lanes.scalar(x), x.type, int64) for x in inst.operands[1:3])
+                    for end in (index, out.binary("add", index, out.binary("mul", last_thread, step))):
+                        holds = out.binary("and", holds, out.binary("icmp ult", end, size))
+                    proved.add(inst)
+                elif inst.op.effect is Effect.NONE and not inst.blocks and all(known) and self.variance[inst.results[0]]:
+                    self.instruction(inst)
+                    linear.update(inst.results)
+        return out.select(holds, middle, start), proved
+
+    def enter_unit(self, unit: Reg, origin: Reg, is_full: bool) -> None:
         out, lanes, axis = self.out, self.lanes, self.variant.lane_axis
         self.unit = unit
         self.thread[axis] = out.convert("trunc", out.binary("mul", out.binary("sub", unit, origin), lanes.width), "i32")
         left = out.binary("sub", out.convert("trunc", self.extents[axis], "i32"), self.thread[axis])
-        lanes.mask = out.binary("icmp slt", integers("i32", range(lanes.width)), out.splat(left, lanes.width))
+        lanes.mask = lanes.everyone
+        if not is_full and lanes.width > 1:
+            lanes.mask = out.binary("icmp slt", integers("i32", range(lanes.width)), out.splat(left, lanes.width))
         position = out.binary("add", out.binary("mul", unit, self.frames.sizes[ops.LOG_ROOT]), LOG_HEADER_SIZE)
         self.root_frames[ops.LOG_ROOT] = out.binary("add", out.convert("ptrtoint", self.log, "i64"), position)
 
-    def add_to_totals(self, inst: Inst, rooms: list[Reg]) -> None:
-        out, lanes = self.out, self.lanes
-        for value, room in zip(inst.operands[3:], rooms):
-            old = out.load(element_type(value.type), lanes.width, room)
-            out.store(
-                out.select(lanes.mask, lanes.arithmetic.apply(ops.ADD, value.type, [old, lanes.vector(value)]), old),
-                room,
-            )
-
-    def same_for_the_row(self, block: Block) -> tuple[Collection[Inst], list[Inst]]:
-        """The instructions that can run once before a row, and the adds to one address that can wait for its end."""
-        variant, once, sums = self.variant, set(), []
-        same = set(block.params)
+    def same_for_the_row(self, block: Block) -> tuple[Collection[Inst], Collection[Value]]:
+        """The instructions that can run once, before a row, and the values that they and the parameters give."""
+        variant, once, same = self.variant, dict[Inst, None](), set(block.params)
         for inst in block.body:
-            op, known = inst.op, [x in same or x.constant is not None for x in inst.operands]
-            if (
-                op is ops.ACCUMULATE
-                and known[2]
-                and inst.operands[0] in variant.deferrable
-                and inst.operands[0] in same
-            ):
-                if variant.width > 1 and not any(value.type in HALVES for value in inst.operands[3:]):
-                    sums.append(inst)
-            elif all(known) and not inst.blocks and op.effect is not Effect.WRITES and op is not ops.FRAME:
-                is_steady = op is not ops.LOAD or (
-                    inst.operands[0].inst is None and inst.operands[0] not in variant.unstable
-                )
-                if is_steady and not (op is ops.TID and inst.attr == variant.lane_axis):
-                    once.add(inst)
-                    same.update(inst.results)
-        return once, sums
+            op, operands = inst.op, inst.operands
+            if inst.blocks or op.effect is Effect.WRITES or op is ops.FRAME or (op is ops.TID and inst.attr == variant.lane_axis):
+                continue
+            is_steady = op is not ops.LOAD or (operands[0].inst is None and operands[0] not in variant.unstable)
+            if is_steady and all(operand in same or operand.constant is not None for operand in operands):
+                once[inst] = None
+                same.update(inst.results)
+        return once, same

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from treadle.backends.cpu.target import Target
@@ -33,6 +34,13 @@ class Lanes:
             (self._vectors if reg.lanes else self._scalars)[value] = reg
             self._gaps[value] = gap
 
+    @contextmanager
+    def for_now(self) -> Iterator[None]:
+        """Forget afterwards what is defined here, so that the same instructions can be emitted again."""
+        scalars, vectors = dict(self._scalars), dict(self._vectors)
+        yield
+        self._scalars, self._vectors = scalars, vectors
+
     def scalar(self, value: Value) -> Reg:
         return self._scalars[value] if value.constant is None else constant(value.type, 0, value.constant)
 
@@ -57,7 +65,12 @@ class Lanes:
     # Masks
 
     def among(self, condition: Reg) -> Reg:
-        return self.out.binary("and", self.mask, condition)
+        return condition if self.mask is self.everyone else self.out.binary("and", self.mask, condition)
+
+    def if_some_are_idle(self, mask: Reg, then: Callable[[], Any], otherwise: Callable[[], Any] = tuple) -> Any:
+        if mask is self.everyone:
+            return otherwise()
+        return self.out.either(self.out.binary("icmp ne", self.bits(mask), -1), then, otherwise, rare=True)
 
     def bits(self, mask: Reg) -> Reg:
         return self.out.let(f"i{self.width}", 0, f"bitcast {mask} to i{self.width}")

@@ -10,14 +10,21 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from treadle.backends.cpu.lanes import Lanes
-from treadle.backends.cpu.shuffles import concatenate, deinterleave, interleave, transpose
+from treadle.backends.cpu.shuffles import deinterleave, interleave, to_columns, to_rows
 from treadle.backends.llvm.arithmetic import HALVES
-from treadle.backends.llvm.text import Reg, element_type, literal, suffix
+from treadle.backends.llvm.text import Reg, element_type, i64, literal, suffix
 from treadle.ir import ops
 from treadle.ir.core import Inst, Value
+from treadle.types.layout import round_up
 from treadle.types.scalars import ScalarType, uint8
 
 MAX_ROW = 4
+MAX_STRIDE = 512
+LANES_AT_ONCE = 4
+STRIDED = (ops.LOAD, ops.STORE, ops.ACCUMULATE, ops.EXCHANGE)
+CACHE_LINE = 64
+PREFETCH_DISTANCE = 1024
+"""Bytes."""
 
 
 class Row(NamedTuple):
@@ -85,6 +92,8 @@ class Memory:
                 )
             elif len(rows) == 1 and step == len(inst.attr) * rows[0].type._size_:
                 old = self.side_by_side(inst, rows[0], self.address(base, offset, False), values)
+            elif step and 0 < step <= MAX_STRIDE and offset not in self.wraps and inst.op in STRIDED:
+                old = self.strided(inst, rows, self.address(base, offset, False), step, values)
             elif inst.op is ops.LOAD:
                 old = self.gather(rows, self.address(base, offset, True))
             else:
@@ -167,6 +176,8 @@ class Memory:
     def side_by_side(self, inst: Inst, row: Row, address: Reg, values: Sequence[Reg]) -> list[Reg]:
         lanes, out, count = self.lanes, self.out, len(row.fields)
         new = interleave(out, values) if values else None
+        size = count * row.type._size_
+        self.prefetch(self.pointer(address), size, 0, size)
 
         def access(mask: Reg, address: Reg, is_rare: bool = False) -> list[Reg]:
             pointer, nothing = self.pointer(address, row.at), literal(row.element, count * lanes.width, 0)
@@ -189,9 +200,9 @@ class Memory:
                 old = self.update_at(inst, row, pointer, new) if new else out.load(row.element, nothing.lanes, pointer)
                 return deinterleave(out, old, count) if inst.results else []
 
-            if is_rare or (count == 1 and lanes.target.has("avx512f")):
+            if is_rare or (count == 1 and lanes.target.has("avx512f") and mask is not lanes.everyone):
                 return some()
-            return out.either(out.binary("icmp ne", lanes.bits(mask), -1), some, every, rare=True)
+            return list(lanes.if_some_are_idle(mask, some, every))
 
         if (wrap := self.wraps.get(inst.operands[2])) is None:
             return access(lanes.mask, address)
@@ -209,51 +220,98 @@ class Memory:
         rest = access(out.binary("xor", lanes.mask, wrapped), address)
         return [out.select(wrapped, a, b) for a, b in zip(those_wrapped() if self.is_adjoint else early, rest)]
 
+    # Elements a constant distance apart
+
+    def strided(self, inst: Inst, rows: list[Row], address: Reg, step: int, values: Sequence[Reg]) -> list[Reg]:
+        """Where some lanes are idle, the others' elements pass through a buffer, so that one piece of code serves."""
+        lanes, out, pointer = self.lanes, self.out, self.pointer(address)
+        start, end = min(row.at for row in rows), max(row.at + len(row.fields) * row.type._size_ for row in rows)
+        self.prefetch(pointer, step, start, end)
+        buffer = out.alloca(f"[{lanes.width * step + end} x i8]")
+
+        def copy(source: Reg, target: Reg) -> list[Reg]:
+            def one_lane(lane: Reg) -> None:
+                ends = [out.offset(side, lane, f"[{step} x i8]") for side in (source, target)]
+                for row in rows:
+                    out.store(out.load(row.element, len(row.fields), out.offset(ends[0], row.at)), out.offset(ends[1], row.at))
+
+            lanes.each_lane(one_lane)
+            return [buffer]
+
+        fill = (lambda: [buffer]) if inst.op is ops.STORE else (lambda: copy(pointer, buffer))
+        [place] = lanes.if_some_are_idle(lanes.mask, fill, lambda: [pointer])
+        columns = []
+        for row in rows:
+            count = len(row.fields)
+            pointers = [out.offset(place, lane * step + row.at) for lane in range(lanes.width)]
+            if inst.op is ops.LOAD:
+                old = [out.load(row.element, count, each) for each in pointers]
+            else:
+                new = to_rows(out, [values[field] for field in row.fields])
+                old = [self.update_at(inst, row, each, part) for each, part in zip(pointers, new)]
+            columns += self.columns(old) if inst.results else []
+        if inst.op is not ops.LOAD:
+            lanes.if_some_are_idle(lanes.mask, lambda: copy(buffer, pointer)[:0])
+        return columns
+
+    def prefetch(self, pointer: Reg, step: int, start: int, end: int) -> None:
+        """Fetch part of a later vector's elements: the same share of them as this access has of one element."""
+        width, out = self.lanes.width, self.out
+        ahead = -(-PREFETCH_DISTANCE // (width * step)) * width * step * (-1 if self.is_adjoint else 1)
+        for at in range(round_up(start * width, CACHE_LINE), min(end, step) * width, CACHE_LINE):
+            hints = [literal("i32", 0, hint) for hint in (0, 3, 1)]
+            out.call("void", 0, "llvm.prefetch.p0", out.offset(pointer, ahead + at), *hints)
+
+    def columns(self, rows: list[Reg]) -> list[Reg]:
+        columns = to_columns(self.out, rows)
+        if not self.lanes.target.is_x86 or columns[0].element not in ("float", "i32"):
+            return columns
+        # Otherwise LLVM moves the shuffles down to their first use, and until then spills every row.
+        return [self.out.let(c.element, c.lanes, f'call {c.type} asm sideeffect "", "=v,0"({c})') for c in columns]
+
     # An element anywhere for each lane
+
+    def table(self, rows: list[Row], addresses: Reg) -> Reg:
+        """The lanes' addresses, in memory. An idle lane is sent to a place of its own, which is cheaper than a branch."""
+        lanes, out = self.lanes, self.out
+        idle = out.convert("ptrtoint", out.alloca(f"[{max(row.at for row in rows) + 8 * MAX_ROW} x i8]"), "i64")
+        return lanes.spill(out.select(lanes.mask, addresses, out.splat(idle, lanes.width)))
 
     def gather(self, rows: list[Row], addresses: Reg) -> list[Reg]:
         lanes, out = self.lanes, self.out
-        # An idle lane reads from a place of its own, which is cheaper than a branch.
-        idle = out.convert("ptrtoint", out.alloca(f"[{max(row.at for row in rows) + 8 * MAX_ROW} x i8]"), "i64")
-        table = lanes.spill(out.select(lanes.mask, addresses, out.splat(idle, lanes.width)))
+        table = self.table(rows, addresses)
         columns = []
         for row in rows:
-            count, parts = len(row.fields), []
-            if count == 1 and lanes.target.has("avx512f"):
-                nothing = literal(row.element, lanes.width, 0)
-                name = f"llvm.masked.gather.{suffix(nothing)}.v{lanes.width}p0"
-                pointers = self.pointer(addresses, row.at)
-                columns.append(
-                    out.call(row.element, lanes.width, name, pointers, literal("i32", 0, 1), lanes.mask, nothing)
-                )
-                continue
-            for lane in range(lanes.width):
-                # Volatile, or LLVM would extract each address from the vector, which is slower than loading it.
-                pointer = out.load("ptr", 0, out.offset(table, 8 * lane), volatile=True)
-                part = out.load(row.element, count, out.offset(pointer, row.at))
-                parts.append(out.shuffle(part, part._replace(name="poison"), range(4)) if count == 3 else part)
-            columns += transpose(out, parts)[:count] if count > 1 else [concatenate(out, parts)]
+            # Volatile, or LLVM would extract each address from the vector, which is slower than loading it.
+            pointers = (out.load("ptr", 0, out.offset(table, 8 * lane), volatile=True) for lane in range(lanes.width))
+            columns += self.columns([out.load(row.element, len(row.fields), out.offset(each, row.at)) for each in pointers])
         return columns
 
     def scatter(self, inst: Inst, rows: list[Row], addresses: Reg, values: Sequence[Reg]) -> list[Reg]:
         lanes, out = self.lanes, self.out
-        table, pitches = lanes.spill(addresses), [4 if len(row.fields) == 3 else len(row.fields) for row in rows]
+        table, pitches = self.table(rows, addresses), [4 if len(row.fields) == 3 else len(row.fields) for row in rows]
         padded = [
             [values[field] for field in (*row.fields, row.fields[0])[:pitch]] for row, pitch in zip(rows, pitches)
         ]
         rooms = [lanes.spill(interleave(out, columns)) for columns in padded]
 
-        def one_lane(lane: Reg) -> None:
-            element = out.load("ptr", 0, out.offset(table, lane, "i64"))
-            for row, room, pitch in zip(rows, rooms, pitches):
-                own = out.offset(room, lane, f"[{pitch} x {row.element}]")
-                old = self.update_at(
-                    inst, row, out.offset(element, row.at), out.load(row.element, len(row.fields), own)
-                )
-                if inst.results:
-                    out.store(old, own)
+        group, direction = min(lanes.width, LANES_AT_ONCE), -1 if self.is_adjoint else 1
 
-        lanes.each_lane(one_lane, backward=self.is_adjoint)
+        def some_lanes(first: Reg) -> list[Reg]:
+            # All the addresses first: some processors let no load pass a store whose address is not yet known.
+            entries, order = out.offset(table, first, "i64"), range(group)[::direction]
+            elements = [out.load("ptr", 0, out.offset(entries, 8 * lane), volatile=True) for lane in order]
+            for row, room, pitch in zip(rows, rooms, pitches):
+                own = out.offset(room, first, f"[{pitch} x {row.element}]")
+                for lane, element in zip(order, elements):
+                    place = out.offset(own, lane * pitch * row.type._size_)
+                    old = self.update_at(inst, row, out.offset(element, row.at), out.load(row.element, len(row.fields), place))
+                    if inst.results:
+                        out.store(old, place)
+            first = out.binary("add", first, direction * group)
+            return [out.binary("icmp ult", first, lanes.width), first]
+
+        out.repeat([i64(lanes.width - group if self.is_adjoint else 0)], some_lanes)
         columns = []
         for row, room, pitch in zip(rows, rooms, pitches) if inst.results else ():
             columns += deinterleave(out, out.load(row.element, pitch * lanes.width, room), pitch)[: len(row.fields)]

@@ -29,15 +29,36 @@ def deinterleave(out: Writer, rows: Reg, count: int) -> list[Reg]:
     )
 
 
-def transpose(out: Writer, rows: Sequence[Reg]) -> list[Reg]:
-    """The columns of rows of two or four scalars, by the cheap shuffles that stay within groups of four lanes."""
-
-    def mixed(a: Reg, b: Reg, pattern: Sequence[int]) -> Reg:
-        return out.shuffle(a, b, (group + k % 4 + k // 4 * a.lanes for group in range(0, a.lanes, 4) for k in pattern))
-
-    if rows[0].lanes == 2:
+def to_columns(out: Writer, rows: Sequence[Reg]) -> list[Reg]:
+    """The columns of rows of up to four scalars."""
+    count = rows[0].lanes
+    if count == 1:
+        return [concatenate(out, rows)]
+    if count == 2:
         a, b = (concatenate(out, [row for lane, row in enumerate(rows) if lane % 4 // 2 == half]) for half in (0, 1))
-        return [mixed(a, b, (0, 2, 4, 6)), mixed(a, b, (1, 3, 5, 7))]
-    a, b, c, d = (concatenate(out, rows[start::4]) for start in range(4))
-    halves = [(mixed(a, b, pattern), mixed(c, d, pattern)) for pattern in ((0, 4, 1, 5), (2, 6, 3, 7))]
-    return [mixed(ab, cd, pattern) for ab, cd in halves for pattern in ((0, 1, 4, 5), (2, 3, 6, 7))]
+        return [_within_fours(out, a, b, pattern) for pattern in ((0, 2, 4, 6), (1, 3, 5, 7))]
+    if count == 3:
+        rows = [out.shuffle(row, row._replace(name="poison"), range(4)) for row in rows]
+    return _transpose_fours(out, [concatenate(out, rows[start::4]) for start in range(4)])[:count]
+
+
+def to_rows(out: Writer, columns: Sequence[Reg]) -> list[Reg]:
+    """The inverse of `to_columns`."""
+    count, width = len(columns), columns[0].lanes
+    if count <= 2:
+        joined = interleave(out, columns)
+        return [out.shuffle(joined, joined, range(lane * count, (lane + 1) * count)) for lane in range(width)]
+    parts = _transpose_fours(out, [*columns, columns[-1]][:4])
+    return [out.shuffle(parts[lane % 4], parts[lane % 4], range(lane & ~3, (lane & ~3) + count)) for lane in range(width)]
+
+
+def _transpose_fours(out: Writer, vectors: Sequence[Reg]) -> list[Reg]:
+    """Transpose each 4 x 4 block of four vectors."""
+    a, b, c, d = vectors
+    halves = [(_within_fours(out, a, b, order), _within_fours(out, c, d, order)) for order in ((0, 4, 1, 5), (2, 6, 3, 7))]
+    return [_within_fours(out, ab, cd, order) for ab, cd in halves for order in ((0, 1, 4, 5), (2, 3, 6, 7))]
+
+
+def _within_fours(out: Writer, a: Reg, b: Reg, order: Sequence[int]) -> Reg:
+    """Shuffle each group of four lanes with its counterpart, which is the cheapest kind of shuffle."""
+    return out.shuffle(a, b, (group + k % 4 + k // 4 * a.lanes for group in range(0, a.lanes, 4) for k in order))

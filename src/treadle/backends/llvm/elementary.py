@@ -75,7 +75,7 @@ def _at_most(x: Expr, limit: float) -> Expr:
 
 def _power_of_two(exponent: Expr, like: Expr) -> Expr:
     fraction_bits, bias = _by_precision(like, (23, 127), (52, 1023))
-    return ((exponent.cast(SIGNED[like.type.bits]) + int(bias)) << fraction_bits).bitcast(like.type)
+    return exponent.cast(SIGNED[like.type.bits]).apply(ops.ADD, bias).apply(ops.SHL, fraction_bits).bitcast(like.type)
 
 
 def _split_exponential(x: Expr) -> tuple[Expr, Expr]:
