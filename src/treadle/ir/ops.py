@@ -79,8 +79,12 @@ DIV = Op(
     fold=_divide,
     partials=[_unbounded(lambda d, y, a, b: d / b), _unbounded(lambda d, y, a, b: -(d / b) * y)],
 )
-REM = Op(
-    "rem", 2, NUMBERS, fold=_remainder, partials=[lambda d, y, a, b: d, lambda d, y, a, b: d * ((y - a) / b).apply(RINT)]
+REM: Op = Op(
+    "rem",
+    2,
+    NUMBERS,
+    fold=_remainder,
+    partials=[lambda d, y, a, b: d, lambda d, y, a, b: d * ((y - a) / b).apply(RINT)],
 )
 NEG = Op("neg", 1, NUMBERS, fold=operator.neg, partials=[lambda d, y, x: -d])
 ABS = Op("abs", 1, NUMBERS, fold=abs, partials=[lambda d, y, x: (x < 0.0).where(-d, d)])

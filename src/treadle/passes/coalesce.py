@@ -30,7 +30,9 @@ def _coalesce_within(block: Block, steady: set[Value], deferrable: Collection[Va
                     _absorb(earlier, inst)
                     partners[op, base, offset] = earlier
                     joined.add(inst)
-                elif (op is ops.ACCUMULATE and base in deferrable) or (op is ops.STORE and base in steady and earlier is last_write):
+                elif (op is ops.ACCUMULATE and base in deferrable) or (
+                    op is ops.STORE and base in steady and earlier is last_write
+                ):
                     _absorb(inst, earlier)
                     joined.add(earlier)
         if inst.effect is Effect.WRITES:

@@ -16,7 +16,7 @@ from treadle.backends.cpu.kernel import Variant
 from treadle.backends.cpu.pool import Private, worker_count
 from treadle.backends.cpu.target import host
 from treadle.ir import ops
-from treadle.ir.core import Block, const
+from treadle.ir.core import Block
 from treadle.passes.accesses import INDIRECT
 from treadle.passes.footprints import Footprints
 from treadle.passes.sharing import Pass, Sharing, Split
@@ -25,12 +25,11 @@ from treadle.runtime.cache import thread_pool
 from treadle.runtime.code import Code
 from treadle.runtime.journal import span
 from treadle.runtime.usage import Knowledge, Usage
-from treadle.types.scalars import int64
 
 MAX_PLANS = 4096
 
 # Work is counted in instructions on one vector, of which a core gets through about three in a nanosecond.
-WORK_FOR_A_WORKER = 8_000
+WORK_FOR_A_WORKER = 4_000
 WORK_IN_A_CHUNK = 100_000
 WORK_TO_MERGE_A_BYTE = 0.5
 ASSUMED_TRIPS = 32
@@ -42,6 +41,8 @@ class Grid(NamedTuple):
     extents: tuple[int, ...]
     width: int
     lane_axis: int
+    skew: int = 0
+    """Idle lanes at the start of each row, so that the vectors of `a[i + 1]` start where cache lines do."""
 
     @property
     def outermost(self) -> int:
@@ -49,7 +50,7 @@ class Grid(NamedTuple):
 
     @property
     def units_in_a_row(self) -> int:
-        return -(-self.extents[self.lane_axis] // self.width)
+        return -(-(self.extents[self.lane_axis] + self.skew) // self.width)
 
     @property
     def units(self) -> int:
@@ -57,7 +58,7 @@ class Grid(NamedTuple):
 
     def thread(self, unit: int, lane: int) -> tuple[int, ...]:
         row, position = divmod(unit, self.units_in_a_row)
-        index = [position * self.width + lane] * len(self.extents)
+        index = [position * self.width + lane - self.skew] * len(self.extents)
         for axis in reversed(range(len(self.extents))):
             if axis != self.lane_axis:
                 row, index[axis] = divmod(row, self.extents[axis])
@@ -127,7 +128,7 @@ class Planner:
                     f"kernel `{usage.signature.name}` writes to `{root.name}`, whose memory is read-only"
                 )
         in_order = Grid(extents, 1, len(extents) - 1)
-        grid = given or (in_order if self.is_serial else _vector_grid(extents))
+        grid = given or (in_order if self.is_serial else _vector_grid(extents, usage))
         levels = [Knowledge.NOTHING] * (not overlaps and not any(view._layout.overlaps_itself for _, view in views))
         levels += (
             [Knowledge.SHAPES] + [Knowledge.INTEGERS] * bool(usage.integers) + [Knowledge.TABLES] * bool(usage.tables)
@@ -147,7 +148,9 @@ class Planner:
 
         constants = usage.constants(arrays)
         is_adjoint, shared = self.kind is Pass.ADJOINT, (frozenset(sharing.unstable), frozenset(sharing.deferrable))
-        code = self.code_for(Variant(grid.width, len(extents), grid.lane_axis, is_adjoint, constants, *shared))
+        code = self.code_for(
+            Variant(grid.width, len(extents), grid.lane_axis, is_adjoint, constants, *shared, grid.skew)
+        )
         return Plan(usage, grid, code, self._schedule(code, grid, sharing, footprints, arrays)), reached
 
     def _schedule(self, code: Code, grid: Grid, sharing: Sharing, footprints: Footprints | None, arrays: Arrays) -> Any:
@@ -180,14 +183,13 @@ class Planner:
         return thread_pool().plan(code.address, units, grain * grains, workers, phases, grid.extents, size, private)
 
 
-def _vector_grid(extents: tuple[int, ...]) -> Grid:
+def _vector_grid(extents: tuple[int, ...], usage: Usage) -> Grid:
     """Vectors run along the last axis, where memory is usually contiguous, unless that leaves most lanes idle."""
     width = host().width if math.prod(extents) > 1 else 1
     fullness = [extent / (width * -(-extent // width) or 1) for extent in extents]
     last = len(extents) - 1
-    return Grid(
-        extents, width, last if fullness[last] >= 0.5 else max(reversed(range(last + 1)), key=fullness.__getitem__)
-    )
+    axis = last if fullness[last] >= 0.5 else max(reversed(range(last + 1)), key=fullness.__getitem__)
+    return Grid(extents, width, axis, usage.shift(axis) % width if extents[axis] >= 4 * width else 0)
 
 
 def _work(block: Block) -> int:

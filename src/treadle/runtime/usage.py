@@ -15,8 +15,8 @@ from treadle.passes.sharing import Pass, Region, Sharing, analyse_sharing
 from treadle.runtime.arguments import Arrays, Signature, reachable_arrays
 from treadle.runtime.arrays import array
 from treadle.runtime.journal import overlap
+from treadle.runtime.recording import current
 from treadle.types.scalars import is_scalar
-
 
 MAX_SHORT_AXES = 512
 """Bytes."""
@@ -83,10 +83,20 @@ class Usage:
                     break
                 found[parameter.strides[axis]] = size
                 size *= given.shape[axis]
-                if axis == 0 or not 0 < size <= MAX_SHORT_AXES or not all(i and i[axis].constant is not None for i in indices):
+                if (
+                    axis == 0
+                    or not 0 < size <= MAX_SHORT_AXES
+                    or not all(i and i[axis].constant is not None for i in indices)
+                ):
                     break
                 found[parameter.shape[axis]] = given.shape[axis]
         return frozenset((param, const(param.type, number)) for param, number in found.items())
+
+    def shift(self, axis: int) -> int:
+        """The constant `c` of the program's first write to `[..., tid + c]`, with the thread's index along `axis`."""
+        footprints = Footprints(self.slice, [math.inf] * (axis + 1), {})
+        forms = (footprints.form(a.indices[-1]) for a in self.accesses if a.indices and a.inst.op is not ops.LOAD)
+        return next((int(form.low) for form in forms if form.steps == {axis: 1} and form.low == form.high), 0)
 
     def overlaps(self, arrays: Arrays) -> tuple[tuple[int, int, bool], ...]:
         """Each pair of roots, one of them written, that share memory, and whether they are the same view of it."""
@@ -106,7 +116,7 @@ class Usage:
         known: dict[Value, Any] = {}
         if level >= Knowledge.INTEGERS:
             known.update(zip(self.integers, self.signature.integers(self.integers, packed)))
-        if level >= Knowledge.TABLES:
+        if level >= Knowledge.TABLES and current.graph is None:  # A graph is replayed with other indices.
             outputs = [view for root in self.written for view in self.views(root, arrays)]
             for root in self.tables:
                 table = self.array_of(root, arrays)

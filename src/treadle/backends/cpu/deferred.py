@@ -34,7 +34,10 @@ class Total:
     def add(self, inst: Inst) -> None:
         lanes, out = self.memory.lanes, self.memory.out
         for value, room, old in zip(inst.operands[3:], self.rooms, self._sums()):
-            out.store(out.select(lanes.mask, lanes.arithmetic.apply(ops.ADD, value.type, [old, lanes.vector(value)]), old), room)
+            out.store(
+                out.select(lanes.mask, lanes.arithmetic.apply(ops.ADD, value.type, [old, lanes.vector(value)]), old),
+                room,
+            )
 
     def flush(self) -> None:
         [inst] = self.insts
@@ -70,7 +73,9 @@ class Window:
         waiting, waiting_mask = self.zero, self.nobody
         for each, lag in self.lags.items():
             now, later = self._split(out.select(lanes.mask, lanes.vector(each.operands[3]), self.zero), lag)
-            total, waiting = (lanes.arithmetic.apply(ops.ADD, self.type, pair) for pair in ((total, now), (waiting, later)))
+            total, waiting = (
+                lanes.arithmetic.apply(ops.ADD, self.type, pair) for pair in ((total, now), (waiting, later))
+            )
             now, later = self._split(lanes.mask, lag)
             mask, waiting_mask = out.binary("or", mask, now), out.binary("or", waiting_mask, later)
         if lanes.mask is lanes.everyone:
@@ -82,7 +87,9 @@ class Window:
 
     def flush(self) -> None:
         waiting, mask, address = self._state()
-        self._add_at(self.memory.out.binary("add", address, self.direction * waiting.lanes * self.type._size_), waiting, mask)
+        self._add_at(
+            self.memory.out.binary("add", address, self.direction * waiting.lanes * self.type._size_), waiting, mask
+        )
 
     def _state(self) -> list[Reg]:
         return [self.memory.out.load(like.element, like.lanes, room) for like, room in zip(self.state, self.rooms)]
@@ -91,14 +98,19 @@ class Window:
         """The part of a vector that falls within the window, and the part that falls within the next."""
         out, width = self.memory.out, vector.lanes
         starts = (-self.direction * lag, self.direction * (width - lag))
-        return [out.shuffle(vector, vector.like(0), (k if 0 <= k < width else width for k in range(s, s + width))) for s in starts]
+        return [
+            out.shuffle(vector, vector.like(0), (k if 0 <= k < width else width for k in range(s, s + width)))
+            for s in starts
+        ]
 
     def _add_at(self, address: Reg, values: Reg, mask: Reg) -> None:
         memory, [row] = self.memory, rows_of(self.leader, 1)
         memory.lanes.masked(mask, lambda: memory.side_by_side(self.leader, row, address, [values]))
 
 
-def defer_adds(memory: Memory, adds: Sequence[Inst], bases: dict[Value, Reg], same: Collection[Value]) -> dict[Inst, Deferred]:
+def defer_adds(
+    memory: Memory, adds: Sequence[Inst], bases: dict[Value, Reg], same: Collection[Value]
+) -> dict[Inst, Deferred]:
     """Choose among the adds that every thread makes. The values in `same` do not change along a row."""
     lanes, found = memory.lanes, list[Deferred]()
     neighbours: dict[tuple[object, ...], dict[Inst, int]] = defaultdict(dict)
@@ -108,7 +120,9 @@ def defer_adds(memory: Memory, adds: Sequence[Inst], bases: dict[Value, Reg], sa
             continue
         if offset in same or offset.constant is not None:
             found.append(Total(memory, bases[root], inst))
-        elif (step := offset.made_by(ops.INDEX)) and len(values) == 1 and lanes.variance[offset] == values[0].type._size_:
+        elif (
+            (step := offset.made_by(ops.INDEX)) and len(values) == 1 and lanes.variance[offset] == values[0].type._size_
+        ):
             row, index = step.operands[:2]
             sum_ = index.made_by(ops.ADD)
             origin, shift = sum_.operands if sum_ and sum_.operands[1].constant is not None else (index, None)

@@ -18,7 +18,6 @@ from treadle.backends.cpu.frames import LOG_HEADER_SIZE, FrameLayout
 from treadle.backends.cpu.lanes import Lanes
 from treadle.backends.cpu.target import Target
 from treadle.backends.cpu.variance import analyse_variance
-from treadle.backends.llvm.arithmetic import HALVES
 from treadle.backends.llvm.elementary import expand_elementary
 from treadle.backends.llvm.text import Reg, element_type, integers, literal
 from treadle.ir import ops
@@ -27,7 +26,6 @@ from treadle.passes.coalesce import coalesce
 from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.hoist import hoist
 from treadle.types.scalars import int64
-
 
 MAX_COPIED = 300
 
@@ -44,6 +42,8 @@ class Variant:
     """Parameters whose values are known, such as the last stride of a contiguous array."""
     unstable: frozenset[Value] = frozenset()
     deferrable: frozenset[Value] = frozenset()
+    skew: int = 0
+    """The idle lanes that come before the first thread of each row."""
 
 
 class Emitted(NamedTuple):
@@ -98,9 +98,7 @@ class _Kernel(Emitter):
     def run_rows(self, block: Block) -> None:
         """Run each row's share of the units. An adjoint goes through them from last to first."""
         out, variant = self.out, self.variant
-        per_row = out.binary(
-            "udiv", out.binary("add", self.extents[variant.lane_axis], variant.width - 1), variant.width
-        )
+        per_row = out.binary("udiv", out.binary("add", self.row_length(), variant.width - 1), variant.width)
 
         def next_row(first: Reg, last: Reg) -> list[Reg]:
             self.unit = out.binary("add", last, -1) if variant.is_adjoint else first
@@ -131,30 +129,33 @@ class _Kernel(Emitter):
         adds = [inst for inst in block.body if inst.op is ops.ACCUMULATE and inst.operands[0] in variant.deferrable]
         deferred = defer_adds(self.memory, adds if variant.width > 1 else [], self.sum_bases, same)
 
-        def run_units(first: Reg, last: Reg, proved: Collection[Inst] | None = None) -> None:
-            def run_unit(unit: Reg) -> list[Reg]:
-                self.enter_unit(unit, origin, is_full=proved is not None)
+        has_short_cut = variant.width > 1 and self.is_worth_two_copies(block)
+        first_full, full_count, proved = (
+            self.prove_bounds(block, same, origin, start, stop) if has_short_cut else (start, start, ())
+        )
+
+        def run_body(unit: Reg, is_full: bool) -> None:
+            self.proved, self.memory.wraps = proved if is_full else (), {}
+            with lanes.for_now():
+                self.enter_unit(unit, origin, is_full)
                 for inst in block.body:
                     if inst in deferred:
                         deferred[inst].add(inst)
                     elif inst not in once:
                         self.instruction(inst)
-                if variant.is_adjoint:
-                    return [out.binary("icmp ne", unit, first), out.binary("add", unit, -1)]
-                following = out.binary("add", unit, 1)
-                return [out.binary("icmp ne", following, last), following]
 
-            self.proved, self.memory.wraps = proved or (), {}
-            with lanes.for_now():
-                begin = out.binary("add", last, -1) if variant.is_adjoint else first
-                out.either(out.binary("icmp ult", first, last), lambda: out.repeat([begin], run_unit)[:0])
+        def run_unit(unit: Reg) -> list[Reg]:
+            if has_short_cut:
+                is_partial = out.binary("icmp uge", out.binary("sub", unit, first_full), full_count)
+                out.either(is_partial, lambda: run_body(unit, False), lambda: run_body(unit, True), rare=True)
+            else:
+                run_body(unit, False)
+            if variant.is_adjoint:
+                return [out.binary("icmp ne", unit, start), out.binary("add", unit, -1)]
+            following = out.binary("add", unit, 1)
+            return [out.binary("icmp ne", following, stop), following]
 
-        if variant.width > 1 and self.is_worth_two_copies(block):
-            middle, proved = self.prove_bounds(block, same, origin, start, stop)
-            for part in [(start, middle, proved), (middle, stop, None)][:: -1 if variant.is_adjoint else 1]:
-                run_units(*part)
-        else:
-            run_units(start, stop)
+        out.repeat([out.binary("add", stop, -1) if variant.is_adjoint else start], run_unit)
         lanes.mask = lanes.everyone
         for each in dict.fromkeys(deferred.values()):
             each.flush()
@@ -163,14 +164,21 @@ class _Kernel(Emitter):
         """In a short kernel that streams through memory, masks and bounds checks are much of the work."""
         insts = list(block.walk())
         streams = all(self.variance[inst.operands[2]] is not None for inst in insts if inst.op in ops.MEMORY)
-        return streams and sum(len(inst.results) + 1 for inst in insts) <= MAX_COPIED and not any(i.op is ops.LOOP for i in insts)
+        return (
+            streams
+            and sum(len(inst.results) + 1 for inst in insts) <= MAX_COPIED
+            and not any(i.op is ops.LOOP for i in insts)
+        )
 
-    def prove_bounds(self, block: Block, same: Collection[Value], origin: Reg, start: Reg, stop: Reg) -> tuple[Reg, set[Inst]]:
-        """Return the unit up to which vectors are full and need no check of some indices, and those checks."""
+    def prove_bounds(
+        self, block: Block, same: Collection[Value], origin: Reg, start: Reg, stop: Reg
+    ) -> tuple[Reg, Reg, Collection[Inst]]:
+        """Return the first and the number of the units that are full and need no check of some indices, and those."""
         out, lanes, width = self.out, self.lanes, self.variant.width
-        full = out.binary("add", origin, out.binary("udiv", self.extents[self.variant.lane_axis], width))
-        middle = out.intrinsic("umax", start, out.intrinsic("umin", stop, full))
-        last_thread = out.binary("add", out.binary("mul", out.binary("sub", middle, start), width), -1)
+        start = out.intrinsic("umax", start, out.binary("add", origin, int(self.variant.skew > 0)))
+        full_stop = out.binary("add", origin, out.binary("udiv", self.row_length(), width))
+        count = out.binary("sub", out.intrinsic("umax", start, out.intrinsic("umin", stop, full_stop)), start)
+        last_thread = out.binary("add", out.binary("mul", count, width), -1)
         linear, proved, holds = set(same), set(), literal("i1", 0, 1)
         with lanes.for_now():
             self.enter_unit(start, origin, is_full=True)
@@ -181,19 +189,26 @@ class _Kernel(Emitter):
                     for end in (index, out.binary("add", index, out.binary("mul", last_thread, step))):
                         holds = out.binary("and", holds, out.binary("icmp ult", end, size))
                     proved.add(inst)
-                elif inst.op.effect is Effect.NONE and not inst.blocks and all(known) and self.variance[inst.results[0]]:
+                elif (
+                    inst.op.effect is Effect.NONE and not inst.blocks and all(known) and self.variance[inst.results[0]]
+                ):
                     self.instruction(inst)
                     linear.update(inst.results)
-        return out.select(holds, middle, start), proved
+        return start, out.select(holds, count, count.like(0)), proved
+
+    def row_length(self) -> Reg:
+        return self.out.binary("add", self.extents[self.variant.lane_axis], self.variant.skew)
 
     def enter_unit(self, unit: Reg, origin: Reg, is_full: bool) -> None:
         out, lanes, axis = self.out, self.lanes, self.variant.lane_axis
         self.unit = unit
-        self.thread[axis] = out.convert("trunc", out.binary("mul", out.binary("sub", unit, origin), lanes.width), "i32")
-        left = out.binary("sub", out.convert("trunc", self.extents[axis], "i32"), self.thread[axis])
-        lanes.mask = lanes.everyone
+        first = out.binary("sub", out.binary("mul", out.binary("sub", unit, origin), lanes.width), self.variant.skew)
+        self.thread[axis], lanes.mask = out.convert("trunc", first, "i32"), lanes.everyone
         if not is_full and lanes.width > 1:
-            lanes.mask = out.binary("icmp slt", integers("i32", range(lanes.width)), out.splat(left, lanes.width))
+            threads = out.binary("add", out.splat(self.thread[axis], lanes.width), integers("i32", range(lanes.width)))
+            lanes.mask = out.binary(
+                "icmp ult", threads, out.splat(out.convert("trunc", self.extents[axis], "i32"), lanes.width)
+            )
         position = out.binary("add", out.binary("mul", unit, self.frames.sizes[ops.LOG_ROOT]), LOG_HEADER_SIZE)
         self.root_frames[ops.LOG_ROOT] = out.binary("add", out.convert("ptrtoint", self.log, "i64"), position)
 
@@ -202,7 +217,12 @@ class _Kernel(Emitter):
         variant, once, same = self.variant, dict[Inst, None](), set(block.params)
         for inst in block.body:
             op, operands = inst.op, inst.operands
-            if inst.blocks or op.effect is Effect.WRITES or op is ops.FRAME or (op is ops.TID and inst.attr == variant.lane_axis):
+            if (
+                inst.blocks
+                or op.effect is Effect.WRITES
+                or op is ops.FRAME
+                or (op is ops.TID and inst.attr == variant.lane_axis)
+            ):
                 continue
             is_steady = op is not ops.LOAD or (operands[0].inst is None and operands[0] not in variant.unstable)
             if is_steady and all(operand in same or operand.constant is not None for operand in operands):

@@ -233,7 +233,9 @@ class Memory:
             def one_lane(lane: Reg) -> None:
                 ends = [out.offset(side, lane, f"[{step} x i8]") for side in (source, target)]
                 for row in rows:
-                    out.store(out.load(row.element, len(row.fields), out.offset(ends[0], row.at)), out.offset(ends[1], row.at))
+                    out.store(
+                        out.load(row.element, len(row.fields), out.offset(ends[0], row.at)), out.offset(ends[1], row.at)
+                    )
 
             lanes.each_lane(one_lane)
             return [buffer]
@@ -284,7 +286,9 @@ class Memory:
         for row in rows:
             # Volatile, or LLVM would extract each address from the vector, which is slower than loading it.
             pointers = (out.load("ptr", 0, out.offset(table, 8 * lane), volatile=True) for lane in range(lanes.width))
-            columns += self.columns([out.load(row.element, len(row.fields), out.offset(each, row.at)) for each in pointers])
+            columns += self.columns(
+                [out.load(row.element, len(row.fields), out.offset(each, row.at)) for each in pointers]
+            )
         return columns
 
     def scatter(self, inst: Inst, rows: list[Row], addresses: Reg, values: Sequence[Reg]) -> list[Reg]:
@@ -305,7 +309,9 @@ class Memory:
                 own = out.offset(room, first, f"[{pitch} x {row.element}]")
                 for lane, element in zip(order, elements):
                     place = out.offset(own, lane * pitch * row.type._size_)
-                    old = self.update_at(inst, row, out.offset(element, row.at), out.load(row.element, len(row.fields), place))
+                    old = self.update_at(
+                        inst, row, out.offset(element, row.at), out.load(row.element, len(row.fields), place)
+                    )
                     if inst.results:
                         out.store(old, place)
             first = out.binary("add", first, direction * group)

@@ -49,13 +49,17 @@ def to_rows(out: Writer, columns: Sequence[Reg]) -> list[Reg]:
         joined = interleave(out, columns)
         return [out.shuffle(joined, joined, range(lane * count, (lane + 1) * count)) for lane in range(width)]
     parts = _transpose_fours(out, [*columns, columns[-1]][:4])
-    return [out.shuffle(parts[lane % 4], parts[lane % 4], range(lane & ~3, (lane & ~3) + count)) for lane in range(width)]
+    return [
+        out.shuffle(parts[lane % 4], parts[lane % 4], range(lane & ~3, (lane & ~3) + count)) for lane in range(width)
+    ]
 
 
 def _transpose_fours(out: Writer, vectors: Sequence[Reg]) -> list[Reg]:
     """Transpose each 4 x 4 block of four vectors."""
     a, b, c, d = vectors
-    halves = [(_within_fours(out, a, b, order), _within_fours(out, c, d, order)) for order in ((0, 4, 1, 5), (2, 6, 3, 7))]
+    halves = [
+        (_within_fours(out, a, b, order), _within_fours(out, c, d, order)) for order in ((0, 4, 1, 5), (2, 6, 3, 7))
+    ]
     return [_within_fours(out, ab, cd, order) for ab, cd in halves for order in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 
