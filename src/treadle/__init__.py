@@ -67,6 +67,7 @@ from treadle.types.scalars import (
     float16,
     float32,
     float64,
+    handle,
     int8,
     int16,
     int32,

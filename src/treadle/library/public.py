@@ -70,6 +70,7 @@ from treadle.library.operators import (
 from treadle.library.printing import expect_eq, expect_near, expect_neq, print, printf
 from treadle.library.random import poisson, rand_init, randf, randi, randn, randu
 from treadle.library.rotations import (
+    quat_between_vectors,
     quat_from_axis_angle,
     quat_from_matrix,
     quat_identity,
@@ -149,6 +150,7 @@ from treadle.library.spatial import (
 from treadle.library.transforms import (
     transform_compose,
     transform_decompose,
+    transform_expand,
     transform_from_matrix,
     transform_get_rotation,
     transform_get_translation,

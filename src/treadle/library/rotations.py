@@ -1,18 +1,22 @@
 """Quaternions, and rotations by them."""
 
 from treadle.library.annotations import Mat33, Mat44, Q, Quat, Vec3
-from treadle.library.intrinsics import quaternion_type, vector_type, where
-from treadle.library.linear_algebra import cross, dot, length, matrix_from_cols, trace
+from treadle.library.intrinsics import quaternion_type, refuse, static, vector_type, where
+from treadle.library.linear_algebra import cross, dot, identity, length, matrix_from_cols, trace
 from treadle.library.scalar_math import atan2, cos, sign, sin, sqrt
 from treadle.types.composites import Quaternion
 from treadle.types.functions import builtin
-from treadle.types.generics import Float, Static, ref
-from treadle.types.scalars import float32
+from treadle.types.generics import Float, Static, as_type, ref
+from treadle.types.scalars import FLOATS, float32
 
 
 @builtin
-def quat_identity(dtype: Static = float32) -> Quaternion:
-    """Return the quaternion that leaves every vector as it is."""
+def quat_identity(dtype: Static = None) -> Quaternion:
+    """Return the quaternion that leaves every vector as it is, in float32 unless ``dtype`` is another float type."""
+    if dtype is None:
+        return quat_identity(float32)
+    if static(as_type(dtype) not in FLOATS):
+        refuse("`dtype` must be a float type, not {}", dtype)
     return quaternion_type(dtype)(0, 0, 0, 1)
 
 
@@ -110,3 +114,18 @@ def quat_slerp(a: Quat, b: Quat, t: Float) -> Quat:
     # So small a turn has no reliable axis, but its series has the right gradient.
     part = imaginary * where(real > 0.0, t / real, 0.0)
     return a * type(a)(part, 1.0 - 0.5 * dot(part, part))
+
+
+@builtin
+def quat_between_vectors(a: Vec3, b: Vec3) -> Quat:
+    """Return the least rotation that turns the direction of ``a`` into that of ``b``.
+
+    For opposite directions this is a half turn about some perpendicular axis.
+    """
+    start, end = normalize(a), normalize(b)
+    halfway = start + end
+    if dot(halfway, halfway) < 64.0 * a.dtype(a.dtype.epsilon) * a.dtype.epsilon:
+        across = where(abs(start.x) < 0.8, *identity(3, a.dtype)[:2])
+        return normalize(quaternion_type(a.dtype)(cross(start, across), 0))
+    # Unlike 1 + dot(start, end), this real part keeps its digits when the directions are nearly opposite.
+    return normalize(quaternion_type(a.dtype)(cross(start, halfway), 0.5 * dot(halfway, halfway)))

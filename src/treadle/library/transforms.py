@@ -1,19 +1,27 @@
 """Rigid transforms, and the 4x4 matrices that act on points in homogeneous coordinates."""
 
+from collections.abc import Iterable
+
 from treadle.library.annotations import Mat44, Pose, Quat, T, Vec3
 from treadle.library.intrinsics import matrix_type, transform_type, vector_type
 from treadle.library.linear_algebra import length, matrix_from_cols, normalize, transpose
-from treadle.library.rotations import quat_from_matrix, quat_inverse, quat_rotate, quat_to_matrix
+from treadle.library.rotations import quat_from_matrix, quat_identity, quat_inverse, quat_rotate, quat_to_matrix
 from treadle.types.composites import Transform
 from treadle.types.functions import builtin
 from treadle.types.generics import Static, ref
-from treadle.types.scalars import float32
+from treadle.types.named import transformf
 
 
 @builtin
-def transform_identity(dtype: Static = float32) -> Transform:
-    """Return the transform that moves nothing."""
-    return transform_type(dtype)()
+def transform_identity(dtype: Static = None) -> Transform:
+    """Return the transform that moves nothing, in float32 unless ``dtype`` is another float type."""
+    rotation = quat_identity(dtype)
+    return transform_type(rotation.dtype)(0, 0, 0, rotation)
+
+
+def transform_expand(t: Iterable[float]) -> Transform:
+    """Return the transform of seven numbers: the translation, and then the rotation. This is for Python only."""
+    return transformf(*t)
 
 
 @builtin

@@ -17,7 +17,8 @@ from treadle.backends.cpu.pool import ARGUMENTS
 from treadle.frontend.calls import call
 from treadle.frontend.functions import FunctionScope, parameter_tree
 from treadle.frontend.objects import Fixed, Tree, default_type, is_literal, structure, typed
-from treadle.frontend.overloads import choose
+from treadle.frontend.overloads import NoOverload, bind, choose
+from treadle.frontend.places import whole
 from treadle.frontend.scope import Compilation
 from treadle.ir import ops
 from treadle.ir.builder import Builder, zero
@@ -28,9 +29,10 @@ from treadle.runtime.cache import thread_pool
 from treadle.runtime.code import Code, read_failure
 from treadle.runtime.compiled import remembered
 from treadle.runtime.journal import preserve
+from treadle.types.composites import is_composite
 from treadle.types.functions import Definition, Function
 from treadle.types.layout import round_up
-from treadle.types.scalars import int64, is_scalar, pointer
+from treadle.types.scalars import int32, int64, is_scalar, pointer
 from treadle.types.structs import arrays_in
 from treadle.types.values import from_bytes, type_of
 
@@ -47,7 +49,14 @@ def call_from_python(function: Function, args: tuple[Any, ...], named: dict[str,
     values = (*args, *named.values()) if named else args
     table = _calls.get(function) or _calls.setdefault(function, {})
     key = (*map(_kind, values), *named)
-    compiled = table.get(key) or remembered(table, key, lambda: _Call(function, args, named))
+    if (compiled := table.get(key)) is None:
+        try:
+            compiled = remembered(table, key, lambda: _Call(function, args, named))
+        except NoOverload:
+            # The first overload's names for its parameters serve the others too.
+            if not (named and function.is_builtin and (bound := bind(function.overloads[0], args, named))):
+                raise
+            return call_from_python(function, tuple(bound.values()), {})
     if compiled.fixed:
         key = (key, *(values[position] for position in compiled.fixed))
         compiled = remembered(table, key, lambda: _Call(function, args, named))
@@ -63,7 +72,7 @@ def _kind(value: Any) -> Any:
     if cls is float or hasattr(cls, "_leaves_"):
         return cls
     if cls is int:
-        return int, default_type(value)
+        return int, int32 if -(2**31) <= value < 2**31 else default_type(value)
     if isinstance(value, tuple | list):
         return tuple(map(_kind, value))
     return type_of(value) or Fixed(value)
@@ -92,10 +101,20 @@ class _Call:
 
         arguments = parameter(self.shapes)
         scope = FunctionScope(Compilation(config.mode == "debug"), _CALLER, Builder(list(offsets)), in_rule=False)
-        result = typed(call(scope, function, arguments[: len(args)], dict(zip(named, arguments[len(args) :]))))
+        # A composite is mutable in Python, so a parameter that is a reference can change it.
+        mutable = {position: arguments[position] for position, shape in enumerate(self.shapes) if is_composite(shape)}
+        scope.variables |= {str(position): tree for position, tree in mutable.items()}
+        origins = {id(tree): whole(str(position), tree.type) for position, tree in mutable.items()}
+        keywords = dict(zip(named, arguments[len(args) :]))
+        result = typed(call(scope, function, arguments[: len(args)], keywords, origins))
         self.writes = any(inst.op in ops.MEMORY and inst.op is not ops.LOAD for inst in scope.builder.block.walk())
         self.result_size = 0
         self.read = self._store(scope.builder, out, result)
+        self.changed = {
+            position: self._store(scope.builder, out, scope.variables[str(position)])
+            for position, tree in mutable.items()
+            if scope.variables[str(position)] is not tree
+        }
         program = expand_gradients(optimise(Program(self.name, scope.builder.finish())))
         self.code = Code(forward_program(program, Log()), Variant(1, 1, 0), offsets)
         self.plan = thread_pool().plan(self.code.address, 1, 1, 1)
@@ -114,6 +133,8 @@ class _Call:
         builder.effect(
             ops.STORE, (out, NULL, zero(int64), *result.leaves), tuple(start + at for at, _ in dtype._leaves_)
         )
+        if is_composite(dtype):
+            return lambda buffer: dtype.from_buffer_copy(buffer, start)
         return lambda buffer: from_bytes(dtype, buffer, start)
 
     def run(self, values: Sequence[Any]) -> Any:
@@ -126,6 +147,8 @@ class _Call:
         pieces = [pack(value) for pack, value in zip(self.packers, values)]
         if report := self.launch(b"".join([self.prefix, _pack_address(ctypes.addressof(buffer)), *pieces])):
             self.code.report(read_failure(report), f"`{self.name}`, called from Python")
+        for position, read in self.changed.items():
+            values[position][:] = read(buffer)
         return self.read(buffer)
 
 
@@ -159,10 +182,11 @@ def _typed_arguments(function: Function, args: list[Any], named: dict[str, Any])
     return [*[*positional, *rest][: len(args)], *(arguments[name] for name in named)]
 
 
-def _packer(shape: Any) -> Callable[[Any], bytes]:
+def _packer(shape: Any) -> Callable[[Any], Any]:
+    """The function from an argument to a buffer of its bytes."""
     if isinstance(shape, tuple):
         packers = list(map(_packer, shape))
         return lambda values: b"".join(pack(value) for pack, value in zip(packers, values))
     if isinstance(shape, Fixed):
         return lambda value: b""
-    return (lambda value: bytes(shape(value))) if is_scalar(shape) else bytes
+    return (lambda value: shape._type_(shape.to_storage(value))) if is_scalar(shape) else bytes

@@ -6,7 +6,7 @@ import ctypes
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from treadle.types.operators import Operators
 from treadle.types.scalars import PYTHON_TYPES, ScalarType, is_scalar
@@ -16,6 +16,8 @@ Selection = tuple[Any, list[int]]
 
 _SUFFIXES = {"float16": "h", "float32": "f", "float64": "d", "int8": "b", "int16": "s", "int32": "i", "int64": "l"}
 _SUFFIXES |= {"uint8": "ub", "uint16": "us", "uint32": "ui", "uint64": "ul"}
+_AXES = {"x": 0, "y": 1, "z": 2, "w": 3}
+_ALL = slice(None)
 _read: Any = ctypes.Array.__getitem__
 _write: Any = ctypes.Array.__setitem__
 
@@ -36,16 +38,30 @@ class Composite(Operators):
     dtype: ClassVar[ScalarType]
 
     def __init__(self, *args: Any, **parts: Any) -> None:
-        numbers = flatten_numbers(args)
-        if len(numbers) == 1:
-            numbers *= self._length_
-        if args and len(numbers) != self._length_:
-            raise ValueError(f"{type(self).__name__} holds {self._length_} numbers, but was given {len(numbers)}")
-        self._store(range(self._length_), numbers or self.default())
+        if not isinstance(self, ctypes.Array):
+            raise TypeError(f"{type(self).__name__} is generic: it can annotate a parameter, but has no values")
+        numbers = flatten_numbers(args) if args else self.default()
+        if len(numbers) != self._length_:
+            numbers = self._completed(numbers)
+        _write(self, _ALL, list(map(self._wp_scalar_type_.to_storage, numbers)))
         for name, value in parts.items():
-            if self.part(name) is None:
+            if not (selection := self.part(name)):
                 raise TypeError(f"{type(self).__name__} has no part `{name}`")
-            setattr(self, name, value)
+            self._set(selection, value)
+
+    @classmethod
+    def _completed(cls, numbers: list[Any]) -> list[Any]:
+        """What too few numbers stand for."""
+        if len(numbers) != 1:
+            raise ValueError(f"{cls.__name__} holds {cls._length_} numbers, but was given {len(numbers)}")
+        return numbers * cls._length_
+
+    @classmethod
+    def from_ptr(cls, ptr: int) -> Any:
+        """Return a copy of the value that lies at an address."""
+        if not ptr:
+            raise RuntimeError(f"cannot read a {cls.__name__} at the null address")
+        return cls.from_buffer_copy(ctypes.string_at(ptr, cls._size_))
 
     @classmethod
     def default(cls) -> list[float]:
@@ -77,49 +93,45 @@ class Composite(Operators):
 
     def numbers(self) -> list[Any]:
         """Every scalar as a Python number, row by row."""
-        return list(map(self._wp_scalar_type_.from_storage, _read(self, slice(None))))
+        return list(map(self._wp_scalar_type_.from_storage, _read(self, _ALL)))
 
-    def _store(self, positions: Sequence[int], numbers: Sequence[Any]) -> None:
-        to_storage = self._wp_scalar_type_.to_storage
-        for position, number in zip(positions, numbers):
-            _write(self, position, to_storage(number))
+    def _scalar(self, position: int) -> Any:
+        scalar = self._wp_scalar_type_
+        return scalar.to_python(scalar.from_storage(_read(self, position)))
 
-    def _get(self, dtype: Any, positions: list[int]) -> Any:
-        numbers = [self._wp_scalar_type_.from_storage(_read(self, position)) for position in positions]
-        return dtype.to_python(numbers[0]) if is_scalar(dtype) else dtype(*numbers)
+    def _view(self, dtype: Any, positions: list[int]) -> Any:
+        """A part that shares this value's memory, so that `m[i][j] = x` and `t.p.x = x` write through."""
+        return dtype.from_buffer(self, positions[0] * self._wp_scalar_type_._size_) if positions else dtype()
 
     def _set(self, selection: Selection, value: Any) -> None:
         positions, numbers = selection[1], flatten_numbers([value])
-        if not hasattr(value, "__len__"):
+        if not _is_sequence(value):
             numbers *= len(positions)
         if len(numbers) != len(positions):
             raise ValueError(f"cannot assign {len(numbers)} numbers to {len(positions)} components")
-        self._store(positions, numbers)
+        for position, stored in zip(positions, list(map(self._wp_scalar_type_.to_storage, numbers))):
+            _write(self, position, stored)
 
     def __getitem__(self, key: Any) -> Any:
-        return self._get(*self.select(key if isinstance(key, tuple) else (key,)))
+        if type(key) is int and len(self._shape_) == 1 and 0 <= key < self._length_:
+            return self._scalar(key)
+        dtype, positions = self.select(key if isinstance(key, tuple) else (key,))
+        return self._scalar(positions[0]) if is_scalar(dtype) else dtype(*map(self._scalar, positions))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self._set(self.select(key if isinstance(key, tuple) else (key,)), value)
-
-    def __getattr__(self, name: str) -> Any:
-        if selection := self.part(name):
-            return self._get(*selection)
-        raise AttributeError(f"{type(self).__name__} has no attribute `{name}`")
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if not (selection := self.part(name)):
-            raise AttributeError(f"{type(self).__name__} has no part `{name}`")
-        self._set(selection, value)
 
     def __len__(self) -> int:
         return self._shape_[0]
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[index] for index in range(len(self)))
+        return map(self.__getitem__, range(len(self)))
 
     def __eq__(self, other: object) -> bool:
-        return hasattr(other, "__len__") and self.numbers() == flatten_numbers([other])
+        try:
+            return _is_sequence(other) and self.numbers() == flatten_numbers([other])
+        except TypeError:
+            return False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (self.family, self._shape_, self._wp_scalar_type_, self.numbers())
@@ -128,65 +140,113 @@ class Composite(Operators):
         return f"[{', '.join(map(str, self))}]"
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self})"
+        return f"{type(self).__name__}({list(self)})"
 
     if TYPE_CHECKING:
 
         def __bytes__(self) -> bytes: ...
 
+        @classmethod
+        def from_buffer_copy(cls, source: Any, offset: int = 0) -> Any: ...
 
-class Vector(Composite):
+
+class _Part:
+    """An attribute such as `.x` or `.p`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def _selection(self, value: Composite) -> Selection:
+        if not (selection := value.part(self.name)):
+            raise AttributeError(f"{type(value).__name__} has no part `{self.name}`")
+        return selection
+
+    def __get__(self, value: Composite | None, owner: type) -> Any:
+        if value is None:
+            return self
+        dtype, positions = self._selection(value)
+        return value._scalar(positions[0]) if len(positions) == 1 else value._view(dtype, positions)
+
+    def __set__(self, value: Composite, new: Any) -> None:
+        value._set(self._selection(value), new)
+
+
+class _Coordinates(Composite):
+    x, y, z, w = _Part(), _Part(), _Part(), _Part()
+
+    @classmethod
+    def part(cls, name: str) -> Selection | None:
+        position = _AXES.get(name, cls._length_)
+        return (cls._wp_scalar_type_, [position]) if position < cls._length_ else None
+
+
+class Vector(_Coordinates):
     """A column of scalars."""
 
     stem = "vec"
 
-    @classmethod
-    def part(cls, name: str) -> Selection | None:
-        return cls.select(["xyzw".index(name)]) if name in tuple("xyzw")[: cls._length_] else None
 
-
-class Matrix(Composite):
-    """A table of scalars, stored row by row."""
-
-    stem = "mat"
-
-    def __getitem__(self, key: Any) -> Any:
-        if not isinstance(key, int):
-            return super().__getitem__(key)
-        row, positions = self.select([key])
-        # The row shares this matrix's memory, so that `m[i][j] = x` writes through.
-        return row.from_buffer(self, positions[0] * self._wp_scalar_type_._size_)
-
-
-class Quaternion(Composite):
+class Quaternion(_Coordinates):
     """The imaginary parts x, y and z, then the real part w."""
 
     stem = "quat"
 
-    @classmethod
-    def part(cls, name: str) -> Selection | None:
-        return cls.select(["xyzw".index(name)]) if name in tuple("xyzw") else None
+
+class Matrix(Composite):
+    """A table of scalars, stored row by row. Its constructor takes entries or rows."""
+
+    stem = "mat"
+
+    def __init__(self, *args: Any) -> None:
+        rows = args[0] if len(args) == 1 and _is_sequence(args[0]) else args
+        lengths = [len(row) for row in rows if _is_sequence(row)]
+        if len(lengths) > 1 and lengths != [self._shape_[1]] * self._shape_[0]:
+            raise TypeError(f"cannot make {type(self).__name__} from rows with the lengths {lengths}")
+        super().__init__(*args)
+
+    def __getitem__(self, key: Any) -> Any:
+        return super().__getitem__(key) if isinstance(key, tuple | slice) else self._view(*self.select([key]))
+
+    def get_row(self, row: int) -> Any:
+        """Return a copy of one row."""
+        return self[row, :]
+
+    def get_col(self, column: int) -> Any:
+        """Return a copy of one column."""
+        return self[:, column]
+
+    def set_row(self, row: int, values: Any) -> None:
+        self[row, :] = values
+
+    def set_col(self, column: int, values: Any) -> None:
+        self[:, column] = values
+
+    def __str__(self) -> str:
+        return "[" + ",\n ".join(map(str, self)) + "]"
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({list(map(list, self))})"
 
 
 class Transform(Composite):
     """A translation `p` and a rotation `q`."""
 
     stem = "transform"
+    p, q = _Part(), _Part()
 
     @classmethod
     def default(cls) -> list[float]:
         return [0, 0, 0, 0, 0, 0, 1]
 
     @classmethod
+    def _completed(cls, numbers: list[Any]) -> list[Any]:
+        return numbers + cls.default()[3:] if len(numbers) == 3 else super()._completed(numbers)
+
+    @classmethod
     def part(cls, name: str) -> Selection | None:
         if name == "p":
             return vector(3, cls._wp_scalar_type_), [0, 1, 2]
         return (quaternion(cls._wp_scalar_type_), [3, 4, 5, 6]) if name == "q" else None
-
-    def __getattr__(self, name: str) -> Any:
-        if selection := self.part(name):
-            return selection[0].from_buffer(self, selection[1][0] * self._wp_scalar_type_._size_)
-        return super().__getattr__(name)
 
 
 _types: dict[tuple[Any, ...], Any] = {}
@@ -204,6 +264,8 @@ def composite(family: type[Composite], shape: tuple[Any, ...], dtype: Any) -> An
         return _types[key]
     if any(extent is not Any and extent < 0 for extent in shape):
         raise ValueError(f"a {family.__name__.lower()} cannot have the shape {shape}")
+    if not (is_scalar(dtype) or dtype is Any or isinstance(dtype, TypeVar)):
+        raise TypeError(f"the components of a {family.__name__.lower()} must have a scalar type, not {dtype!r}")
     members = {"family": family, "_shape_": shape, "_wp_scalar_type_": dtype, "dtype": dtype, "__module__": "treadle"}
     bases: tuple[type, ...] = (family,)
     if is_scalar(dtype) and Any not in shape:
@@ -266,15 +328,19 @@ def with_scalar(dtype: Any, scalar: Any) -> Any:
     return composite(dtype.family, dtype._shape_, scalar) if is_composite(dtype) else scalar
 
 
+def _is_sequence(item: Any) -> bool:
+    return hasattr(item, "__len__") and getattr(item, "ndim", 1) > 0
+
+
 def flatten_numbers(items: Any) -> list[Any]:
     numbers = []
     for item in items:
-        if isinstance(item, Composite):
+        if type(item) is float or type(item) is int:
+            numbers.append(item)
+        elif isinstance(item, Composite):
             numbers += item.numbers()
         elif isinstance(item, str | bytes):
             raise TypeError(f"expected a number, not {item!r}")
-        elif hasattr(item, "__len__") and getattr(item, "ndim", 1) > 0:
-            numbers += flatten_numbers(item)
         else:
-            numbers.append(item)
+            numbers += flatten_numbers(item) if _is_sequence(item) else [item]
     return numbers

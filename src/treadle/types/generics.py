@@ -30,6 +30,10 @@ class ref:
     def __class_getitem__(cls, target: Any) -> ref:
         return cls(target)
 
+    @property
+    def dtype(self) -> Any:
+        return as_type(self.target)
+
 
 def as_type(annotation: Any) -> Any:
     """Return the type that an annotation or a `dtype` argument names."""
@@ -40,7 +44,7 @@ def as_type(annotation: Any) -> Any:
 
 def is_concrete(dtype: Any) -> bool:
     if isinstance(dtype, ArrayType | IndexedArrayType):
-        return is_concrete(dtype.dtype)
+        return is_concrete(dtype.dtype) and isinstance(dtype.ndim, int)
     return hasattr(dtype, "_leaves_")
 
 
@@ -56,7 +60,8 @@ def admits(pattern: Any, dtype: Any, bound: dict[Any, Any]) -> bool:
             fits = any(admits(option, dtype, bound) for option in pattern.__constraints__ or [pattern.__bound__ or Any])
         return fits and bound.setdefault(pattern, dtype) is dtype
     if isinstance(pattern, ArrayType | IndexedArrayType):
-        return type(pattern) is type(dtype) and pattern.ndim == dtype.ndim and admits(pattern.dtype, dtype.dtype, bound)
+        has_rank = type(pattern) is type(dtype) and pattern.ndim in (Any, dtype.ndim)
+        return has_rank and admits(pattern.dtype, dtype.dtype, bound)
     if is_composite(pattern) and hasattr(pattern, "_shape_"):
         return (
             getattr(dtype, "family", None) is pattern.family

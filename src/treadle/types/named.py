@@ -1,6 +1,6 @@
 """The vector, matrix, quaternion and transform types that have names of their own."""
 
-from treadle.types.composites import matrix, quaternion, transformation, vector
+from treadle.types.composites import is_composite, matrix, quaternion, transformation, vector
 from treadle.types.scalars import float16, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
 
 vec2h, vec3h, vec4h = vector(2, float16), vector(3, float16), vector(4, float16)
@@ -36,3 +36,5 @@ vec2, vec3, vec4 = vec2f, vec3f, vec4f
 mat22, mat33, mat44 = mat22f, mat33f, mat44f
 quat, transform = quatf, transformf
 spatial_vector, spatial_matrix = spatial_vectorf, spatial_matrixf
+
+__all__ = [name for name, value in dict(vars()).items() if is_composite(value)]

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from treadle import config
 from treadle.types.operators import Operators
 
 Number = builtins.bool | int | float
@@ -28,13 +29,19 @@ class ScalarValue(Operators):
     """The letter by which the `struct` module packs what `to_storage` returns."""
     epsilon: ClassVar[float]
     """For floats, the distance from 1 to the next number."""
+    __numpy_dtype__: ClassVar[np.dtype[Any]]
+    """By this NumPy 2.4 and later accept the type as a `dtype`."""
     _type_: ClassVar[Any]
     _size_: ClassVar[int]
     _align_: ClassVar[int]
     _leaves_: ClassVar[tuple[tuple[int, ScalarType], ...]]
 
-    def __init_subclass__(cls, kind: str, ctype: Any, code: str) -> None:
-        cls.kind, cls._type_, cls.code, cls.storage = kind, ctype, code, np.dtype(code)
+    def __init_subclass__(cls, kind: str = "", ctype: Any = None, code: str = "", storage: str = "") -> None:
+        if not kind:
+            return
+        cls.kind, cls._type_, cls.code, cls.storage = kind, ctype, code, np.dtype(storage or code)
+        if cls.storage.kind == kind:
+            cls.__numpy_dtype__ = cls.storage
         cls._size_ = cls._align_ = cls.storage.itemsize
         cls.bits = 1 if kind == "b" else 8 * cls._size_
         cls._leaves_ = ((0, cls),)
@@ -63,7 +70,7 @@ class ScalarValue(Operators):
     @classmethod
     def to_python(cls, number: Number) -> Any:
         """The types that Python's literals have in a kernel come back as Python's own."""
-        return number if cls in (float32, int32, bool) else cls(number)
+        return number if cls in (float32, int32, bool) or config.legacy_scalar_return_types else cls(number)
 
     def __bytes__(self) -> bytes:
         return struct.pack(self.code, self.to_storage(self.value))
@@ -83,23 +90,36 @@ class ScalarValue(Operators):
     def __hash__(self) -> int:
         return hash(self.value)
 
+    def __abs__(self) -> Any:
+        return type(self)(abs(self.value))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.value) if digits is None else type(self)(round(self.value, digits))
+
+    def _comparable(self, other: Any) -> Any:
+        """An integer that is compared with a float becomes one, as in a kernel."""
+        return float(other) if self.kind == "f" and isinstance(other, int) else other
+
     def __eq__(self, other: Any) -> Any:
-        return self.value == other
+        return self.value == self._comparable(other)
 
     def __lt__(self, other: Any) -> Any:
-        return self.value < other
+        return self.value < self._comparable(other)
 
     def __le__(self, other: Any) -> Any:
-        return self.value <= other
+        return self.value <= self._comparable(other)
 
     def __gt__(self, other: Any) -> Any:
-        return self.value > other
+        return self.value > self._comparable(other)
 
     def __ge__(self, other: Any) -> Any:
-        return self.value >= other
+        return self.value >= self._comparable(other)
 
     def __str__(self) -> str:
         return str(self.value)
+
+    def __format__(self, specification: str) -> str:
+        return format(self.value, specification)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.value})"
@@ -151,7 +171,7 @@ class uint64(ScalarValue, kind="u", ctype=ctypes.c_uint64, code="Q"):
     """An unsigned 64-bit integer."""
 
 
-class float16(ScalarValue, kind="f", ctype=ctypes.c_uint16, code="H"):
+class float16(ScalarValue, kind="f", ctype=ctypes.c_uint16, code="H", storage="e"):
     """An IEEE half-precision float. Each operation is computed in float32 and rounded."""
 
     epsilon = 2.0**-10
@@ -163,9 +183,6 @@ class float16(ScalarValue, kind="f", ctype=ctypes.c_uint16, code="H"):
     @classmethod
     def from_storage(cls, stored: Any) -> Any:
         return struct.unpack("e", struct.pack("H", stored))[0]
-
-
-float16.storage = np.dtype(np.float16)
 
 
 class bfloat16(ScalarValue, kind="f", ctype=ctypes.c_uint16, code="H"):
@@ -198,6 +215,9 @@ class float64(ScalarValue, kind="f", ctype=ctypes.c_double, code="d"):
 class pointer(ScalarValue, kind="p", ctype=ctypes.c_uint64, code="Q"):
     """The address of an array's data or gradient. Users never hold one."""
 
+
+handle = uint64
+"""The type of a number that stands for an object."""
 
 SIGNED: dict[int, ScalarType] = {8: int8, 16: int16, 32: int32, 64: int64}
 UNSIGNED: dict[int, ScalarType] = {8: uint8, 16: uint16, 32: uint32, 64: uint64}
