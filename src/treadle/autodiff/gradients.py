@@ -2,10 +2,11 @@
 
 from treadle.autodiff.activity import find_active
 from treadle.autodiff.log import Log
-from treadle.autodiff.reverse import Reverse
+from treadle.autodiff.reverse import Adjoints, Reverse
+from treadle.errors import CompileError
 from treadle.ir import ops
 from treadle.ir.builder import Values, zero
-from treadle.ir.core import NULL, Inst, Program, const
+from treadle.ir.core import Inst, Program, Value, const
 from treadle.ir.rewriter import Rewriter
 from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.flow import executed
@@ -22,11 +23,18 @@ class _Expander(Rewriter):
         if inst.op is not ops.GRADIENT:
             return super().rewrite(inst, operands)
         block = self.copy(inst.blocks[0])
-        # Arrays are constants here: without their gradients, the sweep leaves memory alone.
         for inner in executed(block):
-            if inner.op in ops.MEMORY:
-                inner.operands = (inner.operands[0], NULL, *inner.operands[2:])
-        reverse = Reverse(Log(), {}, checks_finite=False)
+            if inner.op in ops.MEMORY and inner.op is not ops.LOAD:
+                fact = "`grad` cannot take a function that writes to an array"
+                raise CompileError(fact, positions=[where for where in (inst.where, inner.where) if where])
+        reverse = _WithConstantArrays(Log(), {}, checks_finite=False)
         reverse.builder, reverse.active = self.builder, find_active(block, lambda grad: False, block.params)
         adjoints = reverse.differentiate(block, operands, [const(block.yields[0].type, 1)])
         return [adjoints.get(param, zero(param.type)) for param in block.params]
+
+
+class _WithConstantArrays(Reverse):
+    """The loads that it computes again keep their gradients, for whoever differentiates the result."""
+
+    def sweep_memory(self, inst: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
+        pass

@@ -237,8 +237,11 @@ class Reverse(LogRewriter):
 
         def take() -> Values:
             taken = emit(ops.EXCHANGE, given)
-            if grad in self.retained:
-                emit(ops.ACCUMULATE, taken, self.retained[grad])
+            for own, copy in self.retained.items():
+                if own is grad:
+                    emit(ops.ACCUMULATE, taken, copy)
+                elif grad not in self.params:  # A branch chose the array.
+                    builder.branch(builder.apply(ops.EQ, grad, own), bind(emit, ops.ACCUMULATE, taken, copy))
             return taken
 
         def leave() -> Values:

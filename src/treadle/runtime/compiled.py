@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import threading
@@ -41,12 +42,16 @@ def compiling() -> Iterator[None]:
     with _compiler_lock:
         limit = sys.getrecursionlimit()
         sys.setrecursionlimit(max(limit, 4000))
+        was_collecting = gc.isenabled()
+        gc.disable()  # It would scan the growing IR again and again, and find nothing.
         try:
             yield
         except RecursionError:
             raise CompileError("this kernel nests branches, loops and calls too deeply") from None
         finally:
             sys.setrecursionlimit(limit)
+            if was_collecting:
+                gc.enable()
 
 
 def remembered(table: dict[Any, Result], key: Any, make: Callable[[], Result]) -> Result:

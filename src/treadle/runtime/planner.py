@@ -16,7 +16,7 @@ from treadle.backends.cpu.kernel import Variant
 from treadle.backends.cpu.pool import Private, worker_count
 from treadle.backends.cpu.target import host
 from treadle.ir import ops
-from treadle.ir.core import Block
+from treadle.ir.core import Block, Value
 from treadle.passes.accesses import INDIRECT
 from treadle.passes.footprints import Footprints
 from treadle.passes.sharing import Pass, Sharing, Split
@@ -75,6 +75,8 @@ class Plan:
         """What goes before the arguments of a launch that has no log."""
         self.read, self.written = usage.positions(usage.read), usage.positions(usage.written)
         self.moves_arrays = usage.is_indirect or usage.stores_loaded_arrays or bool(usage.stored)
+        self.tables: dict[Value, Any] = {}
+        """The bounds that the arrays of indices have in every launch of this plan, if it depends on them."""
         self.adjoint_plans: dict[Any, Plan] = {}
 
 
@@ -112,7 +114,9 @@ class Planner:
         plan, reached = self._make(extents, arrays, packed, bool(overlaps), grid)
         level = max(reached, level or reached)
         self._levels[key] = self._levels[key, overlaps] = level
-        self._particular[(key, overlaps, *usage.facts(level, arrays, packed).items())] = plan
+        facts = usage.facts(level, arrays, packed)
+        plan.tables = {root: facts[root] for root in usage.tables if root in facts}
+        self._particular[(key, overlaps, *facts.items())] = plan
         if level <= Knowledge.SHAPES and not may_overlap:
             self.plans[key] = plan
         return plan

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from treadle.ir import ops
@@ -44,6 +44,9 @@ class Usage:
         self.read = {access.root for access in self.accesses if access.inst.op is ops.LOAD or access.inst.results}
         self.written = {access.root for access in self.accesses if access.inst.op is not ops.LOAD}
         self.is_indirect = INDIRECT in self.roots
+        if any(inst.op is ops.CUSTOM for inst in program.block.walk()):
+            # A custom rule may read what the forward pass only writes, or does not touch.
+            self.read |= {*self.roots, *(parameter.data for parameter in signature.arrays)}
         stored = stored_roots(program)
         self.stored, self.stores_loaded_arrays = self.positions(stored), INDIRECT in stored
         """The arguments whose descriptors the program may store, and whether it may store ones that it has loaded."""
@@ -124,8 +127,15 @@ class Usage:
                     known[root] = int(table.numpy().min()), int(table.numpy().max())
         return known
 
-    def footprints(self, level: Knowledge, extents: Sequence[int], arrays: Arrays, packed: bytes) -> Footprints:
-        known = self.facts(level, arrays, packed)
+    def footprints(
+        self,
+        level: Knowledge,
+        extents: Sequence[int],
+        arrays: Arrays,
+        packed: bytes,
+        tables: Mapping[Value, Any] | None = None,
+    ) -> Footprints:
+        known = {**(tables or {}), **self.facts(level, arrays, packed)}
         for parameter, given in zip(self.signature.arrays, arrays):
             known.update(zip(parameter.shape, given.shape))
         return Footprints(self.slice, extents, known)

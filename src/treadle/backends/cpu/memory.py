@@ -67,6 +67,8 @@ class Memory:
         self.lanes, self.out = lanes, lanes.out
         self.is_adjoint = is_adjoint
         """An adjoint takes lanes in reverse order, and its schedule makes atomic instructions needless."""
+        self.streams: set[tuple[object, ...]] = set()
+        """The rows of arrays that are prefetched already."""
         self.wraps: dict[Value, Wrap] = {}
 
     def emit(self, inst: Inst, base: Reg) -> list[Reg]:
@@ -177,7 +179,10 @@ class Memory:
         lanes, out, count = self.lanes, self.out, len(row.fields)
         new = interleave(out, values) if values else None
         size = count * row.type._size_
-        self.prefetch(self.pointer(address), size, 0, size)
+        step = inst.operands[2].made_by(ops.INDEX)
+        if (stream := (inst.operands[0], step and step.operands[0], lanes.mask)) not in self.streams:
+            self.streams.add(stream)
+            self.prefetch(self.pointer(address), size, 0, size)
 
         def access(mask: Reg, address: Reg, is_rare: bool = False) -> list[Reg]:
             pointer, nothing = self.pointer(address, row.at), literal(row.element, count * lanes.width, 0)
@@ -274,7 +279,7 @@ class Memory:
     # An element anywhere for each lane
 
     def table(self, rows: list[Row], addresses: Reg) -> Reg:
-        """The lanes' addresses, in memory. An idle lane is sent to a place of its own, which is cheaper than a branch."""
+        """The lanes' addresses, in memory. An idle lane goes to a place of its own, which costs less than a branch."""
         lanes, out = self.lanes, self.out
         idle = out.convert("ptrtoint", out.alloca(f"[{max(row.at for row in rows) + 8 * MAX_ROW} x i8]"), "i64")
         return lanes.spill(out.select(lanes.mask, addresses, out.splat(idle, lanes.width)))

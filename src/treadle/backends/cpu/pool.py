@@ -191,7 +191,7 @@ class Pool:
         return make(ctypes.addressof(method), None, None)
 
     def batch(self, blocks: Sequence[bytes]) -> Callable[[], tuple[int, bytes] | None]:
-        """Return a function that runs launches in turn. It returns None, or the position and the report of a failure."""
+        """Return a function that runs launches in turn. It returns None, or a failure's position and report."""
         blocks = list(blocks)
         addresses = bytes((ctypes.c_char_p * (len(blocks) + 1))(*blocks))
 
