@@ -46,7 +46,7 @@ def from_torch(
     return_ctype: bool = False,
     retain_grad: bool = False,
 ) -> Any:
-    """Return an array on the memory of a tensor. With a vector or a matrix as `dtype`, the last axes are its components.
+    """Return an array on a tensor's memory. With a vector or a matrix as `dtype`, the last axes are its components.
 
     If the array is to have a gradient, as it is by default when the tensor requires one, then that is `grad` or else
     the memory of `t.grad`, which is created if need be. A tape refuses to go backward once PyTorch has changed in place
