@@ -12,7 +12,8 @@ from treadle.frontend import places
 from treadle.frontend.constructors import construct
 from treadle.frontend.objects import Tree, captured, describe, known, leaves, rebuild
 from treadle.frontend.overloads import Arguments, NoOverload, choose
-from treadle.frontend.scope import Lowered, Scope
+from treadle.frontend.rules import call_with_rules
+from treadle.frontend.scope import Scope
 from treadle.ir import ops
 from treadle.ir.builder import Values, zero
 from treadle.ir.core import Block, Value
@@ -55,6 +56,7 @@ def call(
     makes_value = getattr(callee, "__module__", None) == composites.__name__ and not scope.definition.is_builtin
     if callable(callee) and callee in COMPILE_TIME and not makes_value:
         return captured(callee(*known(tuple(args)), **{key: known(value) for key, value in named.items()}))
+    # Builtins go by their last name, so `math.sin` is `sin`, and the runtime's `zeros` makes a local array.
     if name in BUILTINS and (not inspect.isfunction(callee) or callee.__module__.startswith("treadle")):
         return _call_function(scope, BUILTINS[name], args, named, origins or {})
     advice = "A kernel can call builtins, types, and functions that are decorated with `func`."
@@ -62,10 +64,7 @@ def call(
 
 
 def takes_references(callee: Any) -> bool:
-    overloads = callee.overloads if isinstance(callee, Function) else ()
-    return any(
-        isinstance(annotation, ref) for definition in overloads for annotation in definition.annotations.values()
-    )
+    return isinstance(callee, Function) and any(definition.references for definition in callee.overloads)
 
 
 def _call_function(
@@ -91,65 +90,39 @@ def _call_function(
             raise error from None
 
     lowered = scope.lower(definition, arguments, scope.in_rule)
-    given = leaves(tuple(arguments.values()))
     if (definition.gradient or definition.replay) and not scope.in_rule:
-        values = _with_rules(scope, definition, arguments, lowered)
+        values = call_with_rules(scope, definition, arguments, lowered)
     else:
-        values = Rewriter(scope.builder).inline(lowered.block, given)
+        values = Rewriter(scope.builder).inline(lowered.block, leaves(tuple(arguments.values())))
     result, outputs = rebuild(lowered.returns, iter(values))
-    references = [name for name in arguments if isinstance(definition.annotations.get(name), ref)]
-    for name, value in zip(references, outputs):
-        place = origins.get(id(arguments[name]))
-        if isinstance(place, places.Place) and not isinstance(place.root, Tree):
-            places.write(scope, place, value)
-        elif not definition.is_builtin:
-            raise CompileError(
-                f"the parameter `{name}` of `{function.key}` is a reference, and needs a variable or an element"
-            )
+    if outputs:
+        _write_back(scope, definition, arguments, outputs, origins)
     return result
 
 
-def _with_rules(scope: Scope, definition: Definition, arguments: Arguments, lowered: Lowered) -> Values:
-    builder, given = scope.builder, leaves(tuple(arguments.values()))
-    results = [Value(value.type) for value in lowered.block.yields]
-
-    def copied(function: Lowered, params: Values = (), extra: Values = ()) -> Block:
-        builder.forget_memory()
-        with builder.nested(params) as block:
-            block.yields = Rewriter(builder).inline(function.block, [*given, *extra])
-        return block
-
-    def renamed(rule: Definition, values: Sequence[Any]) -> Arguments:
-        if len(rule.signature.parameters) != len(values):
-            count = f"{len(values)} parameters, not {len(rule.signature.parameters)}"
-            raise CompileError(f"`{rule.name}`, a rule for `{definition.name}`, must have {count}")
-        return dict(zip(rule.signature.parameters, values))
-
-    replay, gradient, receivers = Block(), Block(), list[Value]()
-    body = copied(lowered)
-    if definition.replay:
-        stand_in = scope.lower(definition.replay, renamed(definition.replay, list(arguments.values())), True)
-        if stand_in.returns != lowered.returns:
-            raise CompileError(f"`{definition.replay.name}` must return what `{definition.name}` does")
-        replay = copied(stand_in)
-    if definition.gradient:
-        seeds = [Value(value.type) for value in results]
-        result, outputs = rebuild(lowered.returns, iter(seeds))
-        if outputs:
-            raise CompileError(
-                f"`{definition.name}` has a parameter that is a reference, and so cannot have a custom gradient"
-            )
-        adjoints = result if isinstance(result, tuple) else () if result is None else (result,)
-        rule = scope.lower(
-            definition.gradient, renamed(definition.gradient, [*arguments.values(), *adjoints]), True, len(arguments)
-        )
-        floats = [seed for seed in seeds if seed.type.kind == "f"]
-        gradient = copied(rule, floats, [seed if seed in floats else zero(seed.type) for seed in seeds])
-        kept = [k for k, value in enumerate(given) if value.type.kind == "f"]
-        yields = gradient.yields[len(gradient.yields) - len(given) :]
-        receivers, gradient.yields = [given[k] for k in kept], [yields[k] for k in kept]
-    rules = ops.Rules(definition.replay is not None, definition.gradient is not None)
-    return builder.append(ops.CUSTOM, receivers, results, rules, (body, replay, gradient))
+def _write_back(
+    scope: Scope,
+    definition: Definition,
+    arguments: Arguments,
+    outputs: Sequence[Any],
+    origins: Mapping[int, places.Place],
+) -> None:
+    """Give the final value of each parameter that is a reference to the place that it was read from."""
+    taken: set[tuple[Any, ...]] = set()
+    for name, value in zip(definition.references, outputs):
+        place = origins.get(id(arguments[name]))
+        if not isinstance(place, places.Place) or isinstance(place.root, Tree):
+            if definition.is_builtin or scope.definition.is_builtin:
+                continue
+            role = f"the parameter `{name}` of `{definition.name}`"
+            raise CompileError(f"{role} is a reference, and needs a variable or an element")
+        if isinstance(place.root, str) and len(place.choices) == 1:
+            parts = {(place.root, position) for position in place.choices[0][1]}
+            if parts & taken:
+                raise CompileError(f"`{definition.name}` is given two references to `{place.root}`")
+            taken |= parts
+        if leaves(value) != leaves(arguments[name]):
+            places.write(scope, place, value)
 
 
 def _call_gradient(scope: Scope, function: Function, args: Sequence[Any], named: Arguments) -> Any:

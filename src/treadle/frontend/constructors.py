@@ -4,12 +4,14 @@ from typing import Any
 
 from treadle.errors import CompileError
 from treadle.frontend import places
-from treadle.frontend.objects import Tree, describe, is_literal, scalar, zeros
+from treadle.frontend.objects import Rounded, Tree, describe, is_literal, scalar, zeros
+from treadle.ir import ops
 from treadle.ir.builder import Builder
 from treadle.ir.core import Value, const
+from treadle.ir.expr import Expr
 from treadle.types.composites import Matrix, is_composite
 from treadle.types.generics import type_name
-from treadle.types.scalars import ScalarType, is_scalar
+from treadle.types.scalars import UNSIGNED, ScalarType, is_scalar, uint64
 
 
 def construct(builder: Builder, dtype: Any, args: list[Any], named: dict[str, Any]) -> Tree:
@@ -23,6 +25,8 @@ def construct(builder: Builder, dtype: Any, args: list[Any], named: dict[str, An
 
 
 def _converted(builder: Builder, thing: Any, dtype: ScalarType) -> Value:
+    if isinstance(thing, Rounded) and dtype.kind == "f":
+        thing = thing.literal
     if is_literal(thing):
         try:
             return const(dtype, thing)
@@ -74,3 +78,22 @@ def _struct(dtype: Any, args: list[Any], named: dict[str, Any]) -> Tree:
         span = fields[name].leaves
         values[span.start : span.stop] = places.conformed(value, fields[name].type).leaves
     return Tree(dtype, values)
+
+
+def reinterpreted(builder: Builder, value: Tree, dtype: Any) -> Tree:
+    """The value of `dtype` that has the bytes of `value`, in which padding counts as zeros."""
+    sources = {at: leaf for (at, _), leaf in zip(value.type._leaves_, value.leaves)}
+    return Tree(dtype, [_scalar_at(builder, sources, at, leaf) for at, leaf in dtype._leaves_])
+
+
+def _scalar_at(builder: Builder, sources: dict[int, Value], start: int, dtype: ScalarType) -> Value:
+    if start in sources and sources[start].type.bits == dtype.bits:
+        return builder.apply(ops.BITCAST, sources[start], attr=dtype)
+    word = Expr(builder, const(uint64, 0))
+    for at, leaf in sources.items():
+        if start - leaf.type._size_ < at < start + dtype._size_:
+            source = Expr(builder, leaf)
+            bits = (source if leaf.type.kind == "b" else source.bitcast(UNSIGNED[leaf.type.bits])).cast(uint64)
+            word = word | (bits << 8 * (at - start) if at >= start else bits >> 8 * (start - at))
+    word = word.cast(UNSIGNED[8 * dtype._size_])
+    return (word.cast(dtype) if dtype.kind == "b" else word.bitcast(dtype)).value

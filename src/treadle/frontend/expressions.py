@@ -9,6 +9,7 @@ from typing import Any
 from treadle.errors import CompileError
 from treadle.frontend import operators, places
 from treadle.frontend.calls import call, takes_references
+from treadle.frontend.memory import ARRAY_TYPES
 from treadle.frontend.objects import Range, ThreadIndex, Tree, captured, describe, known, scalar, structure, typed
 from treadle.frontend.scope import Conflict, Scope, Variables
 from treadle.frontend.static import evaluate_static
@@ -109,6 +110,8 @@ class Expressions(Scope):
     evaluate_GeneratorExp = evaluate_ListComp
 
     def evaluate_Call(self, node: ast.Call) -> Any:
+        if node in self.definition.source.static_values:
+            return captured(self.definition.source.static_values[node])
         callee = self.evaluate(node.func)
         if callee is BUILTINS["static"] and len(node.args) == 1:
             return evaluate_static(self, node)
@@ -156,8 +159,21 @@ class Expressions(Scope):
     def spread(self, nodes: Sequence[ast.expr], evaluate: Callable[[ast.expr], Any]) -> list[Any]:
         values = []
         for node in nodes:
-            values += self.items(self.evaluate(node.value)) if isinstance(node, ast.Starred) else [evaluate(node)]
+            values += self.starred(node.value) if isinstance(node, ast.Starred) else [evaluate(node)]
         return values
+
+    def starred(self, node: ast.expr) -> list[Any]:
+        """The items of `*node`. A slice of an array has as many as its bounds say, and each index is checked."""
+        if not isinstance(node, ast.Subscript) or not isinstance(node.slice, ast.Slice):
+            return self.items(self.evaluate(node))
+        base, key = places.resolve(self, node.value), self.evaluate(node.slice)
+        if not (isinstance(base, places.Place) and isinstance(base.type, ARRAY_TYPES)):
+            return self.items(places.read(self, places.index(self, base, key)))
+        bounds = places.known_index(key)
+        if bounds.stop is None or min(bounds.start or 0, bounds.stop, bounds.step or 0) < 0 or bounds.step == 0:
+            raise CompileError("to be unpacked, a slice of an array must count upward to a stop that is not negative")
+        indices = self.within_limit(range(bounds.start or 0, bounds.stop, bounds.step or 1))
+        return [places.read(self, places.index(self, base, k, node.value)) for k in indices]
 
     def items(self, thing: Any) -> list[Any]:
         """The items of something whose length is known at compile time."""

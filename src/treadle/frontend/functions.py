@@ -15,7 +15,6 @@ from treadle.ir.core import NULL, TRUE, Program, Value, const
 from treadle.ir.rewriter import Rewriter
 from treadle.types.arrays import ArrayType
 from treadle.types.functions import Definition
-from treadle.types.generics import ref
 from treadle.types.structs import array_fields
 
 MAX_INSTRUCTIONS = 1_000_000
@@ -60,13 +59,21 @@ def lower_function(
             f"`{definition.name}` calls itself, and recursion is not supported in kernels", "Use a loop."
         )
 
+    if definition.refusal:
+        raise CompileError(definition.refusal)
+
     params = [Value(leaf.type) for leaf in leaves(tuple(arguments.values()))]
     scope: FunctionScope = (definition.dialect or FunctionScope)(compilation, definition, Builder(params), in_rule)
     scope.variables.update(zip(arguments, rebuild(shapes, iter(params))))
-    scope.outputs = [name for name in arguments if isinstance(definition.annotations.get(name), ref)]
+    scope.outputs = definition.references
     for name in list(arguments)[:adjoints]:
-        scope.variables[adjoint_of(name)] = _initial_adjoint(scope.variables[name])
-        scope.outputs.append(adjoint_of(name))
+        # A reference is also a result, so its adjoint starts as that result's. Those follow the other parameters.
+        value = scope.variables[name]
+        seeds = [Value(leaf.type) for leaf in leaves(value)] if name in definition.references else []
+        params += seeds
+        start = rebuild(structure(value), iter(seeds)) if seeds else placeholder(value)
+        scope.variables[adjoint_of(name)] = _with_gradients_of_arrays(start, value)
+        scope.outputs = [*scope.outputs, adjoint_of(name)]
     compilation.stack.append((definition, key))
     try:
         returned = scope.run()
@@ -79,9 +86,8 @@ def lower_function(
     return cache.setdefault(key, Lowered(scope.builder.finish(leaves(returned)), structure(returned)))
 
 
-def _initial_adjoint(value: Any) -> Any:
-    """Zeros, with each array replaced by its gradient."""
-    adjoint = placeholder(value)
+def _with_gradients_of_arrays(adjoint: Any, value: Any) -> Any:
+    """The `adjoint` of a value, with the gradient of each of the value's arrays in that array's place."""
     if isinstance(value, Tree):
         for _, dtype, start in array_fields(value.type):
             stop = start + len(dtype._leaves_)

@@ -43,6 +43,9 @@ def run_loop(scope: Scope, node: ast.stmt, limit: Value, step: Callable[[Value],
         if structure(final[name]) != structure(value):
             change = f"from {describe(value)} to {describe(final[name])}"
             raise CompileError(getattr(final[name], "message", f"the type of `{name}` changes in this loop, {change}"))
+        if any(leaf.made_by(ops.BUFFER) and leaf.inst in block.walk() for leaf in leaves(final[name])):
+            fact = f"`{name}` keeps a local array past the iteration that made it, but the next one reuses its memory"
+            raise CompileError(fact, "Make the array before the loop, and copy its elements.")
     params = list(block.params)
     with scope.builder.resumed(block):
         for name in ending:

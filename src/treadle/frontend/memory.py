@@ -7,7 +7,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from treadle.errors import CompileError
-from treadle.frontend.objects import Tree, describe, known, scalar, typed
+from treadle.frontend.objects import Shape, Tree, UndefinedAttribute, describe, scalar, typed
 from treadle.ir import ops
 from treadle.ir.builder import Builder, Values, zero
 from treadle.ir.core import NULL, Op, Value, const
@@ -72,16 +72,15 @@ def array_attribute(builder: Builder, array: Tree, name: str) -> Any:
     if name in ("dtype", "ndim"):
         return getattr(dtype, name)
     if name == "shape":
-        return Tree(vector(dtype.ndim, int32), _shape(builder, array))
+        return Shape(vector(dtype.ndim, int32), _shape(builder, array))
     if name == "size":
         return scalar(reduce(lambda a, b: builder.apply(ops.MUL, a, b), _shape(builder, array)))
     if name == "strides" and isinstance(dtype, ArrayType):
         return array.field("strides")
     if name == "ptr" and isinstance(dtype, ArrayType):
-        return scalar(
-            builder.apply(ops.ADD, builder.cast(array.leaves[0], uint64), builder.cast(array.leaves[2], uint64))
-        )
-    raise CompileError(f"{type_name(dtype)} has no attribute `{name}` in a kernel")
+        data, offset = builder.cast(array.leaves[0], uint64), builder.cast(array.leaves[2], uint64)
+        return scalar(builder.apply(ops.ADD, data, offset))
+    raise UndefinedAttribute(f"{type_name(dtype)} has no attribute `{name}` in a kernel")
 
 
 def _shape(builder: Builder, array: Tree) -> Values:
@@ -126,9 +125,9 @@ def _resolve_slice(builder: Builder, part: slice, extent: Value) -> tuple[Value,
     """The start, length and step that Python gives a slice of a sequence."""
     size = Expr(builder, extent)
     step = size.like(1 if part.step is None else builder.cast(index_value(part.step), int32))
+    if step.value.constant == 0:
+        raise CompileError("the step of a slice cannot be zero")
     step = step.apply(ops.NE, 0).apply(ops.CHECK, step, attr=ops.Fault(ValueError, "the step of a slice is zero"))
-    if step.value.constant is None and isinstance(part.step, int):
-        raise CompileError(f"the step of a slice cannot be {known(part.step)}")
     backward = step < 0
     lowest, highest = backward.where(size.like(-1), 0), backward.where(size - 1, size)
 

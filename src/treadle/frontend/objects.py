@@ -39,6 +39,18 @@ class ThreadIndex(Tree):
     """What `tid()` returns: the index along the first axis, which also unpacks into one index for each axis."""
 
 
+class Shape(Tree):
+    """What `array.shape` is: a vector of sizes, in which the axes that the array lacks read as 0."""
+
+
+class Rounded(Tree):
+    """A variable that was set to a float literal. A conversion starts from the literal, and so keeps its digits."""
+
+    def __init__(self, tree: Tree, literal: float) -> None:
+        super().__init__(tree.type, tree.leaves)
+        self.literal = literal
+
+
 @dataclass(frozen=True)
 class Range:
     start: Value
@@ -67,6 +79,14 @@ class NotConstant(CompileError):
     """Something must be known at compile time, and is not. Unrolling an enclosing loop may make it so."""
 
 
+class UndefinedName(CompileError, KeyError):
+    """A name that is neither a variable, nor defined around the function, nor a builtin."""
+
+
+class UndefinedAttribute(CompileError, AttributeError):
+    """An attribute that a value, a type or a module does not have."""
+
+
 def scalar(value: Value) -> Tree:
     return Tree(value.type, (value,))
 
@@ -83,9 +103,7 @@ def fits(literal: Any, dtype: Any) -> bool:
     """Whether a literal can take a type without being written as a conversion."""
     if not is_scalar(dtype):
         return False
-    return bool(
-        dtype.kind == "b" if isinstance(literal, bool) else dtype.kind in ("f" if isinstance(literal, float) else "fiu")
-    )
+    return dtype.kind in ("b" if isinstance(literal, bool) else "f" if isinstance(literal, float) else "fiu")
 
 
 def default_type(literal: Any) -> scalars.ScalarType:
@@ -113,6 +131,8 @@ def captured(thing: Any) -> Any:
         thing = thing.value
     if isinstance(thing, float):
         return float(thing)
+    if isinstance(thing, int) and not isinstance(thing, bool):
+        return int(thing)
     if is_literal(thing) or isinstance(thing, Tree):
         return thing
     if isinstance(thing, tuple):
@@ -164,8 +184,7 @@ def describe(thing: Any) -> str:
         return f"({', '.join(map(describe, thing))})"
     if is_literal(thing):
         return type_name(default_type(thing))
-    return (
-        "None"
-        if thing is None
-        else f"the {type(thing).__name__} `{getattr(thing, '__name__', '...')}`".removesuffix(" `...`")
-    )
+    if thing is None:
+        return "None"
+    kind, name = "type" if isinstance(thing, type) else type(thing).__name__, getattr(thing, "__name__", None)
+    return f"the {kind} `{name}`" if name else f"the {kind}"

@@ -6,7 +6,7 @@ from typing import Any
 from treadle.errors import CompileError
 from treadle.frontend.calls import call
 from treadle.frontend.objects import Tree, describe, fits, is_literal, known, scalar, structure, typed
-from treadle.frontend.overloads import NoOverload
+from treadle.frontend.overloads import NoOverload, choose
 from treadle.frontend.scope import Scope
 from treadle.ir import ops
 from treadle.ir.core import FALSE, TRUE, Op, Value
@@ -40,6 +40,8 @@ _COMPARISONS = {ast.Eq: ops.EQ, ast.NotEq: ops.NE, ast.Lt: ops.LT, ast.LtE: ops.
 def binary(scope: Scope, operator: ast.operator, left: Any, right: Any) -> Any:
     if isinstance(left, tuple) and isinstance(right, tuple) and isinstance(operator, ast.Add):
         return left + right
+    if own := users_operator(scope, BINARY[type(operator)][1], left, right):
+        return call(scope, own, (left, right))
     if op := _DIRECT.get(type(operator)):
         a, b = typed(left, structure(right)), typed(right, structure(left))
         if isinstance(a, Tree) and is_scalar(a.type) and a.type is structure(b) and a.type.kind in op.kinds:
@@ -55,10 +57,27 @@ def unary(scope: Scope, operator: ast.unaryop, operand: Any) -> Any:
     return _by_builtin(scope, *UNARY[type(operator)], operand)
 
 
+def users_operator(scope: Scope, name: str, *operands: Any) -> Function | None:
+    """The user's function that has an operator's name, such as `add`, if it takes these operands as they are."""
+    if scope.definition.is_builtin or scope.definition.dialect:
+        return None
+    function = scope.names.get(name)
+    if not isinstance(function, Function) or function.is_builtin:
+        return None
+    try:
+        definition, _ = choose(function, typed(operands), {})
+    except NoOverload:
+        return None
+    # Within such a function, the operator is the builtin again.
+    return None if any(definition is active for active, _ in scope.compilation.stack) else function
+
+
 def _by_builtin(scope: Scope, symbol: str, name: str, *operands: Any) -> Any:
     function = BUILTINS[name]
-    if isinstance(own := scope.names.get(name), Function) and any(is_struct(structure(x)) for x in operands):
-        function = own
+    if any(is_struct(structure(operand)) for operand in operands):
+        # No builtin takes a struct, so here the user's function may convert literals, or be the one under way.
+        own = scope.names.get(name)
+        function = own if isinstance(own, Function) else function
     try:
         return call(scope, function, operands)
     except NoOverload:

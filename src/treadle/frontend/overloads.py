@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from itertools import chain, repeat
+from typing import Any, TypeVar, get_args, get_origin
 
 from treadle.errors import CompileError
 from treadle.frontend.objects import Tree, captured, default_type, describe, fits, is_literal, known, typed
@@ -73,9 +74,31 @@ def _match(definition: Definition, bound: Arguments, adapt: bool) -> Arguments |
         elif _is_kernel_type(pattern) and not (value is None and definition.signature.parameters[name].default is None):
             return None
         elif isinstance(value, tuple):
-            value = typed(value, tuple(map(as_type, getattr(pattern, "__args__", ()))) or (common,) * len(value))
+            declared = declared_structure(pattern, value)
+            value = typed(value, declared if isinstance(declared, tuple) else (common,) * len(value))
+            if isinstance(declared, tuple) and not conforms(value, declared):
+                return None
+        elif pattern is Function and not isinstance(value, Function | type) and value is not None:
+            return None
         arguments[name] = value
     return arguments
+
+
+def declared_structure(annotation: Any, value: Any) -> Any:
+    """The type that an annotation names, or the tuple of types. `tuple[int, ...]` is as long as `value`."""
+    if get_origin(annotation) is not tuple or not (parts := get_args(annotation)):
+        return as_type(annotation)
+    items = value if isinstance(value, tuple) else ()
+    if parts[-1] is Ellipsis:
+        parts = parts[:1] * len(items)
+    return tuple(declared_structure(part, item) for part, item in zip(parts, chain(items, repeat(None))))
+
+
+def conforms(value: Any, declared: Any) -> bool:
+    """Whether a value has the declared structure, as far as that is concrete."""
+    if isinstance(declared, tuple):
+        return isinstance(value, tuple) and len(value) == len(declared) and all(map(conforms, value, declared))
+    return not is_concrete(declared) or (isinstance(value, Tree) and value.type is declared)
 
 
 def _is_kernel_type(pattern: Any) -> bool:

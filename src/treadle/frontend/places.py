@@ -12,15 +12,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from treadle.errors import CompileError
+from treadle.errors import CompileError, UnsupportedError
 from treadle.frontend.memory import ARRAY_TYPES, Element, array_attribute, index_value, subscript
-from treadle.frontend.objects import Tree, captured, describe, known, leaves, rebuild, structure, typed
+from treadle.frontend.objects import Shape, Tree, UndefinedAttribute, captured, describe, known, leaves, rebuild, structure, typed
 from treadle.frontend.scope import Scope, adjoint_of
 from treadle.ir import ops
 from treadle.ir.builder import Builder, Values
 from treadle.ir.core import TRUE, Op, Value
 from treadle.ir.expr import Expr
-from treadle.types.arrays import ArrayType, array_type
+from treadle.types.arrays import MAX_DIMENSIONS, ArrayType, array_type
 from treadle.types.composites import is_composite, scalar_of
 from treadle.types.functions import BUILTINS
 from treadle.types.generics import as_type, is_concrete, type_name
@@ -93,19 +93,15 @@ def write(scope: Scope, place: Any, value: Any, op: Op = ops.STORE) -> None:
 def conformed(value: Any, dtype: Any) -> Tree:
     """`value` as a tree of `dtype`, for a place of that type."""
     tree = typed(value, dtype)
-    if isinstance(tree, Tree) and tree.type is dtype:
-        return tree
-    if (
-        isinstance(tree, Tree)
-        and is_composite(tree.type)
-        and is_composite(dtype)
-        and tree.type._leaves_ == dtype._leaves_
-    ):
-        if tree.type._shape_ == dtype._shape_:
-            return Tree(dtype, tree.leaves)
-    raise CompileError(
-        f"cannot assign {describe(value)} to {type_name(dtype)}", "Kernels do not convert between types implicitly."
-    )
+    if isinstance(tree, Tree) and (tree.type is dtype or _are_alike(tree.type, dtype)):
+        return Tree(dtype, tree.leaves)
+    advice = "Kernels do not convert between types implicitly."
+    raise CompileError(f"cannot assign {describe(value)} to {type_name(dtype)}", advice)
+
+
+def _are_alike(a: Any, b: Any) -> bool:
+    """Whether two composites differ only in their family, as a quaternion and a vector of four may."""
+    return is_composite(a) and is_composite(b) and (a._shape_, a._leaves_) == (b._shape_, b._leaves_)
 
 
 def resolve(scope: Scope, node: ast.expr, in_adjoint: bool = False) -> Any:
@@ -140,6 +136,19 @@ def index(scope: Scope, base: Any, key: Any, name: ast.expr | None = None) -> An
         return subscript(builder, read(scope, base), parts, text)
     if not is_composite(base.type):
         raise CompileError(f"cannot index a value of type {type_name(base.type)}")
+    if _is_absent_axis(scope, base, key):
+        return 0
+    return _components(builder, base, parts)
+
+
+def _is_absent_axis(scope: Scope, base: Place, key: Any) -> bool:
+    root = scope.variables[base.root] if isinstance(base.root, str) else base.root
+    if not isinstance(root, Shape) or root.type is not base.type or isinstance(key, slice | tuple):
+        return False
+    return index_value(key).constant in range(len(root.leaves), MAX_DIMENSIONS)
+
+
+def _components(builder: Builder, base: Place, parts: Sequence[Any]) -> Place:
     what, shape = type_name(base.type), base.type._shape_
     options = [_alternatives(builder, part, size, what) for part, size in zip(parts, (*shape, *[1] * len(parts)))]
     choices, dtype = [], None
@@ -174,9 +183,8 @@ def _attribute(scope: Scope, base: Any, name: str) -> Any:
         return array_attribute(scope.builder, read(scope, base), name)
     if is_struct(dtype):
         if name not in dtype._fields_:
-            raise CompileError(
-                f"struct {dtype.__name__} has no field `{name}`", f"It has: {', '.join(dtype._fields_)}."
-            )
+            advice = f"It has: {', '.join(dtype._fields_)}."
+            raise UndefinedAttribute(f"struct {dtype.__name__} has no field `{name}`", advice)
         field = dtype._fields_[name]
         return base.narrowed(field.type, [(TRUE, field.leaves)], scope.builder)
     if is_composite(dtype) and (part := dtype.part(name)):
@@ -185,12 +193,18 @@ def _attribute(scope: Scope, base: Any, name: str) -> Any:
         return scalar_of(dtype)
     if is_composite(dtype) and name in ("shape", "length"):
         return getattr(dtype, f"_{name}_")
-    raise CompileError(f"{type_name(dtype)} has no attribute `{name}`")
+    raise UndefinedAttribute(f"{type_name(dtype)} has no attribute `{name}`")
 
 
 def _attribute_static(base: Any, name: str) -> Any:
-    if hasattr(base, name):
+    try:
         return captured(getattr(base, name))
+    except UnsupportedError as error:
+        raise UndefinedAttribute(str(error)) from None
+    except AttributeError:
+        pass
+    if name == "value" and type(base) is int:  # The member of an enum has become its value already.
+        return base
     if getattr(base, "__name__", None) == "treadle":
         if name in BUILTINS:
             return BUILTINS[name]
@@ -198,7 +212,7 @@ def _attribute_static(base: Any, name: str) -> Any:
             return float if name == "float" else int
     if name == "dtype" and is_concrete(as_type(base)):
         return as_type(base)
-    raise CompileError(f"{describe(base)} has no attribute `{name}`")
+    raise UndefinedAttribute(f"{describe(base)} has no attribute `{name}`")
 
 
 def _index_static(builder: Builder, base: Any, key: Any) -> Any:
@@ -208,14 +222,14 @@ def _index_static(builder: Builder, base: Any, key: Any) -> Any:
             options = [(test, leaves(items[k])) for test, k in _alternatives(builder, key, len(items), "a tuple")]
             return rebuild(structure(items[0]), iter(_choose(builder, options)))
     try:
-        return captured(base[_known_index(key)])
+        return captured(base[known_index(key)])
     except CompileError:
         raise
     except (LookupError, TypeError, ValueError) as error:
         raise CompileError(f"cannot index {describe(base)}: {error}") from None
 
 
-def _known_index(key: Any) -> Any:
+def known_index(key: Any) -> Any:
     if isinstance(key, slice):
         return slice(*known((key.start, key.stop, key.step), "the bounds of this slice"))
     return known(key, "this index")
@@ -224,7 +238,7 @@ def _known_index(key: Any) -> Any:
 def _alternatives(builder: Builder, part: Any, size: int, what: str) -> list[tuple[Value, Any]]:
     """Each constant that an index may be, with the condition under which it is."""
     if isinstance(part, slice) or index_value(part).constant is not None:
-        return [(TRUE, _known_index(part))]
+        return [(TRUE, known_index(part))]
     given = Expr(builder, index_value(part)).cast(int32)
     fault = ops.Fault(IndexError, f"index {{value}} is out of bounds for {what}")
     checked = ((given >= -size) & (given < size)).apply(ops.CHECK, given, attr=fault)

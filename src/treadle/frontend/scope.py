@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from treadle.errors import CompileError
-from treadle.frontend.objects import Tree, captured, describe, leaves, rebuild, scalar, structure, typed
+from treadle.frontend.objects import Rounded, Tree, UndefinedName, captured, describe, leaves, rebuild, scalar, structure, typed
 from treadle.ir import ops
 from treadle.ir.builder import Builder, zero
 from treadle.ir.core import FALSE, TRUE, Block, Value
@@ -103,10 +103,11 @@ class Scope(ABC):
             return captured(self.names[name])
         if name in BUILTINS:
             return BUILTINS[name]
-        raise CompileError(f"the name `{name}` is not defined")
+        raise UndefinedName(f"the name `{name}` is not defined")
 
     def bind(self, name: str, value: Any) -> None:
-        self.variables[name] = typed(value, structure(self.variables.get(name)))
+        tree = typed(value, structure(self.variables.get(name)))
+        self.variables[name] = Rounded(tree, value) if type(value) is float else tree
         self.variables.pop(set_flag(name), None)
 
     def flag(self, name: str) -> Value:

@@ -15,7 +15,8 @@ from treadle.frontend import operators, places
 from treadle.frontend.expressions import Expressions
 from treadle.frontend.loops import run_loop, trip_limit
 from treadle.frontend.memory import Element
-from treadle.frontend.objects import NotConstant, Range, describe, scalar, structure, typed
+from treadle.frontend.objects import NotConstant, Range, describe, scalar, structure, typed, zeros
+from treadle.frontend.overloads import conforms, declared_structure
 from treadle.frontend.scope import BROKE, EXITS, RESULT, RETURNED, SKIPPING
 from treadle.ir import ops
 from treadle.ir.core import FALSE, TRUE, Value, const
@@ -79,14 +80,19 @@ class Statements(Expressions):
 
     def execute_AugAssign(self, node: ast.AugAssign) -> None:
         place = places.resolve(self, node.target)
-        if isinstance(getattr(place, "root", None), Element) and isinstance(node.op, ast.Add | ast.Sub):
-            if not hasattr(place.type, "_fields_") and place.type._leaves_[0][1].kind != "b":
-                value = places.conformed(self.evaluate(node.value), place.type)
-                self.focus(node)
+        if isinstance(node.op, ast.Add | ast.Sub) and _holds_numbers_in_memory(place):
+            operand = self.evaluate(node.value)
+            self.focus(node)
+            is_whole = place.type is place.root.type
+            name = operators.BINARY[type(node.op)][1]
+            if is_whole or not operators.users_operator(self, name, zeros(place.type), operand):
+                value = places.conformed(operand, place.type)
                 change = value if isinstance(node.op, ast.Add) else operators.unary(self, ast.USub(), value)
                 places.write(self, place, change, ops.ACCUMULATE)
                 return
-        old, operand = places.read(self, place), self.evaluate(node.value)
+            old = places.read(self, place)
+        else:
+            old, operand = places.read(self, place), self.evaluate(node.value)
         self.focus(node)
         value = operators.binary(self, node.op, old, operand)
         if isinstance(node.target, ast.Name):
@@ -107,13 +113,12 @@ class Statements(Expressions):
         self.leave(node.value and self.evaluate(node.value))
 
     def leave(self, value: Any) -> None:
-        declared = as_type(self.definition.annotations.get("return"))
-        parts = tuple(map(as_type, getattr(declared, "__args__", ())))
-        value = typed(value, parts or declared if self.returned is None else structure(self.returned[0]))
-        if is_concrete(declared) and structure(value) is not declared and not self.definition.is_builtin:
-            raise CompileError(
-                f"`{self.definition.name}` is declared to return {type_name(declared)}, not {describe(value)}"
-            )
+        annotation = self.definition.annotations.get("return")
+        declared = declared_structure(annotation, value)
+        value = typed(value, declared if self.returned is None else structure(self.returned[0]))
+        if not self.definition.is_builtin and not conforms(value, declared):
+            shown = f"({', '.join(map(type_name, declared))})" if isinstance(declared, tuple) else type_name(declared)
+            raise CompileError(f"`{self.definition.name}` is declared to return {shown}, not {describe(value)}")
         result = (value, tuple(map(self.read, self.outputs)))
         if self.returned is not None and structure(result) != structure(self.returned):
             raise CompileError(
@@ -183,6 +188,12 @@ class Statements(Expressions):
             self.focus(node.orelse[0])
             raise CompileError("`else` after a loop is not supported in kernels")
         self.set_flags(self.flag(RETURNED), *EXITS)
+
+
+def _holds_numbers_in_memory(place: Any) -> bool:
+    if not isinstance(place, places.Place) or not isinstance(place.root, Element) or hasattr(place.type, "_fields_"):
+        return False
+    return all(dtype.kind in ops.NUMBERS for _, dtype in place.type._leaves_)
 
 
 def _leaves(body: Body) -> bool:

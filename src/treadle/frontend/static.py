@@ -7,6 +7,7 @@ from treadle.errors import CompileError
 from treadle.frontend.objects import NotConstant, Tree, captured, known
 from treadle.frontend.scope import Scope
 from treadle.types.composites import scalar_of
+from treadle.types.source import names_in
 
 
 class _RunTimeValue:
@@ -26,9 +27,7 @@ class _RunTimeValue:
 
 def evaluate_static(scope: Scope, call: ast.Call) -> Any:
     source = scope.definition.source
-    if call in source.static_values:
-        return captured(source.static_values[call])
-    mentioned = {node.id for node in ast.walk(call.args[0]) if isinstance(node, ast.Name)}
+    mentioned = names_in(call.args[0])
     names = {name: scope.names[name] for name in mentioned if name in scope.names}
     names |= {name: _in_python(scope.read(name)) for name in mentioned if name in scope.variables}
     unknown = sorted(name for name, value in names.items() if isinstance(value, _RunTimeValue))

@@ -7,6 +7,7 @@ from typing import Any
 from treadle.errors import CompileError
 from treadle.frontend import operators
 from treadle.frontend.calls import COMPILE_TIME, GradientOf
+from treadle.frontend.constructors import reinterpreted
 from treadle.frontend.loops import trip_limit
 from treadle.frontend.memory import ARRAY_TYPES, array_attribute, index_value
 from treadle.frontend.objects import Range, ThreadIndex, Tree, describe, leaves, rebuild, scalar, structure, typed
@@ -19,8 +20,9 @@ from treadle.passes.sink import WHERE
 from treadle.types import composites
 from treadle.types.composites import is_composite, scalar_of
 from treadle.types.functions import Function, intrinsic
-from treadle.types.generics import as_type, type_name
-from treadle.types.scalars import int32, is_scalar
+from treadle.types.generics import as_type, is_concrete, type_name
+from treadle.types.scalars import int32
+from treadle.types.structs import array_fields
 
 vector_type, matrix_type = composites.vector, composites.matrix
 quaternion_type, transform_type = composites.quaternion, composites.transformation
@@ -43,6 +45,9 @@ def thread_indices(scope: Scope, array: Tree) -> Any:
 def static(scope: Scope, expression: Any) -> Any:
     """Evaluate a Python expression at compile time: where the kernel is defined, unless it needs a local variable."""
     return expression
+
+
+static.in_python = lambda expression: expression
 
 
 @intrinsic
@@ -107,11 +112,12 @@ def is_float(scope: Scope, value: Tree) -> bool:
 
 @intrinsic
 def cast(scope: Scope, a: Any, dtype: Any) -> Any:
-    """Return the bits of a scalar as another scalar type of the same size."""
+    """Return the bytes of a value as a value of another type of the same size."""
     a, dtype = typed(a), as_type(dtype)
-    if not (is_scalar(structure(a)) and is_scalar(dtype) and a.type.bits == dtype.bits):
+    is_plain = isinstance(a, Tree) and is_concrete(dtype) and not any([*array_fields(a.type), *array_fields(dtype)])
+    if not is_plain or a.type._size_ != dtype._size_:
         raise CompileError(f"cannot reinterpret {describe(a)} as {type_name(dtype)}")
-    return scalar(scope.builder.apply(ops.BITCAST, a.leaves[0], attr=dtype))
+    return reinterpreted(scope.builder, a, dtype)
 
 
 @intrinsic
@@ -138,10 +144,12 @@ def range(scope: Scope, *bounds: Any) -> Range:
     """Return the integers from a start up to a stop, in steps, for a `for` loop."""
     if not 1 <= builtins.len(bounds) <= 3:
         raise CompileError(f"`range` takes 1 to 3 arguments, not {builtins.len(bounds)}")
-    builder, given = scope.builder, list(map(index_value, bounds))
+    builder, given = scope.builder, [index_value(int(x) if isinstance(x, bool) else x) for x in bounds]
     dtype = builtins.max((value.type for value in given), key=lambda dtype: (dtype.bits, dtype is int32))
     given = [builder.cast(value, dtype) for value in given]
-    start, stop, step = [const(dtype, 0), *given, const(dtype, 1)] if not given[1:] else [*given, const(dtype, 1)][:3]
+    if builtins.len(given) == 1:
+        given.insert(0, const(dtype, 0))
+    start, stop, step = [*given, const(dtype, 1)][:3]
     if step.constant == 0:
         raise CompileError("the step of a range cannot be zero")
     fault = ops.Fault(ValueError, "the step of a range is zero")
@@ -162,6 +170,12 @@ def reversed(scope: Scope, sequence: Any) -> Any:
 def zip(scope: Scope, *sequences: Any) -> Any:
     """Pair up the items of sequences whose lengths are known at compile time."""
     return tuple(builtins.zip(*map(scope.items, sequences)))
+
+
+@intrinsic
+def enumerate(scope: Scope, sequence: Any) -> Any:
+    """Pair each item of a sequence whose length is known at compile time with its position."""
+    return tuple(builtins.enumerate(scope.items(sequence)))
 
 
 @intrinsic

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar, cast, overload
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 from treadle import config
 from treadle.errors import CompileError, Position
@@ -20,12 +21,14 @@ from treadle.runtime.host_calls import forget_compiled_calls
 from treadle.runtime.modules import Module, get_module
 from treadle.types.functions import Definition, Function
 from treadle.types.generics import admits, as_type, is_concrete, type_name
+from treadle.types.identity import identity
 from treadle.types.values import describe, type_of
 
 Python = TypeVar("Python", bound=Callable[..., Any])
 Constant = TypeVar("Constant")
 
 _kernels: WeakSet[Kernel] = WeakSet()
+_unique_kernels: WeakValueDictionary[Hashable, Kernel] = WeakValueDictionary()
 
 
 class Kernel:
@@ -37,23 +40,32 @@ class Kernel:
         key: str | None = None,
         module: str | Module | None = None,
         options: Mapping[str, Any] | None = None,
+        code_transformers: Sequence[Any] | None = None,
         enable_backward: bool | None = None,
     ) -> None:
         if not hasattr(func, "__code__"):
             raise TypeError(f"a kernel is made from a Python function, not from {describe(func)}")
         self.func = self.__wrapped__ = func
         self.__name__, self.__doc__ = func.__name__, func.__doc__
-        self.definition = Definition(func)
+        self.definition = Definition(func, transformers=code_transformers or ())
         self.key = key or re.sub(r"[<>]", "", func.__qualname__).replace(".", "__")
         if module == "unique":
-            identity = f"{func.__module__} {func.__qualname__} {func.__code__.co_firstlineno}".encode()
-            self.module = Module(f"{self.key}_{hashlib.sha256(identity).hexdigest()[:8]}")
+            origin = f"{func.__module__} {func.__qualname__} {func.__code__.co_firstlineno}".encode()
+            self.module = Module(f"{self.key}_{hashlib.sha256(origin).hexdigest()[:8]}")
         else:
             self.module = get_module(module or func.__module__ or "")
         self.options = dict(options or {}) | ({} if enable_backward is None else {"enable_backward": enable_backward})
         self.names = list(self.definition.signature.parameters)
         self.types = [self._parameter_type(name) for name in self.names]
         self.is_generic = not all(map(is_concrete, self.types))
+        self.overloads: dict[tuple[Any, ...], Kernel] = {}
+        self.identity: Hashable | None = None
+        """What a kernel in a module of its own meant when it was defined, as long as it means nothing else."""
+        if self.is_generic:
+            get_module(func.__module__ or "").generic_kernels[self.key] = self
+        self._register()
+
+    def _register(self) -> None:
         self.forget_code()
         self.module.members.add(self)
         _kernels.add(self)
@@ -72,6 +84,14 @@ class Kernel:
         """The compiled form of a kernel that is not generic."""
         self._compiled: dict[tuple[Any, ...], Compiled] = {}
         self.functions_used: set[Function] = set()
+
+    def instance(self, types: tuple[Any, ...]) -> Kernel:
+        """This generic kernel as one that takes arguments of `types` only, and converts to them."""
+        if types not in self.overloads:
+            self.overloads[types] = made = copy.copy(self)
+            made.types, made.is_generic, made.overloads = list(types), False, {}
+            made._register()
+        return self.overloads[types]
 
     def option(self, name: str) -> Any:
         own = self.options.get(name, self.module.options.get(name))
@@ -92,6 +112,8 @@ class Kernel:
 
     def compiled(self, types: Sequence[Any]) -> Compiled:
         def make() -> Compiled:
+            if self.identity is not None and self.identity != identity(self.definition):
+                self.identity = None
             compilation = Compilation(is_debug=self.option("mode") == "debug", used=self.functions_used)
             program, trees = lower_kernel(compilation, self.definition, types)
             where = self.definition.source.position(self.definition.source.tree)
@@ -123,6 +145,7 @@ def kernel(f: Callable[..., Any], /) -> Kernel: ...
 @overload
 def kernel(
     *,
+    name: str | None = None,
     enable_backward: bool | None = None,
     module: str | Module | None = None,
     module_options: Mapping[str, Any] | None = None,
@@ -132,6 +155,7 @@ def kernel(
     f: Callable[..., Any] | None = None,
     /,
     *,
+    name: str | None = None,
     enable_backward: bool | None = None,
     module: str | Module | None = None,
     module_options: Mapping[str, Any] | None = None,
@@ -139,23 +163,44 @@ def kernel(
 ) -> Any:
     """Define a kernel. Each parameter needs a type annotation.
 
-    With `enable_backward=False` no gradient passes through it. `module="unique"` keeps it from its module's options.
+    With `enable_backward=False` no gradient passes through it. `module="unique"` gives it a module of its own, with
+    `module_options`, and returns the same kernel for as long as the definition means the same. Options that tune other
+    compilers are accepted, and have no effect.
     """
 
     def define(python: Callable[..., Any]) -> Kernel:
-        defined = Kernel(python, options.pop("name", None), module, options, enable_backward)
+        defined = Kernel(python, name, module, options, enable_backward=enable_backward)
         defined.module.options.update(module_options or {})
-        return defined
+        return _first_of_its_kind(defined) if module == "unique" else defined
 
     return define if f is None else define(f)
+
+
+def _first_of_its_kind(new: Kernel) -> Kernel:
+    """A kernel that is still alive and means the same, if there is one: a factory then compiles only once."""
+    new.identity = identity(new.definition)
+    if new.identity is None:
+        return new
+    key = (new.identity, new.key)
+    old = _unique_kernels.get(key)
+    if old and old.identity is not None and identity(old.definition) == new.identity:
+        if (old.options, old.module.options) == (new.options, new.module.options):
+            return old
+    _unique_kernels[key] = new
+    return new
 
 
 @overload
 def func(f: Python, /) -> Python: ...
 @overload
-def func(*, name: str | None = None, **options: Any) -> Callable[[Python], Python]: ...
-def func(f: Any = None, /, *, name: str | None = None, **options: Any) -> Any:
-    """Define a function that kernels can call. Defining its name again with other types adds an overload."""
+def func(*, name: str | None = None, module: str | Module | None = None, inline: bool | None = None) -> Callable[[Python], Python]: ...
+def func(f: Any = None, /, *, name: str | None = None, module: str | Module | None = None, inline: bool | None = None) -> Any:
+    """Define a function that kernels can call. Defining its name again with other types adds an overload.
+
+    Every call is inlined, whatever `inline` says.
+    """
+    if not isinstance(inline, bool | None):
+        raise TypeError(f"inline must be a bool or None, not {describe(inline)}")
     frame = sys._getframe(1)
     neighbours, is_global = frame.f_locals, frame.f_locals is frame.f_globals
 
@@ -164,6 +209,7 @@ def func(f: Any = None, /, *, name: str | None = None, **options: Any) -> Any:
             raise TypeError(f"`func` takes a Python function, not {describe(python)}")
         function, earlier = Function(Definition(python)), neighbours.get(python.__name__)
         function.key = name or function.key
+        function.module = Module(function.key) if module == "unique" else get_module(module or python.__module__ or "")
         if isinstance(earlier, Function) and not earlier.is_builtin and earlier.__module__ == function.__module__:
             types = _parameter_types(function.overloads[0])
             function.overloads[:0] = [other for other in earlier.overloads if _parameter_types(other) != types]
@@ -173,6 +219,19 @@ def func(f: Any = None, /, *, name: str | None = None, **options: Any) -> Any:
         return function
 
     return define if f is None else define(f)
+
+
+def func_native(
+    snippet: str, adj_snippet: str | None = None, replay_snippet: str | None = None
+) -> Callable[[Python], Python]:
+    """Accept a function whose body is C++, so that its module can be imported. To call it is an error."""
+
+    def define(python: Python) -> Python:
+        definition = Definition(python)
+        definition.refusal = f"`{definition.name}` is a snippet of C++ (`func_native`), which Treadle does not support"
+        return cast(Python, Function(definition))
+
+    return define
 
 
 def func_grad(forward_fn: Callable[..., Any]) -> Callable[[Python], Python]:
@@ -196,11 +255,12 @@ def _rule(target: Any, role: str) -> Callable[[Python], Python]:
     def define(python: Python) -> Python:
         rule = Definition(python)
         given = _parameter_types(rule)
-        fitting = [
-            d
-            for d in target.overloads
-            if _parameter_types(d) == given[: len(_parameter_types(d)) if role == "gradient" else None]
-        ]
+
+        def fits(definition: Definition) -> bool:
+            own = _parameter_types(definition)
+            return own == (given[: len(own)] if role == "gradient" else given)
+
+        fitting = list(filter(fits, target.overloads))
         if not fitting:
             where = [Position(rule.source.file, python.__code__.co_firstlineno, rule.name)]
             raise CompileError(
@@ -218,7 +278,7 @@ def _parameter_types(definition: Definition) -> list[Any]:
 
 
 def constant(x: Constant) -> Constant:
-    """Return `x`, having checked that kernels can use it. Any such global or enclosing variable is a constant to them."""
+    """Return `x`, having checked that kernels can use it. They treat any such name around them as a constant."""
     if type_of(x) is None and not isinstance(x, tuple | str):
         raise TypeError(f"a kernel cannot use {describe(x)} as a constant")
     captured(x)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn, Union
 
 from treadle.types.composites import vector
 from treadle.types.layout import Field, lay_out
@@ -24,14 +24,23 @@ class _ArrayLike:
 
     @property
     def __name__(self) -> str:
-        return f"{self.stem}{f'{self.ndim}d' if self.ndim != 1 else ''}[{getattr(self.dtype, '__name__', 'Any')}]"
+        element = getattr(self.dtype, "__name__", "Any")
+        if not isinstance(self.ndim, int):
+            return f"{self.stem}[{element}, Any]"
+        return f"{self.stem}[{element}]" if self.ndim == 1 else f"{self.stem}{self.ndim}d[{element}]"
 
     def __repr__(self) -> str:
         return self.__name__
 
-    def __or__(self, other: None) -> _ArrayLike:
-        """Any array argument may be None, so `array[float] | None` says nothing more."""
-        return self
+    def __or__(self, other: Any) -> Any:
+        return Union[self, other]  # noqa: UP007
+
+    def __ror__(self, other: Any) -> Any:
+        return Union[other, self]  # noqa: UP007
+
+    def __call__(self, *args: Any, **named: Any) -> NoReturn:
+        # Python 3.10 takes only what is callable into a union.
+        raise TypeError(f"{self} is an annotation: make an array with `{self.stem}(data, dtype=...)`")
 
 
 class ArrayType(_ArrayLike):
@@ -39,13 +48,14 @@ class ArrayType(_ArrayLike):
 
     stem = "array"
 
-    def __init__(self, dtype: Any, ndim: int, may_be_absent: bool) -> None:
+    def __init__(self, dtype: Any, ndim: Any, may_be_absent: bool) -> None:
         self.dtype, self.ndim = dtype, ndim
         self.may_be_absent = may_be_absent
         """Whether a null array reads as zeros and ignores writes, as the gradient of a constant array does."""
-        extents = {"shape": vector(ndim, int32), "strides": vector(ndim, int64)}
-        lay_out(self, {"data": pointer, "grad": pointer, "offset": int64, **extents})
-        self.descriptor = struct.Struct(f"QQq{ndim}i{ndim}q")
+        if isinstance(ndim, int):
+            extents = {"shape": vector(ndim, int32), "strides": vector(ndim, int64)}
+            lay_out(self, {"data": pointer, "grad": pointer, "offset": int64, **extents})
+            self.descriptor = struct.Struct(f"QQq{ndim}i{ndim}q")
 
 
 class IndexedArrayType(_ArrayLike):
@@ -53,14 +63,16 @@ class IndexedArrayType(_ArrayLike):
 
     stem = "indexedarray"
 
-    def __init__(self, dtype: Any, ndim: int) -> None:
+    def __init__(self, dtype: Any, ndim: Any) -> None:
         self.dtype, self.ndim = dtype, ndim
-        indices = {f"indices{axis}": array_type(int32, 1) for axis in range(ndim)}
-        lay_out(self, {"data": array_type(dtype, ndim), **indices})
+        if isinstance(ndim, int):
+            indices = {f"indices{axis}": array_type(int32, 1) for axis in range(ndim)}
+            lay_out(self, {"data": array_type(dtype, ndim), **indices})
 
 
-def array_type(dtype: Any, ndim: int, may_be_absent: bool = False) -> ArrayType:
-    if not 1 <= ndim <= MAX_DIMENSIONS:
+def array_type(dtype: Any, ndim: Any, may_be_absent: bool = False) -> ArrayType:
+    """With `Any` for `ndim`, the type serves only as an annotation, and has no layout."""
+    if ndim is not Any and not 1 <= ndim <= MAX_DIMENSIONS:
         raise ValueError(f"an array has 1 to {MAX_DIMENSIONS} dimensions, not {ndim}")
     return _array_type(dtype, ndim, may_be_absent)
 

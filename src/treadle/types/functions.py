@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -13,14 +13,16 @@ from treadle.types.source import Source, evaluate_annotation
 class Definition:
     """One Python function whose body is kernel code, with the custom derivative rules that it may be given."""
 
-    def __init__(self, python: Callable[..., Any], is_builtin: bool = False) -> None:
+    def __init__(self, python: Callable[..., Any], is_builtin: bool = False, transformers: Sequence[Any] = ()) -> None:
         self.python, self.is_builtin = python, is_builtin
         self.name: str = python.__name__
-        self.source = Source(python, lazily=is_builtin)
+        self.source = Source(python, lazily=is_builtin, transformers=transformers)
         self.gradient: Definition | None = None
         self.replay: Definition | None = None
         self.dialect: Any = None
         """The front end's class that lowers this function, if it follows other rules than Warp's."""
+        self.refusal = ""
+        """Why this function cannot be compiled, if it cannot."""
         self.is_intrinsic = False
         """Whether the body is not kernel code but Python, which the front end calls with its scope to emit IR."""
 
@@ -32,6 +34,13 @@ class Definition:
     def annotations(self) -> dict[str, Any]:
         written = self.python.__annotations__
         return {name: evaluate_annotation(text, self.source.annotation_names) for name, text in written.items()}
+
+    @cached_property
+    def references(self) -> list[str]:
+        """The parameters whose changes reach the caller."""
+        from treadle.types.generics import ref  # The types call builtins, so they import this module.
+
+        return [name for name in self.signature.parameters if isinstance(self.annotations.get(name), ref)]
 
     @property
     def parameter_annotations(self) -> list[Any]:
@@ -51,8 +60,13 @@ class Function:
         self.__qualname__ = first.python.__qualname__
         self.__wrapped__ = self.func = first.python
         self.is_builtin = first.is_builtin
+        self.module: Any = None
+        self.in_python: Callable[..., Any] | None = None
+        """What a call from Python runs, if not the compiled function."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.in_python is not None:
+            return self.in_python(*args, **kwargs)
         return Function.call_from_python(self, args, kwargs)
 
     def __repr__(self) -> str:

@@ -7,13 +7,14 @@ import builtins
 import contextlib
 import linecache
 import os
+import re
 import sys
 import time
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
-from types import CodeType
-from typing import Any
+from types import CodeType, NoneType
+from typing import Any, TypeGuard, Union, get_args, get_origin
 
 from treadle.errors import CompileError, Position
 
@@ -21,10 +22,10 @@ _IMPORT_TIME = time.time()
 
 
 class Source:
-    """`lazily` is for Treadle's own files, which nobody edits while it runs."""
+    """`lazily` is for Treadle's own files, which nobody edits while it runs. `transformers` rewrite the syntax."""
 
-    def __init__(self, python: Callable[..., Any], lazily: bool = False) -> None:
-        self.python, self.code = python, python.__code__
+    def __init__(self, python: Callable[..., Any], lazily: bool = False, transformers: Sequence[Any] = ()) -> None:
+        self.python, self.code, self.transformers = python, python.__code__, transformers
         self.file = self.code.co_filename
         self.may_have_changed = False
         self.defining_locals: dict[str, Any] = {}
@@ -32,10 +33,8 @@ class Source:
         if lazily:
             return
         self._read_now()
-        if any(isinstance(annotation, str) for annotation in python.__annotations__.values()):
-            self.defining_locals = locals_around(self.code)
-        if "static" in self.code.co_names:
-            self._evaluate_static_expressions()
+        self.defining_locals = locals_named_by(python.__annotations__.values(), self.code)
+        self._evaluate_static_expressions()
 
     @cached_property
     def lines(self) -> list[str]:
@@ -43,16 +42,26 @@ class Source:
 
     @cached_property
     def tree(self) -> ast.FunctionDef:
+        tree = self._as_written()
+        for transformer in self.transformers:
+            tree = _copied(ast.fix_missing_locations(transformer.visit(_copied(tree))))
+        return tree
+
+    def _as_written(self) -> ast.FunctionDef:
         name = self.code.co_name
         where = [Position(self.file, self.code.co_firstlineno, name)]
         if not self.lines:
             advice = "Python keeps no source for code from `exec` or standard input: put the function in a file."
             raise CompileError(f"cannot find the source of `{name}`", advice, where)
         text = "".join(self.lines)
-        tree = _definitions(text).get((name, self.code.co_firstlineno))
+        if name == "<lambda>":
+            candidates = _lambdas(text, self.code)
+            if len(candidates) > 1:
+                raise CompileError("cannot tell this lambda from another on its line", "Use `def`.", where)
+            tree = candidates[0] if candidates else None
+        else:
+            tree = _definitions(text).get((name, self.code.co_firstlineno))
         if tree is None or (self.may_have_changed and not self._was_compiled_from(text, tree)):
-            if name == "<lambda>":
-                raise CompileError("a lambda is not supported as a kernel or a function", "Use `def`.", where)
             fact = f"the source of `{name}` is not in {self.file}, or has changed since Python read it"
             raise CompileError(fact, "Import the module again.", where)
         return tree
@@ -86,57 +95,113 @@ class Source:
         return any(_fingerprint(code) == _fingerprint(self.code) for code in _nested_code(_compiled(text)))
 
     def _evaluate_static_expressions(self) -> None:
-        """Evaluate each `static(...)` that needs no local variable now, while a factory's variables have their values."""
+        """Evaluate each `static(...)` that needs no local variable now, while a factory's variables are as meant."""
+        names = self.names()
+        mentioned = (*self.code.co_names, *self.code.co_freevars)
+        aliases = {name for name in mentioned if name == "static" or _is_static(names.get(name))}
+        if not aliases:
+            return
         try:
-            calls = [node for node in ast.walk(self.tree) if is_static_call(node)]
+            pending: list[ast.AST] = [*reversed(self.tree.body)]
         except CompileError:
             return
-        names, own = dict(self.names()), {*self.code.co_varnames, *self.code.co_cellvars}
-        for call in calls:
-            if not any(isinstance(node, ast.Name) and node.id in own for node in ast.walk(call)):
+        namespace, own = dict(names), {*self.code.co_varnames, *self.code.co_cellvars}
+        while pending:
+            node = pending.pop()
+            if _calls_one_of(node, aliases) and own.isdisjoint(names_in(node)):
                 with contextlib.suppress(Exception):  # It is tried again, and reported, when the kernel is compiled.
-                    self.static_values[call] = self.evaluate(call.args[0], names)  # type: ignore[attr-defined]
+                    self.static_values[node] = self.evaluate(node.args[0], namespace)
+            else:
+                pending += reversed(list(ast.iter_child_nodes(node)))
 
     def evaluate(self, node: ast.expr, names: dict[str, Any]) -> Any:
         return eval(compile(ast.Expression(node), self.file, "eval"), names)
 
 
-def is_static_call(node: ast.AST) -> bool:
+def names_in(node: ast.AST) -> set[str]:
+    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+
+
+def _is_static(thing: Any) -> bool:
+    return callable(thing) and getattr(thing, "__name__", None) == "static"
+
+
+def _calls_one_of(node: ast.AST, names: set[str]) -> TypeGuard[ast.Call]:
     if not isinstance(node, ast.Call) or len(node.args) != 1:
         return False
-    return getattr(node.func, "attr", getattr(node.func, "id", None)) == "static"
+    return getattr(node.func, "attr", getattr(node.func, "id", None)) in names
 
 
 def evaluate_annotation(annotation: Any, names: Callable[[], Mapping[str, Any]]) -> Any:
-    if not isinstance(annotation, str):
-        return annotation
-    try:
-        return eval(annotation, {}, names())
-    except Exception as error:
-        raise CompileError(f"cannot evaluate the annotation `{annotation}`: {error}") from None
+    if isinstance(annotation, str):
+        try:
+            annotation = eval(annotation, {}, names())
+        except Exception as error:
+            raise CompileError(f"cannot evaluate the annotation `{annotation}`: {error}") from None
+    # Any array may be None, so `array[float] | None` says nothing more than `array[float]`.
+    options = [option for option in get_args(annotation) if option is not NoneType]
+    is_optional = get_origin(annotation) is Union and len(options) == 1
+    return options[0] if is_optional and hasattr(options[0], "ndim") else annotation
 
 
-def locals_around(code: CodeType) -> dict[str, Any]:
-    """The local variables of the running function that defines `code`. Postponed annotations may name them."""
-    frame: Any = sys._getframe(1)
+def locals_named_by(annotations: Iterable[Any], code: CodeType) -> dict[str, Any]:
+    """The variables of the running function that defines `code`, as far as postponed annotations name them."""
+    words = set(re.findall(r"\w+", " ".join(text for text in annotations if isinstance(text, str))))
+    frame: Any = sys._getframe(1) if words else None
     while frame and not any(constant is code for constant in frame.f_code.co_consts):
         frame = frame.f_back
-    return dict(frame.f_locals) if frame and frame.f_locals is not frame.f_globals else {}
+    if frame is None or frame.f_locals is frame.f_globals:
+        return {}
+    return {name: value for name, value in frame.f_locals.items() if name in words}
+
+
+def _copied(node: Any) -> Any:
+    """A copy of some syntax in which no node appears twice."""
+    if isinstance(node, list):
+        return list(map(_copied, node))
+    if not isinstance(node, ast.AST):
+        return node
+    return ast.copy_location(type(node)(**{name: _copied(part) for name, part in ast.iter_fields(node)}), node)
+
+
+@lru_cache(maxsize=64)
+def _parsed(text: str) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except SyntaxError:
+        return ast.Module([], [])
 
 
 @lru_cache(maxsize=64)
 def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
     """The functions in a file, by name and first line."""
     found = {}
-    with contextlib.suppress(SyntaxError):
-        pending: list[Any] = list(ast.parse(text).body)
-        while pending:
-            node = pending.pop()
-            if isinstance(node, ast.FunctionDef):
-                found[node.name, min([node.lineno, *(part.lineno for part in node.decorator_list)])] = node
-            for field in ("body", "orelse", "handlers", "finalbody", "cases"):
-                pending += getattr(node, field, ())
+    pending: list[Any] = list(_parsed(text).body)
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.FunctionDef):
+            found[node.name, min([node.lineno, *(part.lineno for part in node.decorator_list)])] = node
+        for field in ("body", "orelse", "handlers", "finalbody", "cases"):
+            pending += getattr(node, field, ())
     return found
+
+
+def _lambdas(text: str, code: CodeType) -> list[ast.FunctionDef]:
+    """The lambdas in a file that `code` may have come from, each written as a function."""
+    found = [n for n in ast.walk(_parsed(text)) if isinstance(n, ast.Lambda) and n.lineno == code.co_firstlineno]
+    if len(found) > 1 and hasattr(code, "co_positions"):  # Python 3.10 keeps no columns.
+        starts = {(line, start) for line, _, start, end in code.co_positions() if end and start is not None}
+        found = [node for node in found if all(_contains(node.body, *start) for start in starts)][-1:]
+    functions = []
+    for node in found:
+        function: Any = ast.parse("def _(): pass").body[0]
+        function.args, function.body = node.args, [ast.copy_location(ast.Return(node.body), node.body)]
+        functions.append(ast.copy_location(function, node))
+    return functions
+
+
+def _contains(node: Any, line: int, column: int) -> bool:
+    return bool((node.lineno, node.col_offset) <= (line, column) < (node.end_lineno, node.end_col_offset))
 
 
 @lru_cache(maxsize=8)

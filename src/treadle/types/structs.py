@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import copy
+import re
 import sys
 from collections import ChainMap
 from collections.abc import Iterator
 from typing import Any, ClassVar, TypeVar, cast
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from treadle.types.arrays import ArrayType, IndexedArrayType
 from treadle.types.generics import as_type, is_concrete, type_name
 from treadle.types.layout import Field, lay_out
+from treadle.types.scalars import is_scalar
 from treadle.types.source import evaluate_annotation
 from treadle.types.values import coerce, numpy_dtype, to_bytes
 
@@ -28,17 +32,16 @@ class Struct:
         if len(args) > len(self._fields_):
             raise TypeError(f"{type(self).__name__} has {len(self._fields_)} fields, but was given {len(args)} values")
         given = dict(zip(self._fields_, args)) | named
-        for name, field in self._fields_.items():
-            is_array = isinstance(field.type, ArrayType | IndexedArrayType)
-            setattr(self, name, None if is_array else coerce(0, field.type))
+        vars(self).update({name: _zero(field.type) for name, field in self._fields_.items() if name not in given})
         for name, value in given.items():
             setattr(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self._fields_:
             raise AttributeError(f"struct {type(self).__name__} has no field `{name}`")
+        dtype = self._fields_[name].type
         try:
-            vars(self)[name] = coerce(value, self._fields_[name].type)
+            vars(self)[name] = _zero(dtype) if value is None else _as_field(value, dtype)
         except TypeError as error:
             raise TypeError(f"cannot set field `{name}` of {type(self).__name__}: {error}") from None
 
@@ -49,7 +52,12 @@ class Struct:
         return bytes(packed)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)}' for name in self._fields_)})"
+
+    def to(self, device: Any) -> Any:
+        """Return a copy of this struct whose arrays are on a device."""
+        fields = {name: getattr(self, name) for name in self._fields_}
+        return type(self)(**{name: x.to(device) if hasattr(x, "to") else copy.copy(x) for name, x in fields.items()})
 
     @classmethod
     def numpy_dtype(cls) -> np.dtype[Any]:
@@ -61,8 +69,32 @@ class Struct:
         return np.frombuffer(bytes(self), self.numpy_dtype())[0]
 
 
+def _zero(dtype: Any) -> Any:
+    if isinstance(dtype, ArrayType | IndexedArrayType):
+        return None
+    return dtype() if is_struct(dtype) else dtype(0)
+
+
+def _as_field(value: Any, dtype: Any) -> Any:
+    """A number reads back as it was given, Python's or typed, unless the field would change more than its precision."""
+    converted = coerce(value, dtype)
+    if not is_scalar(dtype):
+        return converted
+    if not isinstance(value, int | float | np.generic):
+        return dtype(converted)
+    return float(value) if dtype.kind == "f" else dtype.convert(converted)
+
+
+_plain_structs: WeakValueDictionary[Any, type] = WeakValueDictionary()
+
+
 def struct(cls: Class) -> Class:
-    """Turn a class of annotated fields into a type that kernels and arrays can hold."""
+    """Turn a class of annotated fields into a type that kernels and arrays can hold.
+
+    Defining a struct again with the same fields and nothing else, as a factory or a notebook does, gives the same type.
+    """
+    if any(map(is_struct, cls.__bases__)):
+        raise RuntimeError(f"struct {cls.__name__} cannot inherit from another struct")
     frame = sys._getframe(1)
     names = ChainMap(dict(frame.f_locals), frame.f_globals)
     field_types = {}
@@ -71,8 +103,12 @@ def struct(cls: Class) -> Class:
         if not is_concrete(dtype):
             raise TypeError(f"field `{name}` of struct {cls.__name__} cannot have the type {type_name(dtype)}")
     members = {"__doc__": cls.__doc__, "__module__": cls.__module__, "__qualname__": cls.__qualname__}
-    result = type(cls.__name__, (Struct, cls), members)
+    key = re.sub(r"[<>]", "", cls.__qualname__).replace(".", "__")
+    result = type(cls.__name__, (Struct, cls), {"cls": cls, "key": key, **members})
     lay_out(result, field_types)
+    has_members = any(callable(member) or not name.startswith("__") for name, member in vars(cls).items())
+    if cls.__bases__ == (object,) and not has_members:
+        result = _plain_structs.setdefault((*members.values(), *field_types.items()), result)
     return cast(Class, result)
 
 

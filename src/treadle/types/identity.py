@@ -1,0 +1,82 @@
+"""Telling that a function which is defined again means what it did before, so that its code can be used again."""
+
+import ast
+import enum
+from collections.abc import Hashable, Iterator
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+from treadle.errors import CompileError
+from treadle.types.composites import Composite
+from treadle.types.functions import BUILTINS, Definition, Function
+from treadle.types.scalars import ScalarValue
+
+
+class _MayChange(Exception):
+    """The function depends on something whose value cannot be written down."""
+
+
+def identity(definition: Definition) -> Hashable | None:
+    """The code of a function with all that it takes from around it at present, or None if that cannot be told."""
+    try:
+        found = _of_definition(definition, ())
+        hash(found)
+    except (_MayChange, CompileError, TypeError):
+        return None
+    return found
+
+
+def _of_definition(definition: Definition, callers: tuple[Definition, ...]) -> Hashable:
+    if definition in callers:
+        return callers.index(definition)
+    source = definition.source
+    if source.transformers or definition.refusal:
+        raise _MayChange
+    defaults = [parameter.default for parameter in definition.signature.parameters.values()]
+    values = (*source.static_values.values(), *defaults, definition.gradient, definition.replay, *_outer(definition))
+    annotations = tuple(getattr(each, "_kernel_type_", each) for each in definition.annotations.values())
+    return source.tree, annotations, _of_value(values, (*callers, definition))
+
+
+def _outer(definition: Definition) -> Iterator[Any]:
+    """The values of the dotted names that a function reads from around it, and of the operators that it may."""
+    source, names = definition.source, definition.source.names()
+    own = {*source.code.co_varnames, *source.code.co_cellvars}
+    yield from (value for name in _OPERATORS if isinstance(value := names.get(name), Function))
+    pending: list[ast.AST] = list(source.tree.body)
+    while pending:
+        node = root = pending.pop()
+        path: list[str] = []
+        while isinstance(root, ast.Attribute):
+            root, path = root.value, [root.attr, *path]
+        if not isinstance(root, ast.Name):
+            pending += [] if node in source.static_values else ast.iter_child_nodes(node)
+        elif root.id not in own:
+            if root.id not in names and root.id not in BUILTINS:
+                raise _MayChange
+            value = names.get(root.id)
+            for attribute in path:
+                value = getattr(value, attribute, value)
+            yield value
+
+
+def _of_value(value: Any, callers: tuple[Definition, ...]) -> Hashable:
+    if isinstance(value, tuple):
+        return tuple(_of_value(part, callers) for part in value)
+    if isinstance(value, Definition):
+        return _of_definition(value, callers)
+    if isinstance(value, Function):
+        return value if value.is_builtin else (value.key, _of_value(tuple(value.overloads), callers))
+    if isinstance(value, ScalarValue | Composite):
+        return type(value), bytes(value)
+    if isinstance(value, int | float | str | enum.Enum | None):
+        return type(value), repr(value)
+    # A class or a module of the user's that is named whole could still be asked for an attribute that changes.
+    home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None) or ""
+    is_fixed = home.partition(".")[0] in ("builtins", "inspect", "treadle") or hasattr(value, "_leaves_")
+    if isinstance(value, BuiltinFunctionType) or (is_fixed and isinstance(value, type | ModuleType | FunctionType)):
+        return value
+    raise _MayChange
+
+
+_OPERATORS = "add sub mul matmul div floordiv mod pow bit_and bit_or bit_xor lshift rshift neg pos invert".split()
