@@ -7,6 +7,12 @@ from treadle.aliases import alias
 from treadle.build import clear_kernel_cache, clear_lto_cache
 from treadle.config import LOG_DEBUG, LOG_ERROR, LOG_INFO, LOG_WARNING, DeterministicMode
 from treadle.errors import CompileError, GradientWarning
+from treadle.errors import CompileError as WarpCodegenError
+from treadle.errors import CompileError as WarpCodegenIndexError
+from treadle.errors import CompileError as WarpCodegenTypeError
+from treadle.errors import CompileError as WarpCodegenValueError
+from treadle.frontend.objects import UndefinedAttribute as WarpCodegenAttributeError
+from treadle.frontend.objects import UndefinedName as WarpCodegenKeyError
 from treadle.frontend.places import adjoint
 from treadle.interop import (
     device_from_jax,
@@ -25,6 +31,7 @@ from treadle.interop import (
     to_torch,
 )
 from treadle.library.constants import *
+from treadle.library.local_arrays import fixedarray
 from treadle.library.public import *
 from treadle.runtime.arrays import array, array1d, array2d, array3d, array4d
 from treadle.runtime.creation import empty, empty_like, from_numpy, full, full_like, ones, ones_like, zeros, zeros_like
@@ -51,9 +58,10 @@ from treadle.runtime.devices import (
     synchronize_device,
 )
 from treadle.runtime.indexed import indexedarray
-from treadle.runtime.kernels import Kernel, constant, func, func_grad, func_replay, kernel
+from treadle.runtime.instances import overload
+from treadle.runtime.kernels import Kernel, constant, func, func_grad, func_native, func_replay, kernel
 from treadle.runtime.launching import launch
-from treadle.runtime.modules import Module, get_module, get_module_options, set_module_options
+from treadle.runtime.modules import Module, force_load, get_module, get_module_options, load_module, set_module_options
 from treadle.runtime.tape import Tape
 from treadle.runtime.transfers import clone, copy
 from treadle.types.functions import Function

@@ -15,12 +15,11 @@ from treadle.frontend.overloads import Arguments, NoOverload, choose
 from treadle.frontend.rules import call_with_rules
 from treadle.frontend.scope import Scope
 from treadle.ir import ops
-from treadle.ir.builder import Values, zero
-from treadle.ir.core import Block, Value
+from treadle.ir.core import Value
 from treadle.ir.rewriter import Rewriter
 from treadle.types import composites
 from treadle.types.functions import BUILTINS, Definition, Function
-from treadle.types.generics import as_type, is_concrete, ref
+from treadle.types.generics import as_type, is_concrete
 
 COMPILE_TIME: set[Callable[..., Any]] = set()
 """Python functions that a kernel may call, on arguments that are known at compile time."""

@@ -14,7 +14,18 @@ from typing import Any
 
 from treadle.errors import CompileError, UnsupportedError
 from treadle.frontend.memory import ARRAY_TYPES, Element, array_attribute, index_value, subscript
-from treadle.frontend.objects import Shape, Tree, UndefinedAttribute, captured, describe, known, leaves, rebuild, structure, typed
+from treadle.frontend.objects import (
+    Shape,
+    Tree,
+    UndefinedAttribute,
+    captured,
+    describe,
+    known,
+    leaves,
+    rebuild,
+    structure,
+    typed,
+)
 from treadle.frontend.scope import Scope, adjoint_of
 from treadle.ir import ops
 from treadle.ir.builder import Builder, Values
@@ -62,6 +73,8 @@ def whole(root: str | Element | Tree, dtype: Any) -> Place:
 
 
 def read(scope: Scope, place: Any) -> Any:
+    if isinstance(place, Element):
+        place = whole(place, place.type)
     if not isinstance(place, Place):
         return place
     root, values = place.root, dict[int, Value]()

@@ -9,7 +9,18 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from treadle.errors import CompileError
-from treadle.frontend.objects import Rounded, Tree, UndefinedName, captured, describe, leaves, rebuild, scalar, structure, typed
+from treadle.frontend.objects import (
+    Rounded,
+    Tree,
+    UndefinedName,
+    captured,
+    describe,
+    leaves,
+    rebuild,
+    scalar,
+    structure,
+    typed,
+)
 from treadle.ir import ops
 from treadle.ir.builder import Builder, zero
 from treadle.ir.core import FALSE, TRUE, Block, Value

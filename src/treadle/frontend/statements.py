@@ -15,7 +15,7 @@ from treadle.frontend import operators, places
 from treadle.frontend.expressions import Expressions
 from treadle.frontend.loops import run_loop, trip_limit
 from treadle.frontend.memory import Element
-from treadle.frontend.objects import NotConstant, Range, describe, scalar, structure, typed, zeros
+from treadle.frontend.objects import NotConstant, Range, describe, leaves, scalar, structure, typed, zeros
 from treadle.frontend.overloads import conforms, declared_structure
 from treadle.frontend.scope import BROKE, EXITS, RESULT, RETURNED, SKIPPING
 from treadle.ir import ops
@@ -155,11 +155,14 @@ class Statements(Expressions):
 
     def loop_over(self, node: ast.For, bounds: Range) -> bool:
         """Lower a run-time loop, unless the body needs its variable at compile time and can be given that."""
+        keeps_counter = False
 
         def step(iteration: Value) -> None:
+            nonlocal keeps_counter
             index = Expr(self.builder, iteration).cast(bounds.start.type) * bounds.step + bounds.start
             self.assign(node.target, scalar(index.value))
             self.execute(node.body)
+            keeps_counter = leaves(self.variables.get(getattr(node.target, "id", ""))) == [index.value]
 
         limit, before, depth = trip_limit(self.builder, bounds), dict(self.variables), len(self.loops)
         try:
@@ -170,6 +173,10 @@ class Statements(Expressions):
             self.variables, self.loops = before, self.loops[:depth]
             self.focus(node.iter)
             return False
+        # After a loop that surely ran to its end, its variable is as well known as if it had been unrolled.
+        trips, start, stride = limit.constant, bounds.start.constant, bounds.step.constant
+        if keeps_counter and None not in (trips, start, stride) and trips > 0 and not _has_break(node.body):
+            self.assign(node.target, scalar(const(bounds.start.type, start + (trips - 1) * stride)))
         return True
 
     def unroll(self, node: ast.For, items: list[Any]) -> None:

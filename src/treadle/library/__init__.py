@@ -5,6 +5,7 @@ from treadle.library import (
     constructors,
     intrinsics,
     linear_algebra,
+    local_arrays,
     operators,
     printing,
     rotations,

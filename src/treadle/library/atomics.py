@@ -21,9 +21,8 @@ def _atomic(
         raise CompileError(f"an atomic operation has no parameter `{unknown.pop()}`")
     args, count = (*args, *(named[key] for key in keywords if key in named)), 1 + (op is ops.COMPARE_EXCHANGE)
     if not isinstance(structure(array), memory.ARRAY_TYPES) or len(args) != array.type.ndim + count:
-        raise CompileError(
-            f"an atomic operation takes an array, an index for each dimension and a value, not {describe((array, *args))}"
-        )
+        wanted = "an array, an index for each dimension and a value"
+        raise CompileError(f"an atomic operation takes {wanted}, not {describe((array, *args))}")
     dtype, first = array.type.dtype, (getattr(scope.node, "args", None) or [None])[0]
     kinds = ops.COMBINER[op].kinds if op in ops.COMBINER else ops.ANY
     if not is_scalar(scalar_of(dtype)) or scalar_of(dtype).kind not in kinds or (count == 2 and not is_scalar(dtype)):

@@ -193,8 +193,12 @@ def _first_of_its_kind(new: Kernel) -> Kernel:
 @overload
 def func(f: Python, /) -> Python: ...
 @overload
-def func(*, name: str | None = None, module: str | Module | None = None, inline: bool | None = None) -> Callable[[Python], Python]: ...
-def func(f: Any = None, /, *, name: str | None = None, module: str | Module | None = None, inline: bool | None = None) -> Any:
+def func(
+    *, name: str | None = None, module: str | Module | None = None, inline: bool | None = None
+) -> Callable[[Python], Python]: ...
+def func(
+    f: Any = None, /, *, name: str | None = None, module: str | Module | None = None, inline: bool | None = None
+) -> Any:
     """Define a function that kernels can call. Defining its name again with other types adds an overload.
 
     Every call is inlined, whatever `inline` says.

@@ -39,10 +39,15 @@ def _of_definition(definition: Definition, callers: tuple[Definition, ...]) -> H
 
 
 def _outer(definition: Definition) -> Iterator[Any]:
-    """The values of the dotted names that a function reads from around it, and of the operators that it may."""
+    """The values of the dotted names that a function reads from around it."""
     source, names = definition.source, definition.source.names()
     own = {*source.code.co_varnames, *source.code.co_cellvars}
-    yield from (value for name in _OPERATORS if isinstance(value := names.get(name), Function))
+    # An operator may mean a function of the user's that has a builtin's name.
+    yield from (
+        value
+        for name in sorted(source.python.__globals__.keys() & BUILTINS)
+        if isinstance(value := names[name], Function)
+    )
     pending: list[ast.AST] = list(source.tree.body)
     while pending:
         node = root = pending.pop()
@@ -77,6 +82,3 @@ def _of_value(value: Any, callers: tuple[Definition, ...]) -> Hashable:
     if isinstance(value, BuiltinFunctionType) or (is_fixed and isinstance(value, type | ModuleType | FunctionType)):
         return value
     raise _MayChange
-
-
-_OPERATORS = "add sub mul matmul div floordiv mod pow bit_and bit_or bit_xor lshift rshift neg pos invert".split()
