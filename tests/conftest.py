@@ -18,6 +18,7 @@ def pytest_configure(config):
 
 def pytest_addoption(parser):
     parser.addoption("--seeds", default="0:6", help="FIRST:END, the range of seeds for the tests on random programs")
+    parser.addoption("--samples", type=int, default=5000, help="points in each range where an ulp error is measured")
 
 
 def pytest_generate_tests(metafunc):

@@ -14,8 +14,6 @@ from treadle.ir import ops
 from treadle.ir.interpreter import interpret
 from treadle.runtime.cache import thread_pool
 
-LEVELS = ["host", *X86_LEVELS]
-
 
 def target_for(level):
     if level == "host":

@@ -1,0 +1,142 @@
+"""Whatever the analyses claim about a launch must hold when every access of every thread is listed."""
+
+import itertools
+import math
+import random
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+from treadle.ir import ops
+from treadle.ir.builder import Builder
+from treadle.ir.core import NULL, Program, Value, const
+from treadle.ir.expr import Expr
+from treadle.ir.interpreter import interpret
+from treadle.passes.accesses import find_accesses
+from treadle.passes.footprints import Footprints, IndexSlice
+from treadle.passes.sharing import Pass, Region, Split, analyse_sharing
+from treadle.types.scalars import float32, int8, int32, int64, pointer, uint8
+
+LOAD, STORE, ADD = ops.LOAD, ops.STORE, ops.ACCUMULATE
+
+
+class Launch:
+    """A kernel on one array. `accesses(i, j, n)` lists each op with its indices, where `n` is an argument."""
+
+    def __init__(self, accesses, extents, shape, n=3):
+        self.extents, self.shape, self.root, self.known = extents, shape, Value(pointer), {Value(int32): n}
+        strides = [Value(int64) for _ in shape]
+        builder, yields = Builder([self.root, *self.known, *strides]), []
+        threads = [Expr(builder, builder.apply(ops.TID, attr=axis)) for axis in range(2)]
+        for op, *indices in accesses(*threads, Expr(builder, *self.known)):
+            offset = const(int64, 0)
+            for index, size, stride in zip(indices, shape, strides):
+                yields.append(position := threads[0].like(index).value)
+                fault = ops.Fault(IndexError, "")
+                offset = builder.apply(ops.INDEX, offset, position, const(int32, size), stride, attr=fault)
+            values, results = ([], [Value(float32)]) if op is LOAD else ([const(float32, 1)], [])
+            builder.append(op, (self.root, NULL, offset, *values), results, (0,))
+        self.program = Program("launch", builder.finish(yields))
+        self.accesses = find_accesses(self.program, {self.root: strides})
+
+    def analyse(self, knows_sizes=True):
+        extents, shape = ([n if knows_sizes else math.inf for n in sizes] for sizes in (self.extents, self.shape))
+        footprints = Footprints(IndexSlice(self.program, self.accesses), extents, self.known if knows_sizes else {})
+        regions = {self.root: Region(frozenset([self.root]), shape)}
+        return analyse_sharing(self.accesses, regions, footprints, Pass.RECORDED, 0), footprints
+
+    def visits(self):
+        """For each element, the threads that touch it and the access by which they do."""
+        memory, found, rank = np.zeros(self.shape, np.float32), defaultdict(list), len(self.shape)
+        for thread in np.ndindex(self.extents):
+            indices = interpret(self.program, [memory.ctypes.data, *self.known.values(), *memory.strides], thread)
+            for k, access in enumerate(self.accesses):
+                element = tuple(index % size for index, size in zip(indices[k * rank :], self.shape))
+                found[element].append((thread, access))
+        return found
+
+
+def random_launch(rng):
+    extents = rng.choice([(17,), (9,), (8, 3), (16, 2), (1, 5), (3, 4)])
+    shape = rng.choice([(17,), (24,), (60,), (300,), (17, 9), (24, 24)])
+
+    def index(i, j, n, depth):
+        if depth == 0:
+            return rng.choice([i, i, i, j, j, n, i.like(rng.randint(-3, 4))])
+        a, b, c = index(i, j, n, depth - 1), index(i, j, n, rng.randrange(depth)), rng.randint(-3, 4)
+        if rng.random() < 0.7:
+            return rng.choice([a + b, a - b, a * c, a * c + b, a * n + b, a + c, -a])
+        narrow = (a * 40).cast(rng.choice([int8, uint8])).cast(int32) / 40
+        op = rng.choice([ops.MIN, ops.MAX, ops.DIV, ops.REM, ops.AND, ops.MUL, ops.XOR])
+        return rng.choice([a.apply(op, b), a.apply(op, c), (a < b).where(a, c), narrow])
+
+    def accesses(i, j, n):
+        common = [index(i, j, n, rng.randrange(3)) for _ in shape]
+        for op in rng.choices(rng.choice([[ADD], [LOAD, STORE], [LOAD, STORE, ADD]]), k=rng.randint(1, 3)):
+            nearby = [x + rng.choice([0, 0, 0, 1, -1, 2, 12, -shape[0]]) for x in common]
+            yield op, *(x if rng.random() < 0.85 else index(i, j, n, 1) for x in nearby)
+
+    return Launch(accesses, extents, shape, rng.randint(-1, 5))
+
+
+def check_claims(launch, visits, knows_sizes):
+    sharing, footprints = launch.analyse(knows_sizes)
+    shape = launch.shape if knows_sizes else [math.inf] * len(launch.shape)
+    boxes = {access: footprints.box([access], shape) for access in launch.accesses}
+    for element, visitors in visits.items():
+        for _, access in visitors:
+            assert all(low <= index <= high for index, (low, high) in zip(element, boxes[access]))
+        for (t, a), (u, b) in itertools.combinations(visitors, 2):
+            used = {a.inst.op, b.inst.op}
+            if used == {LOAD}:
+                continue
+            assert LOAD not in used or sharing.unstable
+            assert ADD not in used or used == {ADD} or not sharing.deferrable
+            if t != u and not (used == {ADD} and sharing.private):
+                assert LOAD not in used or sharing.one_at_a_time
+                assert sharing.split is not Split.ANYWHERE
+                assert sharing.split is Split.NOWHERE or abs(t[0] - u[0]) <= (sharing.halo if used == {ADD} else 0)
+
+
+def test_claims_hold_for_random_indices(program_seed):
+    rng, checked = random.Random(program_seed), 0
+    while checked < 40:
+        launch = random_launch(rng)
+        try:
+            visits = launch.visits()
+        except IndexError:
+            continue
+        check_claims(launch, visits, knows_sizes=True)
+        check_claims(launch, visits, knows_sizes=False)
+        checked += 1
+
+
+@pytest.mark.parametrize(
+    "accesses, extents, shape",
+    [
+        (lambda i, j, n: [(LOAD, i), (STORE, i)], (64,), (64,)),
+        (lambda i, j, n: [(LOAD, 2 * i), (STORE, 2 * i + 1)], (64,), (128,)),
+        (lambda i, j, n: [(STORE, i * n + j)], (64, 3), (192,)),
+        (lambda i, j, n: [(LOAD, n, i - 1), (LOAD, n, i), (STORE, n + 1, i)], (64,), (8, 64)),
+    ],
+    ids=["in place", "interleaved", "flattened", "history"],
+)
+def test_common_launches_are_proved_independent(accesses, extents, shape):
+    assert Launch(accesses, extents, shape).analyse()[0].is_independent
+
+
+def test_the_adds_of_a_stencil_need_only_a_halo():
+    sharing, _ = Launch(lambda i, j, n: [(ADD, i), (ADD, i + 2)], (64,), (66,)).analyse()
+    assert (sharing.halo, sharing.private, sharing.one_at_a_time) == (2, {}, False)
+
+
+def test_scattered_adds_go_to_private_buffers():
+    sharing, _ = Launch(lambda i, j, n: [(ADD, (i * i).apply(ops.REM, 7))], (64,), (7,)).analyse()
+    assert sharing.private
+    assert sharing.split is Split.ANYWHERE
+
+
+def test_a_running_sum_is_kept_in_thread_order():
+    sharing, _ = Launch(lambda i, j, n: [(LOAD, i), (STORE, i + 1)], (64,), (65,)).analyse()
+    assert (sharing.one_at_a_time, sharing.split) == (True, Split.NOWHERE)
