@@ -34,7 +34,29 @@ from treadle.library.constants import *
 from treadle.library.local_arrays import fixedarray
 from treadle.library.public import *
 from treadle.runtime.arrays import array, array1d, array2d, array3d, array4d
-from treadle.runtime.creation import empty, empty_like, from_numpy, full, full_like, ones, ones_like, zeros, zeros_like
+from treadle.runtime.capturing import (
+    CaptureMode,
+    ScopedCapture,
+    capture_begin,
+    capture_end,
+    capture_if,
+    capture_launch,
+    capture_while,
+    is_conditional_graph_supported,
+)
+from treadle.runtime.commands import Launch
+from treadle.runtime.creation import (
+    empty,
+    empty_like,
+    from_numpy,
+    from_ptr,
+    full,
+    full_like,
+    ones,
+    ones_like,
+    zeros,
+    zeros_like,
+)
 from treadle.runtime.devices import (
     Device,
     DeviceLike,
@@ -57,12 +79,28 @@ from treadle.runtime.devices import (
     synchronize,
     synchronize_device,
 )
-from treadle.runtime.indexed import indexedarray
+from treadle.runtime.graphs import Graph
+from treadle.runtime.indexed import indexedarray, indexedarray1d, indexedarray2d, indexedarray3d, indexedarray4d
 from treadle.runtime.instances import overload
 from treadle.runtime.kernels import Kernel, constant, func, func_grad, func_native, func_replay, kernel
 from treadle.runtime.launching import launch
+from treadle.runtime.mapping import map
 from treadle.runtime.modules import Module, force_load, get_module, get_module_options, load_module, set_module_options
+from treadle.runtime.streams import (
+    Event,
+    ScopedStream,
+    Stream,
+    get_event_elapsed_time,
+    get_stream,
+    record_event,
+    set_stream,
+    synchronize_event,
+    synchronize_stream,
+    wait_event,
+    wait_stream,
+)
 from treadle.runtime.tape import Tape
+from treadle.runtime.timer import ScopedTimer
 from treadle.runtime.transfers import clone, copy
 from treadle.types.functions import Function
 from treadle.types.generics import Float, Int, Scalar, ref

@@ -14,7 +14,6 @@ _UNSUPPORTED = {
     r"geometry|(Bvh|Mesh|HashGrid|MarchingCubes).*|(bvh|mesh|hash_grid)_.*": "geometry queries",
     r"fem": "finite elements",
     r"sparse": "sparse matrices",
-    r"func_native": "snippets of C++",
     r".*fabricarray.*": "Fabric arrays",
     r"capture_(save|load.*)|.*_aot_module": "saved graphs and modules",
 }

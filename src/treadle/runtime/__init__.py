@@ -1,5 +1,5 @@
 """Arrays, kernels, launches and tapes. Start with `launching`."""
 
-from treadle.runtime import host_calls, indexed, transfers
+from treadle.runtime import elements, host_calls, indexed, launching, mapping, streams, transfers
 
-__all__ = ["host_calls", "indexed", "transfers"]
+__all__ = ["elements", "host_calls", "indexed", "launching", "mapping", "streams", "transfers"]

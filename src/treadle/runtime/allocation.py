@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import bisect
 import ctypes
+import operator
 import threading
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 import numpy as np
 from numpy.typing import NDArray
 
 _ALIGNMENT = 64
-_live: WeakSet[Allocation] = WeakSet()
 _lock = threading.RLock()
 
 
@@ -29,12 +30,42 @@ class Allocation:
         self.version: Any = None
         """For memory that is shared with PyTorch, a function that counts PyTorch's writes to it."""
         with _lock:
-            _live.add(self)
+            _index.recent.add(self)
 
     def view(self, address: int, shape: Sequence[int], strides: Sequence[int], dtype: Any) -> NDArray[Any]:
         if 0 in shape:
             return np.empty(shape, dtype)
         return np.ndarray(tuple(shape), dtype, self.bytes, address - self.address, tuple(strides))
+
+
+class _Index:
+    """The allocations in the order of their addresses. It is sorted, and cleared of the dead, only when it is asked."""
+
+    def __init__(self) -> None:
+        self.recent: WeakSet[Allocation] = WeakSet()
+        self._entries: list[tuple[int, ref[Allocation]]] = []
+        self._limit = 0
+
+    def take_overlapping(self, low: int, high: int) -> list[Allocation]:
+        """Remove and return the allocations that meet a range."""
+        entries, start_of = self._entries, operator.itemgetter(0)
+        for memory in self.recent:
+            if memory.bytes.size:
+                bisect.insort(entries, (memory.address, ref(memory)), key=start_of)
+        self.recent.clear()
+        if len(entries) > self._limit:
+            entries[:] = [entry for entry in entries if entry[1]() is not None]
+            self._limit = 2 * len(entries) + 64
+        found: list[Allocation] = []
+        first = end = bisect.bisect_left(entries, high, key=start_of)
+        while first and ((other := entries[first - 1][1]()) is None or low < other.address + other.bytes.size):
+            found += [] if other is None else [other]
+            first -= 1
+        del entries[first:end]
+        return found
+
+
+_index = _Index()
 
 
 def allocate(size: int) -> Allocation:
@@ -51,9 +82,11 @@ def allocate(size: int) -> Allocation:
 def adopt(low: int, high: int, owner: Any = None) -> Allocation:
     """Return the allocation for memory that belongs to `owner`: the one that it already has, if it overlaps any."""
     with _lock:
-        known = next((a for a in _live if a.address < high and low < a.address + a.bytes.size), None)
-        if known is None:
+        overlapping = _index.take_overlapping(low, high)
+        if not overlapping:
             return Allocation(low, _borrow(low, high, [owner]), [owner])
+        _index.recent.update(overlapping)
+        known = overlapping[0]
         if low < known.address or high > known.address + known.bytes.size:
             low, high = min(low, known.address), max(high, known.address + known.bytes.size)
             known.owners = [known.bytes, owner]

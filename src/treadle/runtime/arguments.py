@@ -114,13 +114,7 @@ class Signature:
     def convert(self, args: Sequence[Any]) -> list[Any]:
         """Return the arguments in the form that `pack` takes, or say what is wrong with them."""
         check_count(self.name, self.names, args)
-        converted = []
-        for name, dtype, value in zip(self.names, self.types, args):
-            try:
-                converted.append(_convert(value, dtype))
-            except (TypeError, ValueError) as error:
-                raise ArgumentError(f"kernel `{self.name}` cannot take its argument `{name}`: {error}") from None
-        return converted
+        return [convert_argument(self.name, *argument) for argument in zip(self.names, args, self.types)]
 
     def check_arrays(self, arrays: Arrays) -> None:
         for parameter, given in zip(self.arrays, arrays):
@@ -128,9 +122,8 @@ class Signature:
                 wanted, got = (
                     f"a {t.ndim}-D array of {type_name(t.dtype)}" for t in (parameter.type, given._kernel_type_)
                 )
-                raise ArgumentError(
-                    f"kernel `{self.name}` cannot take its argument `{parameter.name}`: expected {wanted}, but got {got}"
-                )
+                fact = f"expected {wanted}, but got {got}"
+                raise ArgumentError(f"kernel `{self.name}` cannot take its argument `{parameter.name}`: {fact}")
 
     def integers(self, params: Sequence[Value], packed: bytes) -> list[int]:
         """The values that a block holds for some integer parameters."""
@@ -146,6 +139,13 @@ def check_count(kernel: str, names: Sequence[str], args: Sequence[Any]) -> None:
         raise ArgumentError(
             f"kernel `{kernel}` takes {len(names)} arguments ({', '.join(names)}), but was given {len(args)}"
         )
+
+
+def convert_argument(kernel: str, name: str, value: Any, dtype: Any) -> Any:
+    try:
+        return _convert(value, dtype)
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"kernel `{kernel}` cannot take its argument `{name}`: {error}") from None
 
 
 @cache

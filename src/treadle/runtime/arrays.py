@@ -6,26 +6,27 @@ import math
 import operator
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle import runtime
 from treadle.runtime.allocation import Allocation, adopt, allocate
+from treadle.runtime.array_base import ArrayBase, DType, OfDimensions
 from treadle.runtime.capsules import CPU_DEVICE, to_capsule
-from treadle.runtime.devices import CPU, Device, DeviceLike, get_device
+from treadle.runtime.devices import DeviceLike, get_device
 from treadle.runtime.host_data import arrays_within, as_elements, infer_dtype
 from treadle.runtime.layout import Layout, as_extents, dense_strides, layout_of
+from treadle.runtime.recording import current
 from treadle.types.arrays import ArrayType, array_type
-from treadle.types.composites import scalar_of
+from treadle.types.composites import is_composite, scalar_of
 from treadle.types.generics import as_type, is_concrete, type_name
+from treadle.types.scalars import is_scalar
 from treadle.types.values import numpy_dtype
 
-DType = TypeVar("DType")
 
-
-class array(Generic[DType]):
+class array(ArrayBase[DType]):
     """An array of 1 to 4 dimensions.
 
     It is made from `data`, which is copied unless `copy` is false, or on the memory at `ptr`, or as zeros of `shape`.
@@ -41,9 +42,9 @@ class array(Generic[DType]):
     _base: array[Any] | None = None
     """The array of which this is a view, and whose gradient it shares, even one that is attached later."""
     _base_grad: array[Any] | None = None
-    ptr: int
-    device: Device = CPU
-    pinned = retain_grad = False
+    _address: int
+    _type_for = staticmethod(array_type)
+    pinned = _retain_grad = False
     _capacity: int | None = None
 
     def __init__(
@@ -89,33 +90,25 @@ class array(Generic[DType]):
                 else adopt(ptr + layout.low, ptr + layout.high, _Deleter(deleter, ptr, capacity) if deleter else None)
             )
             self._place(layout, memory, memory.address - layout.low if ptr is None else ptr)
-        if retain_grad and not requires_grad and grad is None:
-            raise ValueError("`retain_grad=True` needs `requires_grad=True`")
-        self.pinned, self.retain_grad = pinned, retain_grad
         if grad is not None:
             self.grad = grad
         elif requires_grad:
             self.requires_grad = True
-
-    def __class_getitem__(cls, key: Any) -> Any:
-        dtype, ndim = key if isinstance(key, tuple) else (key, 1)
-        return array_type(as_type(dtype), ndim if isinstance(ndim, int) else (*get_args(ndim), 1)[0])
+        self.pinned, self.retain_grad = pinned, retain_grad
 
     def _place(self, layout: Layout, memory: Allocation, ptr: int) -> None:
-        self._layout, self._kernel_type_, self._memory, self.ptr = layout, layout.type, memory, ptr
+        self._layout, self._kernel_type_, self._memory, self._address = layout, layout.type, memory, ptr
         self._attach(self._grad)
 
     def _attach(self, grad: array[Any] | None) -> None:
         layout, self._grad = self._layout, grad
         self._packed = layout.type.descriptor.pack(
-            self.ptr, 0 if grad is None else grad.ptr, 0, *layout.shape, *layout.strides
+            self._address, 0 if grad is None else grad._address, 0, *layout.shape, *layout.strides
         )
 
     def _place_data(self, data: Any, dtype: Any, shape: Any, copy: bool) -> None:
-        host = as_elements(data, dtype)
+        host = as_elements(data, dtype, None if shape is None else as_extents(shape, "shape"))
         inner = getattr(dtype, "_shape_", ())
-        if shape is not None:
-            host = host.reshape(*as_extents(shape, "shape"), *inner)
         extents = as_extents(host.shape[: host.ndim - len(inner)], "shape")
         elements_are_dense = host.strides[len(extents) :] == dense_strides(inner, host.itemsize)
         if copy or not host.size or not elements_are_dense:
@@ -123,6 +116,8 @@ class array(Generic[DType]):
             memory = allocate(layout.high)
             self._place(layout, memory, memory.address)
             self.numpy()[...] = host
+            if current.graph is not None:
+                runtime.transfers.restore_at_each_replay(self, data)
         else:
             layout, ptr = (
                 layout_of(dtype, extents, host.strides[: len(extents)], host.flags.writeable),
@@ -142,21 +137,32 @@ class array(Generic[DType]):
 
     def _with_grad(self, grad: array[Any] | None) -> array[DType]:
         """The same elements with a gradient of their own, which later changes to this array's do not reach."""
-        twin = self._at(self._layout, self.ptr)
-        twin.retain_grad = self.retain_grad
+        twin = self._at(self._layout, self._address)
+        twin._retain_grad = self._retain_grad
         twin.grad = grad
         return twin
 
     def _at(self, layout: Layout, ptr: int) -> array[Any]:
+        return array._on(layout, self._memory, ptr)
+
+    @staticmethod
+    def _on(layout: Layout, memory: Allocation, ptr: int) -> array[Any]:
         bare: array[Any] = object.__new__(array)
-        bare._place(layout, self._memory, ptr)
+        bare._place(layout, memory, ptr)
         return bare
+
+    def _clear_at_each_replay(self) -> None:
+        """An array that is made during a capture is made only once, but must start each replay as new."""
+        if current.graph is not None:
+            runtime.transfers.clear([self])
 
     def _view(
         self, shape: Sequence[int], strides: Sequence[int] | None, offset: int = 0, dtype: Any = None
     ) -> array[Any]:
-        view = self._at(layout_of(dtype or self.dtype, shape, strides, self._layout.is_writable), self.ptr + offset)
-        view._base, view.retain_grad = self if self._base is None else self._base, self.retain_grad
+        view = self._at(
+            layout_of(dtype or self.dtype, shape, strides, self._layout.is_writable), self._address + offset
+        )
+        view._base, view._retain_grad = self if self._base is None else self._base, self._retain_grad
         view._follow_base()
         return view
 
@@ -165,7 +171,7 @@ class array(Generic[DType]):
         if base is not None and base._grad is not self._base_grad:
             grad = self._base_grad = base._grad
             layout = self._layout if self._layout.is_writable else layout_of(self.dtype, self.shape, self.strides)
-            self._attach(None if grad is None else grad._at(layout, grad.ptr + self.ptr - base.ptr))
+            self._attach(None if grad is None else grad._at(layout, grad._address + self._address - base._address))
 
     @property
     def dtype(self) -> Any:
@@ -174,6 +180,11 @@ class array(Generic[DType]):
     @property
     def ndim(self) -> int:
         return self._kernel_type_.ndim
+
+    @property
+    def ptr(self) -> Any:
+        """The address of the first element, or None if there is none."""
+        return self._address if self._layout.size else None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -219,9 +230,21 @@ class array(Generic[DType]):
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
         if not wanted:
-            self.grad = None
+            self.grad, self._retain_grad = None, False
         elif self.grad is None:
             self.grad = array(dtype=self.dtype, shape=self.shape, strides=self.strides)
+            self.grad._clear_at_each_replay()
+
+    @property
+    def retain_grad(self) -> bool:
+        """Whether `grad` stays readable after a backward pass, although launches have stored to this array."""
+        return self._retain_grad
+
+    @retain_grad.setter
+    def retain_grad(self, wanted: bool) -> None:
+        if wanted and not self.requires_grad:
+            raise ValueError("`retain_grad=True` needs `requires_grad=True`")
+        self._retain_grad = wanted
 
     # NumPy and Python
 
@@ -229,7 +252,7 @@ class array(Generic[DType]):
         """Return a NumPy view of the same memory. The axes of a vector or a matrix come last."""
         element = numpy_dtype(self.dtype)
         strides = (*self.strides, *dense_strides(element.shape, element.base.itemsize))
-        host = self._memory.view(self.ptr, (*self.shape, *element.shape), strides, element.base)
+        host = self._memory.view(self._address, (*self.shape, *element.shape), strides, element.base)
         host.flags.writeable = self._layout.is_writable
         return host
 
@@ -241,7 +264,9 @@ class array(Generic[DType]):
         host = self.numpy()
         if host.dtype.kind == "V":  # The interface would lose bfloat16 and a struct's padding. `__array__` does not.
             raise AttributeError("__array_interface__")
-        return host.__array_interface__
+        return host.__array_interface__ | {
+            "strides": (*self.strides, *dense_strides(host.shape[self.ndim :], host.itemsize))
+        }
 
     def __dlpack__(self, stream: Any = None, **options: Any) -> Any:
         return to_capsule(self.numpy(), scalar_of(self.dtype), stream, **options)
@@ -252,12 +277,6 @@ class array(Generic[DType]):
     def __bytes__(self) -> bytes:
         self._follow_base()
         return self._packed
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __str__(self) -> str:
-        return str(self.numpy())
 
     def __repr__(self) -> str:
         shape = f"shape={self.shape}" if hasattr(self, "_layout") else f"ndim={self.ndim}"
@@ -324,41 +343,21 @@ class array(Generic[DType]):
         """Return the same bytes as another type: one of the same size, or between vectors and their components."""
         dtype, own = as_type(dtype), self.dtype
         shape, strides = self.shape, self.strides
-        if dtype is scalar_of(own) and dtype is not own:
+        if is_composite(own) and is_scalar(dtype) and dtype._size_ == scalar_of(own)._size_:
             shape, strides = (*shape, *own._shape_), (*strides, *dense_strides(own._shape_, dtype._size_))
-        elif own is scalar_of(dtype) and dtype is not own and self.ndim > (depth := len(dtype._shape_)):
+        elif dtype._size_ == own._size_:
+            pass
+        elif is_composite(dtype) and is_scalar(own) and own._size_ == scalar_of(dtype)._size_:
+            depth = len(dtype._shape_)
             if (shape[-depth:], strides[-depth:]) != (dtype._shape_, dense_strides(dtype._shape_, own._size_)):
                 raise TypeError(f"the last axes of {self!r} are not those of a contiguous {type_name(dtype)}")
-            shape, strides = shape[:-depth], strides[:-depth]
-        elif dtype._size_ != own._size_:
+            shape, strides = shape[:-depth] or (1,), strides[:-depth] or (dtype._size_,)
+        else:
             raise TypeError(f"cannot view {type_name(own)} as {type_name(dtype)}, which has another size")
         view = self._view(shape, strides, dtype=dtype)
         if {leaf for _, leaf in dtype._leaves_} != {leaf for _, leaf in own._leaves_}:
             view.grad = None  # The bits of a gradient mean nothing as another type.
         return view
-
-    # Writes. Each is a step that tapes must know of, so `transfers`, which stands on launches, carries it out.
-
-    def zero_(self) -> None:
-        """Set every element to zero."""
-        runtime.transfers.fill(self, 0)
-
-    def fill_(self, value: Any) -> None:
-        """Set every element to `value`. A number fills every component."""
-        runtime.transfers.fill(self, value)
-
-    def assign(self, src: Any) -> None:
-        """Copy an array, a NumPy array or a list into this array."""
-        runtime.transfers.assign(self, src)
-
-    def contiguous(self) -> array[DType]:
-        """Return this array if it is contiguous, and otherwise a copy that is."""
-        return self if self.is_contiguous else runtime.transfers.clone(self)
-
-    def to(self, device: DeviceLike, requires_grad: bool | None = None) -> array[DType]:
-        """Return this array if it is on `device`, and otherwise a copy that is."""
-        get_device(device)
-        return self
 
 
 class _Deleter:
@@ -368,20 +367,7 @@ class _Deleter:
         weakref.finalize(self, free, ptr, capacity)
 
 
-class _OfDimensions:
-    """`array2d` and its like, which serve as `array` does with the number of dimensions given."""
-
-    def __init__(self, ndim: int) -> None:
-        self.ndim = ndim
-
-    def __getitem__(self, dtype: Any) -> ArrayType:
-        return array_type(as_type(dtype), self.ndim)
-
-    def __call__(self, *args: Any, **options: Any) -> array[Any]:
-        return array(*args, **{**options, "ndim": self.ndim})
-
-
 if TYPE_CHECKING:
     array1d = array2d = array3d = array4d = array
 else:
-    array1d, array2d, array3d, array4d = map(_OfDimensions, (1, 2, 3, 4))
+    array1d, array2d, array3d, array4d = (OfDimensions(array, ndim) for ndim in (1, 2, 3, 4))

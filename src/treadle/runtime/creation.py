@@ -16,6 +16,19 @@ from treadle.types.values import type_of
 Shape = int | Sequence[int]
 
 
+def empty(
+    shape: Shape | None = None,
+    dtype: Any = float,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+    pinned: bool = False,
+    **options: Any,
+) -> array[Any]:
+    """Return an array whose elements will be set later. `options` are those of `array`, such as `retain_grad`."""
+    shape = options.pop("n", 0) if shape is None else shape
+    return array(dtype=dtype, shape=shape, device=device, requires_grad=requires_grad, pinned=pinned, **options)
+
+
 def zeros(
     shape: Shape | None = None,
     dtype: Any = float,
@@ -24,12 +37,10 @@ def zeros(
     pinned: bool = False,
     **options: Any,
 ) -> array[Any]:
-    """Return an array of zeros. `options` are those of `array`, such as `retain_grad`."""
-    shape = options.pop("n", 0) if shape is None else shape
-    return array(dtype=dtype, shape=shape, device=device, requires_grad=requires_grad, pinned=pinned, **options)
-
-
-empty = zeros
+    """Return an array of zeros."""
+    result = empty(shape, dtype, device, requires_grad, pinned, **options)
+    result._clear_at_each_replay()
+    return result
 
 
 def full(
@@ -42,7 +53,7 @@ def full(
     **options: Any,
 ) -> array[Any]:
     """Return an array with `value` in every element, and by default of its type."""
-    result = zeros(shape, dtype or type_of(value) or _type_of_nested(value), device, requires_grad, pinned, **options)
+    result = empty(shape, dtype or type_of(value) or _type_of_nested(value), device, requires_grad, pinned, **options)
     result.fill_(value)
     return result
 
@@ -59,12 +70,12 @@ def ones(
     return full(shape, 1, dtype, device, requires_grad, pinned, **options)
 
 
-def zeros_like(
+def empty_like(
     src: Any, device: DeviceLike = None, requires_grad: bool | None = None, pinned: bool | None = None, **options: Any
 ) -> array[Any]:
-    """Return zeros of the shape and type of `src`, by default with a gradient if that has one."""
+    """Return an array of the shape and type of `src`, by default with a gradient if that has one."""
     requires_grad = src.requires_grad if requires_grad is None else requires_grad
-    return zeros(
+    return empty(
         src.shape,
         src.dtype,
         device,
@@ -74,7 +85,13 @@ def zeros_like(
     )
 
 
-empty_like = zeros_like
+def zeros_like(
+    src: Any, device: DeviceLike = None, requires_grad: bool | None = None, pinned: bool | None = None, **options: Any
+) -> array[Any]:
+    """Return an array like `src` of zeros."""
+    result = empty_like(src, device, requires_grad, pinned, **options)
+    result._clear_at_each_replay()
+    return result
 
 
 def full_like(
@@ -86,7 +103,7 @@ def full_like(
     **options: Any,
 ) -> array[Any]:
     """Return an array like `src` with `value` in every element."""
-    result = zeros_like(src, device, requires_grad, pinned, **options)
+    result = empty_like(src, device, requires_grad, pinned, **options)
     result.fill_(value)
     return result
 
@@ -117,6 +134,13 @@ def from_numpy(
             else scalar
         )
     return array(arr, dtype, shape, device=device, requires_grad=requires_grad, **options)
+
+
+def from_ptr(
+    ptr: int, length: int, dtype: Any = None, shape: Shape | None = None, device: DeviceLike = None
+) -> array[Any]:
+    """Return an array on memory that someone else owns and keeps alive: `length` elements, or those of `shape`."""
+    return array(dtype=dtype, shape=length if shape is None else shape, ptr=ptr, device=device)
 
 
 def _type_of_nested(value: Any) -> Any:

@@ -6,6 +6,7 @@ import os
 import platform
 from typing import Any
 
+from treadle import runtime
 from treadle.runtime.recording import current
 
 
@@ -28,6 +29,10 @@ class Device:
     def is_capturing(self) -> bool:
         """Whether this Python thread is capturing a graph."""
         return current.graph is not None
+
+    @property
+    def stream(self) -> Any:
+        return runtime.streams.get_stream(self)
 
     @property
     def total_memory(self) -> int:

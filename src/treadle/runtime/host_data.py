@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,10 @@ from treadle.types.structs import Struct, array_fields, arrays_in, is_struct
 from treadle.types.values import describe, numpy_dtype
 
 
+class DataError(ValueError, RuntimeError):
+    """Data does not fit the type or the shape of an array."""
+
+
 def infer_dtype(data: Any) -> Any:
     first = next(_items(data), None) if isinstance(data, list | tuple) else None
     if isinstance(first, Composite | Struct | ScalarValue):
@@ -22,10 +27,11 @@ def infer_dtype(data: Any) -> Any:
     return dtype_from_numpy(np.asarray(data).dtype)
 
 
-def as_elements(data: Any, dtype: Any) -> NDArray[Any]:
+def as_elements(data: Any, dtype: Any, shape: tuple[int, ...] | None = None) -> NDArray[Any]:
     """Return `data` as a NumPy array whose last axes are those of one element. It is a copy only if it must be."""
     if is_struct(dtype):
-        return _as_structs(data, dtype)
+        host = _as_structs(data, dtype)
+        return host if shape is None else host.reshape(shape)
     scalar, inner = scalar_of(dtype), getattr(dtype, "_shape_", ())
     try:
         host = np.asarray(_plain(data))
@@ -38,14 +44,18 @@ def as_elements(data: Any, dtype: Any) -> NDArray[Any]:
                 exact = isinstance(data, list | tuple) and scalar.kind == "u" and host.dtype.kind == "f"
                 host = np.array(_plain(data), object).astype(scalar.storage) if exact else host.astype(scalar.storage)
     except (TypeError, ValueError, OverflowError) as error:
-        raise ValueError(f"cannot make an array of {type_name(dtype)} from this data: {error}") from None
-    if not is_composite(dtype) or host.shape[-len(inner) :] == inner:
-        return host if host.ndim > len(inner) else host[np.newaxis]
-    if host.ndim > 1 and host.shape[-1] == dtype._length_:
-        return host.reshape(*host.shape[:-1], *inner)
-    if host.ndim <= 1 and host.size % max(dtype._length_, 1) == 0:
-        return host.reshape(-1, *inner)
-    raise ValueError(f"cannot make an array of {type_name(dtype)} from data of shape {host.shape}")
+        raise DataError(f"cannot make an array of {type_name(dtype)} from this data: {error}") from None
+    if shape is not None and host.size == math.prod(shape) * math.prod(inner):
+        return host.reshape(*shape, *inner)
+    if shape is None:
+        if not is_composite(dtype) or host.shape[-len(inner) :] == inner:
+            return host if host.ndim > len(inner) else host[np.newaxis]
+        if host.ndim > 1 and host.shape[-1] == dtype._length_:
+            return host.reshape(*host.shape[:-1], *inner)
+        if host.ndim and host.shape[-1] % max(dtype._length_, 1) == 0:
+            return host.reshape(*host.shape[:-1], host.shape[-1] // max(dtype._length_, 1), *inner)
+    wanted = type_name(dtype) if shape is None else f"{type_name(dtype)} with shape {shape}"
+    raise DataError(f"cannot make an array of {wanted} from data of shape {host.shape}")
 
 
 def arrays_within(data: Any, dtype: Any) -> list[Any]:

@@ -4,27 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, Generic, get_args
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle import runtime
-from treadle.runtime.arrays import DType, array
-from treadle.runtime.devices import CPU
+from treadle.runtime.array_base import ArrayBase, DType, OfDimensions
+from treadle.runtime.arrays import array
 from treadle.types.arrays import array_type, indexed_array_type
 from treadle.types.generics import as_type, type_name
 from treadle.types.scalars import int32
 from treadle.types.values import describe, to_bytes
 
 
-class indexedarray(Generic[DType]):
+class indexedarray(ArrayBase[DType]):
     """Element `[i, j]` is `data[indices[0][i], indices[1][j]]`. An axis whose indices are None stays as it is.
 
     Gradients go to `data`. Without `data` this is an annotation, as ``indexedarray[float]`` is.
     """
 
-    device = CPU
+    _type_for = staticmethod(indexed_array_type)
     is_contiguous = False
 
     def __init__(
@@ -47,10 +46,6 @@ class indexedarray(Generic[DType]):
         self.indices = given + [None] * (self.ndim - len(given))
         vars(self).update({f"indices{axis}": index for axis, index in enumerate(self.indices)})
 
-    def __class_getitem__(cls, key: Any) -> Any:
-        dtype, ndim = key if isinstance(key, tuple) else (key, 1)
-        return indexed_array_type(as_type(dtype), ndim if isinstance(ndim, int) else (*get_args(ndim), 1)[0])
-
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(size if index is None else len(index) for size, index in zip(self.data.shape, self.indices))
@@ -58,6 +53,10 @@ class indexedarray(Generic[DType]):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def pinned(self) -> bool:
+        return bool(self.data.pinned)
 
     @property
     def requires_grad(self) -> bool:
@@ -69,37 +68,18 @@ class indexedarray(Generic[DType]):
 
     def numpy(self) -> NDArray[Any]:
         """Return a copy of the selected elements."""
-        axes = [
-            np.arange(size) if index is None else index.numpy() for size, index in zip(self.data.shape, self.indices)
-        ]
-        return self.data.numpy()[np.ix_(*axes)]  # type: ignore[no-any-return]
+        return self.data.numpy()[np.ix_(*self._host_indices())]  # type: ignore[no-any-return]
 
-    def zero_(self) -> None:
-        """Set the selected elements to zero."""
-        runtime.transfers.fill(self, 0)
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self.numpy(), dtype)
 
-    def fill_(self, value: Any) -> None:
-        """Set the selected elements to `value`."""
-        runtime.transfers.fill(self, value)
-
-    def assign(self, src: Any) -> None:
-        """Copy an array, a NumPy array or a list into the selected elements."""
-        runtime.transfers.assign(self, src)
-
-    def contiguous(self) -> array[DType]:
-        """Return the selected elements as a new array."""
-        return runtime.transfers.clone(self)
+    def _host_indices(self) -> Sequence[NDArray[Any]]:
+        return [np.arange(n) if index is None else index.numpy() for n, index in zip(self.data.shape, self.indices)]
 
     def __bytes__(self) -> bytes:
         return b"".join(
             to_bytes(getattr(self, name), field.type) for name, field in self._kernel_type_._fields_.items()
         )
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __str__(self) -> str:
-        return str(self.numpy())
 
     def __repr__(self) -> str:
         return (
@@ -107,3 +87,11 @@ class indexedarray(Generic[DType]):
             if self.data is not None
             else repr(self._kernel_type_)
         )
+
+
+if TYPE_CHECKING:
+    indexedarray1d = indexedarray2d = indexedarray3d = indexedarray4d = indexedarray
+else:
+    indexedarray1d, indexedarray2d, indexedarray3d, indexedarray4d = (
+        OfDimensions(indexedarray, n) for n in (1, 2, 3, 4)
+    )

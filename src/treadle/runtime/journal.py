@@ -18,18 +18,32 @@ from numpy.typing import NDArray
 from treadle.passes.footprints import Box
 from treadle.runtime.allocation import Allocation, byte_range
 from treadle.runtime.arrays import array
+from treadle.runtime.recording import current, transfer
+
+watching: set[Journal] = set()
+"""The journals that need, or have needed, some memory."""
 
 
 class Undo:
     """Some memory, and the other content that it had or will have."""
 
     def __init__(self, view: NDArray[Any]) -> None:
-        self.view, self.other = view, view.copy()
+        self.view, self.other = view, np.empty(view.shape, view.dtype)
+        self.is_captured = current.graph is not None
+        """Whether a graph has the address of `other`."""
+        transfer(self.other, view)
 
     def swap(self) -> None:
+        if current.graph is not None:
+            self.is_captured = True
+            current.graph.add_swap(self)
+            return
         present = self.view.copy()
         self.view[...] = self.other
-        self.other = present
+        if self.is_captured:
+            self.other[...] = present
+        else:
+            self.other = present
 
 
 @dataclass
@@ -60,7 +74,11 @@ class Journal:
     def __init__(self) -> None:
         self.steps: list[Any] = []
         self.is_open = False
-        self._watched: list[Allocation] = []
+        self.watched: set[Allocation] = set()
+        self.capture: Any = None
+        """A `TapeCapture`, if the steps are in a graph."""
+        self.is_replaying = False
+        """Whether that graph is running. It holds the steps that save what it overwrites."""
         self._met: dict[Allocation, dict[tuple[int, int], array[Any]]] = {}
         self._met_ranges: dict[Allocation, tuple[int, int]] = {}
         self._steps_met = 0
@@ -70,13 +88,25 @@ class Journal:
         watchers = given._memory.watchers
         if (need := watchers.get(self)) is None:
             need = watchers[self] = Need()
-            self._watched.append(given._memory)
+            self.watched.add(given._memory)
+            watching.add(self)
         need.readers.append((launch, given))
         if (version := given._memory.version) is not None:
             self._versions.append((launch, given, version, version()))
 
-    def check_versions(self) -> None:
-        """PyTorch's writes pass the undo log by, but it counts them."""
+    def add(self, step: Any) -> None:
+        if current.graph is not None:
+            current.graph.will_record(self)
+        self.steps.append(step)
+
+    def renew_versions(self) -> None:
+        self._versions = [(launch, given, version, version()) for launch, given, version, _ in self._versions]
+
+    def check(self) -> None:
+        """Raise if the steps no longer describe what memory holds."""
+        if self.capture is not None:
+            self.capture.check(self)
+        # PyTorch's writes pass the undo log by, but it counts them.
         for launch, given, version, recorded in self._versions:
             if version() != recorded and launch.needs(given) is not None:
                 user = f"kernel `{launch.compiled.name}`" if hasattr(launch, "compiled") else "a recorded function"
@@ -86,8 +116,9 @@ class Journal:
                 )
 
     def release(self) -> None:
-        for memory in self._watched:
-            memory.watchers.pop(self, None)
+        watching.discard(self)
+        while self.watched:
+            self.watched.pop().watchers.pop(self, None)
 
     def has_met(self, target: array[Any]) -> bool:
         """Whether a recorded launch was given any of an array's memory."""
@@ -96,7 +127,7 @@ class Journal:
                 low, high = span(given)
                 known = self._met_ranges.get(given._memory, (low, high))
                 self._met_ranges[given._memory] = min(low, known[0]), max(high, known[1])
-                self._met.setdefault(given._memory, {})[given.ptr, id(given._layout)] = given
+                self._met.setdefault(given._memory, {})[given._address, id(given._layout)] = given
         self._steps_met = len(self.steps)
         (low, high), known = span(target), self._met_ranges.get(target._memory, (0, 0))
         return (
@@ -106,10 +137,22 @@ class Journal:
         )
 
 
+class Lease:
+    """Keeps a journal watching. Its tape holds this, and so does a graph that has only its backward pass."""
+
+    def __init__(self) -> None:
+        self.journal = Journal()
+
+    def __del__(self) -> None:
+        self.journal.release()
+
+
 def preserve(target: array[Any], footprint: Callable[[], Box | None] | None = None) -> None:
     """Save, for each journal that needs it, what a write is about to replace: all of `target`, or its `footprint`."""
-    memory = target._memory
+    memory, graph = target._memory, current.graph
     for journal, need in list(memory.watchers.items()):
+        if journal.is_replaying if graph is None else journal not in graph.tapes:
+            continue  # A graph holds the saves for its own tapes, and sees to the others at each replay.
         need.settle()
         if need.low < need.high:
             box = footprint() if footprint else [(0, size - 1) for size in target.shape]
@@ -132,7 +175,9 @@ def preserve(target: array[Any], footprint: Callable[[], Box | None] | None = No
 def raw_elements(given: array[Any]) -> NDArray[Any]:
     """A NumPy view of an array in which each element is opaque."""
     size = given.dtype._size_
-    return given._memory.view(given.ptr, given.shape, given.strides, f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
+    return given._memory.view(
+        given._address, given.shape, given.strides, f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"
+    )
 
 
 def overlap(a: array[Any], b: array[Any]) -> bool:
@@ -147,7 +192,7 @@ def overlap(a: array[Any], b: array[Any]) -> bool:
 def span(given: array[Any], box: Box | None = None) -> tuple[int, int]:
     """The addresses at which an array, or a box of its elements, starts and ends."""
     if box is None:
-        return given.ptr + given._layout.low, given.ptr + given._layout.high
-    first = given.ptr + sum(low * stride for (low, _), stride in zip(box, given.strides))
+        return given._address + given._layout.low, given._address + given._layout.high
+    first = given._address + sum(low * stride for (low, _), stride in zip(box, given.strides))
     low, high = byte_range([max(high - low + 1, 0) for low, high in box], given.strides, given.dtype._size_)
     return first + low, first + high

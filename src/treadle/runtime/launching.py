@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle.passes.accesses import INDIRECT
-from treadle.runtime.arguments import Arrays, reachable_arrays
+from treadle.runtime.arguments import Arrays, check_count, reachable_arrays
 from treadle.runtime.by_hand import launch_adjoint
+from treadle.runtime.commands import Launch
 from treadle.runtime.devices import DeviceLike, get_device
 from treadle.runtime.journal import preserve
 from treadle.runtime.kernels import Kernel
@@ -34,13 +35,14 @@ def launch(
     record_tape: bool = True,
     record_cmd: bool = False,
     max_blocks: int = 0,
-    block_dim: int = 256,
+    block_dim: int | None = None,
 ) -> Any:
     """Run a kernel once for each index in a grid of `dim` threads, and return when all have ended.
 
     The kernel's arguments are `inputs` followed by `outputs`. A tape that is open records the launch, unless
     `record_tape` is false. With `adjoint`, the kernel's backward pass runs in its place: `adj_inputs` and `adj_outputs`
-    then give the gradient of each argument, where that is not its `.grad`.
+    then give the gradient of each argument, where that is not its `.grad`. With `record_cmd` nothing runs, and a
+    `Launch` is returned. `stream`, `max_blocks` and `block_dim` have no effect on the CPU.
     """
     args = (*inputs, *outputs) if outputs else inputs
     try:
@@ -53,6 +55,13 @@ def launch(
         ) from None
     if device is not None:
         get_device(device)
+    if record_cmd:
+        command = Launch(kernel, device, max_blocks=max_blocks, block_dim=block_dim, adjoint=adjoint)
+        check_count(kernel.key, kernel.names, args)
+        command.set_dim(dim)
+        command.set_params(args)
+        command.set_params((*adj_inputs, *adj_outputs), adjoint=True)
+        return command
     if adjoint:
         refuse_in_forward_mode("an adjoint launch")
         return launch_adjoint(compiled, as_extents(dim, "dim"), args, (*adj_inputs, *adj_outputs))
@@ -77,8 +86,14 @@ def launch(
         _follow_stored_arrays(plan, arrays, packed)
     if current.tangents is not None:
         plan, packed = current.tangents.extend(compiled, plan, arrays, packed)
+    if (graph := current.graph) is not None:
+        refuse_in_forward_mode("a graph")
+        for target in _targets(plan, arrays):
+            graph.will_write(target)
     if tape is not None:
-        RecordedLaunch(kernel, compiled, plan, arrays, packed, inputs, outputs).run(tape)
+        RecordedLaunch(kernel, compiled, plan, arrays, packed, inputs, outputs).run(tape, graph)
+    elif graph is not None:
+        graph.add_launch(plan, plan.prefix + packed, arrays)
     elif report := plan.run(plan.prefix + packed):
         raise_failure(plan, arrays, report)
     return None
@@ -91,15 +106,18 @@ def _preserve(plan: Plan, target: Any, arrays: Arrays, packed: bytes) -> None:
     preserve(target, lambda: usage.box(usage.footprints(level, extents, arrays, packed), target, arrays, writes=True))
 
 
+def _targets(plan: Plan, arrays: Arrays) -> list[Any]:
+    indirect = plan.usage.views(INDIRECT, arrays) if INDIRECT in plan.usage.written else []
+    return [arrays[position] for position in plan.written] + indirect
+
+
 def _follow_stored_arrays(plan: Plan, arrays: Arrays, packed: bytes) -> None:
     """Account for the arrays whose descriptors a launch loads from memory or stores there."""
     usage = plan.usage
-    targets = [arrays[position] for position in plan.written]
-    if INDIRECT in usage.written:
-        for target in usage.views(INDIRECT, arrays):
-            targets.append(target)
-            if target._memory.watchers:
-                _preserve(plan, target, arrays, packed)
+    targets = _targets(plan, arrays)
+    for target in targets[len(plan.written) :]:
+        if target._memory.watchers:
+            _preserve(plan, target, arrays, packed)
     stored = [arrays[position] for position in usage.stored] + reachable_arrays(arrays) * usage.stores_loaded_arrays
     for target in targets:
         if stored and any(array_fields(target.dtype)):

@@ -15,6 +15,7 @@ from treadle.runtime.code import LaunchLog, read_failure
 from treadle.runtime.compiled import Activity, Compiled, Derivative
 from treadle.runtime.journal import preserve
 from treadle.runtime.planner import Plan
+from treadle.runtime.recording import current
 from treadle.runtime.usage import Knowledge
 
 
@@ -48,15 +49,19 @@ class RecordedLaunch:
     def derivative(self) -> Derivative:
         return self.compiled.derivative(self.plan.unstable)
 
-    def run(self, tape: Any) -> None:
+    def run(self, tape: Any, graph: Any) -> None:
         plan, arrays, journal = self.plan, self.arrays, tape.journal
         if not self.compiled.has_backward:
             # Like a write from Python, such a kernel sets an input unless it overwrites what the tape has met.
             self.met = [k in plan.written and journal.has_met(given) for k, given in enumerate(arrays)]
         if plan.code.log_size:
             self.log = LaunchLog(plan.code, plan.grid.units)
+        block = (plan.prefix if self.log is None else plan.address + self.log.address) + self.packed
         try:
-            if report := plan.run((plan.prefix if self.log is None else plan.address + self.log.address) + self.packed):
+            if graph is not None:
+                graph.will_record(journal)
+                graph.add_launch(plan, block, arrays, self.log)
+            elif report := plan.run(block):
                 raise_failure(plan, arrays, report)
         except BaseException:
             tape.failed_kernel = self.compiled.name
@@ -102,7 +107,7 @@ def run_adjoint(
     key = (distinct, kept, log is None, *[grad if grad is None else grad._layout for grad in grads])
     if any(kept):
         packed += b"".join(
-            struct.pack("Q", grad.ptr + retained[grad._memory] if grad is not None and keep else 0)
+            struct.pack("Q", grad._address + retained[grad._memory] if grad is not None and keep else 0)
             for grad, keep in zip(grads, kept)
         )
     if (plan := forward.adjoint_plans.get(key)) is None:
@@ -121,7 +126,12 @@ def run_adjoint(
     for grad in present:
         if grad._memory.watchers:
             preserve(grad)
-    if report := plan.run((plan.prefix if log is None else plan.address + log.address) + packed):
+    block = (plan.prefix if log is None else plan.address + log.address) + packed
+    if (graph := current.graph) is not None:
+        for target in (*present, *(plan.usage.views(INDIRECT, arrays) if INDIRECT in plan.usage.written else ())):
+            graph.will_write(target)
+        graph.add_launch(plan, block, arrays, log)
+    elif report := plan.run(block):
         raise_failure(plan, arrays, report)
     return plan
 

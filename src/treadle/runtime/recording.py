@@ -1,9 +1,15 @@
 """Which tape records the launches of the current Python thread, and which graph captures them."""
 
 import threading
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.errors import GradientWarning
 
 
 class _Current(threading.local):
@@ -18,6 +24,28 @@ current = _Current()
 def refuse_in_forward_mode(what: str) -> None:
     if current.tangents is not None:
         raise RuntimeError(f"{what} cannot be used inside forward mode, which would not follow it")
+
+
+def warn_if_unrecorded(what: str, arrays: Iterable[Any]) -> None:
+    """For work that the open tape passes by, although its author may think otherwise."""
+    if any(given.requires_grad for given in arrays):
+        fact = f"the open tape does not record the launches of {what}, so no gradient passes through them"
+        warnings.warn(fact, GradientWarning, stacklevel=3)
+
+
+def transfer(target: NDArray[Any], source: NDArray[Any]) -> None:
+    """Copy between NumPy arrays of one dtype: now, or at each replay of the graph that is being captured."""
+    if current.graph is None:
+        np.copyto(target, source)
+    elif target.size:
+        current.graph.add_copy(target, np.broadcast_to(source, target.shape))
+
+
+def now_or_at_replay(function: Callable[[], None]) -> None:
+    if current.graph is None:
+        function()
+    else:
+        current.graph.add_call(function)
 
 
 @contextmanager

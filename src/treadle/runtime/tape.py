@@ -5,18 +5,21 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from treadle.errors import GradientWarning
 from treadle.runtime import recording
 from treadle.runtime.allocation import Allocation
 from treadle.runtime.arrays import array
+from treadle.runtime.captured_tapes import capture_backward
 from treadle.runtime.cuts import find_cut
-from treadle.runtime.journal import Clear, Journal, Undo
+from treadle.runtime.journal import Clear, Lease, Undo
 from treadle.runtime.recorded import RecordedLaunch
 from treadle.runtime.retention import Retention
-from treadle.runtime.transfers import clear, copy
+from treadle.runtime.transfers import before_write, clear, copy
 from treadle.types.scalars import is_scalar
+from treadle.types.structs import Struct
 from treadle.types.values import describe
 
 
@@ -33,7 +36,8 @@ class Tape:
     """Records the launches and copies of this Python thread within a `with` block, to differentiate them."""
 
     def __init__(self) -> None:
-        self.journal = Journal()
+        self._lease = Lease()
+        self.journal = self._lease.journal
         self.gradients: dict[Any, Any] = {}
         """The gradient of each array that the last backward pass met."""
         self.failed_kernel: str | None = None
@@ -49,9 +53,6 @@ class Tape:
     def __exit__(self, *exception: object) -> None:
         recording.current.tape, self.journal.is_open = None, False
 
-    def __del__(self) -> None:
-        self.journal.release()
-
     @property
     def launches(self) -> list[Any]:
         """What has been recorded: launches, and the functions given to `record_func`."""
@@ -63,10 +64,26 @@ class Tape:
             if not isinstance(given, array) or not given.requires_grad:
                 raise RuntimeError(f"`record_func` takes arrays with `requires_grad`, but was given {describe(given)}")
         step = RecordedFunction(backward, list(arrays))
-        self.journal.steps.append(step)
+        self.journal.add(step)
         for given in arrays:
             self.gradients[given] = given.grad
             self.journal.watch(step, given)
+
+    def get_adjoint(self, a: Any) -> Any:
+        """Return the gradient of an array, or a struct of those of its fields, and have `zero` clear it."""
+        if isinstance(a, array):
+            if a.grad is not None:
+                self.gradients[a] = a.grad
+            return a.grad
+        if isinstance(a, Struct):
+            return type(a)(**{name: self.get_adjoint(getattr(a, name)) for name in a._fields_})
+        return a
+
+    def record_scope_begin(self, scope_name: str, metadata: Any = None) -> None:
+        """Do nothing: scopes only group the launches in Warp's drawing of a tape."""
+
+    def record_scope_end(self, remove_scope_if_empty: bool = True) -> None:
+        """Do nothing, as `record_scope_begin` does."""
 
     def backward(self, loss: array[Any] | None = None, grads: Mapping[Any, Any] | None = None) -> None:
         """Add to each array's `.grad` the gradient with respect to what the array held before the tape.
@@ -79,10 +96,9 @@ class Tape:
                 f"cannot differentiate this tape: its launch of kernel `{self.failed_kernel}` did not finish"
             )
         recording.refuse_in_forward_mode("a tape")
-        self.journal.check_versions()
+        self.journal.check()
         seeds = dict(grads or {})
         _check_seeds(loss, seeds)
-        steps = list(self.journal.steps)
         arrays = dict.fromkeys([given for step in self.launches for given in step.reached])
         with recording.paused():
             kept = {
@@ -90,17 +106,18 @@ class Tape:
                 for given in arrays
                 if given.retain_grad and _root(given).requires_grad
             }
-            retentions = [Retention(grad) for grad in kept.values()]
-            _sow(loss, seeds)
+            _attach_gradients(seeds)
             seeded = [*seeds, *([] if loss is None else [loss])]
             self.gradients.update({given: grad for given in (*arrays, *seeded) if (grad := given.grad) is not None})
             if not self._has_looked_for_cuts:
                 self._warn_of_cuts(seeded)
-            try:
-                self._run_backward(steps, {retention.memory: retention.begin() for retention in retentions})
-            finally:
-                for retention in retentions:
-                    retention.finish()
+            run = partial(_differentiate, loss, seeds, list(kept.values()))
+            if recording.current.graph is None:
+                run(list(self.journal.steps))
+            elif kept or (self.journal.capture is None and any(map(_relies_on_indices, self.launches))):
+                capture_backward(self._lease, partial(_leave_to_python, run, list(self.gradients.values())))
+            else:
+                capture_backward(self._lease, run)
 
     def _warn_of_cuts(self, seeded: list[Any]) -> None:
         self._has_looked_for_cuts = True
@@ -109,24 +126,6 @@ class Tape:
             if cut := find_cut(launches, seeded):
                 warnings.warn(cut, GradientWarning, stacklevel=3)
 
-    def _run_backward(self, steps: list[Any], retained: Mapping[Allocation, int]) -> None:
-        undone = []
-        try:
-            for step in reversed(steps):
-                if isinstance(step, RecordedLaunch):
-                    step.backward(retained)
-                elif isinstance(step, Undo):
-                    step.swap()
-                    undone.append(step)
-                elif isinstance(step, Clear):
-                    if step.target.grad is not None:
-                        step.target.grad.zero_()
-                else:
-                    step.backward()
-        finally:
-            for step in reversed(undone):
-                step.swap()
-
     def zero(self) -> None:
         """Set to zero the gradients that backward passes have filled."""
         clear(self.gradients.values())
@@ -134,8 +133,8 @@ class Tape:
     def reset(self) -> None:
         """Set the gradients to zero, and forget what has been recorded."""
         self.zero()
-        self.journal.release()
-        was_open, self.journal = self.journal.is_open, Journal()
+        self._lease, was_open, self.journal.is_open = Lease(), self.journal.is_open, False
+        self.journal = self._lease.journal
         self.journal.is_open, self.gradients, self.failed_kernel = was_open, {}, None
         self._has_looked_for_cuts = False
 
@@ -159,12 +158,59 @@ def _check_seeds(loss: Any, seeds: Mapping[Any, Any]) -> None:
             raise RuntimeError(f"a seed must have the shape and the dtype of its array, {target!r}, but is {seed!r}")
 
 
-def _sow(loss: Any, seeds: Mapping[Any, Any]) -> None:
-    if loss is not None:
-        loss.grad.fill_(1)
+def _attach_gradients(seeds: Mapping[Any, Any]) -> None:
     for target, seed in seeds.items():
         if target.grad is None and target._base is None and seed.strides == target.strides:
             target.grad = seed
         else:
             _root(target).requires_grad = True
+
+
+def _differentiate(loss: Any, seeds: Mapping[Any, Any], kept: list[array[Any]], steps: list[Any]) -> None:
+    retentions = [Retention(grad) for grad in kept]
+    if loss is not None:
+        loss.grad.fill_(1)
+    for target, seed in seeds.items():
+        if target.grad is not seed:
             copy(target.grad, seed)
+    try:
+        _run_backward(steps, {retention.memory: retention.begin() for retention in retentions})
+    finally:
+        for retention in retentions:
+            retention.finish()
+
+
+def _run_backward(steps: list[Any], retained: Mapping[Allocation, int]) -> None:
+    undone = []
+    try:
+        for step in reversed(steps):
+            if isinstance(step, RecordedLaunch):
+                step.backward(retained)
+            elif isinstance(step, Undo):
+                step.swap()
+                undone.append(step)
+            elif isinstance(step, Clear):
+                if step.target.grad is not None:
+                    step.target.grad.zero_()
+            else:
+                step.backward()
+    finally:
+        for step in reversed(undone):
+            step.swap()
+
+
+def _relies_on_indices(step: Any) -> bool:
+    """Whether the layout of a launch's log may have been chosen for what its arrays of indices held."""
+    return isinstance(step, RecordedLaunch) and step.log is not None and bool(step.plan.usage.tables)
+
+
+def _leave_to_python(run: Callable[[list[Any]], None], grads: list[array[Any]], steps: list[Any]) -> None:
+    """Capture a backward pass that has to look at what arrays hold."""
+
+    def replay() -> None:
+        with recording.paused():
+            run(steps)
+
+    for grad in grads:
+        before_write(grad)
+    recording.current.graph.add_call(replay)

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from treadle.library.intrinsics import thread_indices
-from treadle.runtime import recording
 from treadle.runtime.arrays import array
 from treadle.runtime.cache import thread_pool
-from treadle.runtime.creation import zeros_like
+from treadle.runtime.creation import empty_like
 from treadle.runtime.devices import DeviceLike
 from treadle.runtime.host_data import arrays_within
 from treadle.runtime.indexed import indexedarray
 from treadle.runtime.journal import Clear, preserve, raw_elements
 from treadle.runtime.kernels import Kernel
 from treadle.runtime.launching import launch
+from treadle.runtime.recording import current, paused, transfer
 from treadle.types.composites import is_composite, scalar_of
 from treadle.types.generics import type_name
 from treadle.types.scalars import is_scalar
@@ -37,7 +37,7 @@ def fill_elements(value: Any, target: Any) -> None:
     target[thread_indices(target)] = value
 
 
-_COPY, _FILL = (
+COPY, _FILL = (
     Kernel(copy_elements, module=__name__, enable_backward=True),
     Kernel(fill_elements, module=__name__, enable_backward=True),
 )
@@ -53,21 +53,21 @@ def copy(dest: Any, src: Any, dest_offset: int = 0, src_offset: int = 0, count: 
         count = count or src.size - src_offset
         dest, src = _part(dest, dest_offset, count, "destination"), _part(src, src_offset, count, "source")
     target, source = (side if isinstance(side, array) else side.data for side in (dest, src))
-    if recording.current.tape is None and recording.current.tangents is None and target is dest and source is src:
-        _before_write(dest)
-        np.copyto(raw_elements(dest), raw_elements(src))
+    if current.tape is None and current.tangents is None and target is dest and source is src:
+        before_write(dest)
+        transfer(raw_elements(dest), raw_elements(src))
         dest._refer_to(src._memory.references.values())
         return
     if target._memory is source._memory and np.may_share_memory(raw_elements(target), raw_elements(source)):
         src = clone(src)
-    launch(_COPY, dest.shape, [src], [dest])
+    launch(COPY, dest.shape, [src], [dest])
 
 
 def clone(
     src: Any, device: DeviceLike = None, requires_grad: bool | None = None, pinned: bool | None = None, **options: Any
 ) -> array[Any]:
     """Return a contiguous copy, by default with a gradient if `src` has one."""
-    result = zeros_like(src, device, requires_grad, pinned, **options)
+    result = empty_like(src, device, requires_grad, pinned, **options)
     copy(result, src)
     return result
 
@@ -84,7 +84,7 @@ def assign(dest: Any, src: Any) -> None:
 def fill(dest: Any, value: Any) -> None:
     dtype = dest.dtype
     is_zero = type(value) is int and value == 0
-    if is_zero and recording.current.tape is None and dest.is_contiguous:
+    if is_zero and current.tape is None and dest.is_contiguous:
         clear([dest])
         return
     try:
@@ -97,51 +97,71 @@ def fill(dest: Any, value: Any) -> None:
         elif is_zero:
             clear([dest])
         else:
-            _before_write(dest)
+            before_write(dest)
             raw = raw_elements(dest)
-            raw[...] = np.frombuffer(to_bytes(element, dtype), raw.dtype)[0]
+            transfer(raw, np.frombuffer(to_bytes(element, dtype), raw.dtype))
             dest._refer_to(arrays_within(element, dtype))
 
 
 def clear(arrays: Iterable[array[Any]]) -> None:
     """Set arrays to zero, with no step on any tape."""
-    ranges = []
+    ranges, graph = [], current.graph
+    is_observed = graph is not None or current.tangents is not None
     for each in arrays:
         layout = each._layout
-        if each._memory.watchers or not layout.is_writable or recording.current.tangents is not None:
-            _before_write(each)
+        if each._memory.watchers or not layout.is_writable or is_observed:
+            before_write(each)
         if layout.is_contiguous:
-            ranges.append((each.ptr, layout.high))
+            ranges.append((each._address, layout.high))
         else:
-            each.numpy()[...] = 0
-    if sum(size for _, size in ranges) > _CLEARED_BY_ONE_THREAD:
+            raw = raw_elements(each)
+            transfer(raw, np.zeros(1, raw.dtype))
+    if graph is not None:
+        graph.add_clear(ranges)
+    elif sum(size for _, size in ranges) > _CLEARED_BY_ONE_THREAD:
         thread_pool().clear(ranges)
     else:
         for address, size in ranges:
             ctypes.memset(address, 0, size)
 
 
+def restore_at_each_replay(made: array[Any], data: Any) -> None:
+    """Capture the making of an array from `data`. Only if that is an array too can it hold something else later."""
+    raw = raw_elements(made)
+    if isinstance(data, array) and data.dtype is made.dtype and data.shape == made.shape:
+        source = raw_elements(data)
+    elif isinstance(data, array | indexedarray):
+        raise RuntimeError("a graph cannot capture this conversion of an array: use `clone` or `utils.array_cast`")
+    else:
+        source = raw.copy()
+    before_write(made)
+    transfer(raw, source)
+
+
 @contextmanager
 def _as_host_write(dest: Any) -> Iterator[Any]:
     """A write of constants is a store, and takes the gradient, unless the tape has yet to meet this memory."""
-    tape, memory = recording.current.tape, dest if isinstance(dest, array) else dest.data
-    with recording.paused():
+    tape, memory = current.tape, dest if isinstance(dest, array) else dest.data
+    with paused():
         yield dest
     if tape is not None and tape.journal.has_met(memory):
-        tape.journal.steps.append(Clear(dest if isinstance(dest, array) else _frozen(dest)))
+        tape.journal.add(Clear(dest if isinstance(dest, array) else _frozen(dest)))
 
 
 def _frozen(selection: indexedarray[Any]) -> indexedarray[Any]:
     return indexedarray(selection.data, [index if index is None else array(index) for index in selection.indices])
 
 
-def _before_write(dest: array[Any]) -> None:
+def before_write(dest: array[Any]) -> None:
+    """Tell tapes, graphs and forward mode that something other than a launch is about to write to an array."""
     if not dest._layout.is_writable:
         raise ValueError("cannot write to an array whose memory is read-only")
     if dest._memory.watchers:
         preserve(dest)
-    if recording.current.tangents is not None:
-        recording.current.tangents.clear(dest)
+    if current.graph is not None:
+        current.graph.will_write(dest)
+    if current.tangents is not None:
+        current.tangents.clear(dest)
 
 
 def _part(whole: Any, offset: int, count: int, role: str) -> array[Any]:

@@ -1,1 +1,29 @@
-"""Operations on whole arrays: scans, sorts, reductions and casts."""
+"""Operations on whole arrays. They are made of launches, so tapes differentiate them and graphs capture them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from treadle.runtime.closures import as_function
+from treadle.runtime.modules import Module, get_module
+from treadle.types.functions import Function
+from treadle.utils.casts import array_cast
+from treadle.utils.reductions import array_inner, array_sum
+from treadle.utils.scans import array_scan, runlength_encode
+from treadle.utils.sorting import radix_sort_pairs, segmented_sort_pairs
+
+__all__ = [
+    "array_cast",
+    "array_inner",
+    "array_scan",
+    "array_sum",
+    "create_warp_function",
+    "radix_sort_pairs",
+    "runlength_encode",
+    "segmented_sort_pairs",
+]
+
+
+def create_warp_function(func: Callable[..., Any]) -> tuple[Function, Module]:
+    """Return a Python function or a lambda as a function that kernels can call, and the module that it is in."""
+    function = as_function(func)
+    return function, get_module(function.__module__)

@@ -1,0 +1,157 @@
+"""Graphs: work that is captured once, with all that Python decides about it, and then replayed by native code.
+
+While a graph is `current.graph`, whatever would run a kernel or write to an array adds a step to it instead. Steps
+gather in batches that the pool runs in one call. Python runs only between batches, to branch or to loop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.runtime.allocation import Allocation
+from treadle.runtime.arguments import Arrays
+from treadle.runtime.arrays import array
+from treadle.runtime.cache import thread_pool
+from treadle.runtime.captured_tapes import TapeCapture
+from treadle.runtime.devices import CPU
+from treadle.runtime.journal import Journal, Undo, preserve, watching
+from treadle.runtime.planner import Plan
+from treadle.runtime.raw_memory import launch_copy, launch_swap
+from treadle.runtime.recorded import raise_failure
+from treadle.runtime.recording import current
+
+
+class _Batch:
+    def __init__(self) -> None:
+        self.blocks: list[bytes] = []
+        self.launches: dict[int, tuple[Plan, Arrays]] = {}
+        """By their positions among the blocks. The other blocks move bytes, and cannot fail."""
+        self.written: dict[Allocation, dict[Any, array[Any]]] = {}
+
+    def finish(self) -> Callable[[], None]:
+        self._run_all, self._memories = thread_pool().batch(self.blocks), set(self.written)
+        return self._run
+
+    def _run(self) -> None:
+        for journal in list(watching):
+            if not journal.is_replaying:
+                for memory in self._memories & journal.watched:
+                    for target in self.written[memory].values() if journal in memory.watchers else ():
+                        preserve(target)
+        start, failure = 0, self._run_all()
+        while failure is not None:
+            raise_failure(*self.launches[start + failure[0]], failure[1])
+            start += failure[0] + 1  # That was only a warning.
+            failure = thread_pool().batch(self.blocks[start:])()
+
+
+class Graph:
+    """Launches, copies and backward passes that `capture_launch` replays. It keeps their arrays alive."""
+
+    device = CPU
+
+    def __init__(self) -> None:
+        self.tapes: dict[Journal, TapeCapture] = {}
+        """The tapes whose launches are in this graph."""
+        self.written: list[array[Any]] = []
+        self._steps: list[Callable[[], None]] = []
+        self._batch = _Batch()
+        self._alive: list[Any] = []
+        self._swaps: list[Undo] = []
+        self._swaps_done = np.zeros(1, np.int64)
+
+    # Capturing
+
+    def will_write(self, target: array[Any]) -> None:
+        """Note that the next step writes to an array. Which tapes need its values is known only at a replay."""
+        self._batch.written.setdefault(target._memory, {})[target._address, target._layout] = target
+
+    def will_record(self, journal: Journal) -> None:
+        """Note that a tape is about to record a step."""
+        if journal not in self.tapes:
+            self.tapes[journal] = TapeCapture.begin(journal)
+
+    def add_launch(self, plan: Plan, block: bytes, arrays: Arrays, *alive: Any) -> None:
+        self._batch.launches[len(self._batch.blocks)] = plan, arrays
+        self._batch.blocks.append(block)
+        self._alive += [*alive, *(given._grad for given in arrays)]
+
+    def add_clear(self, ranges: list[tuple[int, int]]) -> None:
+        self._batch.blocks.append(thread_pool().clearing(ranges))
+
+    def add_copy(self, target: NDArray[Any], source: NDArray[Any]) -> None:
+        self._alive += target, source
+        if target.flags.c_contiguous and source.flags.c_contiguous:
+            self._batch.blocks.append(thread_pool().copying([(target.ctypes.data, source.ctypes.data, target.nbytes)]))
+        elif np.may_share_memory(target, source):
+            between = np.zeros(source.shape, source.dtype)
+            self.add_copy(between, source)
+            self.add_copy(target, between)
+        else:
+            launch_copy(target, source)
+
+    def add_swap(self, undo: Undo) -> None:
+        launch_swap(undo.view, undo.other)
+        self._swaps.append(undo)
+        self.add_copy(self._swaps_done, np.array([len(self._swaps)], np.int64))
+
+    def add_call(self, function: Callable[[], None], *parts: Graph) -> None:
+        """Have each replay call a Python function, which may replay the `parts`."""
+        for part in parts:
+            for target in part.written:
+                self.will_write(target)
+                preserve(target)
+        self._end_batch()
+        self._steps.append(function)
+
+    def finish(self) -> None:
+        self._end_batch()
+        for journal, capture in self.tapes.items():
+            capture.finish(journal)
+
+    def _end_batch(self) -> None:
+        batch, self._batch = self._batch, _Batch()
+        self.written += [target for views in batch.written.values() for target in views.values()]
+        if batch.blocks or batch.written:
+            self._steps.append(batch.finish())
+
+    @staticmethod
+    @contextmanager
+    def capturing_part() -> Iterator[Graph]:
+        """Capture into a new graph for a while."""
+        outer, current.graph = current.graph, (part := Graph())
+        try:
+            yield part
+        finally:
+            current.graph = outer
+        part.finish()
+
+    # Replaying
+
+    def replay(self) -> None:
+        for journal, capture in self.tapes.items():
+            capture.rewind(journal)
+        self._swaps_done[0], has_run = 0, False
+        try:
+            for step in self._steps:
+                step()
+            has_run = True
+        except BaseException:
+            self._swap_back()
+            raise
+        finally:
+            for journal, capture in self.tapes.items():
+                journal.is_replaying, capture.has_run = False, has_run
+
+    def _swap_back(self) -> None:
+        """Give arrays their values again, if a backward pass has stopped halfway."""
+        pending: list[Undo] = []
+        for undo in self._swaps[: self._swaps_done[0]]:
+            pending.pop() if pending and pending[-1] is undo else pending.append(undo)
+        for undo in reversed(pending):
+            undo.swap()

@@ -1,0 +1,71 @@
+"""Timing a block of Python."""
+
+from __future__ import annotations
+
+import builtins
+import threading
+import time
+from collections.abc import MutableMapping
+from typing import Any
+
+
+class _Nesting(threading.local):
+    depth = 0
+
+
+_nesting = _Nesting()
+
+
+class ScopedTimer:
+    """Measures a `with` block as `elapsed`, in milliseconds, and prints that followed by `extra_msg`.
+
+    Each time is also appended to the list `dict[name]`. `detailed` prints a Python profile too. The remaining options
+    concern CUDA, and have no effect.
+    """
+
+    enabled = True
+    """Set this to false to turn off every timer."""
+
+    def __init__(
+        self,
+        name: str,
+        active: bool = True,
+        print: bool = True,
+        detailed: bool = False,
+        dict: MutableMapping[str, list[float]] | None = None,
+        use_nvtx: bool = False,
+        color: int | str = "rapids",
+        synchronize: bool = False,
+        cuda_filter: int = 0,
+        report_func: Any = None,
+        skip_tape: bool = False,
+    ) -> None:
+        self.name, self.active, self.print, self.detailed = name, active and self.enabled, print, detailed
+        self.dict, self.elapsed, self.extra_msg = dict, 0.0, ""
+        self.timing_results: list[Any] = []
+        if dict is not None:
+            dict.setdefault(name, [])
+
+    def __enter__(self) -> ScopedTimer:
+        if self.active:
+            _nesting.depth += self.print
+            if self.detailed:
+                import cProfile
+
+                self._profile = cProfile.Profile()
+                self._profile.enable()
+            self._start = time.perf_counter()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self.active:
+            return
+        self.elapsed = 1000 * (time.perf_counter() - self._start)
+        _nesting.depth -= self.print
+        if self.detailed:
+            self._profile.disable()
+            self._profile.print_stats("tottime")
+        if self.dict is not None:
+            self.dict.setdefault(self.name, []).append(self.elapsed)
+        if self.print:
+            builtins.print(f"{'    ' * _nesting.depth}{self.name} took {self.elapsed:.2f} ms {self.extra_msg}".rstrip())

@@ -1,0 +1,105 @@
+"""Sums and inner products, over a whole array or along one axis."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from treadle.library.public import dot, tid
+from treadle.runtime.arrays import array
+from treadle.runtime.creation import empty
+from treadle.runtime.launching import launch
+from treadle.types.composites import scalar_of, vector
+from treadle.utils.common import (
+    as_row,
+    check_arrays,
+    check_dtype,
+    check_numeric,
+    checked_count,
+    own_kernel,
+    refuse_in_capture,
+)
+
+
+@own_kernel
+def sum_all(values: Any, out: Any) -> None:
+    out[0] += values[tid()]
+
+
+@own_kernel
+def inner_all(a: Any, b: Any, out: Any) -> None:
+    i = tid()
+    out[0] += dot(a[i], b[i])
+
+
+@own_kernel
+def sum_along(values: Any, out: Any) -> None:
+    i, j, k = tid()
+    total = out.dtype(0)
+    for n in range(values.shape[0]):
+        total += values[n, i, j, k]
+    out[0, i, j, k] = total
+
+
+@own_kernel
+def inner_along(a: Any, b: Any, out: Any) -> None:
+    i, j, k = tid()
+    total = out.dtype(0)
+    for n in range(a.shape[0]):
+        total += dot(a[n, i, j, k], b[n, i, j, k])
+    out[0, i, j, k] = total
+
+
+def array_sum(
+    values: array[Any], out: array[Any] | None = None, value_count: int | None = None, axis: int | None = None
+) -> Any:
+    """Add up the first `value_count` elements, or all: of the whole array, or along an `axis`, which keeps size 1.
+
+    The result is an array, `out` if that is given, but a NumPy value if there is neither `out` nor `axis`.
+    """
+    check_arrays(values=values)
+    check_numeric("values", values)
+    return _reduce("array_sum", sum_all if axis is None else sum_along, [values], values.dtype, out, value_count, axis)
+
+
+def array_inner(
+    a: array[Any], b: array[Any], out: array[Any] | None = None, count: int | None = None, axis: int | None = None
+) -> Any:
+    """Add up the products of the components of two arrays. The other arguments and the result are as in `array_sum`."""
+    check_arrays(a=a, b=b)
+    if a.shape != b.shape:
+        raise ValueError(f"`a` and `b` must have one shape, but have {a.shape} and {b.shape}")
+    check_numeric("a", a)
+    check_dtype("b", b, a.dtype)
+    scalar = scalar_of(a.dtype)
+    inputs = [given.view(vector(len(a.dtype._leaves_), scalar)) for given in (a, b)]
+    return _reduce("array_inner", inner_all if axis is None else inner_along, inputs, scalar, out, count, axis)
+
+
+def _reduce(
+    name: str, kernel: Any, inputs: list[array[Any]], dtype: Any, out: Any, count: int | None, axis: int | None
+) -> Any:
+    first = inputs[0]
+    if axis is not None and not -first.ndim <= axis < first.ndim:
+        raise IndexError(f"{name}() axis {axis} is out of bounds for an array of {first.ndim} dimension(s)")
+    count = checked_count(count, first.size if axis is None else first.shape[axis])
+    shape = (1,) if axis is None else tuple(1 if k == axis % first.ndim else n for k, n in enumerate(first.shape))
+    result = empty(shape, dtype, requires_grad=any(given.requires_grad for given in inputs)) if out is None else out
+    check_arrays(out=result)
+    check_dtype("out", result, dtype)
+    if result.shape != shape:
+        raise RuntimeError(f"`out` must have the shape {shape}, not {result.shape}")
+    if axis is not None:
+        views = [_with_axis_first(given, axis)[:count] for given in inputs]
+        launch(kernel, views[0].shape[1:], views, [_with_axis_first(result, axis)])
+        return result
+    if out is None and count:
+        refuse_in_capture(name, "out")
+    result.zero_()
+    launch(kernel, count, [as_row(given) for given in inputs], [result])
+    return result.numpy()[0] if out is None else out
+
+
+def _with_axis_first(given: array[Any], axis: int) -> array[Any]:
+    """A view of four dimensions, so that one kernel serves every array."""
+    shape, strides, padding = list(given.shape), list(given.strides), 4 - given.ndim
+    return given._view([shape.pop(axis), *[1] * padding, *shape], [strides.pop(axis), *[0] * padding, *strides])
