@@ -85,11 +85,10 @@ def adopt(low: int, high: int, owner: Any = None) -> Allocation:
         overlapping = _index.take_overlapping(low, high)
         if not overlapping:
             return Allocation(low, _borrow(low, high, [owner]), [owner])
-        _index.recent.update(overlapping)
-        known = overlapping[0]
+        _index.recent.add(known := overlapping[0])
         if low < known.address or high > known.address + known.bytes.size:
-            low, high = min(low, known.address), max(high, known.address + known.bytes.size)
-            known.owners = [known.bytes, owner]
+            low, high = min(low, overlapping[-1].address), max(high, known.address + known.bytes.size)
+            known.owners = [*(other.bytes for other in overlapping), owner]
             known.address, known.bytes = low, _borrow(low, high, known.owners)
         elif owner is not None and known.owners and all(other is None for other in known.owners):
             known.owners = [owner]
