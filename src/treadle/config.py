@@ -21,6 +21,9 @@ enable_backward: bool = True
 kernel_cache_dir: str | None = None
 """Where machine code is kept between runs. The variable ``TREADLE_CACHE_PATH`` does the same."""
 
+legacy_scalar_return_types: bool = False
+"""Whether components and the results of builtins come back to Python as plain numbers, whatever their type."""
+
 version: str = "1.19.0"
 """The version of Warp whose interface Treadle has. Its own is ``treadle.__version__``."""
 
@@ -48,7 +51,6 @@ launch_array_access_mode: LaunchArrayAccessMode = LaunchArrayAccessMode.RELAXED
 optimization_level: int | None = None
 max_unroll: int = 16
 enable_vector_component_overwrites: bool = False
-legacy_scalar_return_types: bool = False
 enable_cpu_blocks: bool = False
 default_grid_stride: bool = True
 deterministic: DeterministicMode = DeterministicMode.NOT_GUARANTEED

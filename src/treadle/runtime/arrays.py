@@ -42,6 +42,8 @@ class array(ArrayBase[DType]):
     _base: array[Any] | None = None
     """The array of which this is a view, and whose gradient it shares, even one that is attached later."""
     _base_grad: array[Any] | None = None
+    _origin: array[Any] | None = None
+    """For an array as it was when its descriptor was stored in memory, the user's own."""
     _address: int
     _type_for = staticmethod(array_type)
     pinned = _retain_grad = False
@@ -133,7 +135,10 @@ class array(ArrayBase[DType]):
         self._refer_to(data._memory.references.values() if isinstance(data, array) else arrays_within(data, dtype))
 
     def _refer_to(self, arrays: Any) -> None:
-        self._memory.references.update({other._packed: other._with_grad(other.grad) for other in list(arrays)})
+        for other in list(arrays):
+            stored = other._with_grad(other.grad)
+            stored._origin = other if other._origin is None else other._origin
+            self._memory.references[stored._packed] = stored
 
     def _with_grad(self, grad: array[Any] | None) -> array[DType]:
         """The same elements with a gradient of their own, which later changes to this array's do not reach."""

@@ -16,21 +16,19 @@ from numpy.typing import NDArray
 from treadle.runtime.allocation import Allocation
 from treadle.runtime.arguments import Arrays
 from treadle.runtime.arrays import array
+from treadle.runtime.batches import Batch
 from treadle.runtime.cache import thread_pool
 from treadle.runtime.captured_tapes import TapeCapture
 from treadle.runtime.devices import CPU
 from treadle.runtime.journal import Journal, Undo, preserve, watching
 from treadle.runtime.planner import Plan
 from treadle.runtime.raw_memory import launch_copy, launch_swap
-from treadle.runtime.recorded import raise_failure
 from treadle.runtime.recording import current
 
 
-class _Batch:
+class _Batch(Batch):
     def __init__(self) -> None:
-        self.blocks: list[bytes] = []
-        self.launches: dict[int, tuple[Plan, Arrays]] = {}
-        """By their positions among the blocks. The other blocks move bytes, and cannot fail."""
+        super().__init__()
         self.written: dict[Allocation, dict[Any, array[Any]]] = {}
 
     def finish(self) -> Callable[[], None]:
@@ -43,11 +41,7 @@ class _Batch:
                 for memory in self._memories & journal.watched:
                     for target in self.written[memory].values() if journal in memory.watchers else ():
                         preserve(target)
-        start, failure = 0, self._run_all()
-        while failure is not None:
-            raise_failure(*self.launches[start + failure[0]], failure[1])
-            start += failure[0] + 1  # That was only a warning.
-            failure = thread_pool().batch(self.blocks[start:])()
+        self.settle(self._run_all())
 
 
 class Graph:
@@ -77,8 +71,7 @@ class Graph:
             self.tapes[journal] = TapeCapture.begin(journal)
 
     def add_launch(self, plan: Plan, block: bytes, arrays: Arrays, *alive: Any) -> None:
-        self._batch.launches[len(self._batch.blocks)] = plan, arrays
-        self._batch.blocks.append(block)
+        self._batch.add_launch(plan, block, arrays)
         self._alive += [*alive, *(given._grad for given in arrays)]
 
     def add_clear(self, ranges: list[tuple[int, int]]) -> None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from treadle.runtime.array_base import ArrayBase, DType, OfDimensions
 from treadle.runtime.arrays import array
-from treadle.types.arrays import array_type, indexed_array_type
+from treadle.types.arrays import IndexedArrayType, array_type, indexed_array_type
 from treadle.types.generics import as_type, type_name
 from treadle.types.scalars import int32
 from treadle.types.values import describe, to_bytes
@@ -23,6 +23,7 @@ class indexedarray(ArrayBase[DType]):
     Gradients go to `data`. Without `data` this is an annotation, as ``indexedarray[float]`` is.
     """
 
+    _kernel_type_: IndexedArrayType
     _type_for = staticmethod(indexed_array_type)
     is_contiguous = False
 

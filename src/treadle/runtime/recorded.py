@@ -6,11 +6,13 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from treadle import config
 from treadle.passes.accesses import INDIRECT
 from treadle.passes.footprints import Box
 from treadle.runtime.allocation import Allocation
 from treadle.runtime.arguments import Arrays, null_array, reachable_arrays
 from treadle.runtime.arrays import array
+from treadle.runtime.checksums import Checksums
 from treadle.runtime.code import LaunchLog, read_failure
 from treadle.runtime.compiled import Activity, Compiled, Derivative
 from treadle.runtime.journal import preserve
@@ -22,7 +24,19 @@ from treadle.runtime.usage import Knowledge
 class RecordedLaunch:
     """It holds its arguments by value, but for the arrays' gradients, which are looked up by each backward pass."""
 
-    __slots__ = ("arrays", "compiled", "inputs", "kernel", "log", "met", "outputs", "packed", "plan", "reached")
+    __slots__ = (
+        "arrays",
+        "compiled",
+        "inputs",
+        "kernel",
+        "log",
+        "met",
+        "outputs",
+        "packed",
+        "plan",
+        "reached",
+        "sets_input",
+    )
 
     def __init__(
         self,
@@ -40,6 +54,8 @@ class RecordedLaunch:
         """The arguments, and the arrays that are stored in them."""
         self.log: LaunchLog | None = None
         self.met: list[bool] | None = None
+        self.sets_input = False
+        """Whether this copies into memory that the tape had not met: a store only if its source has a gradient."""
 
     @property
     def dim(self) -> tuple[int, ...]:
@@ -73,20 +89,23 @@ class RecordedLaunch:
             if plan.moves_arrays and INDIRECT in plan.usage.read:
                 for given in self.reached:
                     journal.watch(self, given)
+            if config.mode == "debug" and graph is None:
+                journal.steps.append(Checksums(self))
 
     def needs(self, given: array[Any]) -> Box | None:
         """The elements of an array whose values the adjoint may read."""
         usage = self.derivative.fullest
-        return usage.box(
-            usage.footprints(Knowledge.INTEGERS, self.dim, self.arrays, self.packed), given, self.arrays, writes=False
-        )
+        footprints = usage.footprints(Knowledge.INTEGERS, self.dim, self.arrays, self.packed, self.plan.tables)
+        return usage.box(footprints, given, self.arrays, writes=False)
 
-    def backward(self, retained: Mapping[Allocation, int]) -> Plan | None:
-        """`retained` says how far from each gradient's memory its retained copy lies."""
+    def backward(self, retained: Mapping[Allocation, int], batch: Any = None) -> Plan | None:
+        """`retained` says how far from each gradient's memory its retained copy lies. A `batch` takes the launch."""
         arrays = self.arrays
+        if self.sets_input and arrays[0]._grad is None:
+            return None
         if self.met is not None:
             arrays = [given if met else given._with_grad(None) for given, met in zip(arrays, self.met)]
-        return run_adjoint(self.compiled, self.plan, arrays, self.packed, retained, self.log)
+        return run_adjoint(self.compiled, self.plan, arrays, self.packed, retained, self.log, batch)
 
 
 def run_adjoint(
@@ -96,6 +115,7 @@ def run_adjoint(
     packed: bytes,
     retained: Mapping[Allocation, int],
     log: LaunchLog | None,
+    batch: Any = None,
 ) -> Plan | None:
     grads = [given._grad for given in arrays]
     present = [grad for grad in grads if grad is not None]
@@ -125,12 +145,18 @@ def run_adjoint(
             forward.adjoint_plans[key] = plan
     for grad in present:
         if grad._memory.watchers:
+            if batch is not None:
+                batch.flush()
             preserve(grad)
     block = (plan.prefix if log is None else plan.address + log.address) + packed
     if (graph := current.graph) is not None:
+        if any(kept):
+            raise RuntimeError("a graph cannot capture an adjoint launch on arrays with `retain_grad`: use a `Tape`")
         for target in (*present, *(plan.usage.views(INDIRECT, arrays) if INDIRECT in plan.usage.written else ())):
             graph.will_write(target)
         graph.add_launch(plan, block, arrays, log)
+    elif batch is not None:
+        batch.add_launch(plan, block, arrays)
     elif report := plan.run(block):
         raise_failure(plan, arrays, report)
     return plan

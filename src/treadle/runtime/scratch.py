@@ -19,7 +19,7 @@ class ScratchGuard:
     def __init__(self, journal: Journal, gradients: Iterable[array[Any]]) -> None:
         self.journal, self.stand_in = journal, Journal()
         self.stand_in.is_open = True
-        values = set(journal._watched) - {grad._memory for grad in gradients}
+        values = journal.watched - {grad._memory for grad in gradients}
         self.needs = {memory: memory.watchers.pop(journal, None) for memory in values}
         for memory in values:
             memory.watchers[self.stand_in] = Need(-math.inf, math.inf)

@@ -4,32 +4,22 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 from treadle.errors import GradientWarning
-from treadle.runtime import recording
-from treadle.runtime.allocation import Allocation
+from treadle.runtime import recording, tape_graph
 from treadle.runtime.arrays import array
+from treadle.runtime.backward import BackwardPass, RecordedFunction
+from treadle.runtime.by_hand import Gradients, adjoint_of
 from treadle.runtime.captured_tapes import capture_backward
 from treadle.runtime.cuts import find_cut
-from treadle.runtime.journal import Clear, Lease, Undo
+from treadle.runtime.journal import Lease
 from treadle.runtime.recorded import RecordedLaunch
-from treadle.runtime.retention import Retention
-from treadle.runtime.transfers import before_write, clear, copy
+from treadle.runtime.transfers import clear
 from treadle.types.scalars import is_scalar
-from treadle.types.structs import Struct
+from treadle.types.structs import arrays_in
 from treadle.types.values import describe
-
-
-@dataclass
-class RecordedFunction:
-    backward: Callable[[], Any]
-    reached: Sequence[array[Any]]
-
-    def needs(self, given: array[Any]) -> list[tuple[int, int]]:
-        return [(0, size - 1) for size in given.shape]
 
 
 class Tape:
@@ -38,7 +28,8 @@ class Tape:
     def __init__(self) -> None:
         self._lease = Lease()
         self.journal = self._lease.journal
-        self.gradients: dict[Any, Any] = {}
+        self.scopes: list[tape_graph.Marker] = []
+        self.gradients = Gradients()
         """The gradient of each array that the last backward pass met."""
         self.failed_kernel: str | None = None
         self._has_looked_for_cuts = False
@@ -69,22 +60,6 @@ class Tape:
             self.gradients[given] = given.grad
             self.journal.watch(step, given)
 
-    def get_adjoint(self, a: Any) -> Any:
-        """Return the gradient of an array, or a struct of those of its fields, and have `zero` clear it."""
-        if isinstance(a, array):
-            if a.grad is not None:
-                self.gradients[a] = a.grad
-            return a.grad
-        if isinstance(a, Struct):
-            return type(a)(**{name: self.get_adjoint(getattr(a, name)) for name in a._fields_})
-        return a
-
-    def record_scope_begin(self, scope_name: str, metadata: Any = None) -> None:
-        """Do nothing: scopes only group the launches in Warp's drawing of a tape."""
-
-    def record_scope_end(self, remove_scope_if_empty: bool = True) -> None:
-        """Do nothing, as `record_scope_begin` does."""
-
     def backward(self, loss: array[Any] | None = None, grads: Mapping[Any, Any] | None = None) -> None:
         """Add to each array's `.grad` the gradient with respect to what the array held before the tape.
 
@@ -100,31 +75,66 @@ class Tape:
         seeds = dict(grads or {})
         _check_seeds(loss, seeds)
         arrays = dict.fromkeys([given for step in self.launches for given in step.reached])
-        with recording.paused():
-            kept = {
-                _root(given).grad._memory: _root(given).grad
-                for given in arrays
-                if given.retain_grad and _root(given).requires_grad
-            }
-            _attach_gradients(seeds)
-            seeded = [*seeds, *([] if loss is None else [loss])]
-            self.gradients.update({given: grad for given in (*arrays, *seeded) if (grad := given.grad) is not None})
-            if not self._has_looked_for_cuts:
-                self._warn_of_cuts(seeded)
-            run = partial(_differentiate, loss, seeds, list(kept.values()))
-            if recording.current.graph is None:
-                run(list(self.journal.steps))
-            elif kept or (self.journal.capture is None and any(map(_relies_on_indices, self.launches))):
-                capture_backward(self._lease, partial(_leave_to_python, run, list(self.gradients.values())))
-            else:
-                capture_backward(self._lease, run)
+        _attach_gradients(seeds)
+        seeded = [*seeds, *([] if loss is None else [loss])]
+        self.gradients.update({given: grad for given in (*arrays, *seeded) if (grad := given.grad) is not None})
+        if not self._has_looked_for_cuts:
+            self._has_looked_for_cuts = True
+            if cut := find_cut(self.journal.steps, seeded):
+                warnings.warn(cut, GradientWarning, stacklevel=2)
+        backward = BackwardPass(self.journal, loss, seeds, arrays, list(self.gradients.values()))
+        if recording.current.graph is None:
+            backward.run(list(self.journal.steps))
+        else:
+            capture_backward(self._lease, backward.capture)
 
-    def _warn_of_cuts(self, seeded: list[Any]) -> None:
-        self._has_looked_for_cuts = True
-        launches = [step for step in self.journal.steps if isinstance(step, RecordedLaunch)]
-        if any(step.met is not None or step.arrays[k]._grad is None for step in launches for k in step.plan.written):
-            if cut := find_cut(launches, seeded):
-                warnings.warn(cut, GradientWarning, stacklevel=3)
+    def get_adjoint(self, a: Any) -> Any:
+        """Return an array's gradient, or a struct that holds those of a struct's arrays. `zero` will clear them."""
+        arrays = [a] if isinstance(a, array) else arrays_in(a, type(a))
+        self.gradients.update({each: each.grad for each in arrays if each is not None and each.requires_grad})
+        return adjoint_of(a)
+
+    def record_scope_begin(self, scope_name: str, metadata: Any = None) -> None:
+        """Group what is recorded from here to `record_scope_end`, for `visualize`."""
+        self.scopes.append((len(self.journal.steps), str(scope_name), metadata or {}))
+
+    def record_scope_end(self, remove_scope_if_empty: bool = True) -> None:
+        """End the innermost scope."""
+        tape_graph.end_scope(self.scopes, len(self.journal.steps), remove_scope_if_empty)
+
+    def visualize(
+        self,
+        filename: str | Path | None = None,
+        simplify_graph: bool = True,
+        hide_readonly_arrays: bool = False,
+        array_labels: Mapping[Any, str] | None = None,
+        choose_longest_node_name: bool = True,
+        ignore_graph_scopes: bool = False,
+        track_inputs: Sequence[Any] | None = None,
+        track_outputs: Sequence[Any] | None = None,
+        track_input_names: Sequence[str] | None = None,
+        track_output_names: Sequence[str] | None = None,
+        graph_direction: str = "LR",
+    ) -> str:
+        """Return the tape as a Graphviz diagram, and write it to `filename` if that is given.
+
+        `simplify_graph` draws steps that repeat only once. Tracked arrays are drawn even if read-only ones are hidden.
+        """
+        inputs, outputs = track_inputs or (), track_outputs or ()
+        labels = dict([*zip(inputs, track_input_names or ()), *zip(outputs, track_output_names or ())])
+        code = tape_graph.draw(
+            self.journal.steps,
+            () if ignore_graph_scopes else self.scopes,
+            labels | dict(array_labels or {}),
+            [*inputs, *outputs],
+            folds_repeats=simplify_graph,
+            hides_readonly=hide_readonly_arrays,
+            prefers_long_names=choose_longest_node_name,
+            direction=graph_direction,
+        )
+        if filename is not None:
+            Path(filename).write_text(code, encoding="utf-8")
+        return code
 
     def zero(self) -> None:
         """Set to zero the gradients that backward passes have filled."""
@@ -135,12 +145,9 @@ class Tape:
         self.zero()
         self._lease, was_open, self.journal.is_open = Lease(), self.journal.is_open, False
         self.journal = self._lease.journal
-        self.journal.is_open, self.gradients, self.failed_kernel = was_open, {}, None
+        self.journal.is_open, self.gradients, self.failed_kernel = was_open, Gradients(), None
+        self.scopes = []
         self._has_looked_for_cuts = False
-
-
-def _root(given: array[Any]) -> array[Any]:
-    return given if given._base is None else given._base
 
 
 def _check_seeds(loss: Any, seeds: Mapping[Any, Any]) -> None:
@@ -163,54 +170,4 @@ def _attach_gradients(seeds: Mapping[Any, Any]) -> None:
         if target.grad is None and target._base is None and seed.strides == target.strides:
             target.grad = seed
         else:
-            _root(target).requires_grad = True
-
-
-def _differentiate(loss: Any, seeds: Mapping[Any, Any], kept: list[array[Any]], steps: list[Any]) -> None:
-    retentions = [Retention(grad) for grad in kept]
-    if loss is not None:
-        loss.grad.fill_(1)
-    for target, seed in seeds.items():
-        if target.grad is not seed:
-            copy(target.grad, seed)
-    try:
-        _run_backward(steps, {retention.memory: retention.begin() for retention in retentions})
-    finally:
-        for retention in retentions:
-            retention.finish()
-
-
-def _run_backward(steps: list[Any], retained: Mapping[Allocation, int]) -> None:
-    undone = []
-    try:
-        for step in reversed(steps):
-            if isinstance(step, RecordedLaunch):
-                step.backward(retained)
-            elif isinstance(step, Undo):
-                step.swap()
-                undone.append(step)
-            elif isinstance(step, Clear):
-                if step.target.grad is not None:
-                    step.target.grad.zero_()
-            else:
-                step.backward()
-    finally:
-        for step in reversed(undone):
-            step.swap()
-
-
-def _relies_on_indices(step: Any) -> bool:
-    """Whether the layout of a launch's log may have been chosen for what its arrays of indices held."""
-    return isinstance(step, RecordedLaunch) and step.log is not None and bool(step.plan.usage.tables)
-
-
-def _leave_to_python(run: Callable[[list[Any]], None], grads: list[array[Any]], steps: list[Any]) -> None:
-    """Capture a backward pass that has to look at what arrays hold."""
-
-    def replay() -> None:
-        with recording.paused():
-            run(steps)
-
-    for grad in grads:
-        before_write(grad)
-    recording.current.graph.add_call(replay)
+            (target if target._base is None else target._base).requires_grad = True

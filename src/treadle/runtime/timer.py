@@ -8,6 +8,8 @@ import time
 from collections.abc import MutableMapping
 from typing import Any
 
+from treadle.runtime.recording import current
+
 
 class _Nesting(threading.local):
     depth = 0
@@ -19,8 +21,8 @@ _nesting = _Nesting()
 class ScopedTimer:
     """Measures a `with` block as `elapsed`, in milliseconds, and prints that followed by `extra_msg`.
 
-    Each time is also appended to the list `dict[name]`. `detailed` prints a Python profile too. The remaining options
-    concern CUDA, and have no effect.
+    Each time is also appended to the list `dict[name]`. `detailed` prints a Python profile too. Unless `skip_tape`
+    is set, the block is a scope of the open tape. The remaining options concern CUDA, and have no effect.
     """
 
     enabled = True
@@ -42,11 +44,15 @@ class ScopedTimer:
     ) -> None:
         self.name, self.active, self.print, self.detailed = name, active and self.enabled, print, detailed
         self.dict, self.elapsed, self.extra_msg = dict, 0.0, ""
+        self.skip_tape = skip_tape
         self.timing_results: list[Any] = []
         if dict is not None:
             dict.setdefault(name, [])
 
     def __enter__(self) -> ScopedTimer:
+        self._tape = None if self.skip_tape else current.tape
+        if self._tape is not None:
+            self._tape.record_scope_begin(self.name)
         if self.active:
             _nesting.depth += self.print
             if self.detailed:
@@ -58,6 +64,8 @@ class ScopedTimer:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if self._tape is not None and self._tape.scopes:
+            self._tape.record_scope_end()
         if not self.active:
             return
         self.elapsed = 1000 * (time.perf_counter() - self._start)

@@ -19,6 +19,7 @@ from treadle.runtime.indexed import indexedarray
 from treadle.runtime.journal import Clear, preserve, raw_elements
 from treadle.runtime.kernels import Kernel
 from treadle.runtime.launching import launch
+from treadle.runtime.recorded import RecordedLaunch
 from treadle.runtime.recording import current, paused, transfer
 from treadle.types.composites import is_composite, scalar_of
 from treadle.types.generics import type_name
@@ -60,7 +61,11 @@ def copy(dest: Any, src: Any, dest_offset: int = 0, src_offset: int = 0, count: 
         return
     if target._memory is source._memory and np.may_share_memory(raw_elements(target), raw_elements(source)):
         src = clone(src)
+    tape = current.tape
+    sets_input = tape is not None and dest.size > 0 and source.grad is None and not tape.journal.has_met(target)
     launch(COPY, dest.shape, [src], [dest])
+    if sets_input:
+        next(step for step in reversed(tape.journal.steps) if isinstance(step, RecordedLaunch)).sets_input = True
 
 
 def clone(
