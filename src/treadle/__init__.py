@@ -15,6 +15,9 @@ from treadle.frontend.objects import UndefinedAttribute as WarpCodegenAttributeE
 from treadle.frontend.objects import UndefinedName as WarpCodegenKeyError
 from treadle.frontend.places import adjoint
 from treadle.interop import (
+    JaxCallableGraphMode,
+    JaxModulePreloadMode,
+    clear_jax_callable_graph_cache,
     device_from_jax,
     device_from_torch,
     device_to_jax,
@@ -26,9 +29,12 @@ from treadle.interop import (
     from_dlpack,
     from_jax,
     from_torch,
+    jax_callable,
+    jax_kernel,
     to_dlpack,
     to_jax,
     to_torch,
+    torch_function,
 )
 from treadle.library.constants import *
 from treadle.library.local_arrays import fixedarray

@@ -1,5 +1,13 @@
 """Sharing memory and gradients with PyTorch, JAX and whatever speaks DLPack. Neither is imported until it is needed."""
 
+from treadle.interop.bridges import (
+    JaxCallableGraphMode,
+    JaxModulePreloadMode,
+    clear_jax_callable_graph_cache,
+    jax_callable,
+    jax_kernel,
+    torch_function,
+)
 from treadle.interop.dlpack import from_dlpack, to_dlpack
 from treadle.interop.jax import device_from_jax, device_to_jax, dtype_from_jax, dtype_to_jax, from_jax, to_jax
 from treadle.interop.torch import (
@@ -13,6 +21,9 @@ from treadle.interop.torch import (
 )
 
 __all__ = [
+    "JaxCallableGraphMode",
+    "JaxModulePreloadMode",
+    "clear_jax_callable_graph_cache",
     "device_from_jax",
     "device_from_torch",
     "device_to_jax",
@@ -25,7 +36,10 @@ __all__ = [
     "from_jax",
     "from_torch",
     "is_tensor",
+    "jax_callable",
+    "jax_kernel",
     "to_dlpack",
     "to_jax",
     "to_torch",
+    "torch_function",
 ]

@@ -9,7 +9,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,7 +21,6 @@ from treadle.ir import ops
 from treadle.passes.accesses import INDIRECT
 from treadle.passes.finite_checks import add_finite_checks
 from treadle.passes.sharing import Pass
-from treadle.runtime.allocation import Allocation, allocate
 from treadle.runtime.arguments import Arrays, reachable_arrays
 from treadle.runtime.arrays import array
 from treadle.runtime.code import Code
@@ -30,6 +28,7 @@ from treadle.runtime.compiled import Compiled, remembered
 from treadle.runtime.journal import preserve, raw_elements
 from treadle.runtime.planner import Plan, Planner
 from treadle.runtime.recording import current
+from treadle.runtime.shadows import Shadows, holds_floats
 from treadle.runtime.usage import Usage
 from treadle.types.structs import array_fields
 from treadle.types.values import describe
@@ -48,14 +47,13 @@ class Tangents:
         for primal, tangent in given.items():
             _check_pair(primal, tangent)
         self._given = dict(given)
-        self._shadows: dict[Allocation, tuple[int, Allocation]] = {}
-        """For each allocation, the address that its shadow stands for, and the shadow."""
+        self._shadows = Shadows()
         self._is_stopped = False
 
     def __enter__(self) -> Tangents:
         if current.tangents is not None or current.tape is not None:
             raise RuntimeError("forward mode cannot begin inside a tape, or inside another forward pass")
-        self._shadows = {}
+        self._shadows = Shadows()
         for primal, tangent in self._given.items():
             raw_elements(self[primal])[...] = raw_elements(tangent)
         current.tangents = self
@@ -69,21 +67,11 @@ class Tangents:
 
     def __getitem__(self, primal: array[Any]) -> array[Any]:
         """Return the tangent of any array, as a view that follows later launches."""
-        memory = primal._memory
-        start, shadow = self._shadows.get(memory, (0, None))
-        if shadow is None or shadow.bytes.size != memory.bytes.size:
-            # Borrowed memory grows when a larger view of it comes along.
-            earlier, shadow = shadow, allocate(memory.bytes.size)
-            if earlier is not None:
-                shadow.bytes[start - memory.address :][: earlier.bytes.size] = earlier.bytes
-            start, _ = self._shadows[memory] = memory.address, shadow
-        tangent: array[Any] = object.__new__(array)
-        tangent._place(primal._layout, shadow, shadow.address + primal.ptr - start)
-        return tangent
+        return self._shadows.of(primal)
 
     def clear(self, primal: array[Any]) -> None:
         """Note that an array has been overwritten with constants."""
-        if primal._memory in self._shadows:
+        if primal in self._shadows:
             elements = raw_elements(self[primal])
             elements[...] = np.zeros((), elements.dtype)
 
@@ -101,13 +89,13 @@ class Tangents:
         has_inputs = any(self._varies(arrays[position]) for position in plain.read)
         if plain.moves_arrays and not self._is_stopped:
             self._check_stored_arrays(compiled, arrays, has_inputs)
-        outputs = [arrays[position] for position in plain.written if _holds_floats(arrays[position].dtype)]
+        outputs = [arrays[position] for position in plain.written if holds_floats(arrays[position].dtype)]
         if has_inputs and outputs and not compiled.has_backward and not self._is_stopped:
             fact = f"no tangent passes through kernel `{compiled.name}`, because `enable_backward` is false"
             warnings.warn(f"{fact}\n{compiled.where}", GradientWarning, stacklevel=3)
         passes_on = has_inputs and compiled.has_backward and not self._is_stopped
         for output in outputs * passes_on:
-            self[output]
+            self._shadows.of(output)
         if not any(map(self._varies, outputs)):
             return plain, packed
 
@@ -122,7 +110,7 @@ class Tangents:
         return planner.plans.get(key) or planner.find(key, extents, paired, packed, distinct < len(arrays)), packed
 
     def _varies(self, given: array[Any]) -> bool:
-        return given._memory in self._shadows and _holds_floats(given.dtype)
+        return given in self._shadows and holds_floats(given.dtype)
 
     def _check_stored_arrays(self, compiled: Compiled, arrays: Arrays, has_inputs: bool) -> None:
         """An array whose descriptor lies in memory has nowhere to keep the address of its tangent."""
@@ -152,11 +140,6 @@ def _planner(compiled: Compiled, active: Sequence[bool], passes_on: bool) -> Pla
 
     # Threads that meet at an element keep to one order, as on a tape, so that a tangent stays with its value.
     return Planner(Usage(program, signature), Pass.RECORDED, code_for)
-
-
-@cache
-def _holds_floats(dtype: Any) -> bool:
-    return any(leaf.kind == "f" for _, leaf in dtype._leaves_)
 
 
 def _check_pair(primal: Any, tangent: Any) -> None:

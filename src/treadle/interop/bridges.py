@@ -1,0 +1,131 @@
+"""The functions that make operations of PyTorch and JAX, which import their library when they are called."""
+
+from __future__ import annotations
+
+import enum
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from treadle.interop.operation import Operation
+
+Dims = int | Sequence[int] | None
+OutputDims = Dims | Mapping[str, Dims]
+
+
+class JaxCallableGraphMode(enum.IntEnum):
+    """Warp's ways to capture a callable in a CUDA graph. On the CPU they all run it as it is."""
+
+    NONE, JAX, WARP, WARP_STAGED, WARP_STAGED_EX = range(5)
+
+
+class JaxModulePreloadMode(enum.IntEnum):
+    """Warp's choices of when to compile. Treadle compiles each kernel at its first launch."""
+
+    NONE, CURRENT_DEVICE, ALL_DEVICES = range(3)
+
+
+def torch_function(
+    target: Any,
+    num_outputs: int = 1,
+    launch_dims: Dims = None,
+    output_dims: OutputDims = None,
+    in_out_argnames: Sequence[str] | None = None,
+) -> Callable[..., Any]:
+    """Return a kernel, or an annotated function that launches some, as a differentiable function of tensors.
+
+    The last `num_outputs` parameters are outputs. They start as zeros, and the call returns them in place of taking
+    them: a tensor, or a tuple of several. Those in `in_out_argnames` are passed too, and start as copies. With no
+    outputs, a function returns its arrays itself. The launch has the shape of the first array, and the outputs that of
+    the launch, unless `launch_dims` or `output_dims` is given, here or in the call.
+    """
+    from treadle.interop.torch_bridge import as_function
+
+    return as_function(Operation(target, num_outputs, in_out_argnames, launch_dims, output_dims))
+
+
+def jax_kernel(
+    kernel: Any,
+    num_outputs: int = 1,
+    vmap_method: str | None = "broadcast_all",
+    launch_dims: Dims = None,
+    output_dims: OutputDims = None,
+    in_out_argnames: Sequence[str] | None = None,
+    module_preload_mode: int = JaxModulePreloadMode.CURRENT_DEVICE,
+    enable_backward: bool = False,
+    has_side_effect: bool = False,
+    block_dim: int | None = None,
+) -> Callable[..., Any]:
+    """Return a kernel as a function of JAX arrays, which returns a list and works under `jit`, `grad` and `vmap`.
+
+    Outputs and shapes are as for `torch_function`. It is differentiable whatever `enable_backward` says, and under
+    `vmap` it runs once for each member of the batch whatever `vmap_method` says.
+    """
+    if block_dim is not None and (isinstance(block_dim, bool) or not isinstance(block_dim, numbers.Integral)):
+        raise TypeError(f"`block_dim` must be an integer or None, but is {block_dim!r}")
+    if block_dim is not None and block_dim <= 0:
+        raise ValueError(f"`block_dim` must be positive, but is {block_dim}")
+    shapes = _frozen(launch_dims), _frozen(output_dims)
+    return _for_jax(kernel, num_outputs, tuple(in_out_argnames or ()), *shapes, has_side_effect, block_dim=block_dim)
+
+
+def jax_callable(
+    func: Callable[..., Any],
+    num_outputs: int = 1,
+    graph_mode: int = JaxCallableGraphMode.JAX,
+    vmap_method: str | None = "broadcast_all",
+    output_dims: OutputDims = None,
+    in_out_argnames: Sequence[str] | None = None,
+    stage_in_argnames: Sequence[str] | None = None,
+    stage_out_argnames: Sequence[str] | None = None,
+    graph_cache_max: int | None = None,
+    module_preload_mode: int = JaxModulePreloadMode.CURRENT_DEVICE,
+    has_side_effect: bool = False,
+) -> Callable[..., Any]:
+    """Do as `jax_kernel` does for an annotated function that launches kernels. Its gradient runs it a second time."""
+    return _for_jax(
+        func,
+        num_outputs,
+        tuple(in_out_argnames or ()),
+        None,
+        _frozen(output_dims),
+        has_side_effect,
+        graph_mode=JaxCallableGraphMode(graph_mode),
+        stage_in_argnames=frozenset(stage_in_argnames or ()),
+        stage_out_argnames=frozenset(stage_out_argnames or ()),
+        graph_cache_max=graph_cache_max,
+    )
+
+
+def clear_jax_callable_graph_cache(callable: Any = None) -> None:
+    """Do nothing: on the CPU, a callable keeps no graphs."""
+
+
+class _Table(dict[str, Any]):
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(self.items()))
+
+
+def _frozen(dims: Any) -> Any:
+    if isinstance(dims, Mapping):
+        return _Table({name: _frozen(shape) for name, shape in dims.items()})
+    return tuple(dims) if isinstance(dims, Sequence) else dims
+
+
+@lru_cache(maxsize=256)
+def _for_jax(
+    target: Any,
+    num_outputs: int,
+    in_out: Any,
+    launch_dims: Any,
+    output_dims: Any,
+    has_side_effect: bool,
+    **settings: Any,
+) -> Callable[..., Any]:
+    """The same request gives the same function, so that JAX finds what it has compiled."""
+    from treadle.interop.jax_bridge import JaxFunction
+
+    function = JaxFunction(Operation(target, num_outputs, in_out, launch_dims, output_dims), has_side_effect)
+    vars(function).update(settings)
+    return function

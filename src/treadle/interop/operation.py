@@ -1,0 +1,209 @@
+"""A kernel, or a function that launches some, as a function from inputs to outputs, with its vector-Jacobian product.
+
+This is all that the bridges to PyTorch and JAX have in common. It knows neither library.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.interop.foreign import check_scalar, element_shape, outer_shape
+from treadle.interop.recording import Places, Recording
+from treadle.runtime.arguments import ArgumentError
+from treadle.runtime.arrays import array
+from treadle.runtime.creation import zeros
+from treadle.runtime.kernels import Kernel
+from treadle.runtime.launching import launch
+from treadle.runtime.transfers import clone, copy
+from treadle.types.arrays import ArrayType
+from treadle.types.composites import scalar_of
+from treadle.types.functions import Definition
+from treadle.types.generics import as_type, is_concrete, type_name
+from treadle.types.scalars import ScalarType, is_scalar
+from treadle.types.structs import array_fields
+from treadle.types.values import coerce, describe, to_bytes
+
+Shape = tuple[int, ...]
+
+
+class Parameter(NamedTuple):
+    position: int
+    name: str
+    type: Any
+
+    @property
+    def is_array(self) -> bool:
+        return isinstance(self.type, ArrayType)
+
+    @property
+    def dtype(self) -> Any:
+        return self.type.dtype if self.is_array else self.type
+
+    @property
+    def scalar(self) -> Any:
+        return scalar_of(self.dtype)
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.is_array and self.scalar.kind == "f"
+
+    def pack(self, value: Any) -> NDArray[np.uint8]:
+        if not is_concrete(self.type) or any(array_fields(self.type)):
+            raise TypeError(f"expected numbers alone, but the parameter is declared {type_name(self.type)}")
+        return np.frombuffer(to_bytes(coerce(value, self.type), self.type), np.uint8)
+
+
+class Sizes(NamedTuple):
+    launch: Shape
+    outputs: tuple[Shape, ...]
+    """With the axes of vectors and matrices."""
+
+
+class Operation:
+    """The parameters are the `inputs` and then the `blanks`, which start as zeros. `outputs` may include inputs."""
+
+    def __init__(
+        self,
+        target: Any,
+        num_outputs: int,
+        in_out_argnames: Sequence[str] | None,
+        launch_dims: Any = None,
+        output_dims: Any = None,
+        **launch_options: Any,
+    ) -> None:
+        self.target, self.launch_dims, self.output_dims = target, launch_dims, output_dims
+        self.launch_options, self.is_kernel = launch_options, isinstance(target, Kernel)
+        if not self.is_kernel and not hasattr(target, "__code__"):
+            raise TypeError(f"expected a kernel or a Python function, but got {describe(target)}")
+        self.name: str = target.__name__
+        definition = target.definition if self.is_kernel else Definition(target)
+        types = target.types if self.is_kernel else map(as_type, definition.parameter_annotations)
+        self.parameters = [Parameter(k, *named) for k, named in enumerate(zip(definition.signature.parameters, types))]
+
+        in_out = list(in_out_argnames or ())
+        if not len(in_out) <= num_outputs <= len(self.parameters) or (self.is_kernel and not num_outputs):
+            raise ValueError(
+                f"`num_outputs` counts the outputs of `{self.name}`, in-out ones too, but is {num_outputs}"
+            )
+        split = len(self.parameters) - num_outputs + len(in_out)
+        self.inputs, self.blanks = self.parameters[:split], self.parameters[split:]
+        self.outputs = [parameter for parameter in self.inputs if parameter.name in in_out] + self.blanks
+        if len(self.outputs) != num_outputs:
+            raise ValueError(
+                f"`in_out_argnames` is {in_out}, but must name, each once, parameters of `{self.name}` that come "
+                f"before its pure outputs: {[parameter.name for parameter in self.inputs]}"
+            )
+        for parameter in self.parameters:
+            self._check_type(parameter)
+
+    def _check_type(self, parameter: Parameter) -> None:
+        subject = f"the parameter `{parameter.name}` of `{self.name}`"
+        if parameter.type is Any or (parameter.is_array and not is_concrete(parameter.type)):
+            raise TypeError(f"{subject} needs a definite type: annotate it, or choose an `overload` of the kernel")
+        if (parameter.is_array or parameter in self.outputs) and not (
+            parameter.is_array and is_scalar(parameter.scalar)
+        ):
+            raise TypeError(
+                f"{subject} must be an array of scalars, vectors or matrices, not {type_name(parameter.type)}"
+            )
+
+    @contextmanager
+    def taking(self, parameter: Parameter) -> Iterator[None]:
+        """Name the argument in any complaint about it."""
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            raise ArgumentError(f"`{self.name}` cannot take its argument `{parameter.name}`: {error}") from None
+
+    def check_count(self, args: Sequence[Any]) -> None:
+        if len(args) != len(self.inputs):
+            given, made = (", ".join(p.name for p in group) or "none" for group in (self.inputs, self.outputs))
+            raise ArgumentError(
+                f"`{self.name}` takes {len(self.inputs)} inputs ({given}) and returns its outputs ({made}), "
+                f"but was given {len(args)} arguments. `num_outputs` says how many parameters are outputs."
+            )
+
+    def check_array(self, parameter: Parameter, scalar: ScalarType, shape: Sequence[int]) -> None:
+        check_scalar(scalar, parameter.dtype)
+        if len(outer_shape(shape, parameter.dtype)) != parameter.type.ndim:
+            wanted = ", ".join(["*"] * parameter.type.ndim + list(map(str, element_shape(parameter.dtype))))
+            raise ArgumentError(f"expected the shape ({wanted}), for {parameter.type}, but got {tuple(shape)}")
+
+    def check_differentiable(self, position: int) -> None:
+        if not self.inputs[position].is_array:
+            raise ArgumentError(
+                f"`{self.name}` has no gradient for `{self.inputs[position].name}`, which is passed by value: "
+                "make it an array of one element, or a constant"
+            )
+
+    def sizes(self, args: Sequence[Any], launch_dims: Any = None, output_dims: Any = None) -> Sizes:
+        """What is not given, here or when the operation was made, follows the launch, and that the first array."""
+        launch_dims = self.launch_dims if launch_dims is None else launch_dims
+        output_dims = self.output_dims if output_dims is None else output_dims
+        first = next((outer_shape(args[p.position].shape, p.dtype) for p in self.inputs if p.is_array), None)
+        grid = first if launch_dims is None else _as_shape(launch_dims, "launch_dims")
+        if grid is None and self.is_kernel:
+            raise ValueError(f"`{self.name}` has no array among its inputs, and so needs `launch_dims`")
+        if not isinstance(output_dims, Mapping):
+            output_dims = {parameter.name: output_dims for parameter in self.blanks}
+        if unknown := output_dims.keys() - {parameter.name for parameter in self.outputs}:
+            raise ValueError(f"`output_dims` names {sorted(unknown)}, which are not outputs of `{self.name}`")
+
+        def shape_of(output: Parameter) -> Shape:
+            if output in self.inputs:
+                return (*outer_shape(args[output.position].shape, output.dtype), *element_shape(output.dtype))
+            ndim, inner, given = output.type.ndim, element_shape(output.dtype), output_dims.get(output.name)
+            for shape in (grid, first) if given is None else [_as_shape(given, "output_dims")]:
+                if shape is not None and len(shape) >= ndim and shape[ndim:] in ((), inner):
+                    return (*shape[:ndim], *inner)
+            raise ValueError(
+                f"the output `{output.name}` of `{self.name}` has {ndim} dimension(s), "
+                f"but its shape is taken to be {grid if given is None else given}: give it in `output_dims`"
+            )
+
+        return Sizes(grid or (), tuple(map(shape_of, self.outputs)))
+
+    def run(self, inputs: Sequence[Any], outputs: Sequence[array[Any]], grid: Shape) -> list[array[Any]]:
+        """Fill `outputs`, which hold zeros, and return them, or else copies of the arrays that a function returns."""
+        args = [*inputs, *self.blanks]
+        for parameter, output in zip(self.outputs, outputs):
+            if parameter in self.inputs:
+                copy(output, inputs[parameter.position])
+            args[parameter.position] = output
+        returned = launch(self.target, grid, args, **self.launch_options) if self.is_kernel else self.target(*args)
+        if self.outputs:
+            if returned is not None:
+                raise TypeError(f"`{self.name}` returns a value, which would be lost: it must write to its outputs")
+            return list(outputs)
+        results = list(returned) if isinstance(returned, tuple | list) else [returned]
+        if not all(isinstance(result, array) for result in results):
+            raise TypeError(f"`{self.name}` has no outputs, and so must return arrays, not {describe(returned)}")
+        return [clone(result, requires_grad=False) for result in results]
+
+    def record(self, inputs: Sequence[Any], outputs: Sequence[array[Any]], grid: Shape) -> Recording:
+        for parameter, given in () if self.is_kernel else zip([*self.inputs, *self.outputs], [*inputs, *outputs]):
+            if parameter.has_gradient:  # A function may look for one, as `Tape.record_func` does.
+                given.requires_grad = True
+        return Recording(inputs, lambda: self.run(inputs, outputs, grid))
+
+    def pull_back(self, inputs: Sequence[Any], sizes: Sizes, seeds: Places, results: Places) -> None:
+        """Run again on a tape, and go back through that."""
+        blanks = [zeros(shape[: p.type.ndim], p.dtype) for p, shape in zip(self.outputs, sizes.outputs)]
+        run = self.record(inputs, blanks, sizes.launch)
+        try:
+            run.pull_back(seeds, results)
+        finally:
+            run.tape.reset()  # It must not watch memory that the caller is about to free.
+
+
+def _as_shape(given: Any, name: str) -> Shape:
+    """Extents that a compiler is tracing stay symbolic."""
+    shape = tuple(given) if isinstance(given, Sequence) else (given,)
+    if not shape or not all(hasattr(extent, "__index__") and extent >= 0 for extent in shape):
+        raise ValueError(f"`{name}` must be one or more integers that are not negative, but is {given!r}")
+    return tuple(extent.item() if hasattr(extent, "item") else extent for extent in shape)

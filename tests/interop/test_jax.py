@@ -1,0 +1,88 @@
+"""JAX arrays as arrays, and kernels as operations of JAX. Expected gradients are JAX's own."""
+
+import numpy as np
+import pytest
+from shared_kernels import restart, simulate, simulate_twin, spin, spin_twin, step
+
+import treadle as wp
+
+jax = pytest.importorskip("jax")
+jnp = jax.numpy
+
+
+def random(*shapes):
+    rng = np.random.default_rng(0)
+    return [jnp.asarray(rng.uniform(0.5, 1.5, shape), jnp.float32) for shape in shapes]
+
+
+def assert_same_with_gradients(function, twin, *inputs):
+    def evaluate(run):
+        outputs, pull_back = jax.vjp(lambda *given: jax.tree.leaves(run(*given)), *inputs)
+        return [*outputs, *pull_back(random(*(output.shape for output in outputs)))]
+
+    for actual, expected in zip(evaluate(function), evaluate(jax.jit(twin)), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=2e-5, atol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("name", ["bool", "uint16", "bfloat16", "float32"])
+def test_memory_is_shared_both_ways(name):
+    given = jnp.arange(12).reshape(4, 3).astype(name)
+    shared = wp.from_jax(given)
+    assert wp.dtype_to_jax(shared.dtype) == given.dtype and wp.dtype_from_jax(given.dtype) is shared.dtype
+    assert shared.ptr == given.unsafe_buffer_pointer() == wp.to_jax(shared).unsafe_buffer_pointer()
+    np.testing.assert_array_equal(wp.to_jax(shared[::-2, 1:]), given[::-2, 1:], strict=True)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_operations_match_their_twins(transform):
+    spun, stepped = wp.jax_kernel(spin, 2), wp.jax_kernel(step, in_out_argnames=["state"])
+    simulated, restarted = wp.jax_callable(simulate, output_dims=1), wp.jax_callable(restart, in_out_argnames=["total"])
+    for function, twin, shapes in [
+        (lambda v, w: spun(v, w, 2.0), lambda v, w: spin_twin(jnp, v, w, 2.0), [(5, 3), 5]),
+        (lambda v, w: spun(v, w, 2.0)[1], lambda v, w: spin_twin(jnp, v, w, 2.0)[1], [(5, 3), 5]),
+        (lambda x: stepped(x, x), lambda x: jnp.sin(x) * x, [5]),
+        (lambda *x: simulated(*x, 3), lambda *x: simulate_twin(jnp, *x, 3), [5, 5]),
+        (restarted, lambda x, total: (x * x).sum()[None], [5, 1]),
+    ]:
+        assert_same_with_gradients(transform(function), twin, *random(*shapes))
+
+
+def test_batches_with_shared_and_traced_arguments():
+    def batched(function):
+        inner = jax.vmap(function, (1, None, None))
+        return lambda v, w: jax.vmap(inner, (None, 0, 0))(v, w, jnp.arange(2.0) + 1)
+
+    twin = batched(lambda *x: spin_twin(jnp, *x))
+    assert_same_with_gradients(batched(wp.jax_kernel(spin, 2)), twin, *random((5, 4, 3), (2, 5)))
+
+
+def test_jacobian_through_a_scan():
+    stepped, [rate] = wp.jax_kernel(step, in_out_argnames=["state"]), random(4)
+
+    def jacobian(advance):
+        return jax.jacrev(lambda rate: jax.lax.scan(lambda x, _: (advance(rate, x), None), rate, length=3)[0])(rate)
+
+    np.testing.assert_allclose(jacobian(lambda *x: stepped(*x)[0]), jacobian(lambda r, x: jnp.sin(x) * r), rtol=2e-5)
+
+
+def test_wide_scalars_arrive_whole():
+    @wp.kernel
+    def high_bits(number: wp.uint64, shift: wp.vec2i, out: wp.array[int]):
+        out[0] = int(number >> wp.uint64(shift[1]))
+
+    assert wp.jax_kernel(high_bits, launch_dims=1)(5 << 40, (0, 40))[0] == 5
+
+
+def test_mistakes_are_reported():
+    function, [v, w] = wp.jax_kernel(spin, 2), random((4, 3), 4)
+    with pytest.raises(TypeError, match=r"`spin`.*`w`.*expected elements of float32, but got int32"):
+        function(v, jnp.arange(4), 1.0)
+    with pytest.raises(TypeError, match=r"`v`.*ends in \(3,\)"):
+        function(v.T, w, 1.0)
+    with pytest.raises(TypeError, match="no gradient for `scale`"):
+        jax.grad(lambda scale: function(v, w, scale)[0].sum())(1.0)
+    with pytest.raises(ValueError, match="in_out_argnames"):
+        wp.jax_kernel(spin, 2, in_out_argnames=["length"])
+    with pytest.raises(Exception, match="out of bounds for `w`"):
+        jax.block_until_ready(function(v, w[:2], 1.0))
+    np.testing.assert_allclose(function(v, w, 1.0)[1], jnp.linalg.norm(v, axis=1), rtol=1e-6)

@@ -1,0 +1,189 @@
+"""Tensors as arrays, and kernels as operations of PyTorch. Expected gradients are PyTorch's own."""
+
+import gc
+
+import pytest
+from shared_kernels import Floats, add_squares, restart, simulate, simulate_twin, spin, spin_twin, step
+
+import treadle as wp
+from treadle.runtime.recording import current
+
+torch = pytest.importorskip("torch")
+
+
+def random(*shapes, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.rand(shape, generator=generator, dtype=dtype).add(0.5).requires_grad_() for shape in shapes]
+
+
+def assert_same_with_gradients(function, twin, *inputs):
+    def evaluate(run):
+        outputs = run(*inputs)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        seeds = random(*(output.shape for output in outputs))
+        return outputs, torch.autograd.grad(outputs, inputs, seeds, materialize_grads=True)
+
+    torch.testing.assert_close(evaluate(function), evaluate(twin))
+
+
+@pytest.mark.parametrize("name", ["bool", "uint8", "int64", "float16", "bfloat16", "float64"])
+def test_memory_is_shared_both_ways(name):
+    tensor = torch.arange(24).reshape(4, 6).to(getattr(torch, name))[1::2, ::3]
+    for shared in (wp.from_torch(tensor), wp.from_dlpack(tensor)):
+        assert (shared.ptr, shared.dtype) == (tensor.data_ptr(), getattr(wp, name))
+        for back in (wp.to_torch(shared), torch.from_dlpack(shared), torch.from_dlpack(wp.to_dlpack(shared))):
+            assert back.data_ptr() == tensor.data_ptr() and back.dtype == tensor.dtype and torch.equal(back, tensor)
+
+
+def test_each_side_keeps_the_memory_alive():
+    shared, tensor = wp.from_torch(torch.full((1 << 18,), 2.0)), wp.to_torch(wp.full(1 << 18, 3.0))
+    gc.collect()
+    assert (shared.numpy() == 2).all() and (tensor == 3).all()
+
+
+def test_tape_fills_the_gradients_of_tensors():
+    x, total = torch.arange(8.0)[::2].requires_grad_(), wp.zeros(1, requires_grad=True)
+    x.grad = torch.ones(4)
+    with wp.Tape() as tape:
+        wp.launch(add_squares, 4, [x, total])
+        wp.launch(add_squares, 4, [wp.from_torch(x), total])
+    tape.backward(total)
+    assert x.grad.tolist() == [1, 9, 17, 25]
+    assert wp.to_torch(total).grad.data_ptr() == total.grad.ptr
+
+
+def test_tape_detects_a_change_in_place():
+    [x], total = random(4), wp.zeros(1, requires_grad=True)
+    with wp.Tape() as tape:
+        wp.launch(add_squares, 4, [x, total])
+    x.detach().mul_(2)
+    with pytest.raises(RuntimeError, match=r"add_squares.*inplace"):
+        tape.backward(total)
+
+
+@pytest.mark.parametrize(
+    "wrong, complaint",
+    [
+        (torch.ones(4, 3, dtype=torch.float64), "expected elements of float32, but got float64"),
+        (torch.ones(4, 2), r"ends in \(3,\).*\(4, 2\)"),
+        (torch.ones(2, 4, 3), r"expected (a 1-D array|the shape \(\*, 3\))"),
+        (torch.ones(4, 3, device="meta"), 'device "cpu".*"meta"'),
+        (torch.ones(4, 3).to_sparse(), "dense"),
+    ],
+)
+def test_wrong_tensors_are_named(wrong, complaint):
+    with pytest.raises(TypeError, match=f"`spin`.*`v`.*{complaint}"):
+        wp.launch(spin, 4, [wrong, torch.ones(4), 1.0, torch.ones(4, 3), torch.ones(4)])
+    with pytest.raises(TypeError, match=f"`spin`.*`v`.*{complaint}"):
+        wp.torch_function(spin, 2)(wrong, torch.ones(4), 1.0)
+
+
+def test_wrong_strides_are_named():
+    with pytest.raises(TypeError, match=r"`turned`.*contiguous"):
+        wp.launch(spin, 4, [torch.ones(4, 3), torch.ones(4), 1.0, torch.ones(3, 4).T, torch.ones(4)])
+    with pytest.raises(TypeError, match="expanded"):
+        wp.from_torch(torch.ones(1).expand(3), requires_grad=True)
+
+
+def test_kernel_passes_gradcheck():
+    @wp.kernel
+    def blend(m: wp.array[wp.mat22d], index: wp.array[int], out: wp.array[wp.float64], copied: wp.array[int]):
+        i = wp.tid()
+        out[i] = wp.determinant(m[index[i]] * m[i])
+        copied[i] = index[i]
+
+    function, index = wp.torch_function(blend, 2), torch.tensor([2, 0, 2], dtype=torch.int32)
+    assert torch.autograd.gradcheck(lambda m: function(m, index), random((3, 2, 2), dtype=torch.float64))
+
+
+def test_operations_match_their_twins():
+    spun, stepped = wp.torch_function(spin, 2), wp.torch_function(step, in_out_argnames=["state"])
+    assert_same_with_gradients(
+        lambda v, w: spun(v.T, w.expand(5), 2.0),
+        lambda v, w: spin_twin(torch, v.T, w.expand(5), 2.0),
+        *random((3, 5), 1),
+    )
+    assert_same_with_gradients(lambda x: stepped(x, stepped(x, x)), lambda x: (x.sin() * x).sin() * x, *random(5))
+    simulated = wp.torch_function(simulate, output_dims=1)
+    assert_same_with_gradients(lambda *x: simulated(*x, 3), lambda *x: simulate_twin(torch, *x, 3), *random(5, 5))
+    restarted = wp.torch_function(restart, in_out_argnames=["total"])
+    assert_same_with_gradients(restarted, lambda x, total: (x * x).sum()[None], *random(5, 1))
+
+
+def test_nothing_is_counted_twice():
+    scratch, [x, captured] = wp.zeros(1, requires_grad=True), random(3, 3)
+    captured.grad = torch.ones(3)
+
+    def run(x: Floats):
+        scratch.zero_()
+        wp.launch(add_squares, 3, [x, scratch])
+        wp.launch(add_squares, 3, [captured, scratch])
+        return scratch, scratch
+
+    function = wp.torch_function(run, num_outputs=0)
+    total = sum([*function(x), *function(2 * x)])
+    for times in (1, 2):
+        total.backward(retain_graph=True)
+        torch.testing.assert_close(x.grad, times * 20 * x.detach())
+    assert captured.grad.tolist() == [1, 1, 1] and not scratch.grad.numpy().any()
+
+
+def test_gradient_passes_through_borrowed_scratch_and_recorded_functions():
+    def run(x: Floats, total: Floats):
+        scratch = torch.zeros(1)
+        wp.launch(add_squares, 3, [x, scratch])
+        wp.launch(add_squares, 1, [scratch, total])
+        current.tape.record_func(lambda: total.grad.assign(3 * total.grad.numpy()), [total])
+
+    [x] = random(3)
+    wp.torch_function(run, output_dims=1)(x).backward()
+    torch.testing.assert_close(x.grad, 12 * (x * x).sum() * x)
+
+
+def test_operation_detects_changes_in_place():
+    def square_twice(x: Floats, first: Floats, second: Floats):
+        wp.launch(add_squares, 1, [x, first])
+        wp.launch(add_squares, 1, [first, second])
+
+    function, [x] = wp.torch_function(square_twice, 2), random(1)
+    function(x)[1].mul_(2).backward()
+    torch.testing.assert_close(x.grad, 8 * x.detach() ** 3)
+    for changed in range(2):
+        first, second = function(x)
+        (x, first)[changed].detach().add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            second.backward()
+
+
+def test_what_has_no_gradient_is_an_error():
+    function, [v, w, scale] = wp.torch_function(spin, 2), random((2, 3), 2, ())
+    with pytest.raises(TypeError, match="no gradient for `scale`"):
+        function(v, w, scale)
+    [gradient] = torch.autograd.grad(function(v, w, 1.0)[1].sum(), v, create_graph=True)
+    with pytest.raises(RuntimeError, match="second derivatives"):
+        (gradient * v).sum().backward()
+    with pytest.raises(TypeError, match="`step` writes to `state`, whose memory is read-only"):
+        wp.torch_function(overwrite_input)(w)
+    with pytest.raises(TypeError, match=r"3 inputs \(v, w, scale\)"):
+        function(v, w)
+
+
+def overwrite_input(x: Floats, y: Floats):
+    wp.launch(step, 1, [y, x])
+
+
+def test_operation_compiles_without_a_break():
+    spun, simulated = wp.torch_function(spin, 2), wp.torch_function(simulate)
+
+    def model(v, w, scale):
+        turned, length = spun(v * 2, w, scale)
+        return turned + simulated(length, w, 2, output_dims=1)
+
+    def twin(v, w, scale):
+        turned, length = spin_twin(torch, v * 2, w, scale)
+        return turned + simulate_twin(torch, length, w, 2)
+
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    for size, scale in ((4, 0.5), (6, 1.5), (7, 2.5)):
+        inputs = random((size, 3), size)
+        assert_same_with_gradients(lambda *x, s=scale: compiled(*x, s), lambda *x, s=scale: twin(*x, s), *inputs)
