@@ -6,17 +6,13 @@ when the next pass starts, or it would flow a second time. Only what the user ha
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from treadle.runtime.arrays import array
-from treadle.runtime.host_data import as_elements
-from treadle.types.scalars import bfloat16
-
-Bytes = NDArray[np.uint8]
+from treadle.runtime.float_fields import Bytes, float_fields
 
 
 class _Left(NamedTuple):
@@ -44,7 +40,7 @@ class Retention:
 
     def clear(self, grad: Any) -> None:
         """Take the gradient of some elements, as a store does. `grad` may be an indexed array."""
-        fields = list(_float_fields(grad if isinstance(grad, array) else grad.data))
+        fields = float_fields(grad if isinstance(grad, array) else grad.data)
         before = [field.read(self.memory.bytes) for field in fields]
         grad.zero_()
         for field, old in zip(fields, before):
@@ -53,7 +49,7 @@ class Retention:
     def finish(self) -> None:
         remains = self.memory.bytes.copy()
         restart, set_aside = remains.copy(), self.taken.copy()
-        for field in (field for grad in self.grads for field in _float_fields(grad)):
+        for field in (field for grad in self.grads for field in float_fields(grad)):
             left, taken = field.read(remains), field.read(self.taken)
             seed_taken = np.where(taken != 0, field.read(self.seed), 0)
             field.write(self.memory.bytes, left + taken)
@@ -69,26 +65,3 @@ def retentions_for(arrays: Iterable[array[Any]]) -> dict[Any, Retention]:
         if given.retain_grad and (grad := (given if given._base is None else given._base).grad) is not None:
             grads.setdefault(grad._memory, {})[grad] = None
     return {memory: Retention(*found) for memory, found in grads.items()}
-
-
-class _Field(NamedTuple):
-    """One float in each element of an array. It can be read from, and written to, any copy of that array's memory."""
-
-    of: array[Any]
-    offset: int
-    dtype: Any
-
-    def view(self, memory: Bytes) -> NDArray[Any]:
-        start = self.of.ptr - self.of._memory.address + self.offset
-        return np.ndarray(self.of.shape, self.dtype.storage, memory, start, self.of.strides)
-
-    def read(self, memory: Bytes) -> NDArray[Any]:
-        view = self.view(memory)
-        return (view.astype(np.uint32) << 16).view(np.float32) if self.dtype is bfloat16 else view.copy()
-
-    def write(self, memory: Bytes, numbers: NDArray[Any]) -> None:
-        self.view(memory)[...] = as_elements(numbers, self.dtype)
-
-
-def _float_fields(grad: array[Any]) -> Iterator[_Field]:
-    return (_Field(grad, offset, dtype) for offset, dtype in grad.dtype._leaves_ if dtype.kind == "f" and grad.size)

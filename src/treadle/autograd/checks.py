@@ -1,0 +1,161 @@
+"""Comparing gradients with finite differences."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from treadle.autograd.components import Numbers
+from treadle.autograd.jacobians import by_backward_passes, by_differences, first
+from treadle.autograd.plots import plot_subject
+from treadle.autograd.subjects import Function, Mask, Subject
+from treadle.runtime import transfers
+from treadle.runtime.devices import DeviceLike
+from treadle.runtime.float_fields import float_fields
+from treadle.runtime.kernels import Kernel
+from treadle.runtime.tape import Tape
+
+
+def gradcheck(
+    function: Function,
+    dim: int | Sequence[int] | None = None,
+    inputs: Sequence[Any] | None = None,
+    outputs: Sequence[Any] | None = None,
+    *,
+    eps: float = 1e-4,
+    atol: float = 1e-3,
+    rtol: float = 1e-2,
+    raise_exception: bool = True,
+    input_output_mask: Mask | None = None,
+    device: DeviceLike = None,
+    max_blocks: int = 0,
+    block_dim: int | None = None,
+    max_inputs_per_var: int = -1,
+    max_outputs_per_var: int = -1,
+    plot_relative_error: bool = False,
+    plot_absolute_error: bool = False,
+    show_summary: bool = True,
+    restore_inputs: bool = True,
+) -> bool:
+    """Return whether `jacobian` agrees with `jacobian_fd`, whose arguments these are.
+
+    Each entry must be finite, and differ from its estimate by at most `atol + rtol * abs(estimate)`. If one does not,
+    and `raise_exception` is true, a `ValueError` says which. Having nothing to compare is an error too.
+    """
+    subject = Subject(
+        function, dim, inputs, outputs, restore_inputs, device=device, max_blocks=max_blocks, block_dim=block_dim
+    )
+    limits, plots = (max_outputs_per_var, max_inputs_per_var), (plot_relative_error, plot_absolute_error)
+    passed = _Check(eps, atol, rtol, *limits, *plots, show_summary, raise_exception).run(subject, input_output_mask)
+    if passed is None:
+        raise ValueError(
+            f"there is nothing to check: `{subject.name}` needs an input and an output with `requires_grad`"
+        )
+    return passed
+
+
+def gradcheck_tape(
+    tape: Tape,
+    *,
+    eps: float = 1e-4,
+    atol: float = 1e-3,
+    rtol: float = 1e-2,
+    raise_exception: bool = True,
+    input_output_masks: Mapping[str, Mask] | None = None,
+    blacklist_kernels: Collection[str] | None = None,
+    whitelist_kernels: Collection[str] | None = None,
+    max_inputs_per_var: int = -1,
+    max_outputs_per_var: int = -1,
+    plot_relative_error: bool = False,
+    plot_absolute_error: bool = False,
+    show_summary: bool = True,
+    reverse_launches: bool = False,
+    skip_to_launch_index: int = 0,
+) -> bool:
+    """Run `gradcheck` on each launch of a tape, with the values that its arguments hold now.
+
+    Masks and both lists name kernels by their `key`. Copies, recorded functions, kernels without a backward pass and
+    launches with nothing to compare are passed over.
+    """
+    limits, plots = (max_outputs_per_var, max_inputs_per_var), (plot_relative_error, plot_absolute_error)
+    check = _Check(eps, atol, rtol, *limits, *plots, show_summary, raise_exception)
+    launches = tape.launches[skip_to_launch_index:]
+    verdicts = []
+    for step in reversed(launches) if reverse_launches else launches:
+        kernel = getattr(step, "kernel", None)
+        if not isinstance(kernel, Kernel) or not step.compiled.has_backward or kernel.module.name == transfers.__name__:
+            continue
+        if kernel.key not in (blacklist_kernels or ()) and kernel.key in (whitelist_kernels or [kernel.key]):
+            subject = Subject(kernel, step.dim, step.inputs, step.outputs)
+            verdicts.append(check.run(subject, (input_output_masks or {}).get(kernel.key)))
+    if show_summary:
+        print(f"Launches: {verdicts.count(True)} passed, {verdicts.count(False)} failed, of {len(launches)} recorded")
+    return False not in verdicts
+
+
+@dataclass
+class _Check:
+    eps: float
+    atol: float
+    rtol: float
+    max_rows: int
+    max_columns: int
+    plots_relative_error: bool
+    plots_absolute_error: bool
+    shows_summary: bool
+    raises: bool
+
+    def run(self, subject: Subject, mask: Mask | None) -> bool | None:
+        """Return None if there is nothing to compare."""
+        exact = by_backward_passes(subject, mask, self.max_rows)
+        if not exact:
+            return None
+        estimated = by_differences(subject, mask, self.max_columns, self.eps)
+        rows = [
+            [subject.inputs[i].name, subject.outputs[j].name, *self._compare(exact[i, j], estimated[i, j])]
+            for i, j in exact
+        ]
+        passed = all(row[-1] == "ok" for row in rows)
+        summary = _summarise(subject, rows, passed)
+        if self.shows_summary:
+            print(summary)
+        with np.errstate(all="ignore"):
+            errors = {pair: np.abs(exact[pair] - estimated[pair]) for pair in exact}
+            relative = {pair: errors[pair] / (np.abs(estimated[pair]) + 1e-8) for pair in exact}
+        if self.plots_relative_error:
+            plot_subject(subject, relative, " relative error")
+        if self.plots_absolute_error:
+            plot_subject(subject, errors, " absolute error")
+        if self.raises and not passed:
+            raise ValueError(summary)
+        return passed
+
+    def _compare(self, exact: Numbers, estimated: Numbers) -> list[str]:
+        """Describe the entry that comes nearest to the tolerance, or goes farthest past it."""
+        height, width = len(first(exact.shape[0], self.max_rows)), len(first(exact.shape[1], self.max_columns))
+        exact, estimated = exact[:height, :width], estimated[:height, :width]
+        with np.errstate(all="ignore"):
+            errors = np.abs(exact - estimated)
+            shares = np.where(errors == 0, 0, errors / (self.atol + self.rtol * np.abs(estimated)))
+        row, column = worst = np.unravel_index(np.argmax(shares), shares.shape)  # A NaN counts as the greatest.
+        if not np.isfinite(exact[worst]):
+            verdict = "FAILED: the gradient is not finite"
+        elif not np.isfinite(estimated[worst]):
+            verdict = "FAILED: the estimate is not finite"
+        else:
+            verdict = "ok" if shares[worst] <= 1 else f"FAILED: {np.sum(shares > 1)} of {shares.size} entries differ"
+        return [f"({row}, {column})", f"{exact[worst]:.6g}", f"{estimated[worst]:.6g}", f"{errors[worst]:.2g}", verdict]
+
+
+def _summarise(subject: Subject, rows: Sequence[Sequence[str]], passed: bool) -> str:
+    rows = [["input", "output", "worst entry", "gradient", "estimate", "error", ""], *rows]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = [f"Gradient check of `{subject.name}`: {'passed' if passed else 'FAILED'}"]
+    lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    arrays = [each.value for each in (*subject.inputs, *subject.outputs) if each.is_differentiable]
+    if not passed and any(field.dtype.bits < 64 for given in arrays for field in float_fields(given)):
+        lines.append("Rounding alone can cause a small error: try a larger `eps`, or float64.")
+    return "\n".join(lines)

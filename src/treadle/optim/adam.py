@@ -1,0 +1,85 @@
+"""Adam, by Kingma and Ba."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from treadle.library.public import sqrt, tid
+from treadle.optim.parameters import Arrays, checked, state_for, update
+from treadle.runtime.arrays import array
+from treadle.runtime.kernels import kernel
+
+
+@kernel(enable_backward=False)
+def adam_step(
+    params: array[Any],
+    grad: array[Any],
+    m: array[Any],
+    v: array[Any],
+    rate1: Any,
+    rate2: Any,
+    step_size: Any,
+    bias2: Any,
+    eps: Any,
+) -> None:
+    i = tid()
+    g = m.dtype(grad[i])
+    mean = m[i] + rate1 * (g - m[i])
+    mean_square = v[i] + rate2 * (g * g - v[i])
+    m[i], v[i] = mean, mean_square
+    params[i] = params.dtype(m.dtype(params[i]) - step_size * mean / (sqrt(mean_square / bias2) + eps))
+
+
+class Adam:
+    """Scales the step of each float by running averages of its gradient and of that gradient's square.
+
+    `params` are arrays of any shape, of floats or of vectors, matrices, quaternions or transforms. `betas` are the
+    decay rates of the two averages, which are kept in `m` and `v`.
+    """
+
+    def __init__(
+        self,
+        params: Arrays | None = None,
+        lr: float = 0.001,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-08,
+    ) -> None:
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"`betas` must be two numbers from 0 up to, but not including, 1, not {betas}")
+        self.lr, (self.beta1, self.beta2), self.eps, self.t = lr, betas, eps, 0
+        self.m: list[array[Any]] = []
+        self.v: list[array[Any]] = []
+        self.set_params(params)
+
+    def set_params(self, params: Arrays | None) -> None:
+        """Choose the arrays to update. One that has the shape and the type of its predecessor keeps that state."""
+        self.m, self.v = state_for("Adam", params, self.m), state_for("Adam", params, self.v)
+        self.params = params
+
+    def reset_internal_state(self) -> None:
+        """Forget all earlier steps."""
+        self.t = 0
+        for average in (*self.m, *self.v):
+            average.zero_()
+
+    def step(self, grad: Arrays) -> None:
+        """Update each parameter, given its gradient."""
+        for param, g, m, v in zip(checked("Adam", self.params, grad), grad, self.m, self.v):
+            self.step_detail(g, m, v, self.lr, self.beta1, self.beta2, self.t, self.eps, param)
+        self.t += 1
+
+    @staticmethod
+    def step_detail(
+        g: array[Any],
+        m: array[Any],
+        v: array[Any],
+        lr: float,
+        beta1: float,
+        beta2: float,
+        t: int,
+        eps: float,
+        params: array[Any],
+    ) -> None:
+        """Update one array and its averages, after `t` earlier steps."""
+        bias1, bias2 = 1 - beta1 ** (t + 1), 1 - beta2 ** (t + 1)
+        update(adam_step, params, g, [m, v], 1 - beta1, 1 - beta2, lr / bias1, bias2, eps)

@@ -1,0 +1,89 @@
+"""Gradient descent, with momentum and weight decay."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from treadle.library.public import tid
+from treadle.optim.parameters import Arrays, checked, state_for, update
+from treadle.runtime.arrays import array
+from treadle.runtime.kernels import kernel
+
+
+@kernel(enable_backward=False)
+def sgd_step(
+    params: array[Any],
+    grad: array[Any],
+    velocity: array[Any],
+    weight_decay: Any,
+    kept: Any,
+    added: Any,
+    along_gradient: Any,
+    along_velocity: Any,
+) -> None:
+    i = tid()
+    param, zero = velocity.dtype(params[i]), velocity.dtype(0.0)
+    g = velocity.dtype(grad[i]) + weight_decay * param
+    step = along_gradient * g
+    if along_velocity != zero or added != zero:
+        velocity[i] = kept * velocity[i] + added * g
+        step += along_velocity * velocity[i]
+    params[i] = params.dtype(param - step)
+
+
+class SGD:
+    """Steps against the gradient or, with `momentum`, against a decaying sum of gradients that is kept in `b`.
+
+    `dampening` takes that fraction off each gradient in the sum but the first. `weight_decay` times a parameter is
+    added to its gradient. `nesterov` looks one step of momentum ahead. `params` may be whatever `Adam` takes.
+    """
+
+    def __init__(
+        self,
+        params: Arrays | None = None,
+        lr: float = 0.001,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+    ) -> None:
+        self.lr, self.momentum, self.dampening, self.weight_decay = lr, momentum, dampening, weight_decay
+        self.nesterov, self.t = nesterov, 0
+        self.b: list[array[Any]] = []
+        self.set_params(params)
+
+    def set_params(self, params: Arrays | None) -> None:
+        """Choose the arrays to update. One that has the shape and the type of its predecessor keeps that state."""
+        self.b, self.params = state_for("SGD", params, self.b), params
+
+    def reset_internal_state(self) -> None:
+        """Forget all earlier steps."""
+        self.t = 0
+        for velocity in self.b:
+            velocity.zero_()
+
+    def step(self, grad: Arrays) -> None:
+        """Update each parameter, given its gradient."""
+        settings = (self.lr, self.momentum, self.dampening, self.weight_decay, self.nesterov)
+        for param, g, b in zip(checked("SGD", self.params, grad), grad, self.b):
+            self.step_detail(g, b, *settings, self.t, param)
+        self.t += 1
+
+    @staticmethod
+    def step_detail(
+        g: array[Any],
+        b: array[Any],
+        lr: float,
+        momentum: float,
+        dampening: float,
+        weight_decay: float,
+        nesterov: bool,
+        t: int,
+        params: array[Any],
+    ) -> None:
+        """Update one array and its sum of gradients, after `t` earlier steps."""
+        if momentum == 0:
+            update(sgd_step, params, g, [b], weight_decay, 0, 0, lr, 0)
+        else:
+            weights = (momentum, 1 - dampening) if t else (0, 1)
+            update(sgd_step, params, g, [b], weight_decay, *weights, *((lr, lr * momentum) if nesterov else (0, lr)))
