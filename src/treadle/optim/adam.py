@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from treadle.library.public import sqrt, tid
+from treadle.library.intrinsics import tid
+from treadle.library.scalar_math import sqrt
 from treadle.optim.parameters import Arrays, checked, state_for, update
 from treadle.runtime.arrays import array
 from treadle.runtime.kernels import kernel
