@@ -1,0 +1,167 @@
+"""`retain_grad`: an intermediate's gradient stays readable, and the inputs' gradients do not change for it."""
+
+import numpy as np
+from gradients.support import Reals, Reals2d, assert_grad, backward_from, blank, variable
+
+import treadle as wp
+
+
+@wp.kernel
+def square(x: Reals, out: Reals):
+    out[wp.tid()] = x[wp.tid()] * x[wp.tid()]
+
+
+@wp.kernel
+def add_triple(x: Reals, out: Reals):
+    out[wp.tid()] += wp.float64(3.0) * x[wp.tid()]
+
+
+def chain(middle):
+    x, out = variable([2, 5]), blank(2)
+    with wp.Tape() as tape:
+        wp.launch(square, 2, [x, middle])
+        wp.launch(add_triple, 2, [middle, out])
+    return tape, x, out
+
+
+def test_a_store_takes_the_gradient_unless_it_is_retained():
+    for retained, expected in ((False, 0), (True, 3)):
+        middle = blank(2, retain_grad=retained)
+        tape, x, out = chain(middle)
+        backward_from(tape, out)
+        assert_grad(middle, [expected] * 2)
+        assert_grad(x, [12, 30])
+
+
+def test_a_retained_gradient_does_not_flow_again_in_a_second_pass():
+    middle = blank(2, retain_grad=True)
+    tape, x, out = chain(middle)
+    for passes in (1, 2, 3):
+        backward_from(tape, out)
+        assert_grad(middle, [3 * passes] * 2)
+        assert_grad(x, [12 * passes, 30 * passes])
+    tape.zero()
+    backward_from(tape, out)
+    assert_grad(middle, [3, 3])
+    assert_grad(x, [12, 30])
+
+
+def test_a_retained_gradient_does_not_flow_into_the_next_tape():
+    middle = blank(2, retain_grad=True)
+    for _ in range(2):
+        tape, x, out = chain(middle)
+        backward_from(tape, out)
+        assert_grad(x, [12, 30])
+
+
+def test_a_store_that_was_overwritten_passes_nothing_on():
+    lost, kept, middle, out = variable([2, 5]), variable([1, 4]), blank(2, retain_grad=True), blank(2)
+    with wp.Tape() as tape:
+        wp.launch(square, 2, [lost, middle])
+        wp.launch(square, 2, [kept, middle])
+        wp.launch(add_triple, 2, [middle, out])
+    backward_from(tape, out)
+    assert_grad(lost, [0, 0])
+    assert_grad(kept, [6, 24])
+    assert_grad(middle, [3, 3])
+
+
+def test_the_gradients_of_all_that_an_element_held_are_summed():
+    x, middle, out = variable([2, 5]), blank(2, retain_grad=True), blank(2)
+    with wp.Tape() as tape:
+        for _ in range(2):
+            wp.launch(square, 2, [x, middle])
+            wp.launch(add_triple, 2, [middle, out])
+    backward_from(tape, out)
+    assert_grad(middle, [6, 6])
+    assert_grad(x, [24, 60])
+
+
+def test_an_accumulator_that_is_cleared_retains_its_gradient():
+    x, middle, out = variable([2, 5]), blank(2, retain_grad=True), blank(2)
+    with wp.Tape() as tape:
+        for _ in range(2):
+            middle.zero_()
+            wp.launch(add_triple, 2, [x, middle])
+            wp.launch(add_triple, 2, [middle, out])
+    backward_from(tape, out)
+    assert_grad(x, [18, 18])
+    assert_grad(middle, [6, 6])
+
+
+def test_an_output_keeps_its_seed():
+    x, out = variable([2, 5]), blank(2, retain_grad=True)
+    with wp.Tape() as tape:
+        wp.launch(square, 2, [x, out])
+    out.grad.fill_(1.0)
+    for passes in (1, 2):
+        tape.backward()
+        assert_grad(out, [1, 1])
+        assert_grad(x, [4 * passes, 10 * passes])
+
+
+def test_a_value_that_is_stored_and_loaded_again_by_one_thread():
+    @wp.kernel
+    def both(x: Reals, middle: Reals, out: Reals):
+        i = wp.tid()
+        middle[i] = x[i] * x[i]
+        out[i] = wp.float64(3.0) * middle[i]
+
+    x, middle, out = variable([2, 5]), blank(2, retain_grad=True), blank(2)
+    with wp.Tape() as tape:
+        wp.launch(both, 2, [x, middle, out])
+    backward_from(tape, out)
+    assert_grad(middle, [3, 3])
+    assert_grad(x, [12, 30])
+
+
+def test_the_rows_of_a_history_through_views():
+    history = variable([[2], [0], [0]], retain_grad=True)
+    with wp.Tape() as tape:
+        for t in range(2):
+            wp.launch(square, 1, [history[t], history[t + 1]])
+    tape.backward(history[2])
+    assert_grad(history, [[32], [8], [1]])
+
+
+def test_a_row_that_is_taken_within_a_kernel():
+    @wp.kernel
+    def step(history: Reals2d, t: int):
+        row = history[t + 1]
+        row[0] = history[t, 0] * history[t, 0]
+
+    history = variable([[2], [0], [0]], retain_grad=True)
+    with wp.Tape() as tape:
+        for t in range(2):
+            wp.launch(step, 1, [history, t])
+    tape.backward(history[2])
+    assert_grad(history, [[32], [8], [1]])
+
+
+def test_an_array_that_a_branch_chooses():
+    @wp.kernel
+    def store_to_either(x: Reals, even: Reals, odd: Reals):
+        i = wp.tid()
+        target = even
+        if i % 2 == 1:
+            target = odd
+        target[i] = x[i] * x[i]
+
+    x, even, odd, out = variable([2, 5]), blank(2, retain_grad=True), blank(2), blank(2)
+    with wp.Tape() as tape:
+        wp.launch(store_to_either, 2, [x, even, odd])
+        wp.launch(add_triple, 2, [even, out])
+        wp.launch(add_triple, 2, [odd, out])
+    backward_from(tape, out)
+    assert_grad(x, [12, 30])
+    assert_grad(even, [3, 3])
+    assert_grad(odd, [3, 0])
+
+
+def test_an_adjoint_that_is_launched_by_hand():
+    x, out = variable([2, 5]), blank(2, retain_grad=True)
+    wp.launch(square, 2, [x, out])
+    out.grad.fill_(1.0)
+    wp.launch(square, 2, [x, out], adjoint=True)
+    assert_grad(out, np.ones(2))
+    assert_grad(x, [4, 10])
