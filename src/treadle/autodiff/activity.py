@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from itertools import product
 from typing import Any
 
 from treadle.ir import ops
@@ -27,6 +28,8 @@ def find_active(block: Block, has_gradient: Callable[[Value], bool], inputs: Ite
             sinks += inst.operands
         elif inst.blocks:
             pairs = links(inst)
+        elif op is ops.CALL:
+            pairs = product(inst.operands, inst.results)
         elif op is ops.SAVE:
             pairs = [(inst.operands[1], inst.attr)]
         elif op is ops.RESTORE:

@@ -6,6 +6,7 @@ pointers and floats pass through branches, loops and frames in the same way, and
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial as bind
@@ -15,6 +16,7 @@ from typing import Any
 from treadle.errors import CompileError
 from treadle.ir import ops
 from treadle.ir.builder import Values, zero
+from treadle.ir.calls import inline_calls
 from treadle.ir.core import NULL, Block, Inst, Program, Value, const
 from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
@@ -35,6 +37,7 @@ def tangent_program(
     for the tangent of each saved value, and is shared by a program that leaves a log and one that reads it. Without
     `passes_on`, all that the program writes is constant.
     """
+    primal = inline_calls(primal, limit=math.inf)
     forward = _Forward(primal, seeds, {} if slots is None else slots)
     forward.varied = _find_varied(primal.block, [*seeds, *forward.slots, *forward.buffers], "fp" if passes_on else "p")
     program = forward.run(primal)

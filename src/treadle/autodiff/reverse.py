@@ -55,6 +55,7 @@ class Reverse(LogRewriter):
         self.retained, self.checks_finite = retained, checks_finite
         self.active: set[Value] = set()
         self.params: set[Value] = set()
+        self.functions: dict[tuple[object, ...], Block] = {}
         self.saved: dict[Inst, tuple[ops.Table, list[ops.Slot]]] = {}
 
     def differentiate(
@@ -141,6 +142,8 @@ class Reverse(LogRewriter):
             self.apply_custom_gradient(inst, seeds, adjoints)
         elif op is ops.CUSTOM:
             self.differentiate(inst.blocks[0], (), seeds, adjoints)
+        elif seeded and op is ops.CALL:
+            self.sweep_call(inst, seeds, adjoints)
         elif seeded and op is ops.RESTORE:
             fact = "cannot differentiate `grad` of a function whose loop carries values"
             raise CompileError(fact, positions=[inst.where] if inst.where else [])
@@ -198,6 +201,29 @@ class Reverse(LogRewriter):
         adjoints.update(zip(free, sums[len(carried) :]))
         for k, total in zip(carried, sums):
             self.add(adjoints, loop.operands[k], total)
+
+    def sweep_call(self, inst: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
+        wanted = [k for k, operand in enumerate(inst.operands) if operand in self.active]
+        key = (inst.attr, tuple(wanted), *(seed is None for seed in seeds))
+        if key not in self.functions:
+            self.functions[key] = self.adjoint_function(
+                inst.attr, wanted, [seed and Value(seed.type) for seed in seeds]
+            )
+        arguments = [*self.current(inst.operands), *filter(None, seeds)]
+        terms = [Value(inst.operands[k].type) for k in wanted]
+        self.builder.append(ops.CALL, arguments, terms, self.functions[key])
+        for k, term in zip(wanted, terms):
+            self.add(adjoints, inst.operands[k], term)
+
+    def adjoint_function(self, function: Block, wanted: list[int], seeds: list[Value | None]) -> Block:
+        """From a function's arguments and the adjoints of some results, to the adjoints of the `wanted` arguments."""
+        inputs, inner = [function.params[k] for k in wanted], Reverse(Log(), {}, checks_finite=False)
+        inner.active, inner.functions = find_active(function, lambda grad: False, inputs), self.functions
+        arguments = [Value(param.type) for param in function.params]
+        inner.builder.block.params = [*arguments, *filter(None, seeds)]
+        found = inner.differentiate(function, arguments, seeds)
+        block = inner.builder.finish([found.get(param, zero(param.type)) for param in inputs])
+        return remove_dead_code(Program("function_adj", block)).block
 
     def apply_custom_gradient(self, inst: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
         given = [seed or zero(result.type) for seed, result in zip(seeds, inst.results) if result.type.kind == "f"]

@@ -14,9 +14,8 @@ from treadle.frontend.objects import Tree, captured, describe, known, leaves, re
 from treadle.frontend.overloads import Arguments, NoOverload, choose
 from treadle.frontend.rules import call_with_rules
 from treadle.frontend.scope import Scope
-from treadle.ir import ops
+from treadle.ir import calls, ops
 from treadle.ir.core import Value
-from treadle.ir.rewriter import Rewriter
 from treadle.types import composites
 from treadle.types.functions import BUILTINS, Definition, Function
 from treadle.types.generics import as_type, is_concrete
@@ -92,7 +91,7 @@ def _call_function(
     if (definition.gradient or definition.replay) and not scope.in_rule:
         values = call_with_rules(scope, definition, arguments, lowered)
     else:
-        values = Rewriter(scope.builder).inline(lowered.block, leaves(tuple(arguments.values())))
+        values = calls.call(scope.builder, lowered.block, leaves(tuple(arguments.values())))
     result, outputs = rebuild(lowered.returns, iter(values))
     if outputs:
         _write_back(scope, definition, arguments, outputs, origins)

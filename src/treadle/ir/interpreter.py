@@ -39,6 +39,8 @@ class _Thread:
                 return self.run(inst.blocks[0 if operands[0] else 1])
             case ops.CUSTOM:
                 return self.run(inst.blocks[0])
+            case ops.CALL:
+                return self.run(attr, operands)
             case ops.LOOP:
                 return self.loop(inst, operands[0], operands[1:])
             case ops.TID:

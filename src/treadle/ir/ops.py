@@ -91,7 +91,12 @@ ABS = Op("abs", 1, NUMBERS, fold=abs, partials=[lambda d, y, x: (x < 0.0).where(
 MIN = Op("min", 2, NUMBERS, fold=lambda a, b: a if a < b or b != b else b, partials=[_not_chosen, _chosen])
 MAX = Op("max", 2, NUMBERS, fold=lambda a, b: a if a > b or b != b else b, partials=[_not_chosen, _chosen])
 FMA = _float("fma", _fused, lambda d, y, a, b, c: d * b, lambda d, y, a, b, c: d * a, lambda d, y, a, b, c: d)
-COPYSIGN = _float("copysign", np.copysign, lambda d, y, a, b: y.apply(EQ, a).where(d, -d), None)
+COPYSIGN: Op = _float(
+    "copysign",
+    np.copysign,
+    lambda d, y, a, b: d * d.like(1.0).apply(COPYSIGN, a) * d.like(1.0).apply(COPYSIGN, b),
+    None,
+)
 FLOOR = _float("floor", np.floor, None)
 CEIL = _float("ceil", np.ceil, None)
 TRUNC = _float("trunc", np.trunc, None)
@@ -232,6 +237,8 @@ CUSTOM = Op("custom")
 The results are what `body` yields. A backward pass recomputes them by `replay`. `gradient` takes the adjoints of the
 float results, and yields those of the operands.
 """
+CALL = Op("call", effect=Effect.READS)
+"""What the block `attr` yields, given the operands. It only computes, and sees no value but its parameters."""
 GRADIENT = Op("gradient")
 """The partial derivatives, at the operands, of the one value that the block computes from its parameters."""
 
@@ -239,6 +246,8 @@ GRADIENT = Op("gradient")
 class Rules(NamedTuple):
     replay: bool
     gradient: bool
+    replay_for: tuple[int, ...] = ()
+    """If not empty, the results for whose sake there is a replay. It is dropped when none of them is used."""
 
 
 # Saved values

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from treadle.ir import ops
+from treadle.ir.calls import called
 from treadle.ir.core import Block, Inst, Program, Value
 
 
@@ -12,7 +13,10 @@ def show(program: Program) -> str:
     printer = _Printer()
     used = set(Block((), program.block.body, program.block.yields).free_values())
     heading = f"program {program.name}({printer.declare(p for p in program.block.params if p in used)}):"
-    return "\n".join([heading, *printer.block(program.block, "  ")])
+    lines = [heading, *printer.block(program.block, "  ")]
+    for function in called(program.block):
+        lines += [f"{printer.name(function)}({printer.declare(function.params)}):", *printer.block(function, "  ")]
+    return "\n".join(lines)
 
 
 class _Printer:
@@ -40,6 +44,8 @@ class _Printer:
         if isinstance(attr, ops.Slot | ops.Table):
             roots = {ops.LOG_ROOT: "log", ops.SCRATCH_ROOT: "scratch"}
             return f"[{roots.get(attr) or self.name(attr, type(attr).__name__.lower())}]"  # type: ignore[arg-type]
+        if inst.op is ops.CALL:
+            return f"[{self.name(attr, 'function')}]"
         if inst.op in ops.MEMORY:
             return str(list(attr))
         return f"[{attr!r}]" if inst.op in (ops.TID, ops.PRINT, ops.LIBM) else ""

@@ -73,8 +73,10 @@ def _roots(program: Program) -> dict[Value, list[Value]]:
     for inst in executed(program.block):
         if inst.blocks:
             pairs = list(links(inst))
-        elif inst.op in (ops.SELECT, ops.CHECK):
-            pairs = [(operand, inst.results[0]) for operand in inst.operands[1:]]
+        elif inst.op in (ops.SELECT, ops.CHECK, ops.CALL):
+            pairs = [
+                (operand, result) for operand in inst.operands if operand.type is pointer for result in inst.results
+            ]
         else:
             pairs = [(LOCAL if inst.op is ops.BUFFER else INDIRECT, result) for result in inst.results]
         for source, target in pairs:

@@ -64,6 +64,9 @@ def _sweep(block: Block, live: set[Any]) -> None:
                 inst.attr = tuple(compress(inst.attr, kept))
             for arm in inst.blocks:
                 arm.yields = _only(kept, arm.yields)
+        elif inst.op is ops.CUSTOM and inst.attr.replay_for:
+            if live.isdisjoint(inst.results[k] for k in inst.attr.replay_for):
+                inst.attr = inst.attr._replace(replay=False)
         elif inst.op is ops.FETCH_ADD and live.isdisjoint(inst.results):
             inst.op, inst.results = ops.ACCUMULATE, ()
         for inner in inst.blocks:

@@ -202,6 +202,8 @@ def _work(block: Block) -> int:
         if inst.op is ops.LOOP:
             limit = inst.operands[0].constant
             total += _work(inst.blocks[0]) * (limit if limit is not None and 0 <= limit < 2**31 else ASSUMED_TRIPS)
+        elif inst.op is ops.CALL:
+            total += _work(inst.attr)
         else:
             is_costly = inst.op in (ops.DIV, ops.SQRT, ops.EXP, ops.LOG, ops.SIN, ops.COS, ops.TANH, ops.POW)
             total += sum(map(_work, inst.blocks)) + (

@@ -6,7 +6,7 @@ lane takes it. `kernel` wraps this in the loops over a launch.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from treadle.backends.cpu.frames import FrameLayout
@@ -48,6 +48,8 @@ class Emitter:
         self.buffers: dict[ops.Buffer, Reg] = {}
         self.proved: Collection[Inst] = ()
         """The indices that are known to be within bounds."""
+        self.functions: Mapping[Block, str] = {}
+        self.call_rooms: dict[int, Reg] = {}
         self.log = Reg("ptr", 0, "null")
         self.fuel = self.out.alloca("i64")
         self.fault_numbers = [self.out.alloca(f"[{lanes.width} x i64]") for _ in ("value", "size")]
@@ -59,6 +61,7 @@ class Emitter:
 
     def instruction(self, inst: Inst) -> None:
         op, lanes = inst.op, self.lanes
+        self.out.limit_block()
         if op in ops.MEMORY:
             base = inst.operands[0]
             deferred = self.sum_bases.get(base) if op is ops.ACCUMULATE else None
@@ -94,6 +97,19 @@ class Emitter:
             if width > 1
             else start
         ]
+
+    def emit_call(self, inst: Inst) -> list[Reg]:
+        """The mask, the arguments and then the results pass through one block of memory."""
+        lanes, out = self.lanes, self.out
+        size = max(len(inst.operands) + 1, len(inst.results))
+        if size not in self.call_rooms:
+            self.call_rooms[size] = out.alloca(f"[{size * lanes.width} x i64]")
+        room = self.call_rooms[size]
+        lanes.pass_values(
+            room, [*(lanes.get(operand, lanes.width > 1) for operand in inst.operands), lanes.bits(lanes.mask)]
+        )
+        out.do(f"call void @{self.functions[inst.attr]}({room})")
+        return lanes.passed_values(room, inst.results)
 
     def emit_libm(self, inst: Inst) -> list[Reg]:
         element = element_type(inst.results[0].type)
@@ -304,10 +320,7 @@ class Emitter:
         self.out.store(self.lanes.stored(self.lanes.get(inst.operands[1], not as_scalar)), self.slot(inst))
 
     def emit_restore(self, inst: Inst) -> list[Reg]:
-        [result] = inst.results
-        element = "i8" if result.type.kind == "b" else element_type(result.type)
-        count = 0 if self.variance.uniform(result) else self.lanes.width
-        return [self.lanes.loaded(self.out.load(element, count, self.slot(inst)), result)]
+        return [self.lanes.fetch(self.slot(inst), inst.results[0])]
 
 
 def _is_cheap(arm: Block) -> bool:

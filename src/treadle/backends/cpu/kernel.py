@@ -19,8 +19,9 @@ from treadle.backends.cpu.lanes import Lanes
 from treadle.backends.cpu.target import Target
 from treadle.backends.cpu.variance import analyse_variance
 from treadle.backends.llvm.elementary import expand_elementary
-from treadle.backends.llvm.text import Reg, element_type, integers, literal
+from treadle.backends.llvm.text import Reg, integers, literal
 from treadle.ir import ops
+from treadle.ir.calls import called, transform_called
 from treadle.ir.core import Block, Effect, Inst, Program, Value
 from treadle.passes.coalesce import coalesce
 from treadle.passes.dead_code import remove_dead_code
@@ -54,6 +55,9 @@ class Emitted(NamedTuple):
 def lower(program: Program, variant: Variant, target: Target) -> Program:
     """The IR as the emitter takes it."""
     program = expand_elementary(program, target.has_fma, dict(variant.constants))
+    program = transform_called(
+        program, lambda function: remove_dead_code(expand_elementary(function, target.has_fma, {}))
+    )
     program = coalesce(program, variant.unstable, variant.deferrable)
     return hoist(remove_dead_code(program, keep_checks=not variant.is_adjoint))
 
@@ -66,10 +70,29 @@ def emit_kernel(
     saved = [inst.attr for inst in program.block.walk() if inst.op is ops.SAVE]
     lanes = Lanes(target, variant.width, analyse_variance(program, variant.lane_axis if variant.width > 1 else None))
     kernel = _Kernel(lanes, FrameLayout([*log, *saved], variant.width), variant)
+    kernel.functions = {function: f"function{number}" for number, function in enumerate(called(program.block))}
+    functions = [_function_text(function, kernel) for function in kernel.functions]
     kernel.load_arguments(program, offsets)
     kernel.run_rows(program.block)
     heading = "define void @kernel(ptr %args, ptr %sums, ptr %worker, i64 %first, i64 %last) nounwind"
-    return Emitted(lanes.out.finish(heading), kernel.sites)
+    return Emitted("".join([*functions, lanes.out.finish(heading)]), kernel.sites)
+
+
+def _function_text(function: Block, caller: Emitter) -> str:
+    """A function that stayed a call. All its arguments count as varying."""
+    width, room = caller.lanes.width, Reg("ptr", 0, "%room")
+    variance = analyse_variance(Program("function", function), 0 if width > 1 else None, function.params)
+    lanes = Lanes(caller.lanes.target, width, variance)
+    emitter, out = Emitter(lanes, caller.frames, caller.memory.is_adjoint), lanes.out
+    emitter.functions, out.globals = caller.functions, caller.out.globals
+    lanes.define(function.params, lanes.passed_values(room, function.params))
+    if width > 1:
+        bits = out.load(f"i{width}", 0, out.offset(room, 8 * width * len(function.params)))
+        lanes.mask = out.let("i1", width, f"bitcast {bits} to <{width} x i1>")
+    emitter.block(function)
+    lanes.pass_values(room, [lanes.get(value, width > 1) for value in function.yields])
+    out.do("ret void")
+    return out.definition(f"define internal void @{caller.functions[function]}({room}) nounwind")
 
 
 class _Kernel(Emitter):
@@ -82,8 +105,7 @@ class _Kernel(Emitter):
         out, lanes = self.out, self.lanes
         args, sums = Reg("ptr", 0, "%args"), Reg("ptr", 0, "%sums")
         for param in Block((), program.block.body).free_values():
-            element = "i8" if param.type.kind == "b" else element_type(param.type)
-            lanes.define([param], [lanes.loaded(out.load(element, 0, out.offset(args, offsets[param])), param)])
+            lanes.define([param], [lanes.fetch(out.offset(args, offsets[param]), param)])
             if param.type.kind == "p":
                 self.sum_bases[param] = out.load("i64", 0, out.offset(sums, offsets[param]))
         plan, self.log = out.load("ptr", 0, args), out.load("ptr", 0, out.offset(args, 8))

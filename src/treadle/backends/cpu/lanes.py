@@ -9,7 +9,7 @@ from typing import Any
 from treadle.backends.cpu.target import Target
 from treadle.backends.cpu.variance import Variance
 from treadle.backends.llvm.arithmetic import Arithmetic
-from treadle.backends.llvm.text import Reg, Writer, constant, integers, literal
+from treadle.backends.llvm.text import Reg, Writer, constant, element_type, integers, literal
 from treadle.ir.core import Value
 
 
@@ -124,6 +124,17 @@ class Lanes:
         self.each_lane(one)
         return [out.load(element, self.width, room) for element, room in zip(elements, results)]
 
+    # Calls
+
+    def pass_values(self, room: Reg, regs: Sequence[Reg]) -> None:
+        for position, reg in enumerate(regs):
+            self.out.store(self.stored(reg), self.out.offset(room, 8 * self.width * position))
+
+    def passed_values(self, room: Reg, values: Sequence[Value]) -> list[Reg]:
+        return [
+            self.fetch(self.out.offset(room, 8 * self.width * position), value) for position, value in enumerate(values)
+        ]
+
     # In memory a truth value is a byte
 
     def stored(self, reg: Reg) -> Reg:
@@ -131,3 +142,8 @@ class Lanes:
 
     def loaded(self, reg: Reg, value: Value) -> Reg:
         return self.out.binary("icmp ne", reg, 0) if value.type.kind == "b" else reg
+
+    def fetch(self, pointer: Reg, value: Value) -> Reg:
+        """Load what was stored of `value`: a scalar if it is uniform, and a vector otherwise."""
+        element = "i8" if value.type.kind == "b" else element_type(value.type)
+        return self.loaded(self.out.load(element, 0 if self.variance.uniform(value) else self.width, pointer), value)

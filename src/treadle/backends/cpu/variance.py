@@ -1,5 +1,7 @@
 """How each value differs between the lanes of a vector: not at all, by a constant step, or in any way."""
 
+from collections.abc import Sequence
+
 from treadle.ir import ops
 from treadle.ir.core import Block, Inst, Program, Value
 
@@ -22,10 +24,11 @@ class Variance(dict[Value | ops.Slot, int | None]):
         return not self.uniform(region.operands[0], *(region.blocks[0].yields[:1] if region.op is ops.LOOP else ()))
 
 
-def analyse_variance(program: Program, lane_axis: int | None) -> Variance:
+def analyse_variance(program: Program, lane_axis: int | None, varying: Sequence[Value] = ()) -> Variance:
     """`lane_axis` is None where a vector has one lane."""
     variance = Variance()
     if lane_axis is not None:
+        variance.update(dict.fromkeys(varying, VARYING))
         _visit(program.block, variance, lane_axis)
     return variance
 
@@ -46,7 +49,7 @@ def _visit(block: Block, variance: Variance, lane_axis: int) -> None:
             variance[inst.results[0]] = variance.get(inst.attr, VARYING)
         elif op is ops.TID:
             variance[inst.results[0]] = 1 if inst.attr == lane_axis else UNIFORM
-        elif op in ops.ATOMICS or op is ops.BUFFER:
+        elif op in ops.ATOMICS or op in (ops.BUFFER, ops.CALL):
             variance.update(dict.fromkeys(inst.results, VARYING))
         elif not variance.uniform(*inst.operands):
             variance.update(dict.fromkeys(inst.results, _step(inst, [variance[x] for x in inst.operands])))

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from treadle.types.scalars import ScalarType, float32, float64
 
+MAX_BLOCK = 600
+
 
 class Reg(NamedTuple):
     """A register or a constant. `lanes` is 0 for a scalar."""
@@ -73,13 +75,17 @@ class Writer:
         """Instructions, and lists of them that are still being filled."""
         self.globals: dict[str, str] = {}
         self.block = "start"
-        self._count = 0
+        self._count = self._block_start = 0
 
-    def finish(self, heading: str) -> str:
+    def definition(self, heading: str) -> str:
         body = ["entry:", *self.entry, "br label %start", "start:"]
         for line in self.lines:
             body += line if isinstance(line, list) else (line,)
-        return "\n".join([f"{heading} {{", *body, "}", *self.globals.values(), ""])
+        return "\n".join([f"{heading} {{", *body, "}", ""])
+
+    def finish(self, heading: str) -> str:
+        """Return the function, with everything that it refers to."""
+        return "\n".join([self.definition(heading), *self.globals.values(), ""])
 
     def fresh(self) -> str:
         self._count += 1
@@ -168,7 +174,15 @@ class Writer:
 
     def start(self, label: str) -> None:
         self.do(f"{label}:")
-        self.block = label
+        self.block, self._block_start = label, self._count
+
+    def limit_block(self) -> None:
+        """End a very long basic block, with a branch that is never taken. LLVM's time grows with a block's square."""
+        if self._count - self._block_start > MAX_BLOCK:
+            flag = self.alloca("i8")
+            self.store(literal("i8", 0, 0), flag)
+            never = self.binary("icmp ne", self.load("i8", 0, flag, volatile=True), 0)
+            self.either(never, lambda: self.do(f"store volatile i8 0, {flag}"), rare=True)
 
     def jump(self, label: str) -> None:
         self.do(f"br label %{label}")
