@@ -1,0 +1,99 @@
+"""Each function here is valid as kernel code and as Python, which is its oracle."""
+
+import numpy as np
+import pytest
+
+import treadle as wp
+
+
+def early_returns(n: int):
+    if n < 2:
+        return -1
+    for k in range(2, n):
+        if k * k > n:
+            break
+        if n % k == 0:
+            return k
+    return 0
+
+
+def nested_exits(n: int):
+    total = 0
+    for i in reversed(range(1, n, 2)):
+        j = 0
+        while True:
+            j += 1
+            if j % 3 == 0:
+                continue
+            if j > i:
+                break
+            if total > 60:
+                return -total
+            total += j
+        if i == 5:
+            continue
+        total += 1
+    return total
+
+
+def names_outlive_their_blocks(n: int):
+    for i in range(n + 1):
+        if i % 4 == 0:
+            last = i
+    if 3 < n <= 9 or not n:
+        a, b = last, i
+    else:
+        b, a = last, i
+    return 100 * a + b
+
+
+def unrolled_with_exits(n: int):
+    total = 0
+    for k, weight in enumerate((3, 1, 4, 1, 5)):
+        if k == n:
+            continue
+        if total > n:
+            break
+        total += weight
+    return total if n % 2 else -total
+
+
+@pytest.mark.parametrize("python", [early_returns, nested_exits, names_outlive_their_blocks, unrolled_with_exits])
+def test_a_kernel_takes_the_paths_that_python_does(python):
+    compiled = wp.func(python)
+
+    @wp.kernel
+    def compute(out: wp.array[int]):
+        out[wp.tid()] = compiled(wp.tid())
+
+    out = wp.zeros(50, dtype=int)
+    wp.launch(compute, 50, [out])
+    np.testing.assert_array_equal(out.numpy(), [python(n) for n in range(50)])
+
+
+def test_reading_a_name_that_this_thread_has_not_set_raises(results):
+    @wp.kernel
+    def compute(out: wp.array[float], on: bool):
+        if on:
+            x = 1.0
+        out[0] = x
+
+    assert results(compute, 1, True) == [1]
+    with pytest.raises(UnboundLocalError, match="`x`"):
+        results(compute, 1, False)
+
+
+def test_a_variable_keeps_one_type(refused):
+    def branches(on: bool):
+        x = 1
+        if on:
+            x = wp.vec2()
+        print(x)  # here
+
+    def loop(n: int):
+        x = 1
+        for _ in range(n):  # here
+            x = 0.5 * float(x)
+
+    refused(branches, "vec2f on one path and int32 on another", True)
+    refused(loop, "from int32 to float32", 1)

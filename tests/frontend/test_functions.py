@@ -1,0 +1,167 @@
+from typing import Any
+
+import numpy as np
+import pytest
+from differences import check_gradient
+
+import treadle as wp
+
+
+@wp.struct
+class Complex:
+    re: float
+    im: float
+
+
+@wp.func
+def mul(a: Complex, b: Complex):
+    return Complex(a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re)
+
+
+@wp.func
+def mul(a: wp.vec2, b: wp.vec2):  # noqa: F811
+    return wp.cw_mul(a, b)
+
+
+@wp.func
+def mod(a: int, b: int):
+    return (a % b + b) % b
+
+
+@wp.func
+def swap(a: wp.ref[float], b: wp.ref[float]):
+    a, b = b, a
+
+
+def test_operators_use_the_functions_that_have_their_names(results):
+    def compute(out: wp.array[float], n: int):
+        out[0] = (Complex(1.0, 2.0) * Complex(3.0, 4.0)).re
+        out[1] = (wp.vec2(1.0, 2.0) * wp.vec2(3.0, 4.0)).y
+        out[2] = (wp.vec2(1.0, 2.0) * 3.0).y
+        out[3] = float(n % 3)
+        out[4] = float(n) % 3.0
+
+    assert results(compute, 5, -7) == [-5, 8, 6, 2, -1]
+
+
+def test_a_concrete_overload_wins_over_a_generic_one(results):
+    @wp.func
+    def kind(x: Any):
+        return 0
+
+    @wp.func
+    def kind(x: float):  # noqa: F811
+        return 1
+
+    @wp.func
+    def kind(x: tuple[int, int]):  # noqa: F811
+        return 2
+
+    def compute(out: wp.array[int]):
+        out[0], out[1], out[2], out[3] = kind(wp.vec2()), kind(1.0), kind((1, 2)), kind((1, 2, 3))
+
+    assert results(compute, 4, dtype=int) == [0, 1, 2, 0]
+
+
+def test_defaults_keywords_and_functions_as_arguments(results):
+    halve = wp.func(lambda x: x / 2.0)
+
+    @wp.func
+    def apply(x: float, times: int = 2, f: wp.Function = halve):
+        for _ in range(times):
+            x = f(x)
+        return x
+
+    def compute(out: wp.array[float]):
+        out[0], out[1], out[2] = apply(16.0), apply(16.0, f=wp.sqrt), apply(times=3, x=16.0)
+
+    assert results(compute, 3) == [4, 2, 2]
+
+
+def test_lambdas_on_one_line_are_never_confused(results):
+    up, down = wp.func(lambda x: x + 1.0), wp.func(lambda x: x - 1.0)
+
+    def compute(out: wp.array[float]):
+        out[0], out[1] = up(0.0), down(0.0)
+
+    if hasattr(compute.__code__, "co_positions"):
+        assert results(compute, 2) == [1, -1]
+    else:
+        with pytest.raises(wp.CompileError, match="cannot tell this lambda"):
+            results(compute, 2)
+
+
+def test_references_carry_values_and_gradients():
+    @wp.kernel
+    def shuffle(x: wp.array[wp.vec2], y: wp.array[float]):
+        i = wp.tid()
+        v = wp.vec2(1.0, 2.0)
+        for k in range(2):
+            swap(x[i][k], v[1 - k])
+        y[i] = v.x * v.y * v.y + x[i].x
+
+    def program(x):
+        y = wp.zeros(3, requires_grad=True)
+        wp.launch(shuffle, 3, [x, y])
+        return y
+
+    x = wp.array(np.arange(1.0, 7.0).reshape(3, 2), dtype=wp.vec2, requires_grad=True)
+    check_gradient(program, lambda x: x[:, 1] * x[:, 0] ** 2 + 2, x)
+
+
+def test_the_adjoint_of_a_reference_starts_as_that_of_its_final_value():
+    @wp.func
+    def scale(x: wp.ref[float], by: wp.ref[wp.array[float]]):
+        x *= by[0]
+
+    @wp.func_grad(scale)
+    def scale_gradient(x: wp.ref[float], by: wp.ref[wp.array[float]]):
+        wp.adjoint[by][0] += wp.adjoint[x] * x
+        wp.adjoint[x] *= by[0]
+
+    @wp.kernel
+    def square_scaled(x: wp.array[float], by: wp.array[float], y: wp.array[float]):
+        value = x[wp.tid()]
+        scale(value, by)
+        y[wp.tid()] = value * value
+
+    def program(x, by):
+        y = wp.zeros_like(x)
+        wp.launch(square_scaled, 2, [x, by, y])
+        return y
+
+    x, by = (wp.array(values, dtype=float, requires_grad=True) for values in ([1.0, -2.0], [3.0]))
+    check_gradient(program, lambda x, by: (x * by) ** 2, x, by)
+
+
+def test_a_reference_needs_a_place_of_its_own(refused):
+    def temporary(x: float):
+        swap(x, x + 1.0)  # here
+
+    def twice(v: wp.vec2):
+        swap(v.x, v[0])  # here
+
+    refused(temporary, "`b` of `swap` is a reference", 1.0)
+    refused(twice, "two references to `v`", wp.vec2())
+
+
+def test_a_result_must_be_as_declared(refused):
+    @wp.func
+    def pair(x: float) -> tuple[float, int]:
+        return x, x  # here
+
+    def compute():
+        pair(1.0)
+
+    error = refused(compute, r"declared to return \(float32, int32\), not \(float32, float32\)")
+    assert [position.function for position in error.positions] == ["compute", "pair"]
+
+
+def test_a_native_snippet_is_refused_where_it_is_called(refused):
+    @wp.func_native("return 1;")
+    def one() -> int: ...
+
+    def compute():
+        one()  # here
+
+    refused(compute, "snippet of C\\+\\+")

@@ -1,0 +1,96 @@
+"""Constructors, conversions, tuples and structs."""
+
+import struct
+
+import numpy as np
+import pytest
+
+import treadle as wp
+
+
+@wp.struct
+class Packed:
+    half: wp.float16
+    flag: bool
+    small: wp.int8
+    word: wp.uint32
+
+
+def test_generic_constructors_infer_their_types(results):
+    def compute(out: wp.array[bool], x: wp.float64):
+        out[0] = wp.vector(x, 2.0) == wp.vec2d(0.5, 2.0)
+        out[1] = wp.types.vector(7, length=3) == wp.vec3i(7)
+        out[2] = wp.matrix(1, 2, 3, 4, shape=(2, 2), dtype=float) == wp.mat22(1.0, 2.0, 3.0, 4.0)
+        out[3] = wp.quaternion(wp.vec3d(x), 1.0) == wp.quatd(x, x, x, 1.0)
+        out[4] = wp.transformation(p=wp.vec3d(x)) == wp.transformd(x, x, x, 0.0, 0.0, 0.0, 1.0)
+        out[5] = wp.vector(length=2, dtype=wp.uint8) == wp.vec2ub(0)
+
+    assert results(compute, 6, 0.5, dtype=bool) == [True] * 6
+
+
+def test_generic_constructors_do_not_guess(refused):
+    def mixed(x: float, i: int):
+        wp.vector(x, i)  # here
+
+    def shapeless():
+        wp.matrix(1.0, 2.0)  # here
+
+    refused(mixed, "must have one scalar type", 1.0, 1)
+    refused(shapeless, "needs `shape")
+
+
+def test_a_named_literal_keeps_its_digits_until_it_may_change(results):
+    def compute(out: wp.array[wp.float64], n: int):
+        x = 0.1
+        out[0] = wp.float64(x)
+        for k in range(n):
+            out[1 + k] = wp.float64(x)
+            x = 2.0
+
+    assert results(compute, 3, 2, dtype=wp.float64) == [0.1, np.float32(0.1), 2]
+
+
+def test_cast_keeps_the_bytes(results):
+    def compute(out: wp.array[wp.uint64], packed: Packed, word: wp.uint64):
+        out[0] = wp.cast(packed, wp.uint64)
+        back = wp.cast(word, Packed)
+        out[1] = wp.uint64(back.half == 2.0 and back.flag and back.small == -3 and back.word == 99)
+
+    [word] = struct.unpack("Q", struct.pack("e?bI", 2.0, True, -3, 99))
+    assert results(compute, 2, Packed(2.0, True, -3, 99), word, dtype=wp.uint64) == [word, 1]
+
+
+def test_unpacking(results):
+    def compute(out: wp.array[float], a: wp.array[float]):
+        v = wp.vec4(*a[1:5:2], *wp.vec3(7.0, 8.0, 9.0)[1:])
+        for k, x in enumerate(v):
+            out[k] = x
+
+    assert results(compute, 4, wp.array(np.arange(5.0), dtype=float)) == [1, 3, 8, 9]
+    with pytest.raises(IndexError, match="index 3 is out of bounds for `a`"):
+        results(compute, 4, wp.zeros(3))
+
+
+def test_struct_fields_in_python():
+    packed = Packed(word=7)
+    assert (type(packed.half), type(packed.word), packed.small) == (wp.float16, int, 0)
+    packed.small = 200
+    assert packed.small == -56
+    assert isinstance(packed.to("cpu"), Packed.cls)
+    with pytest.raises(TypeError, match="field `word`"):
+        packed.word = 1.5
+    with pytest.raises(AttributeError, match="no field `other`"):
+        packed.other = 1
+
+
+def test_a_struct_that_is_defined_again_is_the_same_type():
+    def make(dtype):
+        @wp.struct
+        class Box:
+            content: dtype
+
+        return Box
+
+    box = make(float)
+    assert make(wp.float32) is box
+    assert make(int) is not box
