@@ -100,7 +100,7 @@ def test_assertions_are_checked_in_debug_mode():
     saved = dict(wp.get_module_options(check.module))
     wp.set_module_options({"mode": "debug"}, check.module)
     wp.launch(check, 1, [1])
-    with pytest.raises(AssertionError, match="n is {not} positive"):
+    with pytest.raises(AssertionError, match=r"n is \{not} positive"):
         wp.launch(check, 1, [0])
     wp.set_module_options(saved, check.module)
     wp.launch(check, 1, [0])
@@ -118,7 +118,7 @@ def test_an_overload_converts_its_arguments(results):
     assert results(precise, 1, 0.1, dtype=wp.float64) == [0.1]
     assert results(fill, 1, 0.1) == [np.float32(0.1)]
     assert len(fill.overloads) == 2
-    with pytest.raises(TypeError, match="`out: array.*cannot be given the type float32"):
+    with pytest.raises(TypeError, match=r"`out: array.*cannot be given the type float32"):
         wp.overload(fill, [float, float])
     with pytest.raises(RuntimeError, match="no parameter `other`"):
         wp.overload(fill, {"other": float})

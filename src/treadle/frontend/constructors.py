@@ -4,13 +4,13 @@ from typing import Any
 
 from treadle.errors import CompileError
 from treadle.frontend import places
-from treadle.frontend.objects import Rounded, Tree, describe, is_literal, scalar, zeros
+from treadle.frontend.objects import Rounded, Tree, describe, is_literal, known, scalar, zeros
 from treadle.ir import ops
 from treadle.ir.builder import Builder
 from treadle.ir.core import Value, const
 from treadle.ir.expr import Expr
 from treadle.types.composites import Matrix, is_composite
-from treadle.types.generics import type_name
+from treadle.types.generics import as_type, type_name
 from treadle.types.scalars import UNSIGNED, ScalarType, is_scalar, uint64
 
 
@@ -38,34 +38,45 @@ def _converted(builder: Builder, thing: Any, dtype: ScalarType) -> Value:
 
 
 def _composite(builder: Builder, dtype: Any, args: list[Any], named: dict[str, Any]) -> Tree:
-    element, length = dtype._wp_scalar_type_, dtype._length_
-
-    def components(thing: Any) -> list[Value]:
-        if isinstance(thing, tuple):
-            return [leaf for part in thing for leaf in components(part)]
-        if isinstance(thing, Tree) and is_composite(thing.type):
-            if issubclass(dtype, Matrix) and thing.type._shape_ != dtype._shape_:
-                advice = "Use `matrix_from_rows` or `matrix_from_cols`."
-                raise CompileError(f"cannot make {type_name(dtype)} from {describe(thing)}", advice)
-            return [builder.cast(leaf, element) for leaf in thing.leaves]
-        return [_converted(builder, thing, element)]
-
-    values = components(tuple(args))
-    if len(values) == 1:
+    length, parts = dtype._length_, _without_restatements(dtype, named)
+    # A transform that is given only some of its parts has the identity's for the rest.
+    defaults = [const(dtype._wp_scalar_type_, number) for number in dtype.default()]
+    values = _components(builder, dtype, tuple(args))
+    if not args:
+        values = defaults if parts else list(zeros(dtype).leaves)
+    elif len(values) == 1:
         values *= length
     elif len(args) == 1 and (first := dtype.part("p")) and len(values) == len(first[1]):
-        values += [const(element, number) for number in dtype.default()[len(values) :]]
-    if args and len(values) != length:
-        raise CompileError(
-            f"{type_name(dtype)} holds {length} numbers, but {describe(tuple(args))} holds {len(values)}"
-        )
-    values = values or [const(element, number) for number in dtype.default()]
-    for name, value in named.items():
-        if not (part := dtype.part(name)) or len(given := components(value)) != len(part[1]):
+        values += defaults[len(values) :]
+    if len(values) != length:
+        raise CompileError(f"{type_name(dtype)} holds {length} numbers, but {describe((*args,))} holds {len(values)}")
+    for name, value in parts.items():
+        if not (part := dtype.part(name)) or len(given := _components(builder, dtype, value)) != len(part[1]):
             raise CompileError(f"{type_name(dtype)} has no part `{name}` that holds {describe(value)}")
         for position, leaf in zip(part[1], given):
             values[position] = leaf
     return Tree(dtype, values)
+
+
+def _without_restatements(dtype: Any, named: dict[str, Any]) -> dict[str, Any]:
+    """The keyword arguments that are parts. The others may only repeat what the type says."""
+    facts = {"dtype": dtype._wp_scalar_type_, "length": dtype._length_, "shape": dtype._shape_}
+    for name in facts.keys() & named:
+        if as_type(known(named[name], f"`{name}`")) != facts[name]:
+            raise CompileError(f"the argument `{name}` is not that of {type_name(dtype)}")
+    return {name: value for name, value in named.items() if name not in facts}
+
+
+def _components(builder: Builder, dtype: Any, thing: Any) -> list[Value]:
+    """The scalars in an argument, converted to those of the composite `dtype`."""
+    if isinstance(thing, tuple):
+        return [leaf for part in thing for leaf in _components(builder, dtype, part)]
+    if not (isinstance(thing, Tree) and is_composite(thing.type)):
+        return [_converted(builder, thing, dtype._wp_scalar_type_)]
+    if issubclass(dtype, Matrix) and thing.type._shape_ != dtype._shape_:
+        advice = "Use `matrix_from_rows` or `matrix_from_cols`."
+        raise CompileError(f"cannot make {type_name(dtype)} from {describe(thing)}", advice)
+    return [builder.cast(leaf, dtype._wp_scalar_type_) for leaf in thing.leaves]
 
 
 def _struct(dtype: Any, args: list[Any], named: dict[str, Any]) -> Tree:

@@ -10,7 +10,7 @@ from treadle.ir import ops
 from treadle.ir.builder import Builder, loop_parameters
 from treadle.ir.core import FALSE, TRUE, Block, Value
 from treadle.ir.expr import Expr
-from treadle.types.scalars import int64
+from treadle.types.scalars import int64, pointer
 
 
 def trip_limit(builder: Builder, bounds: Range) -> Value:
@@ -43,7 +43,7 @@ def run_loop(scope: Scope, node: ast.stmt, limit: Value, step: Callable[[Value],
         if structure(final[name]) != structure(value):
             change = f"from {describe(value)} to {describe(final[name])}"
             raise CompileError(getattr(final[name], "message", f"the type of `{name}` changes in this loop, {change}"))
-        if any(leaf.made_by(ops.BUFFER) and leaf.inst in block.walk() for leaf in leaves(final[name])):
+        if _holds_buffer_of(block, final[name]):
             fact = f"`{name}` keeps a local array past the iteration that made it, but the next one reuses its memory"
             raise CompileError(fact, "Make the array before the loop, and copy its elements.")
     params = list(block.params)
@@ -87,6 +87,21 @@ def _carry_out(builder: Builder, name: str, ending: Variables, carried: Variable
     final[name] = rebuild(structure(value), kept)
     carried[flag], final[flag] = scalar(FALSE), scalar(builder.apply(ops.OR, is_set, was_set))
     return [*params, was_set]
+
+
+def _holds_buffer_of(block: Block, value: object) -> bool:
+    """Whether a value may point to a local array that is made in a block."""
+    pending, seen = [leaf for leaf in leaves(value) if leaf.type is pointer], set()
+    inside = set(block.walk()) if pending else set()
+    while pending:
+        inst = pending.pop().inst
+        if inst is not None and inst in inside and inst not in seen:
+            if inst.op is ops.BUFFER:
+                return True
+            seen.add(inst)
+            sources = [*inst.operands, *(leaf for inner in inst.blocks for leaf in inner.yields)]
+            pending += [leaf for leaf in sources if leaf.type is pointer]
+    return False
 
 
 def _changed(old: object, new: object) -> bool:

@@ -25,18 +25,21 @@ def choose(function: Function, args: Sequence[Any], named: Arguments) -> tuple[D
     """Return the overload, and its arguments by the names of its parameters."""
     candidates = function.overloads
     if not function.is_builtin:
-        candidates = sorted(candidates, key=lambda d: sum(not is_concrete(as_type(a)) for a in d.parameter_annotations))
-    bindings = [
-        (definition, bound) for definition in candidates if (bound := bind(definition, args, named)) is not None
-    ]
+        candidates = sorted(candidates, key=_generality)
+    bindings = [(definition, bind(definition, args, named)) for definition in candidates]
     # A literal changes type only if no overload of the user's takes it as it is.
     for adapt in (True,) if function.is_builtin else (False, True):
         for definition, bound in bindings:
-            if (arguments := _match(definition, bound, adapt)) is not None:
+            if bound is not None and (arguments := _match(definition, bound, adapt)) is not None:
                 return definition, arguments
     given = ", ".join([*map(describe, args), *(f"{name}={describe(value)}" for name, value in named.items())])
     offered = "\n".join(f"  {_heading(definition)}" for definition in candidates)
     raise NoOverload(f"no overload of `{function.key}` takes the arguments ({given})", f"There is:\n{offered}")
+
+
+def _generality(definition: Definition) -> tuple[int, int]:
+    annotations = [as_type(each.target if isinstance(each, ref) else each) for each in definition.parameter_annotations]
+    return sum(not is_concrete(each) for each in annotations), sum(each is Any for each in annotations)
 
 
 def bind(definition: Definition, args: Sequence[Any], named: Arguments) -> Arguments | None:

@@ -78,6 +78,8 @@ def read(scope: Scope, place: Any) -> Any:
     if not isinstance(place, Place):
         return place
     root, values = place.root, dict[int, Value]()
+    if isinstance(root, Shape) and place == whole(root, root.type):
+        return root
     if isinstance(root, Element):
         wanted = sorted({position for _, positions in place.choices for position in positions})
         values.update(zip(wanted, root.access(scope.builder, ops.LOAD, wanted)))

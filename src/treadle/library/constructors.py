@@ -47,7 +47,7 @@ def quaternion(scope: Scope, *args: Any, dtype: Any = None, **parts: Any) -> Any
 @intrinsic
 def transformation(scope: Scope, *args: Any, dtype: Any = None, **parts: Any) -> Any:
     """Make a transform from a translation `p` and a rotation `q`, or from seven numbers."""
-    return _with_parts(scope, composites.transformation, args or (() if parts else (0.0,)), dtype, parts)
+    return _with_parts(scope, composites.transformation, args, dtype, parts)
 
 
 def _with_parts(scope: Scope, family: Any, args: Sequence[Any], dtype: Any, parts: dict[str, Any]) -> Tree:

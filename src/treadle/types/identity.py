@@ -50,7 +50,8 @@ def _outer(definition: Definition) -> Iterator[Any]:
     )
     pending: list[ast.AST] = list(source.tree.body)
     while pending:
-        node = root = pending.pop()
+        node = pending.pop()
+        root: Any = node
         path: list[str] = []
         while isinstance(root, ast.Attribute):
             root, path = root.value, [root.attr, *path]
@@ -65,7 +66,7 @@ def _outer(definition: Definition) -> Iterator[Any]:
             yield value
 
 
-def _of_value(value: Any, callers: tuple[Definition, ...]) -> Hashable:
+def _of_value(value: Any, callers: tuple[Definition, ...]) -> Any:
     if isinstance(value, tuple):
         return tuple(_of_value(part, callers) for part in value)
     if isinstance(value, Definition):

@@ -190,7 +190,7 @@ def _lambdas(text: str, code: CodeType) -> list[ast.FunctionDef]:
     """The lambdas in a file that `code` may have come from, each written as a function."""
     found = [n for n in ast.walk(_parsed(text)) if isinstance(n, ast.Lambda) and n.lineno == code.co_firstlineno]
     if len(found) > 1 and hasattr(code, "co_positions"):  # Python 3.10 keeps no columns.
-        starts = {(line, start) for line, _, start, end in code.co_positions() if end and start is not None}
+        starts = {(line, start) for line, _, start, end in code.co_positions() if line and end and start is not None}
         found = [node for node in found if all(_contains(node.body, *start) for start in starts)][-1:]
     functions = []
     for node in found:
