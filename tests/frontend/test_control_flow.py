@@ -97,3 +97,24 @@ def test_a_variable_keeps_one_type(refused):
 
     refused(branches, "vec2f on one path and int32 on another", True)
     refused(loop, "from int32 to float32", 1)
+
+
+def test_a_range_is_a_value(results):
+    @wp.func
+    def evens(n: int):
+        return range(0, n, 2)
+
+    def compute(out: wp.array[float], n: int):
+        for i in evens(n) if n in (3, 4) else range(n):
+            out[i] = 1.0
+
+    assert results(compute, 4, 4) == [1, 0, 1, 0]
+    assert results(compute, 4, 2) == [1, 1, 0, 0]
+
+
+def test_an_array_is_none_at_run_time(results):
+    @wp.kernel
+    def compute(out: wp.array[float], a: wp.array[float]):
+        out[0] = -1.0 if a is None else a[0]
+
+    assert results(compute, 1, None) + results(compute, 1, wp.ones(1)) == [-1, 1]

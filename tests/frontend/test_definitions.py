@@ -166,3 +166,11 @@ def test_unknown_names_raise_what_python_code_expects(refused):
     assert isinstance(refused(name, "`missing` is not defined"), KeyError)
     assert isinstance(refused(attribute, "vec2f has no attribute `z`", wp.vec2()), AttributeError)
     refused(volume, "volumes are not supported")
+
+
+def test_static_knows_the_types_of_run_time_values(results):
+    def compute(out: wp.array[bool], v: wp.vec3, i: int):
+        out[0] = wp.static(isinstance(i, int) and not isinstance(i, float | wp.vec3))
+        out[1] = wp.static(type(v) is wp.vec3 and len(v) == 3 and v.dtype == wp.float32)
+
+    assert results(compute, 2, wp.vec3(), 1, dtype=bool) == [True, True]

@@ -82,3 +82,18 @@ def test_limits(refused):
     refused(large, "16,384 bytes")
     refused(varying, "shape of a local array must be known")
     refused(kept, "`old` keeps a local array", 2)
+
+
+def test_assignment_copies_a_local_array_but_not_a_view_of_it():
+    @wp.kernel
+    def compute(x: wp.array[float], y: wp.array[float]):
+        i = wp.tid()
+        original = powers(x[i], 3)
+        tail = original[1:]
+        copied = original
+        view = tail
+        copied[2] *= x[i]
+        view[0] = 5.0
+        y[i] = original[1] * original[2] + copied[1] * copied[2]
+
+    gradient_matches(compute, lambda x: 5 * x**2 + x**4)

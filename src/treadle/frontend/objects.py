@@ -58,6 +58,13 @@ class Range:
     step: Value
 
 
+@dataclass(frozen=True)
+class RangeOf:
+    """In a structure, a range of integers of one type."""
+
+    dtype: Any
+
+
 @dataclass(frozen=True, eq=False)
 class Fixed:
     """In a structure, a part that is known at compile time."""
@@ -161,12 +168,16 @@ def structure(thing: Any) -> Any:
     """Everything about `thing` but its run-time scalars."""
     if isinstance(thing, Tree):
         return thing.type
+    if isinstance(thing, Range):
+        return RangeOf(thing.start.type)
     return tuple(map(structure, thing)) if isinstance(thing, tuple) else Fixed(thing)
 
 
 def leaves(thing: Any) -> list[Value]:
     if isinstance(thing, Tree):
         return list(thing.leaves)
+    if isinstance(thing, Range):
+        return [thing.start, thing.stop, thing.step]
     return [leaf for part in thing for leaf in leaves(part)] if isinstance(thing, tuple) else []
 
 
@@ -174,6 +185,8 @@ def rebuild(shape: Any, values: Iterator[Value]) -> Any:
     """The inverse of `structure` and `leaves`."""
     if isinstance(shape, tuple):
         return tuple(rebuild(part, values) for part in shape)
+    if isinstance(shape, RangeOf):
+        return Range(next(values), next(values), next(values))
     return shape.content if isinstance(shape, Fixed) else Tree(shape, [next(values) for _ in shape._leaves_])
 
 

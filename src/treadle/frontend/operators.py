@@ -5,6 +5,7 @@ from typing import Any
 
 from treadle.errors import CompileError
 from treadle.frontend.calls import call
+from treadle.frontend.memory import ARRAY_TYPES
 from treadle.frontend.objects import Tree, describe, fits, is_literal, known, scalar, structure, typed
 from treadle.frontend.overloads import NoOverload, choose
 from treadle.frontend.scope import Scope
@@ -87,10 +88,17 @@ def _by_builtin(scope: Scope, symbol: str, name: str, *operands: Any) -> Any:
 
 def compare(scope: Scope, operator: ast.cmpop, left: Any, right: Any) -> Value:
     kind, builder = type(operator), scope.builder
+    arrays = [x for x in (left, right) if isinstance(structure(x), ARRAY_TYPES)]
+    if kind in (ast.Is, ast.IsNot) and arrays and (left is None or right is None):
+        is_present = scope.truth(arrays[0])
+        return is_present if kind is ast.IsNot else builder.apply(ops.NOT, is_present)
+    if kind in (ast.In, ast.NotIn):
+        found = FALSE
+        for item in scope.items(right):
+            found = builder.apply(ops.OR, found, compare(scope, ast.Eq(), left, item))
+        return found if kind is ast.In else builder.apply(ops.NOT, found)
     if kind in (ast.Is, ast.IsNot) or not all(is_literal(x) or isinstance(x, Tree) for x in (left, right)):
         return TRUE if _compare_static(kind, left, right) else FALSE
-    if kind not in _COMPARISONS:
-        raise CompileError("`in` is not supported in kernels")
     a, b = _comparable(left, right), _comparable(right, left)
     if kind in (ast.Gt, ast.GtE):
         a, b = b, a
@@ -108,7 +116,10 @@ def compare(scope: Scope, operator: ast.cmpop, left: Any, right: Any) -> Value:
 
 def _compare_static(kind: type, left: Any, right: Any) -> bool:
     if kind in (ast.Is, ast.IsNot):
-        return (left is right) == (kind is ast.Is)
+        if all(is_literal(x) or isinstance(x, Tree) for x in (left, right)):
+            raise CompileError(f"`is` cannot compare {describe(left)} with {describe(right)}", "Use `==`.")
+        a, b = (as_type(x) if isinstance(x, type) else x for x in (left, right))
+        return (a is b) == (kind is ast.Is)
     if kind not in (ast.Eq, ast.NotEq) or any(isinstance(x, Tree) for x in (left, right)):
         raise CompileError(f"cannot compare {describe(left)} with {describe(right)}")
     a, b = (as_type(known(x, "a tuple that is compared")) for x in (left, right))

@@ -231,8 +231,8 @@ def _attribute_static(base: Any, name: str) -> Any:
 
 
 def _index_static(builder: Builder, base: Any, key: Any) -> Any:
-    if isinstance(base, tuple) and isinstance(key, Tree) and key.leaves[0].constant is None:
-        items = typed(base)
+    if isinstance(base, tuple | list) and isinstance(key, Tree) and key.leaves[0].constant is None:
+        items = typed(captured(tuple(base)))
         if len(set(structure(items))) == 1:
             options = [(test, leaves(items[k])) for test, k in _alternatives(builder, key, len(items), "a tuple")]
             return rebuild(structure(items[0]), iter(_choose(builder, options)))

@@ -12,6 +12,7 @@ from typing import Any
 
 from treadle.errors import CompileError
 from treadle.frontend import operators, places
+from treadle.frontend.buffers import copy_if_local
 from treadle.frontend.expressions import Expressions
 from treadle.frontend.loops import run_loop, trip_limit
 from treadle.frontend.memory import Element
@@ -71,7 +72,8 @@ class Statements(Expressions):
     def execute_Assign(self, node: ast.Assign) -> None:
         value = self.evaluate(node.value)
         for target in node.targets:
-            self.assign(target, value)
+            is_copy = isinstance(target, ast.Name) and isinstance(node.value, ast.Name)
+            self.assign(target, copy_if_local(self.builder, value) if is_copy else value)
 
     def execute_AnnAssign(self, node: ast.AnnAssign) -> None:
         if node.value is not None:

@@ -1,12 +1,13 @@
 """`static(expression)`: Python, evaluated while the kernel is compiled."""
 
 import ast
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 from treadle.errors import CompileError
 from treadle.frontend.objects import NotConstant, Tree, captured, known
 from treadle.frontend.scope import Scope
 from treadle.types.composites import scalar_of
+from treadle.types.generics import admits
 from treadle.types.source import names_in
 
 
@@ -25,14 +26,28 @@ class _RunTimeValue:
     __bool__ = __eq__ = __ne__ = __hash__ = __str__ = __format__ = _refuse
 
 
+def _type(value: Any) -> Any:
+    return value.type if isinstance(value, _RunTimeValue) else type(value)
+
+
+def _isinstance(value: Any, wanted: Any) -> bool:
+    if not isinstance(value, _RunTimeValue):
+        return isinstance(value, wanted)
+    options = wanted if isinstance(wanted, tuple) else get_args(wanted) or (wanted,)
+    return any(admits(option, value.type, {}) for option in options)
+
+
+_ASK_THE_TYPE = {"type": (type, _type), "isinstance": (isinstance, _isinstance)}
+
+
 def evaluate_static(scope: Scope, call: ast.Call) -> Any:
     source = scope.definition.source
     mentioned = names_in(call.args[0])
     names = {name: scope.names[name] for name in mentioned if name in scope.names}
     names |= {name: _in_python(scope.read(name)) for name in mentioned if name in scope.variables}
     unknown = sorted(name for name, value in names.items() if isinstance(value, _RunTimeValue))
-    if unknown and names.get("type") is type:
-        names["type"] = lambda value: value.type if isinstance(value, _RunTimeValue) else type(value)
+    if unknown:
+        names |= {name: own for name, (python, own) in _ASK_THE_TYPE.items() if names.get(name) is python}
     try:
         result = source.evaluate(call.args[0], names)
     except Exception as error:

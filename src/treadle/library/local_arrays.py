@@ -1,26 +1,22 @@
 """Arrays that a kernel makes: in memory of the thread's own, or at an address."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from treadle.errors import CompileError
-from treadle.frontend.memory import Element, index_value
-from treadle.frontend.objects import Tree, describe, known, leaves, scalar, structure, typed
+from treadle.frontend.buffers import dense_array, local_array
+from treadle.frontend.memory import index_value
+from treadle.frontend.objects import describe, known, leaves, scalar, structure, typed
 from treadle.frontend.scope import Scope
 from treadle.ir import ops
-from treadle.ir.builder import Builder, Values, zero
-from treadle.ir.core import NULL, TRUE, Value, const
-from treadle.ir.expr import Expr
+from treadle.ir.builder import Builder, zero
+from treadle.ir.core import NULL, Value
 from treadle.types.arrays import MAX_DIMENSIONS, ArrayType, array_type
 from treadle.types.composites import is_composite
 from treadle.types.functions import intrinsic
 from treadle.types.generics import as_type, is_concrete, type_name
-from treadle.types.scalars import int32, int64, pointer, uint64
+from treadle.types.scalars import int64, pointer, uint64
 from treadle.types.structs import array_fields
-
-MAX_LOCAL_BYTES = 16 * 1024
-"""Local arrays lie on the stack, once for each SIMD lane."""
 
 
 def fixedarray(dtype: Any = Any, shape: int | Sequence[int] | None = None) -> ArrayType:
@@ -31,25 +27,9 @@ def fixedarray(dtype: Any = Any, shape: int | Sequence[int] | None = None) -> Ar
 @intrinsic
 def zeros(scope: Scope, shape: Any, dtype: Any = float) -> Any:
     """Make an array of zeros that belongs to this thread. Its shape must be known at compile time."""
-    builder, dtype, extents = scope.builder, _element_type(dtype), _extents(scope, shape)
-    sizes = known(tuple(map(scalar, extents)), "the shape of a local array")
-    count = math.prod(sizes)
-    if min(sizes) < 0:
-        raise CompileError(f"an array cannot have the shape {sizes}")
-    if count * dtype._size_ > MAX_LOCAL_BYTES:
-        fact = f"a local array may take {MAX_LOCAL_BYTES:,} bytes, but this one takes {count * dtype._size_:,}"
-        raise CompileError(fact, "Pass the kernel an array with a row for each thread.")
-
-    data, grad = (builder.apply(ops.BUFFER, attr=ops.Buffer(max(count, 1) * dtype._size_)) for _ in range(2))
-    flat = _dense(builder, dtype, (data, grad, zero(int64)), [const(int32, count)])
-
-    def clear(position: Value) -> Values:
-        values = [zero(leaf) for _, leaf in dtype._leaves_]
-        Element(flat, [builder.cast(position, int32)], "zeros").access(builder, ops.STORE, range(len(values)), values)
-        return [TRUE]
-
-    builder.loop(const(int64, count), [], clear)
-    return _dense(builder, dtype, flat.leaves[:3], extents)
+    dtype, sizes = _element_type(dtype), tuple(map(scalar, _extents(scope, shape)))
+    blank = [zero(leaf) for _, leaf in dtype._leaves_]
+    return local_array(scope.builder, dtype, known(sizes, "the shape of a local array"), lambda position: blank)
 
 
 @intrinsic
@@ -63,7 +43,7 @@ def array(scope: Scope, ptr: Any, shape: Any, dtype: Any) -> Any:
         start = (builder.cast(offset, pointer), NULL, zero(int64))
     else:
         start = (data, _gradient_of(scope, data, dtype), builder.cast(offset, int64))
-    return _dense(builder, dtype, start, _extents(scope, shape))
+    return dense_array(builder, dtype, start, _extents(scope, shape))
 
 
 def _split_address(builder: Builder, address: Value) -> tuple[Value | None, Value]:
@@ -101,12 +81,3 @@ def _extents(scope: Scope, shape: Any) -> list[Value]:
     if not 1 <= len(sizes) <= MAX_DIMENSIONS:
         raise CompileError(f"an array has 1 to {MAX_DIMENSIONS} dimensions, not {len(sizes)}")
     return list(map(index_value, sizes))
-
-
-def _dense(builder: Builder, dtype: Any, start: Values, extents: Values) -> Tree:
-    """The array whose elements follow one another from `start`, which is its data, gradient and offset."""
-    strides = [const(int64, dtype._size_)]
-    for extent in reversed(extents[1:]):
-        strides.insert(0, (Expr(builder, extent).cast(int64) * strides[0]).value)
-    sizes = [builder.cast(extent, int32) for extent in extents]
-    return Tree(array_type(dtype, len(extents)), [*start, *sizes, *strides])

@@ -60,13 +60,15 @@ class Struct:
         return type(self)(**{name: x.to(device) if hasattr(x, "to") else copy.copy(x) for name, x in fields.items()})
 
     @classmethod
-    def numpy_dtype(cls) -> np.dtype[Any]:
-        """The structured NumPy dtype with this struct's fields and offsets."""
-        return numpy_dtype(cls)
+    def numpy_dtype(cls) -> dict[str, Any]:
+        """This struct's fields and offsets, as the dict that NumPy takes for a structured dtype."""
+        fields = cls._fields_.values()
+        formats, offsets = [numpy_dtype(field.type) for field in fields], [field.offset for field in fields]
+        return {"names": list(cls._fields_), "formats": formats, "offsets": offsets, "itemsize": cls._size_}
 
     def numpy_value(self) -> Any:
         """This struct as one element of a structured NumPy array."""
-        return np.frombuffer(bytes(self), self.numpy_dtype())[0]
+        return np.frombuffer(bytes(self), numpy_dtype(type(self)))[0]
 
 
 def _zero(dtype: Any) -> Any:

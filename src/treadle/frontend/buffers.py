@@ -1,0 +1,66 @@
+"""Local arrays, whose data and gradient lie in buffers that belong to one thread."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from treadle.errors import CompileError
+from treadle.frontend.memory import Element
+from treadle.frontend.objects import Tree, structure
+from treadle.ir import ops
+from treadle.ir.builder import Builder, Values, zero
+from treadle.ir.core import TRUE, Value, const
+from treadle.ir.expr import Expr
+from treadle.types.arrays import ArrayType, array_type
+from treadle.types.scalars import int32, int64
+
+MAX_LOCAL_BYTES = 16 * 1024
+"""Buffers lie on the stack, once for each SIMD lane."""
+
+
+def local_array(builder: Builder, dtype: Any, shape: Sequence[int], element: Callable[[Value], Values]) -> Tree:
+    """Make a local array. `element` gives the scalars of the element at each position, counted row by row."""
+    count = math.prod(shape)
+    if min(shape) < 0:
+        raise CompileError(f"an array cannot have the shape {shape}")
+    if count * dtype._size_ > MAX_LOCAL_BYTES:
+        fact = f"a local array may take {MAX_LOCAL_BYTES:,} bytes, but this one takes {count * dtype._size_:,}"
+        raise CompileError(fact, "Pass the kernel an array with a row for each thread.")
+    data, grad = (builder.apply(ops.BUFFER, attr=ops.Buffer(max(count, 1) * dtype._size_)) for _ in range(2))
+    array = dense_array(builder, dtype, (data, grad, zero(int64)), [const(int32, size) for size in shape])
+
+    def fill(iteration: Value) -> Values:
+        position = builder.cast(iteration, int32)
+        _at(builder, array, position).access(builder, ops.STORE, range(len(dtype._leaves_)), element(position))
+        return [TRUE]
+
+    builder.loop(const(int64, count), [], fill)
+    return array
+
+
+def copy_if_local(builder: Builder, value: Any) -> Any:
+    """A whole local array is a value, which assignment copies. Any other array is a view."""
+    if not isinstance(structure(value), ArrayType) or not (buffer := value.leaves[0].made_by(ops.BUFFER)):
+        return value
+    dtype, extents = value.type.dtype, value.field("shape").leaves
+    shape = [extent.constant for extent in extents]
+    if None in shape or math.prod(shape) * dtype._size_ != buffer.attr.size:
+        return value
+    if list(value.leaves) != dense_array(builder, dtype, (*value.leaves[:2], zero(int64)), extents).leaves:
+        return value
+    scalars = range(len(dtype._leaves_))
+    return local_array(builder, dtype, shape, lambda k: _at(builder, value, k).access(builder, ops.LOAD, scalars))
+
+
+def dense_array(builder: Builder, dtype: Any, start: Values, extents: Values) -> Tree:
+    """The array whose elements follow one another from `start`, which is its data, gradient and offset."""
+    strides = [const(int64, dtype._size_)]
+    for extent in reversed(extents[1:]):
+        strides.insert(0, (Expr(builder, extent).cast(int64) * strides[0]).value)
+    sizes = [builder.cast(extent, int32) for extent in extents]
+    return Tree(array_type(dtype, len(extents)), [*start, *sizes, *strides])
+
+
+def _at(builder: Builder, array: Tree, position: Value) -> Element:
+    count = const(int32, math.prod(extent.constant for extent in array.field("shape").leaves))
+    return Element(dense_array(builder, array.type.dtype, array.leaves[:3], [count]), [position], "local")
