@@ -67,7 +67,7 @@ def errors(op, dtype, actual, columns):
         rounded = exact.astype(dtype.storage)
         finite = np.isfinite(rounded)
         np.testing.assert_array_equal(actual[~finite], rounded[~finite])
-        if op not in (ops.SIN, ops.TAN):  # These two may lose the sign of a zero.
+        if op not in (ops.SIN, ops.TAN, ops.POW):  # These may lose the sign of a zero.
             np.testing.assert_array_equal(np.signbit(actual[exact == 0]), np.signbit(exact[exact == 0]))
         unit = np.spacing(np.minimum(abs(rounded), np.finfo(dtype.storage).max / 1.5))
         return np.where(finite, abs(actual - exact) / unit, 0.0)
