@@ -1,8 +1,8 @@
 """Singular value, eigenvalue and QR decompositions of small matrices, and their gradients.
 
 Where two values coincide, their vectors have no derivative, yet ``U * diag(f(sigma)) * transpose(V)`` has one. It
-holds the quotient ``(f(a) - f(b)) / (a - b)``, which no rule can recover from adjoints computed at ``a == b``. So a
-backward pass moves such values slightly apart, and finds the gradient at that nearby matrix.
+holds the quotient ``(f(a) - f(b)) / (a - b)``, which no rule can recover from adjoints computed at ``a == b``. So where the
+vectors are used, a backward pass moves such values slightly apart, and finds the gradient at that nearby matrix.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from treadle.frontend.places import adjoint
 from treadle.library.annotations import Mat22, Mat33, Vec2, Vec3
 from treadle.library.definitions import gradient_of, helper, replay_of
-from treadle.library.intrinsics import where
+from treadle.library.intrinsics import vector_type, where
 from treadle.library.jacobi import eigen_factors3, frame, largest_entry, singular_factors2, singular_factors3
 from treadle.library.linear_algebra import diag, dot, matrix_from_cols, transpose
 from treadle.library.precision import converted, widened
@@ -20,11 +20,18 @@ from treadle.types.generics import Float, Static, ref
 
 
 @helper
-def parted(high: Float, middle: Float, low: Float) -> Any:
+def parted(high: Float, middle: Float, low: Float) -> Vec3:
     """Keep two values a least distance from the one between them: one that balances its own error against rounding."""
     scale = where(middle != 0.0, abs(middle), max(abs(high), abs(low)))
     gap = 0.3 * sqrt(type(high)(type(high).epsilon)) * where(scale > 0.0, scale, 1.0)
-    return max(high, middle + gap), middle, min(low, middle - gap)
+    return vector_type(3, type(high))(max(high, middle + gap), middle, min(low, middle - gap))
+
+
+@helper
+def parted_singular_values(sigma: Any) -> Any:
+    apart = parted(sigma[0], sigma[1], abs(sigma[-1]))
+    apart.z *= sign(sigma[-1])
+    return apart[: len(sigma)]
 
 
 @helper
@@ -42,13 +49,19 @@ def per_gap(amount: Float, noise: Float, gap: Float) -> Float:
 
 @helper
 def singular_gradient(U: Any, sigma: Any, V: Any, U_adj: Any, sigma_adj: Any, V_adj: Any) -> Any:
-    core = diag(sigma_adj)
+    core, apart = diag(sigma_adj), parted_singular_values(sigma)
     for i in range(len(sigma)):
         for j in range(i):
             left, left_noise = twist(U, U_adj, i, j)
             right, right_noise = twist(V, V_adj, i, j)
-            stretch = per_gap(left + right, left_noise + right_noise, sigma[j] - sigma[i])
-            spin = per_gap(left - right, left_noise + right_noise, sigma[j] + sigma[i])
+            difference, total = apart[j] - apart[i], apart[j] + apart[i]
+            # Of these two divisors only the smaller needs the values apart. The other is left exact.
+            if sigma[i] > 0.0:
+                total = sigma[j] + sigma[i]
+            elif sigma[i] < 0.0:
+                difference = sigma[j] - sigma[i]
+            stretch = per_gap(left + right, left_noise + right_noise, difference)
+            spin = per_gap(left - right, left_noise + right_noise, total)
             core[i, j], core[j, i] = stretch + spin, stretch - spin
     return U * core * transpose(V)
 
@@ -63,20 +76,15 @@ def svd2(A: Mat22) -> tuple[Mat22, Vec2, Mat22]:
     return [converted(factor, A.dtype) for factor in singular_factors2(widened(A))]
 
 
-@replay_of(svd2)
+@replay_of(svd2, if_used=(0, 2))
 def _(A: Mat22) -> Any:
-    return svd2_parted(A)
+    U, sigma, V = svd2(A)
+    return U, parted_singular_values(sigma), V
 
 
 @gradient_of(svd2)
 def _(A: Mat22, U_adj: Mat22, sigma_adj: Vec2, V_adj: Mat22) -> None:
-    adjoint[A] += singular_gradient(*svd2_parted(A), U_adj, sigma_adj, V_adj)
-
-
-@helper
-def svd2_parted(A: Mat22) -> Any:
-    U, sigma, V = svd2(A)
-    return U, type(sigma)(parted(sigma.x, sigma.y, sigma.y)[:2]), V
+    adjoint[A] += singular_gradient(*svd2(A), U_adj, sigma_adj, V_adj)
 
 
 @builtin
@@ -91,28 +99,22 @@ def svd3(A: Mat33) -> tuple[Mat33, Vec3, Mat33]:
     ``U`` and ``V`` are rotations. The singular values decrease in magnitude, and only the last can be negative: it has
     the sign of the determinant.
 
-    Where values are repeated, or nearly so, the gradient is taken at a matrix whose values are a little apart: by
-    1e-4 of their size in float32, and by 5e-9 in float64. It is finite, and it is the true gradient of any result that
-    does not depend on the choice of vectors, to about 1e-3 in float32 and 1e-7 in float64.
+    Where values are repeated, or nearly so, and the vectors are used, the gradient is taken at a matrix whose values
+    are a little apart: by 1e-4 of their size in float32, and by 5e-9 in float64. It is finite, and for any result that
+    does not depend on the choice of vectors it is the true one, to within 1e-2 in float32 and 1e-6 in float64.
     """
     return [converted(factor, A.dtype) for factor in singular_factors3(widened(A))]
 
 
-@replay_of(svd3)
+@replay_of(svd3, if_used=(0, 2))
 def _(A: Mat33) -> Any:
-    return svd3_parted(A)
+    U, sigma, V = svd3(A)
+    return U, parted_singular_values(sigma), V
 
 
 @gradient_of(svd3)
 def _(A: Mat33, U_adj: Mat33, sigma_adj: Vec3, V_adj: Mat33) -> None:
-    adjoint[A] += singular_gradient(*svd3_parted(A), U_adj, sigma_adj, V_adj)
-
-
-@helper
-def svd3_parted(A: Mat33) -> Any:
-    U, sigma, V = svd3(A)
-    high, middle, low = parted(sigma.x, sigma.y, abs(sigma.z))
-    return U, type(sigma)(high, middle, low * sign(sigma.z)), V
+    adjoint[A] += singular_gradient(*svd3(A), U_adj, sigma_adj, V_adj)
 
 
 @builtin
@@ -130,25 +132,20 @@ def eig3(A: Mat33) -> tuple[Mat33, Vec3]:
     return [converted(factor, A.dtype) for factor in eigen_factors3(widened(A))]
 
 
-@replay_of(eig3)
+@replay_of(eig3, if_used=(0,))
 def _(A: Mat33) -> Any:
-    return eig3_parted(A)
+    Q, d = eig3(A)
+    return Q, parted(*d)
 
 
 @gradient_of(eig3)
 def _(A: Mat33, Q_adj: Mat33, d_adj: Vec3) -> None:
-    Q, d = eig3_parted(A)
-    core = diag(d_adj)
+    Q, d = eig3(A)
+    core, apart = diag(d_adj), parted(*d)
     for i in range(3):
         for j in range(i):
-            core[i, j] = core[j, i] = per_gap(*twist(Q, Q_adj, i, j), d[j] - d[i])
+            core[i, j] = core[j, i] = per_gap(*twist(Q, Q_adj, i, j), apart[j] - apart[i])
     adjoint[A] += Q * core * transpose(Q)
-
-
-@helper
-def eig3_parted(A: Mat33) -> Any:
-    Q, d = eig3(A)
-    return Q, type(d)(parted(*d))
 
 
 @builtin

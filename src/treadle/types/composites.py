@@ -88,7 +88,7 @@ class Composite(Operators):
             else:
                 raise IndexError(f"index {index} is out of bounds for {cls.__name__}")
             positions = [position * size + step for position in positions for step in chosen]
-        scalar = cls._wp_scalar_type_
+        scalar, shape = cls._wp_scalar_type_, shape if positions else [0] * len(shape)
         return (composite(Vector if len(shape) == 1 else Matrix, tuple(shape), scalar) if shape else scalar), positions
 
     def numbers(self) -> list[Any]:
