@@ -106,7 +106,15 @@ from treadle.runtime.streams import (
     wait_stream,
 )
 from treadle.runtime.tape import Tape
-from treadle.runtime.timer import ScopedTimer
+from treadle.runtime.timer import (
+    TIMING_ALL,
+    TIMING_GRAPH,
+    TIMING_KERNEL,
+    TIMING_KERNEL_BUILTIN,
+    TIMING_MEMCPY,
+    TIMING_MEMSET,
+    ScopedTimer,
+)
 from treadle.runtime.transfers import clone, copy
 from treadle.types.functions import Function
 from treadle.types.generics import Float, Int, Scalar, ref

@@ -16,7 +16,7 @@ serial: bool = False
 """Run the threads of every launch one at a time and in order."""
 
 enable_backward: bool = True
-"""Whether kernels pass gradients on, unless they or their module say otherwise."""
+"""Whether the kernels of modules that are made from now on pass gradients on, unless they say otherwise."""
 
 kernel_cache_dir: str | None = None
 """Where machine code is kept between runs. The variable ``TREADLE_CACHE_PATH`` does the same."""

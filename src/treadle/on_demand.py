@@ -14,6 +14,8 @@ _UNSUPPORTED = {
     r"geometry|(Bvh|Mesh|HashGrid|MarchingCubes).*|(bvh|mesh|hash_grid)_.*": "geometry queries",
     r"fem": "finite elements",
     r"sparse": "sparse matrices",
+    r"address_of|breakpoint": "addresses and breakpoints in kernels",
+    r"(?i).*(cuda|mempool|peer_?access|ipc_|allocator).*|timing_.*": "CUDA devices and their tools",
     r".*fabricarray.*": "Fabric arrays",
     r"capture_(save|load.*)|.*_aot_module": "saved graphs and modules",
 }

@@ -18,6 +18,7 @@ from treadle.ir.core import Value
 from treadle.runtime.arrays import array
 from treadle.runtime.indexed import indexedarray
 from treadle.types.arrays import ArrayType, IndexedArrayType
+from treadle.types.composites import is_composite
 from treadle.types.generics import type_name
 from treadle.types.scalars import bfloat16, float16, is_scalar, pointer
 from treadle.types.structs import array_fields
@@ -181,6 +182,8 @@ def _convert(value: Any, dtype: Any) -> Any:
         if not isinstance(value, array):
             raise TypeError(f"expected {dtype}, but got {describe(value)}")
         return value
+    elif is_composite(dtype) and (type(value) in (int, float) or is_scalar(type(value))):
+        raise TypeError(f"expected {type_name(dtype)}, but got a single value: to fill it, call its type")
     return coerce(value, dtype)
 
 

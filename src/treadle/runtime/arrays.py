@@ -16,13 +16,13 @@ from treadle.runtime.allocation import Allocation, adopt, allocate
 from treadle.runtime.array_base import ArrayBase, DType, OfDimensions
 from treadle.runtime.capsules import CPU_DEVICE, to_capsule
 from treadle.runtime.devices import DeviceLike, get_device
-from treadle.runtime.host_data import arrays_within, as_elements, infer_dtype
+from treadle.runtime.host_data import arrays_within, as_elements, bfloat16_in_numpy, infer_dtype
 from treadle.runtime.layout import Layout, as_extents, dense_strides, layout_of
 from treadle.runtime.recording import current
 from treadle.types.arrays import ArrayType, array_type
 from treadle.types.composites import is_composite, scalar_of
 from treadle.types.generics import as_type, is_concrete, type_name
-from treadle.types.scalars import is_scalar
+from treadle.types.scalars import bfloat16, is_scalar
 from treadle.types.values import numpy_dtype
 
 
@@ -117,7 +117,7 @@ class array(ArrayBase[DType]):
             layout = layout_of(dtype, extents)
             memory = allocate(layout.high)
             self._place(layout, memory, memory.address)
-            self.numpy()[...] = host
+            self._stored()[...] = host
             if current.graph is not None:
                 runtime.transfers.restore_at_each_replay(self, data)
         else:
@@ -254,12 +254,23 @@ class array(ArrayBase[DType]):
     # NumPy and Python
 
     def numpy(self) -> NDArray[Any]:
-        """Return a NumPy view of the same memory. The axes of a vector or a matrix come last."""
+        """Return a NumPy view of the same memory. The axes of a vector or a matrix come last.
+
+        `bfloat16` comes as the type of the package `ml_dtypes` if that is installed, and otherwise as uint16.
+        """
+        host = self._stored()
+        return host.view(bfloat16_in_numpy()) if scalar_of(self.dtype) is bfloat16 else host
+
+    def _stored(self) -> NDArray[Any]:
         element = numpy_dtype(self.dtype)
         strides = (*self.strides, *dense_strides(element.shape, element.base.itemsize))
         host = self._memory.view(self._address, (*self.shape, *element.shape), strides, element.base)
         host.flags.writeable = self._layout.is_writable
         return host
+
+    def cptr(self) -> Any:
+        """Return a `ctypes` pointer to the elements of a contiguous array. It does not keep them alive."""
+        return runtime.elements.as_pointer(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.numpy(), dtype) if copy else np.asarray(self.numpy(), dtype)

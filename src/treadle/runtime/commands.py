@@ -22,7 +22,8 @@ from treadle.types.structs import is_struct
 class Launch:
     """A kernel with its size and its arguments, as ``launch(..., record_cmd=True)`` returns it.
 
-    Arguments that have not been set are zero, or None for arrays. Tapes do not record it.
+    Arguments that have not been set are zero, or None for arrays. A struct is read at each run, so changes to its
+    fields count. Tapes do not record it.
     """
 
     def __init__(
@@ -51,8 +52,7 @@ class Launch:
         dtype = self.kernel.types[index]
         if not adjoint and is_concrete(dtype):
             value = convert_argument(self.kernel.key, self.kernel.names[index], value, dtype)
-        is_mutable = is_composite(type(value)) or is_struct(type(value))
-        (self.adjoints if adjoint else self.args)[index] = copy.copy(value) if is_mutable else value
+        (self.adjoints if adjoint else self.args)[index] = copy.copy(value) if is_composite(type(value)) else value
 
     def set_param_by_name(self, name: str, value: Any, adjoint: bool = False) -> None:
         """Set an argument, or else its adjoint."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from treadle.runtime.arrays import array
 from treadle.runtime.indexed import indexedarray
 from treadle.runtime.journal import raw_elements
 from treadle.types.arrays import ArrayType, IndexedArrayType
+from treadle.types.composites import is_composite
 from treadle.types.scalars import bfloat16, is_scalar
 from treadle.types.structs import array_fields
 from treadle.types.values import from_bytes
@@ -24,6 +26,21 @@ def as_list(given: Any) -> list[Any]:
     packed = (raw if given is data else raw[np.ix_(*given._host_indices())]).tobytes()
     values = [_read(dtype, packed, k * dtype._size_, data._memory.references) for k in range(given.size)]
     return list(map(float, values)) if dtype is bfloat16 else values
+
+
+def as_pointer(given: array[Any]) -> Any:
+    if not given.is_contiguous:
+        raise RuntimeError("only a contiguous array has a pointer to its elements")
+    return ctypes.cast(given._address, ctypes.POINTER(_ctype(given.dtype)))
+
+
+def _ctype(dtype: Any) -> Any:
+    if is_scalar(dtype):
+        return dtype._type_
+    if is_composite(dtype):
+        return dtype
+    fields = [(name, _ctype(field.type)) for name, field in dtype._fields_.items()]
+    return type(dtype.__name__, (ctypes.Structure,), {"_fields_": fields})
 
 
 def _read(dtype: Any, packed: bytes, offset: int, known: Mapping[bytes, array[Any]]) -> Any:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -79,6 +81,14 @@ def _plain(data: Any) -> Any:
     if isinstance(data, list | tuple) and isinstance(next(_items(data), None), Composite | ScalarValue):
         return list(map(_plain, data))
     return data.value if isinstance(data, ScalarValue) else data
+
+
+@cache
+def bfloat16_in_numpy() -> Any:
+    try:
+        return importlib.import_module("ml_dtypes").bfloat16
+    except ImportError:
+        return np.uint16
 
 
 def _as_bfloat16(host: NDArray[Any]) -> NDArray[np.uint16]:

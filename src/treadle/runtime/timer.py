@@ -10,6 +10,10 @@ from typing import Any
 
 from treadle.runtime.recording import current
 
+TIMING_KERNEL, TIMING_KERNEL_BUILTIN, TIMING_MEMCPY, TIMING_MEMSET, TIMING_GRAPH = 1, 2, 4, 8, 16
+TIMING_ALL = 2**32 - 1
+"""Values for a timer's `cuda_filter`."""
+
 
 class _Nesting(threading.local):
     depth = 0

@@ -20,10 +20,11 @@ from treadle.runtime.journal import Clear, preserve, raw_elements
 from treadle.runtime.kernels import Kernel
 from treadle.runtime.launching import launch
 from treadle.runtime.recorded import RecordedLaunch
-from treadle.runtime.recording import current, paused, transfer
+from treadle.runtime.recording import current, now_or_at_replay, paused, transfer
 from treadle.types.composites import is_composite, scalar_of
 from treadle.types.generics import type_name
 from treadle.types.scalars import is_scalar
+from treadle.types.structs import array_fields
 from treadle.types.values import coerce, describe, to_bytes
 
 _CLEARED_BY_ONE_THREAD = 1 << 20
@@ -97,7 +98,9 @@ def fill(dest: Any, value: Any) -> None:
     except (TypeError, ValueError) as error:
         raise ValueError(f"cannot fill an array of {type_name(dtype)} with {describe(value)}: {error}") from None
     with _as_host_write(dest):
-        if isinstance(dest, indexedarray):
+        if isinstance(dest, indexedarray) and any(array_fields(dtype)) and current.tangents is None:
+            _fill_selection_with_bytes(dest, element)
+        elif isinstance(dest, indexedarray):
             launch(_FILL, dest.shape, [dtype(element) if is_scalar(dtype) else element], [dest])
         elif is_zero:
             clear([dest])
@@ -106,6 +109,15 @@ def fill(dest: Any, value: Any) -> None:
             raw = raw_elements(dest)
             transfer(raw, np.frombuffer(to_bytes(element, dtype), raw.dtype))
             dest._refer_to(arrays_within(element, dtype))
+
+
+def _fill_selection_with_bytes(dest: indexedarray[Any], element: Any) -> None:
+    """A kernel would give the struct's absent arrays strides, and the elements would no longer compare equal."""
+    before_write(dest.data)
+    raw = raw_elements(dest.data)
+    value = np.frombuffer(bytes(element), raw.dtype)[0]
+    now_or_at_replay(lambda: raw.__setitem__(np.ix_(*dest._host_indices()), value))
+    dest.data._refer_to(arrays_within(element, dest.dtype))
 
 
 def clear(arrays: Iterable[array[Any]]) -> None:
