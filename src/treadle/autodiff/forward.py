@@ -17,7 +17,7 @@ from treadle.errors import CompileError
 from treadle.ir import ops
 from treadle.ir.builder import Values, zero
 from treadle.ir.calls import inline_calls
-from treadle.ir.core import NULL, Block, Inst, Program, Value, const
+from treadle.ir.core import NULL, Block, Inst, Op, Program, Value, const
 from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
 from treadle.passes.dead_code import remove_dead_code
@@ -200,7 +200,7 @@ class _Forward(Rewriter):
         """Do to the tangents in memory what an op has done to the values, and return those of its results."""
         builder, op = self.builder, inst.op
 
-        def emit(op: ops.Op, chosen: Sequence[int]) -> Values:
+        def emit(op: Op, chosen: Sequence[int]) -> Values:
             given = [] if op is ops.LOAD else self.tangents_of(inst.operands[3 + k] for k in chosen)
             places, types = tuple(inst.attr[k] for k in chosen), [results[k].type for k in chosen if results]
             return builder.effect(op, (base, NULL, operands[2], *given), places, types)

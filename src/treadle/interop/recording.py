@@ -36,7 +36,7 @@ class Recording:
             if isinstance(step, RecordedLaunch):
                 written += [step.arrays[k] for k in step.plan.written]
                 stored += step.reached[len(step.arrays) :]
-                written += step.reached[len(step.arrays) :] * (INDIRECT in step.plan.usage.written)
+                written += step.reached[len(step.arrays) :] if INDIRECT in step.plan.usage.written else ()
             else:
                 written += [given for given in step.reached if given._layout.is_writable]
         varied = {given._memory for given in written if holds_floats(given.dtype)}
