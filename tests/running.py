@@ -9,7 +9,7 @@ import pytest
 from treadle.backends.cpu.frames import LOG_HEADER_SIZE, FrameLayout
 from treadle.backends.cpu.kernel import emit_kernel
 from treadle.backends.cpu.pool import ARGUMENTS
-from treadle.backends.cpu.target import X86_LEVELS, Target, compile_text, host, link
+from treadle.backends.cpu.target import compile_text, host, link, named_target
 from treadle.ir import ops
 from treadle.ir.interpreter import interpret
 from treadle.runtime.cache import thread_pool
@@ -20,7 +20,7 @@ def target_for(level):
         return host()
     if not host().is_x86 or (level == "avx2" and not host().has("avx2")):
         pytest.skip(f"this machine cannot run {level} code")
-    return Target(host().triple, "haswell" if level == "avx2" else level, X86_LEVELS[level])
+    return named_target(level)
 
 
 def interpret_all(program, arguments, threads, logs=None):

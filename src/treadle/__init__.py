@@ -85,6 +85,7 @@ from treadle.runtime.devices import (
     synchronize,
     synchronize_device,
 )
+from treadle.runtime.explain import explain
 from treadle.runtime.graphs import Graph
 from treadle.runtime.indexed import indexedarray, indexedarray1d, indexedarray2d, indexedarray3d, indexedarray4d
 from treadle.runtime.instances import overload

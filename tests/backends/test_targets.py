@@ -10,14 +10,14 @@ from treadle.autodiff.log import Log
 from treadle.autodiff.reverse import adjoint_program
 from treadle.backends.cpu.kernel import Variant
 from treadle.backends.cpu.pool import pool_text
-from treadle.backends.cpu.target import X86_LEVELS, Target, compile_text, llvm
+from treadle.backends.cpu.target import Target, compile_text, llvm, named_target
 
 ELF, MACH_O, COFF = b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\x64\x86"
 TARGETS = {
     Target("aarch64-unknown-linux-gnu", "generic", "+neon"): ELF,
     Target("arm64-apple-darwin", "apple-m1", "+neon"): MACH_O,
-    Target("x86_64-apple-darwin", "haswell", X86_LEVELS["avx2"]): MACH_O,
-    Target("x86_64-pc-windows-msvc", "haswell", X86_LEVELS["avx2"]): COFF,
+    Target("x86_64-apple-darwin", "haswell", named_target("avx2").features): MACH_O,
+    Target("x86_64-pc-windows-msvc", "haswell", named_target("avx2").features): COFF,
 }
 
 

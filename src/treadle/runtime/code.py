@@ -25,7 +25,7 @@ class Code:
         self, program: Program, variant: Variant, offsets: Mapping[Value, int], log: Sequence[ops.Slot] = ()
     ) -> None:
         self.program, self.variant = program, variant
-        self.text, self.sites = emit_kernel(program, variant, host(), offsets, log)
+        self.text, self.sites, _ = emit_kernel(program, variant, host(), offsets, log)
         self.library = link(machine_code(self.text), ["kernel"], thread_pool().support)
         self.address: int = self.library["kernel"]
         self.log_size = FrameLayout(log, variant.width).sizes[ops.LOG_ROOT]

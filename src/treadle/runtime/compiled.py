@@ -76,6 +76,7 @@ class Compiled:
         self.name, self.where, self.has_backward = lowered.name, where, has_backward
         self.checks_finite = is_debug or config.verify_fp
         self.signature = Signature(self.name, list(parameters), list(parameters.values()))
+        self.lowered = lowered
         self.primal = expand_gradients(optimise(lowered))
         self.primal.block.params = [*lowered.block.params, *(parameter.retained for parameter in self.signature.arrays)]
         self.usage = Usage(self.primal, self.signature)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
-from treadle.backends.cpu.memory import Memory, rows_of
+from treadle.backends.cpu.memory import Manner, Memory, rows_of
 from treadle.backends.llvm.arithmetic import HALVES
 from treadle.backends.llvm.text import Reg, element_type, literal
 from treadle.ir import ops
@@ -14,7 +14,8 @@ from treadle.ir.core import Inst, Value
 
 
 class Deferred(Protocol):
-    insts: Sequence[Inst]
+    insts: list[Inst]
+    manner: Manner
 
     def add(self, inst: Inst) -> None:
         """Emit what stands for one of the adds, in each vector of the row."""
@@ -25,6 +26,8 @@ class Deferred(Protocol):
 
 class Total:
     """An add to one address for the whole row. Each lane keeps its own sum."""
+
+    manner = Manner.TOTAL
 
     def __init__(self, memory: Memory, base: Reg, inst: Inst) -> None:
         self.memory, self.base, self.insts = memory, base, [inst]
@@ -53,6 +56,8 @@ class Window:
     One after another, each would have to wait for the overlapping store before it. So they are shifted into line and
     added at once, at the end of the window where the row started. What falls beyond waits for the next vector.
     """
+
+    manner = Manner.WINDOW
 
     def __init__(self, memory: Memory, base: Reg, shifts: dict[Inst, int]) -> None:
         self.memory, self.base, self.insts = memory, base, list(shifts)

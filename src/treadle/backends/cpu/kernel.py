@@ -16,6 +16,7 @@ from treadle.backends.cpu.deferred import defer_adds
 from treadle.backends.cpu.emitter import WORKER, WORKER_FUEL, Emitter, Site
 from treadle.backends.cpu.frames import LOG_HEADER_SIZE, FrameLayout
 from treadle.backends.cpu.lanes import Lanes
+from treadle.backends.cpu.memory import Manner
 from treadle.backends.cpu.target import Target
 from treadle.backends.cpu.variance import analyse_variance
 from treadle.backends.llvm.elementary import expand_elementary
@@ -50,6 +51,7 @@ class Variant:
 class Emitted(NamedTuple):
     text: str
     sites: list[Site]
+    manners: dict[Inst, Manner]
 
 
 def lower(program: Program, variant: Variant, target: Target) -> Program:
@@ -75,7 +77,7 @@ def emit_kernel(
     kernel.load_arguments(program, offsets)
     kernel.run_rows(program.block)
     heading = "define void @kernel(ptr %args, ptr %sums, ptr %worker, i64 %first, i64 %last) nounwind"
-    return Emitted("".join([*functions, lanes.out.finish(heading)]), kernel.sites)
+    return Emitted("".join([*functions, lanes.out.finish(heading)]), kernel.sites, kernel.memory.manners)
 
 
 def _function_text(function: Block, caller: Emitter) -> str:
@@ -163,6 +165,7 @@ class _Kernel(Emitter):
                 for inst in block.body:
                     if inst in deferred:
                         deferred[inst].add(inst)
+                        self.memory.manners[inst] = deferred[inst].manner
                     elif inst not in once:
                         self.instruction(inst)
 

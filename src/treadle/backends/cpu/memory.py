@@ -6,6 +6,7 @@ order. Adds are plain: the launch's schedule keeps other workers away, or gives 
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -25,6 +26,20 @@ STRIDED = (ops.LOAD, ops.STORE, ops.ACCUMULATE, ops.EXCHANGE)
 CACHE_LINE = 64
 PREFETCH_DISTANCE = 1024
 """Bytes."""
+
+
+class Manner(enum.Enum):
+    """How a memory op is done, in the words of a report."""
+
+    SCALAR = "scalar"
+    WIDE = "wide"
+    STRIDED = "strided"
+    GATHERED = "gathered"
+    SCATTERED = "scattered"
+    ATOMIC = "atomic"
+    REDUCED = "summed over the lanes"
+    TOTAL = "summed in a register"
+    WINDOW = "wide, merged with its neighbours"
 
 
 class Row(NamedTuple):
@@ -69,37 +84,52 @@ class Memory:
         """An adjoint takes lanes in reverse order, and its schedule makes atomic instructions needless."""
         self.streams: set[tuple[object, ...]] = set()
         """The rows of arrays that are prefetched already."""
+        self.manners: dict[Inst, Manner] = {}
         self.wraps: dict[Value, Wrap] = {}
+
+    def choose(self, inst: Inst) -> Manner:
+        base, _, offset = inst.operands[:3]
+        step, rows = self.lanes.variance[offset] if self.lanes.variance.uniform(base) else None, rows_of(inst, MAX_ROW)
+        if inst.op in ops.ATOMICS and (inst.op is ops.COMPARE_EXCHANGE or not self.is_adjoint):
+            return Manner.ATOMIC
+        if self.lanes.width == 1 or (step == 0 and inst.op is ops.LOAD):
+            return Manner.SCALAR
+        if step == 0 and inst.op is ops.ACCUMULATE and not any(row.type in HALVES for row in rows):
+            return Manner.REDUCED
+        if len(rows) == 1 and step == len(inst.attr) * rows[0].type._size_:
+            return Manner.WIDE
+        if step and 0 < step <= MAX_STRIDE and offset not in self.wraps and inst.op in STRIDED:
+            return Manner.STRIDED
+        return Manner.GATHERED if inst.op is ops.LOAD else Manner.SCATTERED
 
     def emit(self, inst: Inst, base: Reg) -> list[Reg]:
         """`base` is the address to which the instruction's offset is added."""
-        lanes, offset = self.lanes, inst.operands[2]
-        step = None if base.lanes else lanes.variance[offset]
-        is_atomic = inst.op in ops.ATOMICS and not (self.is_adjoint and inst.op is not ops.COMPARE_EXCHANGE)
-        rows = rows_of(inst, 1 if is_atomic else MAX_ROW)
-        if lanes.width == 1 or (step == 0 and inst.op is ops.LOAD):
-            values = [lanes.stored(lanes.scalar(value)) for value in inst.operands[3:]]
-            old = self.update_scalars(inst, self.address(base, offset, False), values, is_atomic)
-        else:
-            values = [lanes.stored(lanes.vector(value)) for value in inst.operands[3:]]
-            if step == 0 and inst.op is ops.ACCUMULATE and not any(row.type in HALVES for row in rows):
-                old = self.add_across_lanes(inst, self.address(base, offset, False), values)
-            elif is_atomic:
+        lanes, offset, rows = self.lanes, inst.operands[2], rows_of(inst, MAX_ROW)
+        manner = self.manners[inst] = self.choose(inst)
+        in_vectors = lanes.width > 1 and manner is not Manner.SCALAR
+        values = [lanes.stored(lanes.get(value, in_vectors)) for value in inst.operands[3:]]
+        address = self.address(
+            base, offset, in_vectors and manner in (Manner.ATOMIC, Manner.GATHERED, Manner.SCATTERED)
+        )
 
-                def one_lane(address: Reg, *scalars: Reg) -> list[Reg]:
-                    return self.update_scalars(inst, address, scalars, is_atomic)
+        def one_lane(address: Reg, *scalars: Reg) -> list[Reg]:
+            return self.update_scalars(inst, address, scalars, manner is Manner.ATOMIC)
 
-                old = lanes.map_lanes(
-                    [self.address(base, offset, True), *values], [row.element for row in rows], one_lane
-                )
-            elif len(rows) == 1 and step == len(inst.attr) * rows[0].type._size_:
-                old = self.side_by_side(inst, rows[0], self.address(base, offset, False), values)
-            elif step and 0 < step <= MAX_STRIDE and offset not in self.wraps and inst.op in STRIDED:
-                old = self.strided(inst, rows, self.address(base, offset, False), step, values)
-            elif inst.op is ops.LOAD:
-                old = self.gather(rows, self.address(base, offset, True))
-            else:
-                old = self.scatter(inst, rows, self.address(base, offset, True), values)
+        match manner:
+            case Manner.ATOMIC if in_vectors:
+                old = lanes.map_lanes([address, *values], [row.element for row in rows_of(inst, 1)], one_lane)
+            case Manner.ATOMIC | Manner.SCALAR:
+                old = one_lane(address, *values)
+            case Manner.REDUCED:
+                old = self.add_across_lanes(inst, address, values)
+            case Manner.WIDE:
+                old = self.side_by_side(inst, rows[0], address, values)
+            case Manner.STRIDED:
+                old = self.strided(inst, rows, address, lanes.variance[offset] or 0, values)
+            case Manner.GATHERED:
+                old = self.gather(rows, address)
+            case _:
+                old = self.scatter(inst, rows, address, values)
         return [lanes.loaded(reg, result) for reg, result in zip(old, inst.results)]
 
     def address(self, base: Reg, offset: Value, as_vector: bool) -> Reg:
@@ -271,7 +301,7 @@ class Memory:
 
     def columns(self, rows: list[Reg]) -> list[Reg]:
         columns = to_columns(self.out, rows)
-        if not self.lanes.target.is_x86 or columns[0].element not in ("float", "i32"):
+        if not self.lanes.target.has("avx") or columns[0].element not in ("float", "i32"):
             return columns
         # Otherwise LLVM moves the shuffles down to their first use, and until then spills every row.
         return [self.out.let(c.element, c.lanes, f'call {c.type} asm sideeffect "", "=v,0"({c})') for c in columns]

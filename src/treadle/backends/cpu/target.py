@@ -45,7 +45,13 @@ class Target:
         return self.has("f16c") or self.triple.startswith(("aarch64", "arm64"))
 
 
-X86_LEVELS = {"x86-64": "", "avx2": "+avx,+avx2,+fma,+f16c,+bmi,+bmi2,+lzcnt"}
+_AVX2 = "+avx,+avx2,+fma,+f16c,+bmi,+bmi2,+lzcnt"
+_ARCHITECTURES = {
+    "x86-64": ("x86_64", "x86-64", ""),
+    "avx2": ("x86_64", "haswell", _AVX2),
+    "avx512": ("x86_64", "skylake-avx512", f"{_AVX2},+avx512f,+avx512vl,+avx512bw,+avx512dq"),
+    "neon": ("aarch64", "generic", "+neon"),
+}
 
 
 @cache
@@ -53,8 +59,8 @@ def llvm() -> Any:
     """LLVM takes as long to import as the rest of Treadle, so that waits for the first launch."""
     from llvmlite import binding
 
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
     binding.initialize_native_asmparser()
     return binding
 
@@ -62,12 +68,27 @@ def llvm() -> Any:
 @cache
 def host() -> Target:
     """This machine. On x86, `TREADLE_CPU` can name a lower level of the instruction set."""
-    triple = llvm().get_process_triple()
-    if level := os.environ.get("TREADLE_CPU"):
-        if level not in X86_LEVELS or not triple.startswith("x86_64"):
-            raise ValueError(f"TREADLE_CPU is {level!r}, but can only be one of {list(X86_LEVELS)}, on x86")
-        return Target(triple, "x86-64" if level == "x86-64" else "haswell", X86_LEVELS[level])
-    return Target(triple, llvm().get_host_cpu_name(), llvm().get_host_cpu_features().flatten())
+    own = Target(llvm().get_process_triple(), llvm().get_host_cpu_name(), llvm().get_host_cpu_features().flatten())
+    if not (name := os.environ.get("TREADLE_CPU")):
+        return own
+    chosen = named_target(name)
+    if chosen.triple != own.triple or not all(
+        own.has(feature[1:]) for feature in chosen.features.split(",") if feature
+    ):
+        raise ValueError(f"TREADLE_CPU is {name!r}, which this machine cannot run")
+    return chosen
+
+
+def named_target(name: str | None) -> Target:
+    """An architecture with this machine's operating system, or else this machine."""
+    if name is None:
+        return host()
+    if name not in _ARCHITECTURES:
+        raise ValueError(
+            f"there is no architecture {name!r}: choose from {', '.join(_ARCHITECTURES)} (for TREADLE_CPU too)"
+        )
+    processor, cpu, features = _ARCHITECTURES[name]
+    return Target(f"{processor}-{llvm().get_process_triple().partition('-')[2]}", cpu, features)
 
 
 @cache
