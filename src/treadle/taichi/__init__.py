@@ -1,0 +1,140 @@
+"""Taichi's API on Treadle's compiler: ``import treadle.taichi as ti``.
+
+`expressions` and `statements` are the dialect of the front end, `stages` splits a kernel into launches, and `fields`
+stand on the runtime's arrays. Tapes, adjoints and the undo log are the runtime's own.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from treadle.errors import CompileError
+from treadle.runtime.arguments import ArgumentError
+from treadle.taichi import ad, bulk, fields, math, snodes, tools, types
+from treadle.taichi.decompositions import polar_decompose, solve, svd, sym_eig
+from treadle.taichi.fields import DenseField, Field, Ndarray, StructField, field, ndarray
+from treadle.taichi.forms import (
+    atomic_add,
+    atomic_and,
+    atomic_max,
+    atomic_min,
+    atomic_mul,
+    atomic_or,
+    atomic_sub,
+    atomic_xor,
+    grouped,
+    ignored_hint,
+    loop_config,
+    ndrange,
+    static,
+    static_assert,
+    static_print,
+)
+from treadle.taichi.functions import (
+    abs,
+    acos,
+    asin,
+    assume_in_range,
+    atan2,
+    bit_cast,
+    bit_shr,
+    cast,
+    ceil,
+    cos,
+    exp,
+    floor,
+    log,
+    max,
+    min,
+    one,
+    pow,
+    randn,
+    random,
+    raw_div,
+    raw_mod,
+    round,
+    rsqrt,
+    select,
+    sin,
+    sqrt,
+    tan,
+    tanh,
+    zero,
+)
+from treadle.taichi.gui import GUI, hex_to_rgb, rgb_to_hex
+from treadle.taichi.kernels import data_oriented, func, kernel, pyfunc
+from treadle.taichi.matrices import Matrix, Vector
+from treadle.taichi.settings import Arch, Layout, cfg, cpu, gpu, init, reset, sync
+from treadle.taichi.snodes import FieldsBuilder, SNode, axes, root
+from treadle.taichi.structs import Struct, dataclass
+from treadle.taichi.types import (
+    f16,
+    f32,
+    f64,
+    float16,
+    float32,
+    float64,
+    i8,
+    i16,
+    i32,
+    i64,
+    int8,
+    int16,
+    int32,
+    int64,
+    template,
+    u1,
+    u8,
+    u16,
+    u32,
+    u64,
+    uint1,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+
+__version__ = (1, 7, 4)
+"""The release of Taichi that this follows."""
+
+x64, arm64, cuda, vulkan, metal, opengl, gles, dx11, amdgpu = Arch
+x86_64 = x64
+TRACE, DEBUG, INFO, WARN, ERROR, CRITICAL = "trace", "debug", "info", "warn", "error", "critical"
+
+i, j, k, l = axes(0), axes(1), axes(2), axes(3)  # noqa: E741
+ij, ik, il, jk, jl, kl = i + j, i + k, i + l, j + k, j + l, k + l
+ijk, ijl, ikl, jkl, ijkl = ij + k, ij + l, ik + l, jk + l, ij + kl
+
+real_func = func
+block_local = cache_read_only = no_activate = set_logging_level = ignored_hint
+
+TaichiCompilationError = TaichiSyntaxError = TaichiTypeError = TaichiNameError = CompileError
+TaichiRuntimeError, TaichiRuntimeTypeError, TaichiAssertionError = RuntimeError, ArgumentError, AssertionError
+
+_SPARSE = (
+    "activate",
+    "append",
+    "deactivate",
+    "deactivate_all_snodes",
+    "is_active",
+    "length",
+    "rescale_index",
+    "sparse",
+)
+_UNSUPPORTED = {
+    **dict.fromkeys(_SPARSE, "Nor is any sparse SNode: use `dense`."),
+    "ui": "Use `ti.GUI`.",
+    "simt": "Its kernels have no warps or blocks.",
+    **dict.fromkeys(("algorithms", "aot", "graph", "linalg", "profiler", "Mesh", "Texture", "eig", "stop_grad"), ""),
+}
+
+
+class NotSupported(NotImplementedError, AttributeError):
+    """A part of Taichi that Treadle does not have."""
+
+
+def __getattr__(name: str) -> Any:
+    if name in _UNSUPPORTED:
+        raise NotSupported(f"`ti.{name}` is not supported by Treadle. {_UNSUPPORTED[name]}".strip())
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

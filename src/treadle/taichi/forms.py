@@ -1,0 +1,149 @@
+"""The functions that a kernel does not call in the ordinary way, and the ranges over which it loops."""
+
+from __future__ import annotations
+
+import builtins
+import itertools
+import operator
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from treadle.errors import CompileError
+from treadle.ir import ops
+from treadle.ir.core import Op
+from treadle.taichi.fields import Field
+from treadle.taichi.matrices import Matrix, Vector
+from treadle.taichi.settings import current_scope
+from treadle.taichi.storage import Storage
+from treadle.taichi.symbols import Symbol, apply, is_float, is_number, lift
+from treadle.types.scalars import int64, uint64
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """The indices of a loop: a start, a stop and a step for each axis."""
+
+    axes: Sequence[tuple[Any, Any, Any]]
+    is_grouped: bool = False
+    """Whether the loop's variable is one vector."""
+
+    def __post_init__(self) -> None:
+        if not all(is_number(bound) and not is_float(bound) for axis in self.axes for bound in axis):
+            raise TypeError("the bounds of a range must be integers")
+
+    def __iter__(self) -> Iterator[Any]:
+        indices = itertools.product(*itertools.starmap(builtins.range, self.axes))
+        return map(Vector, indices) if self.is_grouped else indices
+
+    def grouped(self) -> Grid:
+        return Grid(self.axes, is_grouped=True)
+
+
+def grid_of(thing: Any) -> Grid | None:
+    if isinstance(thing, Field | Storage):
+        return Grid([(start, size + start, 1) for start, size in zip(thing.offset, thing.shape)])
+    if isinstance(thing, builtins.range):
+        return Grid([(thing.start, thing.stop, thing.step)])
+    return thing if isinstance(thing, Grid) else None
+
+
+def range(*bounds: Any) -> Any:
+    if not any(isinstance(bound, Symbol) for bound in bounds) or len(bounds) > 3:
+        return builtins.range(*bounds)
+    return Grid([(0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]])
+
+
+def ndrange(*args: Any) -> Grid:
+    """Return the indices of a box. Each argument is the size of an axis, or its start and its stop."""
+    if not all(is_number(axis) or len(axis) == 2 for axis in args):
+        raise TypeError("each argument of `ndrange` is an integer, or a pair of a start and a stop")
+    return Grid([(0, axis, 1) if is_number(axis) else (axis[0], axis[1], 1) for axis in args])
+
+
+def grouped(x: Any) -> Grid:
+    """Loop over a field or an `ndrange` with one vector for all the indices."""
+    if (grid := grid_of(x)) is None:
+        raise TypeError("`grouped` takes a field, an ndarray or an `ndrange`")
+    return grid.grouped()
+
+
+def static(x: Any, *others: Any) -> Any:
+    """Evaluate at compile time: a loop over the result is unrolled, and a name for it is an alias."""
+    values = tuple(value.known() if isinstance(value, Symbol) else value for value in (x, *others))
+    return values if others else values[0]
+
+
+def static_print(*args: Any, **options: Any) -> None:
+    """Print while the kernel is compiled."""
+    builtins.print(*(f"<{x.value.type.__name__}>" if isinstance(x, Symbol) else x for x in args), **options)
+
+
+def static_assert(cond: Any, msg: Any = None) -> None:
+    """End the compilation unless a condition holds."""
+    if not cond:
+        raise CompileError(f"a static assertion failed{f': {msg}' if msg else ''}")
+
+
+def loop_config(*, serialize: bool = False, parallelize: int | None = None, **tuning: Any) -> None:
+    """Have the next loop run in order, with `serialize` or `parallelize=1`. Tuning options are ignored."""
+    current_scope("`loop_config`").compilation.serializes = bool(serialize) or parallelize == 1
+
+
+def ignored_hint(*fields: Any) -> None:
+    """Do nothing: this is advice to Taichi's GPU back ends."""
+
+
+@dataclass(frozen=True)
+class Atomic:
+    """Updates its first argument, an element or a variable, and returns what that held."""
+
+    op: Op | None
+    """The op for an element in memory, if the IR has one."""
+    combine: Callable[[Any, Any], Any]
+
+    def __call__(self, x: Any, y: Any) -> Any:
+        raise RuntimeError("an atomic operation can only be written in a kernel or a `ti.func`")
+
+
+atomic_add, atomic_sub = Atomic(ops.FETCH_ADD, operator.add), Atomic(ops.FETCH_ADD, operator.sub)
+atomic_min = Atomic(ops.FETCH_MIN, lambda a, b: apply(ops.MIN, a, b))
+atomic_max = Atomic(ops.FETCH_MAX, lambda a, b: apply(ops.MAX, a, b))
+atomic_and, atomic_or = Atomic(ops.FETCH_AND, operator.and_), Atomic(ops.FETCH_OR, operator.or_)
+atomic_xor = Atomic(ops.FETCH_XOR, operator.xor)
+atomic_mul = Atomic(None, operator.mul)
+
+
+def print(*args: Any, sep: str = " ", end: str = "\n") -> None:
+    scope = current_scope("this `print`")
+    pieces = (sep.join(map(_shown, args)) + end).split("\0")
+    text, operands = pieces[0].replace("%", "%%"), []
+    for number, following in zip(pieces[1::2], pieces[2::2]):
+        value, spec = scope.compilation.formatted[int(number)]
+        is_whole = value.type.kind != "f"
+        if not (parts := re.fullmatch(rf"([-+ 0]?\d*(?:\.\d+)?)([{'dioxX' if is_whole else 'eEfFgG'}]?)", spec)):
+            raise CompileError(f"cannot print {value.type.__name__} in the format {spec!r}")
+        letter = parts[2] or ("f" if not is_whole else "u" if value.type.kind == "u" else "d")
+        text += f"%{parts[1]}{'ll' * is_whole}{letter}{following.replace('%', '%%')}"
+        operands.append(scope.builder.cast(value, uint64 if letter == "u" else int64) if is_whole else value)
+    scope.builder.effect(ops.PRINT, operands, text)
+
+
+def _shown(thing: Any) -> str:
+    if isinstance(thing, tuple | list | Matrix):
+        return f"[{', '.join(map(_shown, thing))}]"
+    return str(Symbol(lift(thing)) if is_number(thing) else thing)
+
+
+def interpolate(template: str, values: Any) -> str:
+    """`template % values`, for values that may be symbols."""
+    pending = list(values) if isinstance(values, tuple) else [values]
+
+    def converted(match: re.Match[str]) -> str:
+        if match[0] == "%%":
+            return "%"
+        value = pending.pop(0)
+        return format(value, match[1].strip("s")) if isinstance(value, Symbol | Matrix) else match[0] % value
+
+    return re.sub(r"%([^a-zA-Z%]*[a-zA-Z%])", converted, template)

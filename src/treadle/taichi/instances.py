@@ -1,0 +1,90 @@
+"""A kernel for definite templates and types of arrays: lowering it, and launching its stages."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from treadle.errors import CompileError
+from treadle.frontend.functions import parameter_tree
+from treadle.frontend.objects import Fixed, leaves, structure
+from treadle.ir import ops
+from treadle.ir.builder import Builder
+from treadle.runtime.arrays import array
+from treadle.runtime.launching import launch
+from treadle.runtime.recording import current
+from treadle.taichi.by_hand import Backward
+from treadle.taichi.parameters import ArrayKey, Parameter
+from treadle.taichi.settings import cfg
+from treadle.taichi.stages import Arguments, Splitter
+from treadle.taichi.statements import TaichiScope
+from treadle.taichi.storage import KernelCompilation
+from treadle.taichi.values import assembled
+from treadle.types.functions import Definition
+
+
+class Instance:
+    """`given` holds the value of each template, the key of each ndarray, and nothing for the other parameters."""
+
+    def __init__(self, definition: Definition, parameters: list[Parameter], given: Mapping[str, Any]) -> None:
+        builder = Builder()
+        compilation = KernelCompilation(is_debug=cfg.debug, top=builder.block)
+        arguments = {}
+        for name, dtype in ((parameter.name, parameter.dtype) for parameter in parameters):
+            if dtype is not None:
+                arguments[name] = compilation.parameters[name] = parameter_tree(name, dtype)
+            elif isinstance(given[name], ArrayKey):
+                arguments[name] = compilation.ndarray(name, *given[name])
+            else:
+                arguments[name] = given[name]
+        scope = TaichiScope(compilation, definition, builder, in_rule=False)
+        where = definition.source.position(definition.source.tree)
+        result, _ = scope.lower_with(arguments)
+        self.result_shape = structure(result)
+        if result is not None and not leaves(result):
+            raise CompileError("a kernel can return only numbers, vectors, matrices and structs", positions=[where])
+
+        splitter = Splitter(compilation, where, leaves(result))
+        self.stages, self.read_result = splitter.stages(), splitter.result_reader()
+        self.hidden_types = [tree.type.dtype for tree in compilation.hidden]
+        self.draws = bool(compilation.draws)
+        self.prints = any(inst.op is ops.PRINT for inst in builder.block.walk())
+        self.is_plain = result is None and not (self.hidden_types or self.draws or self.prints)
+        self.backward = Backward(self.stages, compilation, where)
+        self.templates = given
+        """Kept alive, because instances are found by their identities."""
+        self._spare: list[Arguments] = []
+
+    def run(self, args: Arguments) -> Any:
+        if self.is_plain:
+            for stage in self.stages:
+                launch(stage, stage.extents or stage.measure(args), stage.fields + args)  # type: ignore[arg-type]
+            return None
+        hidden = self._hidden_arrays()
+        args += hidden + ((next(cfg.seeds),) if self.draws else ())
+        if self.prints:
+            sys.stdout.flush()
+        for stage in self.stages:
+            launch(stage, stage.extents or stage.measure(args), stage.fields + args)  # type: ignore[arg-type]
+        result = _built(self.result_shape, iter(self.read_result(args)))
+        if current.tape is None:  # A tape keeps the arrays that it has recorded.
+            self._spare.append(hidden)
+        return result
+
+    def run_backward(self, args: Arguments) -> None:
+        hidden = self._hidden_arrays()
+        self.backward.run(args + hidden + (0,) * self.draws)
+        self._spare.append(hidden)
+
+    def _hidden_arrays(self) -> Arguments:
+        try:
+            return self._spare.pop()
+        except IndexError:
+            return tuple(array(dtype=dtype, shape=1, requires_grad=True) for dtype in self.hidden_types)
+
+
+def _built(shape: Any, numbers: Iterator[Any]) -> Any:
+    if isinstance(shape, tuple):
+        return tuple(_built(part, numbers) for part in shape)
+    return shape.content if isinstance(shape, Fixed) else assembled(shape, [next(numbers) for _ in shape._leaves_])

@@ -1,0 +1,179 @@
+"""The decorators `kernel`, `func` and `data_oriented`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+from treadle.errors import CompileError, Position
+from treadle.runtime.arguments import ArgumentError
+from treadle.runtime.compiled import remembered
+from treadle.taichi import types
+from treadle.taichi.instances import Instance
+from treadle.taichi.parameters import Parameter, template_key
+from treadle.taichi.settings import lowering, on_reset
+from treadle.taichi.values import from_python, to_python
+from treadle.types.functions import Definition
+from treadle.types.scalars import is_scalar
+
+Class = TypeVar("Class", bound=type)
+
+_kernels: WeakSet[Kernel] = WeakSet()
+
+
+class _Decorated:
+    def __init__(self, python: Callable[..., Any]) -> None:
+        if not hasattr(python, "__code__"):
+            raise TypeError(f"expected a Python function, not {python!r}")
+        functools.update_wrapper(self, python)
+        self.definition = Definition(python)
+        self.names = list(self.definition.signature.parameters)
+
+    def bind(self, args: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
+        if not named and len(args) == len(self.names) == self.definition.source.code.co_argcount:
+            return dict(zip(self.names, args))
+        try:
+            bound = self.definition.signature.bind(*args, **named)
+        except TypeError as error:
+            raise ArgumentError(f"wrong arguments for `{self.definition.name}`: {error}") from None
+        bound.apply_defaults()
+        return dict(bound.arguments)
+
+    def __get__(self, owner: Any, cls: Any = None) -> Any:
+        return self if owner is None else Bound(self, owner)
+
+
+class Bound:
+    """A kernel or a function as a method of an object, which is its first argument and a template."""
+
+    def __init__(self, function: Any, owner: Any) -> None:
+        self.function, self.owner = function, owner
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        return self.function(self.owner, *args, **named)
+
+    def grad(self, *args: Any, **named: Any) -> Any:
+        return self.function.grad(self.owner, *args, **named)
+
+    def bind(self, args: Sequence[Any], named: dict[str, Any]) -> Any:
+        return self.function.bind([from_python(self.owner), *args], named)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.function, name)
+
+
+class Func(_Decorated):
+    """A function that kernels call."""
+
+    takes_places = True
+
+    def __init__(self, python: Callable[..., Any], runs_in_python: bool = False) -> None:
+        super().__init__(python)
+        self.runs_in_python = runs_in_python
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        if lowering.scope is not None:
+            named = {name: from_python(value) for name, value in named.items()}
+            return to_python(lowering.scope.invoke(self, list(map(from_python, args)), named))
+        if not self.runs_in_python:
+            raise RuntimeError(f"`{self.definition.name}` is a `ti.func`, which only kernels can call")
+        return self.definition.python(*args, **named)
+
+
+class Kernel(_Decorated):
+    """A function that Python calls. It is compiled at its first call, and again for new templates or array types."""
+
+    def __init__(self, python: Callable[..., Any]) -> None:
+        super().__init__(python)
+        self.count = len(self.names)
+        self.forget_code()
+        _kernels.add(self)
+
+    def forget_code(self) -> None:
+        self._parameters: list[Parameter] | None = None
+        self._instances: dict[Any, Instance] = {}
+        self._only: Instance | None = None
+        """The instance of a kernel that takes nothing but scalars."""
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        instance = self._only
+        if instance is None or named or len(args) != self.count or lowering.scope is not None:
+            instance, args = self._select(args, named)
+        return instance.run(args)
+
+    def grad(self, *args: Any, **named: Any) -> None:
+        """Add to the gradients of what the kernel reads, and take those of what it stores, with no tape."""
+        instance, args = self._select(args, named)
+        instance.run_backward(args)
+
+    def _select(self, args: Sequence[Any], named: dict[str, Any]) -> tuple[Instance, tuple[Any, ...]]:
+        """The instance for these arguments, and those of them that its launches take."""
+        if lowering.scope is not None:
+            raise CompileError(f"a kernel cannot call the kernel `{self.definition.name}`", "Make that a `ti.func`.")
+        if named or len(args) != self.count:
+            args = list(self.bind(args, named).values())
+        parameters = self._parameters = self._parameters or self._read_parameters()
+        key, passed, given = [], [], {}
+        for parameter, arg in zip(parameters, args):
+            try:
+                if parameter.is_template:
+                    given[parameter.name] = arg
+                    key.append(template_key(arg))
+                elif parameter.dtype is not None:
+                    passed.append(parameter.value(arg))
+                else:
+                    given[parameter.name], shared = parameter.shared(arg)
+                    key.append(given[parameter.name])
+                    passed.append(shared)
+            except (TypeError, ValueError) as error:
+                fact = f"kernel `{self.definition.name}` cannot take its argument `{parameter.name}`"
+                raise ArgumentError(f"{fact}: {error}") from None
+        if (instance := self._instances.get(tuple(key))) is None:
+            instance = remembered(self._instances, tuple(key), lambda: Instance(self.definition, parameters, given))
+            self._only = instance if all(is_scalar(parameter.dtype) for parameter in parameters) else None
+        return instance, tuple(passed)
+
+    def _read_parameters(self) -> list[Parameter]:
+        code, annotations = self.definition.source.code, self.definition.annotations
+        parameters = []
+        for position, name in enumerate(self.names):
+            is_owner = position == 0 and name not in annotations and name in ("self", "cls")
+            try:
+                parameters.append(Parameter(name, types.template if is_owner else annotations[name]))
+            except (KeyError, TypeError):
+                fact = f"the parameter `{name}` of kernel `{code.co_name}` needs an annotation"
+                advice = "Give it a scalar, vector, matrix or struct type, `ti.template()` or `ti.types.ndarray()`."
+                raise CompileError(
+                    fact, advice, [Position(code.co_filename, code.co_firstlineno, code.co_name)]
+                ) from None
+        return parameters
+
+
+def kernel(fn: Callable[..., Any]) -> Kernel:
+    """Define a kernel. Each `for` loop at its top level is parallel."""
+    return Kernel(fn)
+
+
+def func(fn: Callable[..., Any], is_real_function: bool = False) -> Func:
+    """Define a function that kernels can call. Its arguments are copies, but for templates."""
+    return Func(fn)
+
+
+def pyfunc(fn: Callable[..., Any]) -> Func:
+    """Define a function that both kernels and Python can call."""
+    return Func(fn, runs_in_python=True)
+
+
+def data_oriented(cls: Class) -> Class:
+    """Mark a class whose methods are kernels. They work in any class, so this changes nothing."""
+    return cls
+
+
+def _forget_code() -> None:
+    for each in list(_kernels):
+        each.forget_code()
+
+
+on_reset.append(_forget_code)

@@ -1,0 +1,101 @@
+"""The parameters of a kernel: how each argument selects an instance, and what a launch is given for it."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.interop.foreign import Foreign
+from treadle.interop.torch import dtype_from_torch, from_torch, is_tensor
+from treadle.runtime.arrays import array
+from treadle.taichi import types
+from treadle.taichi.fields import Field, Ndarray
+from treadle.taichi.matrices import Matrix, MatrixType, composite_type
+from treadle.taichi.settings import kernel_type, scalar_type
+from treadle.taichi.values import scalars_for
+from treadle.types.arrays import MAX_DIMENSIONS
+from treadle.types.composites import scalar_of
+from treadle.types.scalars import dtype_from_numpy, is_scalar
+from treadle.types.values import from_bytes
+
+
+class ArrayKey(NamedTuple):
+    dtype: Any
+    ndim: int
+    clamps: bool
+
+
+class Parameter:
+    """`dtype` is the compiler's type of a value, and None for a template or an ndarray."""
+
+    def __init__(self, name: str, annotation: Any) -> None:
+        self.name, self.is_template = name, types.is_template(annotation)
+        self.array = annotation() if annotation is types.ndarray else annotation
+        self.dtype = None if self.is_template or isinstance(self.array, types.ndarray) else kernel_type(annotation)
+
+    def value(self, given: Any) -> Any:
+        """A vector, a matrix or a struct as the runtime takes it."""
+        if is_scalar(self.dtype):
+            return given
+        packed = bytearray(self.dtype._size_)
+        for (at, leaf), number in zip(self.dtype._leaves_, scalars_for(self.dtype, given)):
+            if leaf.kind != "f" and isinstance(number, float | np.floating):
+                raise TypeError(f"expected {self.dtype.__name__}, but got the float {number} in it")
+            packed[at : at + leaf._size_] = bytes(leaf(number))
+        return from_bytes(self.dtype, bytes(packed))
+
+    def shared(self, given: Any) -> tuple[ArrayKey, array[Any]]:
+        """An array on the memory of an ndarray, a NumPy array or a tensor."""
+        if isinstance(given, Ndarray):
+            element, ndim = self._element(given.dtype, given.host.shape, len(given.element_shape))
+            result = given.array
+        elif isinstance(given, np.ndarray):
+            scalar = dtype_from_numpy(given.dtype)
+            element, ndim = self._element(scalar, given.shape)
+            result = Foreign.of(given, scalar).as_array(element, given.flags.writeable)
+        elif is_tensor(given):
+            element, ndim = self._element(dtype_from_torch(given.dtype), tuple(given.shape))
+            result = from_torch(given, element, self.array.needs_grad is not False and _has_gradient(given))
+        else:
+            advice = ": annotate the parameter with `ti.template()`" * isinstance(given, Field)
+            raise TypeError(f"expected an ndarray, a NumPy array or a tensor, not a {type(given).__name__}{advice}")
+        if self.array.needs_grad and result._grad is None:
+            raise TypeError("expected an array that has a gradient")
+        return ArrayKey(element, ndim, self.array.boundary == "clamp"), result
+
+    def _element(self, scalar: Any, shape: tuple[int, ...], depth: int | None = None) -> tuple[Any, int]:
+        """The type of the elements and the number of axes, if the last `depth` axes are those of an element."""
+        wanted = self.array.dtype
+        pattern = wanted.shape if isinstance(wanted, MatrixType) else ()
+        ndim = len(shape) - (len(pattern) if depth is None else depth)
+        inner = shape[max(ndim, 0) :]
+        if wanted is not None:
+            wanted_scalar = wanted.dtype if isinstance(wanted, MatrixType) else scalar_type(wanted)
+            if wanted_scalar not in (None, scalar):
+                raise TypeError(f"expected elements of {scalar_of(wanted_scalar).__name__}, but got {scalar.__name__}")
+            if len(inner) != len(pattern) or any(size and size != found for size, found in zip(pattern, inner)):
+                raise TypeError(f"expected elements of the shape {pattern}, but got an array of the shape {shape}")
+        if self.array.ndim not in (None, ndim):
+            raise TypeError(f"expected {self.array.ndim} dimension(s), but got {ndim}")
+        if ndim > MAX_DIMENSIONS:
+            raise TypeError(f"an ndarray has at most {MAX_DIMENSIONS} dimensions, not {ndim}")
+        return composite_type(inner, scalar) if inner else scalar, ndim
+
+
+def _has_gradient(tensor: Any) -> bool:
+    if tensor.requires_grad:
+        return True
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        return tensor.grad is not None
+
+
+def template_key(given: Any) -> Any:
+    """Numbers, strings and sequences of them count by their values, and other objects by their identities."""
+    if isinstance(given, Field):
+        return given
+    if isinstance(given, tuple | list | Matrix):
+        return type(given), *map(template_key, given)
+    return (type(given), given) if isinstance(given, int | float | str | np.generic) else id(given)

@@ -1,0 +1,115 @@
+"""`init` and what it sets, and which function, if any, the current thread is lowering."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from treadle.types import scalars
+from treadle.types.scalars import ScalarType, is_scalar
+
+
+class Arch(enum.Enum):
+    x64 = enum.auto()
+    arm64 = enum.auto()
+    cuda = enum.auto()
+    vulkan = enum.auto()
+    metal = enum.auto()
+    opengl = enum.auto()
+    gles = enum.auto()
+    dx11 = enum.auto()
+    amdgpu = enum.auto()
+
+
+class Layout(enum.Enum):
+    """Accepted, and of no effect: the components of a vector are adjacent, and the members of a struct are not."""
+
+    AOS = enum.auto()
+    SOA = enum.auto()
+
+
+cpu, gpu = Arch.x64, [arch for arch in Arch if arch not in (Arch.x64, Arch.arm64)]
+
+
+class Config:
+    """What the last `init` chose."""
+
+    arch = cpu
+    default_fp: ScalarType = scalars.float32
+    default_ip: ScalarType = scalars.int32
+    debug = False
+    seeds: Iterator[int] = itertools.count()
+    """One for each call of a kernel that draws random numbers."""
+
+
+class _Lowering(threading.local):
+    scope: Any = None
+
+
+cfg, lowering = Config(), _Lowering()
+on_reset: list[Callable[[], None]] = []
+
+
+def init(
+    arch: Any = None,
+    default_fp: Any = None,
+    default_ip: Any = None,
+    *,
+    debug: bool = False,
+    random_seed: int = 0,
+    enable_fallback: bool = True,
+    **tuning: Any,
+) -> None:
+    """Start afresh: earlier fields are released, and kernels are compiled again. Tuning options are ignored."""
+    wanted = list(arch) if isinstance(arch, list | tuple) else [arch or cpu]
+    if not all(isinstance(each, Arch) for each in wanted):
+        raise TypeError(f"`arch` must be `ti.cpu`, `ti.gpu` or the like, not {arch!r}")
+    floats, integers = scalar_type(default_fp or scalars.float32), scalar_type(default_ip or scalars.int32)
+    if floats.kind != "f" or integers.kind not in "iu":
+        raise ValueError("`default_fp` must be a float type, and `default_ip` an integer type")
+    if all(each in gpu for each in wanted):
+        if not enable_fallback:
+            raise RuntimeError("Treadle has no GPU back end, and `enable_fallback` is false")
+        print("[Treadle] No GPU back end is available: running on the CPU.", file=sys.stderr)
+    reset()
+    cfg.default_fp, cfg.default_ip, cfg.debug = floats, integers, debug
+    cfg.seeds = itertools.count(random_seed % 2**24 << 40)
+
+
+def reset() -> None:
+    """Release all fields, and forget compiled kernels and the options of `init`."""
+    vars(cfg).clear()
+    for forget in on_reset:
+        forget()
+
+
+def sync() -> None:
+    """Do nothing: a kernel has ended by the time that its call returns."""
+
+
+def scalar_type(dtype: Any) -> ScalarType:
+    """The scalar type that a `dtype` argument or an annotation names."""
+    if is_scalar(dtype):
+        return dtype  # type: ignore[no-any-return]
+    if dtype is float or dtype is int or dtype is bool:
+        return cfg.default_fp if dtype is float else cfg.default_ip if dtype is int else scalars.bool
+    if isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic)):
+        return scalars.dtype_from_numpy(dtype)
+    raise TypeError(f"expected a scalar type such as `ti.f32`, not {dtype!r}")
+
+
+def kernel_type(dtype: Any) -> Any:
+    """The compiler's type for a scalar, vector, matrix or struct type."""
+    return dtype.kernel_type if hasattr(dtype, "kernel_type") else scalar_type(dtype)
+
+
+def current_scope(what: str) -> Any:
+    if lowering.scope is None:
+        raise RuntimeError(f"{what} can only be used in a kernel")
+    return lowering.scope

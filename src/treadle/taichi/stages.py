@@ -1,0 +1,221 @@
+"""Split a kernel into launches: one for each parallel loop, and one of a single thread for the code between them.
+
+Serial code that only computes values is not launched. Each stage that uses such a value computes it again, and Python
+does so for the extents of a loop. Any other value that outlives its stage passes through a hidden array, which has a
+gradient like any other.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from treadle.errors import Position
+from treadle.frontend.memory import Element
+from treadle.frontend.objects import Tree, leaves, scalar
+from treadle.ir import ops
+from treadle.ir.core import Block, Effect, Inst, Program, Value
+from treadle.ir.interpreter import interpret
+from treadle.ir.rewriter import Rewriter
+from treadle.runtime.compiled import Compiled
+from treadle.taichi.nests import PARALLEL, memory_of
+from treadle.taichi.storage import KernelCompilation
+from treadle.taichi.structs import record_type
+from treadle.types.arrays import ArrayType
+from treadle.types.scalars import is_scalar
+
+Arguments = tuple[Any, ...]
+"""What every stage of a call is given after its fields: the run-time arguments, the hidden arrays and the seed."""
+Reader = Callable[[Arguments], Sequence[Any]]
+
+
+@dataclass(eq=False)
+class Stage:
+    """One launch of a kernel. `launch` takes it in place of a `Kernel`."""
+
+    only: Compiled
+    parameters: dict[str, Tree]
+    fields: tuple[Any, ...]
+    measure: Reader
+    """Gives the extents."""
+    extents: tuple[int, ...] | None
+    """The same, if they are constant."""
+    is_measured_in_memory: bool
+
+    @property
+    def key(self) -> str:
+        return self.only.name
+
+    __name__ = key
+
+
+@dataclass(eq=False)
+class _Stretch:
+    """The serial code before a parallel loop, or after the last."""
+
+    fixed: list[Inst] = field(default_factory=list)
+    """What has to run here."""
+    exports: dict[Value, None] = field(default_factory=dict)
+    loop: Inst | None = None
+    element: Element | None = None
+
+
+class Splitter:
+    def __init__(self, compilation: KernelCompilation, where: Position, results: Sequence[Value]) -> None:
+        self.compilation, self.where = compilation, where
+        body = compilation.top.body
+        self.order = {inst: position for position, inst in enumerate(body)}
+        self.last_writes = {
+            memory_of(inner, compilation.parameters): position
+            for position, inst in enumerate(body)
+            for inner in Block(body=[inst]).walk()
+            if inner.op in ops.MEMORY and inner.op is not ops.LOAD
+        }
+        self.stretches = [_Stretch()]
+        self.homes: dict[Inst, _Stretch] = {}
+        for inst in body:
+            if inst.op is PARALLEL:
+                self.stretches[-1].loop = inst
+                self.stretches.append(_Stretch())
+            elif not self._is_movable(inst):
+                self.stretches[-1].fixed.append(inst)
+                self.homes[inst] = self.stretches[-1]
+        self.results = results
+        self._find_exports()
+        self.shared = dict(compilation.parameters)
+        self.shared |= {f"locals {k}": tree for k, tree in enumerate(compilation.hidden)}
+        self.shared |= {"random seed": scalar(compilation.seed)} if compilation.draws else {}
+
+    def _is_movable(self, inst: Inst) -> bool:
+        for inner in Block(body=[inst]).walk():
+            is_assertion = inner.op is ops.CHECK and inner.attr.error is AssertionError
+            if inner.op.effect is Effect.WRITES or inner.op is ops.LOOP or is_assertion:
+                return False
+            if inner.op is ops.LOAD:
+                if self.last_writes.get(memory_of(inner, self.compilation.parameters), -1) > self.order[inst]:
+                    return False
+        return True
+
+    def _sources(self, values: Iterable[Value], home: _Stretch | None = None) -> tuple[list[Inst], list[Value]]:
+        """The instructions that give these values, in order, and the values that they need from other stretches."""
+        insts, imports, pending = set(home.fixed if home else ()), dict[Value, None](), list(values)
+        pending += Block(body=home.fixed).free_values() if home else []
+        while pending:
+            value = pending.pop()
+            if (inst := value.inst) is None or inst in insts:
+                continue
+            if inst in self.homes:
+                imports[value] = None
+            else:
+                insts.add(inst)
+                pending += Block(body=[inst]).free_values()
+        return sorted(insts, key=self.order.__getitem__), list(imports)
+
+    def _needs_memory(self, values: Sequence[Value]) -> bool:
+        insts, imports = self._sources(values)
+        return bool(imports) or any(inst.op is ops.LOAD for inst in Block(body=insts).walk())
+
+    def _find_exports(self) -> None:
+        self.stretches[-1].exports = dict.fromkeys(value for value in self.results if value.constant is None)
+        for stretch in reversed(self.stretches):
+            imports = []
+            if loop := stretch.loop:
+                if self._needs_memory(loop.operands):
+                    stretch.exports |= dict.fromkeys(value for value in loop.operands if value.constant is None)
+                imports += self._sources(loop.blocks[0].free_values())[1]
+            for value in imports + self._sources(stretch.exports, stretch)[1]:
+                assert value.inst is not None
+                self.homes[value.inst].exports[value] = None
+            if stretch.exports:
+                members = tuple((f"value{k}", value.type) for k, value in enumerate(stretch.exports))
+                stretch.element = self.compilation.hide(record_type(members), "locals")
+
+    def stages(self) -> list[Stage]:
+        found = []
+        for stretch in self.stretches:
+            if stretch.fixed or stretch.exports:
+                rewriter = self._prepared(stretch.exports, stretch)
+                if stretch.element is not None:
+                    values = rewriter.current(list(stretch.exports))
+                    stretch.element.access(rewriter.builder, ops.STORE, range(len(values)), values)
+                found.append(self._stage(rewriter.builder.finish(), [], stretch, self.where))
+            if loop := stretch.loop:
+                rewriter = self._prepared(loop.blocks[0].free_values())
+                rewriter.inline(loop.blocks[0])
+                found.append(self._stage(rewriter.builder.finish(), loop.operands, stretch, self.where))
+        return found
+
+    def result_reader(self) -> Reader:
+        return self._exported(self.results, self.stretches[-1])
+
+    def _prepared(self, values: Iterable[Value], home: _Stretch | None = None) -> Rewriter:
+        """Begin a program with the code that gives it these values."""
+        (insts, imports), rewriter = self._sources(values, home), Rewriter()
+        for value in imports:
+            assert value.inst is not None
+            source = self.homes[value.inst]
+            assert source.element is not None
+            position = list(source.exports).index(value)
+            [rewriter.copies[value]] = source.element.access(rewriter.builder, ops.LOAD, [position])
+        rewriter.inline(Block(body=insts))
+        return rewriter
+
+    def _stage(self, block: Block, counts: Sequence[Value], before: _Stretch, where: Position) -> Stage:
+        used, parameters, fields = set(block.free_values()), dict[str, Tree](), []
+        for each, (tree, storage) in self.compilation.fields.items():
+            if not used.isdisjoint(tree.leaves):
+                name = storage.name
+                while name in parameters or name in self.shared:
+                    name += "'"
+                parameters[name] = tree
+                fields.append(each.array)
+        parameters |= self.shared
+        block.params = leaves(tuple(parameters.values()))
+        compiled = Compiled(Program(where.function, block), parameters, where, has_backward=True, is_debug=False)
+        in_memory = self._needs_memory(counts)
+        read = self._exported(counts, before) if in_memory else self._computed(counts)
+
+        def measure(args: Arguments) -> tuple[int, ...]:
+            return tuple([count if count > 0 else 0 for count in read(args)]) or (1,)
+
+        is_constant = all(count.constant is not None for count in counts)
+        return Stage(compiled, parameters, tuple(fields), measure, measure(()) if is_constant else None, in_memory)
+
+    def _exported(self, values: Sequence[Value], stretch: _Stretch) -> Reader:
+        if (element := stretch.element) is None:
+            return lambda args: [value.constant for value in values]
+        position = [tree.leaves[0] for tree in self.shared.values()].index(element.array.leaves[0])
+        offsets = {value: at for value, (at, _) in zip(stretch.exports, element.type._leaves_)}
+
+        def read(value: Value, args: Arguments) -> Any:
+            if value.constant is not None:
+                return value.constant
+            [stored] = struct.unpack_from(value.type.code, args[position]._memory.bytes, offsets[value])
+            return value.type.from_storage(stored)
+
+        return lambda args: [read(value, args) for value in values]
+
+    def _computed(self, values: Sequence[Value]) -> Reader:
+        block = Block(body=self._sources(values)[0], yields=values)
+        block.params = block.free_values()
+        readers = [self._parameter_reader(param) for param in block.params]
+
+        @lru_cache(maxsize=4096)
+        def evaluate(*numbers: Any) -> list[Any]:
+            converted = [param.type.convert(number) for param, number in zip(block.params, numbers)]
+            return interpret(Program(self.where.function, block), converted)
+
+        return lambda args: evaluate(*[read(args) for read in readers])
+
+    def _parameter_reader(self, param: Value) -> Callable[[Arguments], Any]:
+        position, tree = next((k, tree) for k, tree in enumerate(self.shared.values()) if param in tree.leaves)
+        if is_scalar(tree.type):
+            return lambda args: args[position]
+        if isinstance(tree.type, ArrayType):
+            axis = list(tree.field("shape").leaves).index(param)
+            return lambda args: args[position].shape[axis]
+        at = tree.type._leaves_[list(tree.leaves).index(param)][0]
+        return lambda args: param.type.from_storage(struct.unpack_from(param.type.code, bytes(args[position]), at)[0])

@@ -1,0 +1,132 @@
+"""Fields and ndarrays as kernels see them, and what the functions of one kernel share while they are lowered."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from treadle.errors import CompileError
+from treadle.frontend.functions import as_passed, parameter_tree
+from treadle.frontend.memory import Element, index_value
+from treadle.frontend.objects import Tree, scalar
+from treadle.frontend.scope import Compilation
+from treadle.ir import ops
+from treadle.ir.builder import Builder, Values, zero
+from treadle.ir.core import NULL, Block, Op, Value, const
+from treadle.ir.expr import Expr
+from treadle.taichi.fields import DenseField, Field, StructField
+from treadle.taichi.settings import lowering
+from treadle.taichi.symbols import Symbol
+from treadle.types.arrays import MAX_DIMENSIONS, array_type
+from treadle.types.composites import scalar_of
+from treadle.types.scalars import int32, uint64
+
+
+class Storage:
+    """An array parameter. `shape` holds Python's integers for a field, and symbols for an ndarray."""
+
+    def __init__(self, name: str, tree: Tree, shape: Sequence[Any], offset: Sequence[int] = (), clamps: bool = False):
+        self.name, self.tree, self.shape, self.clamps = name, tree, tuple(shape), clamps
+        self.offset = tuple(offset) or (0,) * len(shape)
+        self.dtype = scalar_of(tree.type.dtype)
+        self.element_shape = getattr(tree.type.dtype, "_shape_", ())
+        self.n, self.m, *_ = *self.element_shape, 1, 1
+
+    @property
+    def grad(self) -> Storage:
+        dtype = array_type(self.tree.type.dtype, self.tree.type.ndim, may_be_absent=True)
+        return Storage(f"{self.name}.grad", Tree(dtype, [self.tree.leaves[1], NULL, *self.tree.leaves[2:]]), self.shape)
+
+    def __getitem__(self, key: Any) -> Any:
+        return lowering.scope.load(self, key)
+
+    def element(self, builder: Builder, key: Sequence[Any]) -> Element:
+        if len(key) != len(self.shape):
+            raise CompileError(f"`{self.name}` has {len(self.shape)} dimension(s), but is given {len(key)} indices")
+        indices = [Expr(builder, index_value(part)).cast(int32) - start for part, start in zip(key, self.offset)]
+        if self.clamps:
+            lasts = [Expr(builder, size.value) - 1 for size in self.shape]
+            indices = [index.apply(ops.MIN, last).apply(ops.MAX, 0) for index, last in zip(indices, lasts)]
+        for axis in range(MAX_DIMENSIONS, len(indices)):
+            index, size = indices.pop(MAX_DIMENSIONS), self.shape[axis]
+            fault = ops.Fault(IndexError, f"index {{value}} is out of bounds for axis {axis} of `{self.name}`")
+            indices[MAX_DIMENSIONS - 1] *= size
+            indices[MAX_DIMENSIONS - 1] += ((index >= 0) & (index < size)).apply(ops.CHECK, index, attr=fault)
+        return Element(self.tree, [index.value for index in indices] or [zero(int32)], self.name)
+
+
+class Record(Element):
+    """An element of a struct field. Its scalars lie in the elements of several arrays."""
+
+    members: list[Element]
+    struct: Any
+
+    @property
+    def type(self) -> Any:
+        return self.struct
+
+    def access(self, builder: Builder, op: Op, positions: Sequence[int], values: Values = ()) -> Values:
+        results: dict[int, Value] = {}
+        given, start = dict(zip(positions, values)), 0
+        for member in self.members:
+            stop = start + len(member.type._leaves_)
+            if own := [position for position in positions if start <= position < stop]:
+                operands = [given[position] for position in own if values]
+                results.update(zip(own, member.access(builder, op, [position - start for position in own], operands)))
+            start = stop
+        return [results[position] for position in positions if results]
+
+
+@dataclass
+class KernelCompilation(Compilation):
+    top: Block = field(default_factory=Block)
+    """The kernel's own block. A `for` loop that is emitted here is parallel."""
+    parameters: dict[str, Tree] = field(default_factory=dict)
+    """The arguments that are passed at run time."""
+    fields: dict[DenseField, tuple[Tree, Storage]] = field(default_factory=dict)
+    hidden: list[Tree] = field(default_factory=list)
+    """Arrays of one element, in which local variables pass from one launch to the next."""
+    seed: Value = field(default_factory=lambda: Value(uint64, "seed"))
+    draws: int = 0
+    """How many places draw random numbers."""
+    iterations: list[Value] = field(default_factory=list)
+    """The counters of the loops around what is being lowered."""
+    serializes: bool = False
+    """Whether `loop_config` has asked that the next loop run in order."""
+    formatted: list[tuple[Value, str]] = field(default_factory=list)
+
+    def element(self, builder: Builder, array: Field | Storage, key: Sequence[Any], name: str) -> Element:
+        if isinstance(array, Storage):
+            return array.element(builder, key)
+        if isinstance(array, StructField):
+            members = [self.element(builder, part, key, f"{name}.{k}") for k, part in array.field_dict.items()]
+            record = Record(*members[0])
+            record.members, record.struct = members, array.element_type
+            return record
+        assert isinstance(array, DenseField)
+        if array not in self.fields:
+            tree = parameter_tree(name, array_type(array.element_type, array.array.ndim))
+            leaves = list(as_passed(tree).leaves)
+            leaves[3 : 3 + array.array.ndim] = [const(int32, size) for size in array.array.shape]
+            self.fields[array] = tree, Storage(array.name or name, Tree(tree.type, leaves), array.shape, array.offset)
+        return self.fields[array][1].element(builder, key)
+
+    def ndarray(self, name: str, dtype: Any, ndim: int, clamps: bool) -> Storage:
+        tree = self.parameters[name] = parameter_tree(name, array_type(dtype, ndim or 1))
+        return Storage(name, as_passed(tree), list(map(Symbol, tree.field("shape").leaves))[:ndim], clamps=clamps)
+
+    def hide(self, dtype: Any, name: str) -> Element:
+        self.hidden.append(tree := parameter_tree(name, array_type(dtype, 1)))
+        return Element(as_passed(tree), [zero(int32)], name)
+
+    def placeholder(self, value: Value, spec: str) -> str:
+        """The text that stands for a run-time number in a string, until `print` takes that apart."""
+        self.formatted.append((value, spec))
+        return f"\0{len(self.formatted) - 1}\0"
+
+
+def extents_of(array: Field | Storage) -> list[tuple[Any, Any]]:
+    """The first index and the size along each axis."""
+    sizes = [scalar(size.value) if isinstance(size, Symbol) else size for size in array.shape]
+    return list(zip(array.offset, sizes))

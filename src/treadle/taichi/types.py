@@ -1,0 +1,66 @@
+"""`ti.types`: the types of values, and the annotations of parameters."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from treadle.taichi.matrices import MatrixType
+from treadle.taichi.structs import StructType
+from treadle.types.scalars import bool as uint1
+from treadle.types.scalars import float16, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
+
+f16, f32, f64 = float16, float32, float64
+i8, i16, i32, i64 = int8, int16, int32, int64
+u1, u8, u16, u32, u64 = uint1, uint8, uint16, uint32, uint64
+
+
+class template:
+    """Annotates a parameter that is passed by reference, and for each value of which the function is compiled anew."""
+
+
+class ndarray:
+    """Annotates a parameter that takes a `ti.ndarray`, a NumPy array or a PyTorch tensor, without a copy."""
+
+    def __init__(
+        self, dtype: Any = None, ndim: int | None = None, needs_grad: bool | None = None, boundary: str = "unsafe"
+    ) -> None:
+        if boundary not in ("unsafe", "clamp"):
+            raise ValueError(f'`boundary` is "unsafe" or "clamp", not {boundary!r}')
+        self.dtype, self.ndim, self.needs_grad, self.boundary = dtype, ndim, needs_grad, boundary
+
+    def __class_getitem__(cls, key: Any) -> ndarray:
+        return cls(*key) if isinstance(key, tuple) else cls(key)
+
+
+NDArray = ndarray
+
+
+def vector(n: int | None = None, dtype: Any = None) -> MatrixType:
+    """Return the type of vectors with `n` components."""
+    return MatrixType(n, None, dtype)
+
+
+def matrix(n: int | None = None, m: int | None = None, dtype: Any = None) -> MatrixType:
+    """Return the type of matrices with `n` rows and `m` columns."""
+    return MatrixType(n, m or 0, dtype)
+
+
+def struct(**members: Any) -> StructType:
+    """Return the type of structs with these members."""
+    return StructType(members)
+
+
+def is_real(dtype: Any) -> bool:
+    return getattr(dtype, "kind", None) == "f"
+
+
+def is_integral(dtype: Any) -> bool:
+    return getattr(dtype, "kind", None) in ("i", "u", "b")
+
+
+def is_signed(dtype: Any) -> bool:
+    return getattr(dtype, "kind", None) == "i"
+
+
+def is_template(annotation: Any) -> bool:
+    return annotation is template or isinstance(annotation, template)
