@@ -300,8 +300,8 @@ class Memory:
             out.call("void", 0, "llvm.prefetch.p0", out.offset(pointer, ahead + at), *hints)
 
     def columns(self, rows: list[Reg]) -> list[Reg]:
-        columns = to_columns(self.out, rows)
-        if not self.lanes.target.has("avx") or columns[0].element not in ("float", "i32"):
+        columns, target = to_columns(self.out, rows), self.lanes.target
+        if not target.has("avx") or columns[0].lanes != target.width or columns[0].element not in ("float", "i32"):
             return columns
         # Otherwise LLVM moves the shuffles down to their first use, and until then spills every row.
         return [self.out.let(c.element, c.lanes, f'call {c.type} asm sideeffect "", "=v,0"({c})') for c in columns]
