@@ -2,7 +2,7 @@
 
 No thread's result depends on the order of the threads, and nothing is left that the IR does not define, so every way
 of running a program must leave the same numbers. A `smooth` program has only float64s that stay moderate, which suits
-finite differences.
+finite differences. In a `racy` one, threads also overwrite each other, so only its gradient can be checked.
 """
 
 import math
@@ -49,8 +49,8 @@ class Buffer:
 
 
 class RandomProgram:
-    def __init__(self, seed, smooth=False):
-        self.seed, self.smooth, self.rng = seed, smooth, random.Random(seed)
+    def __init__(self, seed, smooth=False, racy=False):
+        self.seed, self.smooth, self.racy, self.rng = seed, smooth, racy, random.Random(seed)
         rng = self.rng
         self.numeric = [float64] if smooth else [SCALARS[1 + seed % 12], rng.choice(SCALARS[1:]), float32]
         self.types = [*self.numeric, *self.numeric, int32, scalars.bool]
@@ -222,9 +222,12 @@ class RandomProgram:
             return self.access(op, buffer, self.any_index(), fields)
         kinds = {buffer.types[k].kind for k in fields}
         choices = [ops.STORE] if "b" in kinds else UPDATES if "f" in kinds else UPDATES + INTEGER_UPDATES
-        op = ops.LOAD if self.chance(0.4) else rng.choice(choices)
+        if self.racy:  # For the others, the runtime would have threads run one at a time.
+            choices = [ops.STORE, ops.STORE, ops.ACCUMULATE, ops.FETCH_ADD, ops.EXCHANGE]
+        op = ops.LOAD if not self.racy and self.chance(0.4) else rng.choice(choices)
         is_single = op in (ops.COMPARE_EXCHANGE, ops.FETCH_MIN, ops.FETCH_MAX)
-        return self.access(op, buffer, self.own_index(), fields[:1] if is_single else fields)
+        index = self.any_index() if self.racy else self.own_index()
+        return self.access(op, buffer, index, fields[:1] if is_single else fields)
 
     def any_index(self):
         match self.rng.randrange(6):

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from functools import lru_cache
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from treadle.backends.cpu.target import compile_text, host, link, named_target
 from treadle.ir import ops
 from treadle.ir.interpreter import interpret
 from treadle.runtime.cache import thread_pool
+
+_compile = lru_cache(4)(compile_text)
 
 
 def target_for(level):
@@ -39,7 +42,7 @@ def new_log(slots, width, threads):
 
 def run_native(program, arguments, threads, variant, target, slots=(), log=None):
     pool = thread_pool()
-    library = link(compile_text(module_text(program, variant, target, slots), target), ["kernel"], pool.support)
+    library = link(_compile(module_text(program, variant, target, slots), target), ["kernel"], pool.support)
     units = -(-threads // variant.width)
     plan = pool.plan(library["kernel"], units, units, workers=1, extents=[threads])
     packed = [bytes(param.type(given)).ljust(8, b"\0") for param, given in zip(program.block.params, arguments)]
