@@ -39,29 +39,47 @@ def interpreted_gradient(case, forward, adjoint):
     return flat(grads)
 
 
-def test_adjoint_matches_finite_differences(program_seed):
-    case, step = RandomProgram(program_seed, smooth=True), 1e-6
+def run_compiled(case, level, width, programs, data):
+    """Run a forward program and perhaps its adjoint, and return the gradients."""
+    forward, adjoint, slots = programs
+    grads, log = case.memory("weights"), new_log(slots, width, THREADS)
+    own = frozenset(root for buffer in case.buffers if buffer.role == "own" for root in (buffer.data, buffer.grad))
+    tables = frozenset(buffer.grad for buffer in case.buffers if buffer.role == "table")
+    for program in filter(None, (forward, adjoint)):
+        variant = Variant(width, 1, 0, is_adjoint=program is adjoint, unstable=own, deferrable=tables)
+        run_native(program, case.arguments(data, grads), THREADS, variant, target_for(level), slots, log)
+    thread_pool().free_blocks(log.ctypes.data)
+    return flat(grads)
+
+
+def assert_is_gradient(case, gradient, run, step=1e-6):
     direction, ends = case.memory("direction"), []
     for reach in (step, -step):
         data = case.memory()
         for array, change in zip(data, direction):
             array.view(np.float64)[:] += reach * change.view(np.float64)
-        interpret_all(case.program, case.arguments(data), range(THREADS))
+        run(data)
         ends.append(flat(data))
     expected = flat(case.memory("weights")) @ (ends[0] - ends[1]) / (2 * step)
-    forward, adjoint, _ = differentiated(case)
-    assert interpreted_gradient(case, forward, adjoint) @ flat(direction) == pytest.approx(expected, 1e-6, 1e-6)
+    assert gradient @ flat(direction) == pytest.approx(expected, rel=1e-6, abs=1e-6)
+
+
+def test_adjoint_matches_finite_differences(program_seed):
+    case = RandomProgram(program_seed, smooth=True)
+    gradient = interpreted_gradient(case, *differentiated(case)[:2])
+    assert_is_gradient(case, gradient, lambda data: interpret_all(case.program, case.arguments(data), range(THREADS)))
 
 
 @pytest.mark.parametrize("level, width", [("host", 16), ("x86-64", 4)])
 def test_compiled_adjoint_agrees_with_the_interpreter(level, width, program_seed):
-    case, target = RandomProgram(program_seed + 1000 * width, smooth=True), target_for(level)
-    forward, adjoint, slots = differentiated(case)
-    data, grads, log = case.memory(), case.memory("weights"), new_log(slots, width, THREADS)
-    own = frozenset(root for buffer in case.buffers if buffer.role == "own" for root in (buffer.data, buffer.grad))
-    tables = frozenset(buffer.grad for buffer in case.buffers if buffer.role == "table")
-    for program in (forward, adjoint):
-        variant = Variant(width, 1, 0, is_adjoint=program is adjoint, unstable=own, deferrable=tables)
-        run_native(program, case.arguments(data, grads), THREADS, variant, target, slots, log)
-    thread_pool().free_blocks(log.ctypes.data)
-    np.testing.assert_allclose(flat(grads), interpreted_gradient(case, forward, adjoint), rtol=1e-9, atol=1e-9)
+    case = RandomProgram(program_seed + 1000 * width, smooth=True)
+    programs = differentiated(case)
+    actual = run_compiled(case, level, width, programs, case.memory())
+    np.testing.assert_allclose(actual, interpreted_gradient(case, *programs[:2]), rtol=1e-9, atol=1e-9)
+
+
+def test_where_lanes_overwrite_each_other_the_gradient_goes_to_the_survivor(program_seed):
+    case = RandomProgram(program_seed, smooth=True, racy=True)
+    forward, _, slots = programs = differentiated(case)
+    gradient = run_compiled(case, "host", 8, programs, case.memory())
+    assert_is_gradient(case, gradient, lambda data: run_compiled(case, "host", 8, (forward, None, slots), data))
