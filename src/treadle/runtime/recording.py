@@ -1,10 +1,10 @@
-"""Which tape records the launches of the current Python thread, and which graph captures them."""
+"""Which tape records the launches of the current Python thread, which graph captures them, and who else follows."""
 
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,18 +12,32 @@ from numpy.typing import NDArray
 from treadle.errors import GradientWarning
 
 
+class Observer(Protocol):
+    """Is told of each write to an array before it happens."""
+
+    name: str
+
+    def takes(self, kernel: Any, compiled: Any, plan: Any, arrays: Any, packed: bytes, is_recorded: bool) -> bool:
+        """Note a launch. Return true for one that the observer has run itself."""
+
+    def will_write(self, target: Any, element: bytes = b"") -> None:
+        """Note a write from Python. A fill gives the bytes of its `element`."""
+
+
 class _Current(threading.local):
     tape: Any = None
     tangents: Any = None
     graph: Any = None
+    observer: Any = None
+    """An `Observer`: forward mode, or a checkpoint that is running its steps."""
 
 
 current = _Current()
 
 
 def refuse_in_forward_mode(what: str) -> None:
-    if current.tangents is not None:
-        raise RuntimeError(f"{what} cannot be used inside forward mode, which would not follow it")
+    if current.observer is not None:
+        raise RuntimeError(f"{what} cannot be used inside {current.observer.name}, which would not follow it")
 
 
 def warn_if_unrecorded(what: str, arrays: Iterable[Any]) -> None:

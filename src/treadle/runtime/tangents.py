@@ -27,6 +27,7 @@ from treadle.runtime.code import Code
 from treadle.runtime.compiled import Compiled, remembered
 from treadle.runtime.journal import preserve, raw_elements
 from treadle.runtime.planner import Plan, Planner
+from treadle.runtime.recorded import raise_failure
 from treadle.runtime.recording import current
 from treadle.runtime.shadows import Shadows, holds_floats
 from treadle.runtime.usage import Usage
@@ -43,6 +44,8 @@ class Tangents:
     begins, and receive those of the outputs when it ends. All other arrays begin with tangents of zero.
     """
 
+    name = "forward mode"
+
     def __init__(self, given: Mapping[array[Any], array[Any]]) -> None:
         for primal, tangent in given.items():
             _check_pair(primal, tangent)
@@ -56,11 +59,11 @@ class Tangents:
         self._shadows = Shadows()
         for primal, tangent in self._given.items():
             raw_elements(self[primal])[...] = raw_elements(tangent)
-        current.tangents = self
+        current.tangents = current.observer = self
         return self
 
     def __exit__(self, error: object, *details: object) -> None:
-        current.tangents = None
+        current.tangents = current.observer = None
         for primal, tangent in self._given.items() if error is None else ():
             preserve(tangent)
             raw_elements(tangent)[...] = raw_elements(self[primal])
@@ -74,6 +77,21 @@ class Tangents:
         if primal in self._shadows:
             elements = raw_elements(self[primal])
             elements[...] = np.zeros((), elements.dtype)
+
+    def will_write(self, target: array[Any], element: bytes = b"") -> None:
+        self.clear(target)
+
+    def takes(
+        self, kernel: Any, compiled: Compiled, plan: Plan, arrays: Arrays, packed: bytes, is_recorded: bool
+    ) -> bool:
+        dual, block = self.extend(compiled, plan, arrays, packed)
+        if dual is plan:
+            return False
+        for position in plan.written:
+            preserve(arrays[position])
+        if report := dual.run(dual.prefix + block):
+            raise_failure(dual, arrays, report)
+        return True
 
     @contextmanager
     def stopped(self) -> Iterator[None]:
