@@ -79,15 +79,14 @@ def launch(
             return compiled.signature.check_arrays(arrays)
         plan = planner.find(key, extents, arrays, packed, may_overlap=key[1] < len(arrays))
 
+    if current.observer and current.observer.takes(kernel, compiled, plan, arrays, packed, tape is not None):
+        return None
     for position in plan.written:
         if arrays[position]._memory.watchers:
             _preserve(plan, arrays[position], arrays, packed)
     if plan.moves_arrays:
         _follow_stored_arrays(plan, arrays, packed)
-    if current.tangents is not None:
-        plan, packed = current.tangents.extend(compiled, plan, arrays, packed)
     if (graph := current.graph) is not None:
-        refuse_in_forward_mode("a graph")
         for target in _targets(plan, arrays):
             graph.will_write(target)
     if tape is not None:

@@ -55,7 +55,7 @@ def copy(dest: Any, src: Any, dest_offset: int = 0, src_offset: int = 0, count: 
         count = count or src.size - src_offset
         dest, src = _part(dest, dest_offset, count, "destination"), _part(src, src_offset, count, "source")
     target, source = (side if isinstance(side, array) else side.data for side in (dest, src))
-    if current.tape is None and current.tangents is None and target is dest and source is src:
+    if current.tape is None and current.observer is None and target is dest and source is src:
         before_write(dest)
         transfer(raw_elements(dest), raw_elements(src))
         dest._refer_to(src._memory.references.values())
@@ -105,9 +105,9 @@ def fill(dest: Any, value: Any) -> None:
         elif is_zero:
             clear([dest])
         else:
-            before_write(dest)
+            before_write(dest, content := to_bytes(element, dtype))
             raw = raw_elements(dest)
-            transfer(raw, np.frombuffer(to_bytes(element, dtype), raw.dtype))
+            transfer(raw, np.frombuffer(content, raw.dtype))
             dest._refer_to(arrays_within(element, dtype))
 
 
@@ -123,7 +123,7 @@ def _fill_selection_with_bytes(dest: indexedarray[Any], element: Any) -> None:
 def clear(arrays: Iterable[array[Any]]) -> None:
     """Set arrays to zero, with no step on any tape."""
     ranges, graph = [], current.graph
-    is_observed = graph is not None or current.tangents is not None
+    is_observed = graph is not None or current.observer is not None
     for each in arrays:
         layout = each._layout
         if each._memory.watchers or not layout.is_writable or is_observed:
@@ -169,16 +169,16 @@ def _frozen(selection: indexedarray[Any]) -> indexedarray[Any]:
     return indexedarray(selection.data, [index if index is None else array(index) for index in selection.indices])
 
 
-def before_write(dest: array[Any]) -> None:
-    """Tell tapes, graphs and forward mode that something other than a launch is about to write to an array."""
+def before_write(dest: array[Any], element: bytes = b"") -> None:
+    """Tell tapes, graphs and observers that something other than a launch is about to write to an array."""
     if not dest._layout.is_writable:
         raise ValueError("cannot write to an array whose memory is read-only")
+    if current.observer is not None:
+        current.observer.will_write(dest, element)
     if dest._memory.watchers:
         preserve(dest)
     if current.graph is not None:
         current.graph.will_write(dest)
-    if current.tangents is not None:
-        current.tangents.clear(dest)
 
 
 def _part(whole: Any, offset: int, count: int, role: str) -> array[Any]:
