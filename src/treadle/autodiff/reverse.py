@@ -35,12 +35,15 @@ def adjoint_program(
     retained: Mapping[Value, Value] | None = None,
     checks_finite: bool = False,
     passes_on: bool = True,
+    keeps_rules: bool = False,
 ) -> Program:
     """`inactive` holds the `grad` parameters that are null. `retained` maps others to where stores leave a copy.
 
-    Without `passes_on`, stores take their gradients and nothing receives them.
+    Without `passes_on`, stores take their gradients and nothing receives them. With `keeps_rules`, the calls that it
+    computes again keep their custom gradients, for whoever differentiates the result.
     """
     reverse = Reverse(log, retained or {}, checks_finite)
+    reverse.keeps_rules = keeps_rules
     reverse.copies = dict.fromkeys(inactive, NULL)
     if passes_on:
         reverse.active = find_active(primal.block, lambda grad: grad is not NULL and grad not in inactive)
@@ -53,6 +56,7 @@ class Reverse(LogRewriter):
     def __init__(self, log: Log, retained: Mapping[Value, Value], checks_finite: bool) -> None:
         super().__init__(log)
         self.retained, self.checks_finite = retained, checks_finite
+        self.keeps_rules = False
         self.active: set[Value] = set()
         self.params: set[Value] = set()
         self.functions: dict[tuple[object, ...], Block] = {}
@@ -81,6 +85,10 @@ class Reverse(LogRewriter):
             return operands[1:]
         if op is ops.PRINT:
             return ()
+        if op is ops.CUSTOM and inst.attr.gradient and self.keeps_rules:
+            body, verbatim = self.copy(inst.blocks[1 if inst.attr.replay else 0]), Rewriter(self.builder, self.copies)
+            blocks, results = (body, Block(), verbatim.copy(inst.blocks[2])), [Value(y.type) for y in inst.results]
+            return self.builder.append(op, operands, results, ops.Rules(replay=False, gradient=True), blocks)
         if op is ops.CUSTOM:
             return self.inline(inst.blocks[1 if inst.attr.replay else 0])
         if op is ops.LOOP:

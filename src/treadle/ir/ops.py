@@ -25,7 +25,12 @@ Partial = Callable[..., Any]
 
 def _unbounded(partial: Partial) -> Partial:
     """Let a zero `d` cancel a partial that may be infinite or undefined, where IEEE would give NaN."""
-    return lambda d, *rest: d.apply(EQ, 0.0).where(0.0, partial(d, *rest))
+    return lambda d, *rest: _cancelled(d, partial(d, *rest))
+
+
+def _cancelled(factor: Any, product: Any) -> Any:
+    # Only a NaN is replaced. A product that is merely zero still has a derivative, which second order needs.
+    return (factor.apply(EQ, 0.0) & product.apply(NE, product)).where(0.0, product)
 
 
 def _divide(a: Any, b: Any) -> Any:
@@ -113,7 +118,7 @@ LOG10 = _float("log10", np.log10, _unbounded(lambda d, y, x: d / (x * math.log(1
 POW: Op = _float(
     "pow",
     np.power,
-    _unbounded(lambda d, y, a, b: b.apply(EQ, 0.0).where(0.0, d * b * a.apply(POW, b - 1.0))),
+    _unbounded(lambda d, y, a, b: _cancelled(b, d * b * a.apply(POW, b - 1.0))),
     _unbounded(lambda d, y, a, b: a.apply(EQ, 0.0).where(0.0, d * y * a.apply(LOG))),
 )
 SIN = _float("sin", np.sin, lambda d, y, x: d * x.apply(COS))
