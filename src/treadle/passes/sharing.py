@@ -54,6 +54,8 @@ class Sharing:
     """The roots whose adds meet no other access, and so may happen late."""
     private: dict[Value, list[Access]] = field(default_factory=dict)
     """The adds for which each worker needs a buffer of its own."""
+    contested: list[list[Access]] = field(default_factory=list)
+    """The groups of accesses, not all of them loads, in which different threads may meet at one element."""
 
     @property
     def is_independent(self) -> bool:
@@ -95,6 +97,7 @@ def _constrain(
     reach = _reach(cluster, shape, footprints)
     if all(reach.get(axis) == 0 for axis, extent in enumerate(footprints.extents) if extent > 1):
         return
+    sharing.contested.append(cluster)
 
     types = {value.type for access in cluster for value in access.scalars}
     if used == {ops.ACCUMULATE}:
