@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from itertools import product
 from typing import Any
 
 from treadle.ir import ops
 from treadle.ir.core import Block, Value
 from treadle.passes.flow import executed, links, reachable
+from treadle.types.scalars import float32
 
 
 def find_active(block: Block, has_gradient: Callable[[Value], bool], inputs: Iterable[Value] = ()) -> set[Value]:
@@ -28,8 +28,9 @@ def find_active(block: Block, has_gradient: Callable[[Value], bool], inputs: Ite
             sinks += inst.operands
         elif inst.blocks:
             pairs = links(inst)
-        elif op is ops.CALL:
-            pairs = product(inst.operands, inst.results)
+        elif op is ops.CALL or op is ops.PRODUCT:
+            hub = Value(float32)  # Every result counts as depending on every operand.
+            pairs = [*((operand, hub) for operand in inst.operands), *((hub, result) for result in inst.results)]
         elif op is ops.SAVE:
             pairs = [(inst.operands[1], inst.attr)]
         elif op is ops.RESTORE:

@@ -14,6 +14,7 @@ from functools import partial as bind
 
 from treadle.autodiff.activity import find_active
 from treadle.autodiff.log import Log, LogRewriter
+from treadle.autodiff.products import sweep_product
 from treadle.errors import CompileError
 from treadle.ir import ops
 from treadle.ir.builder import Values, zero
@@ -152,6 +153,10 @@ class Reverse(LogRewriter):
             self.differentiate(inst.blocks[0], (), seeds, adjoints)
         elif seeded and op is ops.CALL:
             self.sweep_call(inst, seeds, adjoints)
+        elif seeded and op is ops.PRODUCT:
+            given = [seed or zero(result.type) for seed, result in zip(seeds, inst.results)]
+            add = bind(self.add, adjoints)
+            sweep_product(self.builder, inst, self.current(inst.operands), given, adjoints, self.active, add)
         elif seeded and op is ops.RESTORE:
             fact = "cannot differentiate `grad` of a function whose loop carries values"
             raise CompileError(fact, positions=[inst.where] if inst.where else [])

@@ -7,6 +7,7 @@ from typing import Any
 from treadle.ir import ops
 from treadle.ir.core import Block, Inst, Program, Value
 from treadle.ir.folding import evaluate
+from treadle.ir.products import factors
 
 
 def interpret(
@@ -41,6 +42,8 @@ class _Thread:
                 return self.run(inst.blocks[0])
             case ops.CALL:
                 return self.run(attr, operands)
+            case ops.PRODUCT:
+                return _product(inst, operands)
             case ops.LOOP:
                 return self.loop(inst, operands[0], operands[1:])
             case ops.TID:
@@ -78,6 +81,12 @@ class _Thread:
             if not go_on:
                 break
         return [trips, *carried]
+
+
+def _product(inst: Inst, operands: list[Any]) -> list[Any]:
+    (a, b, addend), dtype = factors(inst.attr, operands), inst.results[0].type
+    sums = [sum(x * y for x, y in zip(row, column)) for row in a for column in zip(*b)]
+    return [dtype.convert(total + (addend[k] if addend else 0)) for k, total in enumerate(sums)]
 
 
 def _access(inst: Inst, operands: list[Any], field: int) -> Any:

@@ -244,8 +244,16 @@ float results, and yields those of the operands.
 """
 CALL = Op("call", effect=Effect.READS)
 """What the block `attr` yields, given the operands. It only computes, and sees no value but its parameters."""
+PRODUCT = Op("product", effect=Effect.READS)
+"""`(*a, *b, *addend)`: the matrix `a @ b + addend` for the `Product` in `attr`, row by row. The addend is optional."""
 GRADIENT = Op("gradient")
 """The partial derivatives, at the operands, of the one value that the block computes from its parameters."""
+
+
+class Product(NamedTuple):
+    rows: int
+    inner: int
+    columns: int
 
 
 class Rules(NamedTuple):

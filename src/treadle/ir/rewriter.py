@@ -46,7 +46,7 @@ class Rewriter:
                 operands[0], operands[1:], lambda *params: self.inline(inst.blocks[0], params), inst.attr
             )
         types = [result.type for result in inst.results]
-        if inst.blocks or op is ops.CALL:
+        if inst.blocks or op is ops.CALL or op is ops.PRODUCT:
             blocks = [self.copy(block) for block in inst.blocks]
             return builder.append(op, operands, [Value(dtype) for dtype in types], inst.attr, blocks)
         if op in ops.MEMORY or not types:

@@ -111,6 +111,9 @@ class Emitter:
         out.do(f"call void @{self.functions[inst.attr]}({room})")
         return lanes.passed_values(room, inst.results)
 
+    def emit_product(self, inst: Inst) -> list[Reg]:
+        return self.memory.rooms.multiply(inst)
+
     def emit_libm(self, inst: Inst) -> list[Reg]:
         element = element_type(inst.results[0].type)
         name = ("fmod" if inst.attr is ops.REM else inst.attr.name) + "f" * (element == "float")

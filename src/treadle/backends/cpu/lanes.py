@@ -27,6 +27,8 @@ class Lanes:
         self._scalars: dict[Value, Reg] = {}
         self._vectors: dict[Value, Reg] = {}
         self._gaps: dict[Value, list[Any]] = {}
+        self.loaders: dict[Value, Callable[[], Reg]] = {}
+        """For the varying values that stay in memory, and are loaded at each use."""
 
     def define(self, values: Sequence[Value], regs: Sequence[Reg]) -> None:
         gap = self.out.gap() if any(not reg.lanes for reg in regs) else []
@@ -47,6 +49,8 @@ class Lanes:
     def vector(self, value: Value) -> Reg:
         if value.constant is not None:
             return constant(value.type, self.width, value.constant)
+        if value in self.loaders:
+            return self.loaders[value]()
         if value not in self._vectors:
             with self.out.at(self._gaps[value]):  # Beside the scalar, where every later use can see it
                 spread = self.out.splat(self._scalars[value], self.width)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from treadle.backends.cpu.lanes import Lanes
+from treadle.backends.cpu.rooms import Rooms
 from treadle.backends.cpu.shuffles import deinterleave, interleave, to_columns, to_rows
 from treadle.backends.llvm.arithmetic import HALVES
 from treadle.backends.llvm.text import Reg, element_type, i64, literal, suffix
@@ -20,6 +21,8 @@ from treadle.types.layout import round_up
 from treadle.types.scalars import ScalarType, uint8
 
 MAX_ROW = 4
+MAX_UNROLLED = 36
+"""The scalars of an element. A longer one is moved by a loop."""
 MAX_STRIDE = 512
 LANES_AT_ONCE = 4
 STRIDED = (ops.LOAD, ops.STORE, ops.ACCUMULATE, ops.EXCHANGE)
@@ -77,6 +80,13 @@ def rows_of(inst: Inst, longest: int) -> list[Row]:
     return rows
 
 
+def is_long(inst: Inst) -> bool:
+    """Whether an instruction moves a large vector or matrix."""
+    if len(inst.attr) <= MAX_UNROLLED or len(rows_of(inst, len(inst.attr))) > 1:
+        return False
+    return all(value.type.kind != "b" for value in inst.results or inst.operands[3:])
+
+
 class Memory:
     def __init__(self, lanes: Lanes, is_adjoint: bool) -> None:
         self.lanes, self.out = lanes, lanes.out
@@ -86,6 +96,7 @@ class Memory:
         """The rows of arrays that are prefetched already."""
         self.manners: dict[Inst, Manner] = {}
         self.wraps: dict[Value, Wrap] = {}
+        self.rooms = Rooms(lanes)
 
     def choose(self, inst: Inst) -> Manner:
         base, _, offset = inst.operands[:3]
@@ -98,7 +109,7 @@ class Memory:
             return Manner.REDUCED
         if len(rows) == 1 and step == len(inst.attr) * rows[0].type._size_:
             return Manner.WIDE
-        if step and 0 < step <= MAX_STRIDE and offset not in self.wraps and inst.op in STRIDED:
+        if step and 0 < step <= MAX_STRIDE and offset not in self.wraps and inst.op in STRIDED and not is_long(inst):
             return Manner.STRIDED
         return Manner.GATHERED if inst.op is ops.LOAD else Manner.SCATTERED
 
@@ -107,6 +118,8 @@ class Memory:
         lanes, offset, rows = self.lanes, inst.operands[2], rows_of(inst, MAX_ROW)
         manner = self.manners[inst] = self.choose(inst)
         in_vectors = lanes.width > 1 and manner is not Manner.SCALAR
+        if manner in (Manner.GATHERED, Manner.SCATTERED) and is_long(inst):
+            return self.in_loop(inst, rows, self.address(base, offset, True))
         values = [lanes.stored(lanes.get(value, in_vectors)) for value in inst.operands[3:]]
         address = self.address(
             base, offset, in_vectors and manner in (Manner.ATOMIC, Manner.GATHERED, Manner.SCATTERED)
@@ -307,6 +320,28 @@ class Memory:
         return [self.out.let(c.element, c.lanes, f'call {c.type} asm sideeffect "", "=v,0"({c})') for c in columns]
 
     # An element anywhere for each lane
+
+    def in_loop(self, inst: Inst, rows: list[Row], addresses: Reg) -> list[Reg]:
+        """Move a long element, row by row, between memory and a room."""
+        rooms, out, first = self.rooms, self.out, rows[0]
+        given = rooms.holding([inst.operands[3:]]) if inst.operands[3:] else None
+        taken = rooms.make(inst.results[0], 1, len(inst.attr)) if inst.results else None
+
+        def move(number: Reg, length: int = MAX_ROW) -> None:
+            start, row = out.binary("mul", number, MAX_ROW), first._replace(fields=list(range(length)))
+            distance = out.splat(out.binary("mul", start, first.type._size_), addresses.lanes)
+            places = out.binary("add", addresses, distance)
+            new = [rooms.load(rooms.shifted(given, 0, start), 0, k) for k in row.fields] if given else []
+            old = self.scatter(inst, [row], places, new) if given else self.gather([row], places)
+            if taken:
+                for k, column in enumerate(old):
+                    out.store(column, rooms.entry(rooms.shifted(taken, 0, start), 0, k))
+
+        whole, rest = divmod(len(inst.attr), MAX_ROW)
+        rooms.count(whole, move)
+        if rest:
+            move(i64(whole), rest)
+        return rooms.leave(taken, inst.results) if taken else []
 
     def table(self, rows: list[Row], addresses: Reg) -> Reg:
         """The lanes' addresses, in memory. An idle lane goes to a place of its own, which costs less than a branch."""

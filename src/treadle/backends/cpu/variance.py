@@ -49,7 +49,7 @@ def _visit(block: Block, variance: Variance, lane_axis: int) -> None:
             variance[inst.results[0]] = variance.get(inst.attr, VARYING)
         elif op is ops.TID:
             variance[inst.results[0]] = 1 if inst.attr == lane_axis else UNIFORM
-        elif op in ops.ATOMICS or op in (ops.BUFFER, ops.CALL):
+        elif op in ops.ATOMICS or op in (ops.BUFFER, ops.CALL, ops.PRODUCT):
             variance.update(dict.fromkeys(inst.results, VARYING))
         elif not variance.uniform(*inst.operands):
             variance.update(dict.fromkeys(inst.results, _step(inst, [variance[x] for x in inst.operands])))
