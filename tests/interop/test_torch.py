@@ -110,6 +110,32 @@ def test_operations_match_their_twins():
     assert_same_with_gradients(restarted, lambda x, total: (x * x).sum()[None], *random(5, 1))
 
 
+def test_transforms_of_torch_func():
+    spun, (v, w) = wp.torch_function(spin, 2), random((4, 2, 3), 4)
+
+    def transformed(function):
+        def loss(v, w):
+            return sum(part.square().sum() for part in function(v, w, 2.0))
+
+        def batch_loss(v, w):
+            return torch.vmap(loss, (1, None))(v, w).prod()
+
+        per_member = torch.vmap(torch.func.grad(loss, (0, 1)), (1, None))(v, w)
+        jacobian = torch.func.jacrev(lambda w: function(v[:, 0], w, 2.0)[0])(w)
+        return per_member, jacobian, torch.func.grad(batch_loss)(v, w), torch.autograd.grad(batch_loss(v, w), w)
+
+    torch.testing.assert_close(transformed(spun), transformed(lambda *x: spin_twin(torch, *x)))
+
+
+def test_inputs_by_name_and_empty_ones():
+    spun = wp.torch_function(spin, 2)
+    for size in (0, 2):
+        inputs = random((size, 3), size)
+        assert_same_with_gradients(lambda v, w: spun(v, scale=2, w=w), lambda *x: spin_twin(torch, *x, 2), *inputs)
+    with pytest.raises(TypeError, match="given 3 arguments and `w`"):
+        spun(*inputs, 1.0, w=inputs[1])
+
+
 def test_nothing_is_counted_twice():
     scratch, [x, captured] = wp.zeros(1, requires_grad=True), random(3, 3)
     captured.grad = torch.ones(3)

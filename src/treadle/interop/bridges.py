@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -32,6 +31,7 @@ def torch_function(
     launch_dims: Dims = None,
     output_dims: OutputDims = None,
     in_out_argnames: Sequence[str] | None = None,
+    block_dim: int | None = None,
 ) -> Callable[..., Any]:
     """Return a kernel, or an annotated function that launches some, as a differentiable function of tensors.
 
@@ -42,7 +42,10 @@ def torch_function(
     """
     from treadle.interop.torch_bridge import as_function
 
-    return as_function(Operation(target, num_outputs, in_out_argnames, launch_dims, output_dims))
+    function: Callable[..., Any] = as_function(
+        target, num_outputs, in_out_argnames, launch_dims, output_dims, block_dim
+    )
+    return function
 
 
 def jax_kernel(
@@ -62,12 +65,8 @@ def jax_kernel(
     Outputs and shapes are as for `torch_function`. It is differentiable whatever `enable_backward` says, and under
     `vmap` it runs once for each member of the batch whatever `vmap_method` says.
     """
-    if block_dim is not None and (isinstance(block_dim, bool) or not isinstance(block_dim, numbers.Integral)):
-        raise TypeError(f"`block_dim` must be an integer or None, but is {block_dim!r}")
-    if block_dim is not None and block_dim <= 0:
-        raise ValueError(f"`block_dim` must be positive, but is {block_dim}")
     shapes = _frozen(launch_dims), _frozen(output_dims)
-    return _for_jax(kernel, num_outputs, tuple(in_out_argnames or ()), *shapes, has_side_effect, block_dim=block_dim)
+    return _for_jax(kernel, num_outputs, tuple(in_out_argnames or ()), *shapes, has_side_effect, block_dim)
 
 
 def jax_callable(
@@ -113,7 +112,7 @@ def _frozen(dims: Any) -> Any:
     return tuple(dims) if isinstance(dims, Sequence) else dims
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=256, typed=True)
 def _for_jax(
     target: Any,
     num_outputs: int,
@@ -121,11 +120,12 @@ def _for_jax(
     launch_dims: Any,
     output_dims: Any,
     has_side_effect: bool,
+    block_dim: int | None = None,
     **settings: Any,
 ) -> Callable[..., Any]:
     """The same request gives the same function, so that JAX finds what it has compiled."""
     from treadle.interop.jax_bridge import JaxFunction
 
-    function = JaxFunction(Operation(target, num_outputs, in_out, launch_dims, output_dims), has_side_effect)
-    vars(function).update(settings)
+    function = JaxFunction(Operation(target, num_outputs, in_out, launch_dims, output_dims, block_dim), has_side_effect)
+    vars(function).update(settings, block_dim=block_dim)
     return function

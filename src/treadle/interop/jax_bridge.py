@@ -33,9 +33,10 @@ class JaxFunction:
         differentiable.defvjp(self._apply_and_keep, self._pull_back, symbolic_zeros=True)
         self._compiled = jax.jit(differentiable, static_argnums=0)
 
-    def __call__(self, *args: Any, launch_dims: Any = None, output_dims: Any = None, vmap_method: Any = None) -> Any:
-        self.operation.check_count(args)
-        operands = list(map(self._as_operand, self.operation.inputs, args))
+    def __call__(
+        self, /, *args: Any, launch_dims: Any = None, output_dims: Any = None, vmap_method: Any = None, **named: Any
+    ) -> Any:
+        operands = list(map(self._as_operand, self.operation.inputs, self.operation.bind(args, named)))
         return self._compiled(self.operation.sizes(operands, launch_dims, output_dims), *operands)
 
     def _as_operand(self, parameter: Parameter, given: Any) -> Any:
@@ -103,7 +104,8 @@ class JaxFunction:
         given = operands[len(operation.inputs) :]
         seeds = {k: _shared(operation.outputs[k], seed, is_writable=False) for k, seed in zip(seeded, given)}
         gradients = {k: _shared(operation.inputs[k], result) for k, result in zip(wanted, results)}
-        operation.pull_back(self._inputs(operands), sizes, seeds, gradients)
+        with operation.recorded_again(self._inputs(operands), sizes) as run:
+            run.pull_back(seeds, gradients)
 
     def _inputs(self, operands: Sequence[Any]) -> list[Any]:
         def read(parameter: Parameter, host: Any) -> Any:

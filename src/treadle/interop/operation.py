@@ -5,6 +5,7 @@ This is all that the bridges to PyTorch and JAX have in common. It knows neither
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.interop.foreign import check_scalar, element_shape, outer_shape
-from treadle.interop.recording import Places, Recording
+from treadle.interop.recording import Recording
 from treadle.runtime.arguments import ArgumentError
 from treadle.runtime.arrays import array
 from treadle.runtime.creation import zeros
@@ -74,16 +75,21 @@ class Operation:
         in_out_argnames: Sequence[str] | None,
         launch_dims: Any = None,
         output_dims: Any = None,
-        **launch_options: Any,
+        block_dim: int | None = None,
     ) -> None:
         self.target, self.launch_dims, self.output_dims = target, launch_dims, output_dims
-        self.launch_options, self.is_kernel = launch_options, isinstance(target, Kernel)
+        self.block_dim, self.is_kernel = block_dim, isinstance(target, Kernel)
+        if block_dim is not None and (isinstance(block_dim, bool) or not isinstance(block_dim, numbers.Integral)):
+            raise TypeError(f"`block_dim` must be an integer or None, but is {block_dim!r}")
+        if block_dim is not None and block_dim <= 0:
+            raise ValueError(f"`block_dim` must be positive, but is {block_dim}")
         if not self.is_kernel and not hasattr(target, "__code__"):
             raise TypeError(f"expected a kernel or a Python function, but got {describe(target)}")
         self.name: str = target.__name__
         definition = target.definition if self.is_kernel else Definition(target)
         types = target.types if self.is_kernel else map(as_type, definition.parameter_annotations)
         self.parameters = [Parameter(k, *named) for k, named in enumerate(zip(definition.signature.parameters, types))]
+        self.defaults = {n: p.default for n, p in definition.signature.parameters.items() if p.default is not p.empty}
 
         in_out = list(in_out_argnames or ())
         if not len(in_out) <= num_outputs <= len(self.parameters) or (self.is_kernel and not num_outputs):
@@ -120,13 +126,18 @@ class Operation:
         except (TypeError, ValueError) as error:
             raise ArgumentError(f"`{self.name}` cannot take its argument `{parameter.name}`: {error}") from None
 
-    def check_count(self, args: Sequence[Any]) -> None:
-        if len(args) != len(self.inputs):
+    def bind(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+        """Return the inputs of a call in order."""
+        rest = [parameter.name for parameter in self.inputs[len(args) :]]
+        known = {**self.defaults, **named}
+        if len(args) > len(self.inputs) or not set(named) <= set(rest) <= set(known):
             given, made = (", ".join(p.name for p in group) or "none" for group in (self.inputs, self.outputs))
             raise ArgumentError(
-                f"`{self.name}` takes {len(self.inputs)} inputs ({given}) and returns its outputs ({made}), "
-                f"but was given {len(args)} arguments. `num_outputs` says how many parameters are outputs."
+                f"`{self.name}` takes {len(self.inputs)} inputs ({given}) and returns its outputs ({made}), but was "
+                f"given {' and '.join([f'{len(args)} arguments', *(f'`{name}`' for name in named)])}. "
+                "`num_outputs` says how many parameters are outputs."
             )
+        return [*args, *(known[name] for name in rest)]
 
     def check_array(self, parameter: Parameter, scalar: ScalarType, shape: Sequence[int]) -> None:
         check_scalar(scalar, parameter.dtype)
@@ -175,7 +186,7 @@ class Operation:
             if parameter in self.inputs:
                 copy(output, inputs[parameter.position])
             args[parameter.position] = output
-        returned = launch(self.target, grid, args, **self.launch_options) if self.is_kernel else self.target(*args)
+        returned = launch(self.target, grid, args, block_dim=self.block_dim) if self.is_kernel else self.target(*args)
         if self.outputs:
             if returned is not None:
                 raise TypeError(f"`{self.name}` returns a value, which would be lost: it must write to its outputs")
@@ -191,12 +202,13 @@ class Operation:
                 given.requires_grad = True
         return Recording(inputs, lambda: self.run(inputs, outputs, grid))
 
-    def pull_back(self, inputs: Sequence[Any], sizes: Sizes, seeds: Places, results: Places) -> None:
-        """Run again on a tape, and go back through that."""
+    @contextmanager
+    def recorded_again(self, inputs: Sequence[Any], sizes: Sizes) -> Iterator[Recording]:
+        """A fresh run, for a backward pass that has no tape from the forward one."""
         blanks = [zeros(shape[: p.type.ndim], p.dtype) for p, shape in zip(self.outputs, sizes.outputs)]
         run = self.record(inputs, blanks, sizes.launch)
         try:
-            run.pull_back(seeds, results)
+            yield run
         finally:
             run.tape.reset()  # It must not watch memory that the caller is about to free.
 

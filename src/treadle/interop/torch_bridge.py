@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -15,6 +17,7 @@ import torch
 
 from treadle.interop.foreign import element_shape
 from treadle.interop.operation import Operation, Parameter, Sizes
+from treadle.interop.recording import Recording
 from treadle.interop.torch import borrow, check_tensor, dtype_from_torch, dtype_to_torch, to_torch
 from treadle.runtime import recording
 from treadle.types.scalars import is_scalar
@@ -24,17 +27,20 @@ _operations: WeakValueDictionary[str, Operation] = WeakValueDictionary()
 _serial_numbers = itertools.count()
 
 
-def as_function(operation: Operation) -> Callable[..., Any]:
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def as_function(*description: Any) -> Callable[..., Any]:
+    """The arguments are those of an `Operation`."""
+    operation = Operation(*description)
     # PyTorch caches compiled graphs on disk, so the key must settle whatever a graph knows of the operation.
     key = f"{operation.name} {next(_serial_numbers)} {[output.scalar.__name__ for output in operation.outputs]}"
     _operations[key] = operation
     is_traceable = bool(operation.outputs) and all(is_scalar(parameter.scalar) for parameter in operation.inputs)
 
-    def call(*args: Any, launch_dims: Any = None, output_dims: Any = None) -> Any:
+    def call(*args: Any, launch_dims: Any = None, output_dims: Any = None, **named: Any) -> Any:
         if is_traceable and torch.compiler.is_compiling():
-            results = _trace(key, args, launch_dims, output_dims)
+            results = _trace(key, args, named, launch_dims, output_dims)
         else:
-            results = _run_eagerly(operation, args, launch_dims, output_dims)
+            results = _run_eagerly(operation, operation.bind(args, named), launch_dims, output_dims)
         return results[0] if len(results) == 1 else results
 
     call.__name__, call.__doc__ = operation.name, operation.target.__doc__
@@ -42,7 +48,6 @@ def as_function(operation: Operation) -> Callable[..., Any]:
 
 
 def _checked(operation: Operation, args: Sequence[Any]) -> list[Any]:
-    operation.check_count(args)
     for parameter, given in zip(operation.inputs, args):
         if parameter.is_array:
             with operation.taking(parameter):
@@ -95,46 +100,94 @@ def _run(operation: Operation, sizes: Sizes, args: Sequence[Any]) -> list[Any]:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _run_eagerly(operation: Operation, args: Sequence[Any], launch_dims: Any, output_dims: Any) -> tuple[Any, ...]:
     args = _checked(operation, args)
-    return tuple(
-        _Recorded.apply(operation, operation.sizes(args, launch_dims, output_dims), torch.is_grad_enabled(), *args)
-    )
+    return _apply(operation, operation.sizes(args, launch_dims, output_dims), *args)
 
 
-class _Recorded(torch.autograd.Function):  # type: ignore[misc]
+def _apply(operation: Operation, sizes: Sizes, *args: Any) -> tuple[Any, ...]:
+    return tuple(_Forward.apply(_Call(operation, sizes, torch.is_grad_enabled() and _requires_grad(args)), *args))
+
+
+@dataclass
+class _Call:
+    operation: Operation
+    sizes: Sizes
+    is_recorded: bool
+    run: Recording | None = None
+    """The tape of the forward pass. A call that `vmap` has split into members has none."""
+
+
+class _Forward(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(context: Any, operation: Operation, sizes: Sizes, may_record: bool, *args: Any) -> tuple[Any, ...]:
-        context.wanted = [k for k, is_wanted in enumerate(context.needs_input_grad[3:]) if is_wanted and may_record]
-        if not context.wanted:
+    def forward(call: _Call, *args: Any) -> tuple[Any, ...]:
+        operation, sizes = call.operation, call.sizes
+        if not call.is_recorded:
             return tuple(_run(operation, sizes, args))
         blanks = _blanks(operation, sizes.outputs)
-        run = operation.record(_inputs(operation, args), _shared(operation.outputs, blanks), sizes.launch)
-        context.run, context.shapes = run, {k: (args[k].shape, args[k].dtype) for k in context.wanted}
-        context.save_for_backward(*filter(torch.is_tensor, args))  # So that PyTorch watches for changes.
+        call.run = operation.record(_inputs(operation, args), _shared(operation.outputs, blanks), sizes.launch)
+        return tuple(blanks or map(to_torch, call.run.outputs))
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Sequence[Any], outputs: Any) -> None:
+        context.call, *args = inputs
+        context.others = {k: given for k, given in enumerate(args) if not torch.is_tensor(given)}
+        context.save_for_backward(*(None if k in context.others else given for k, given in enumerate(args)))
         context.set_materialize_grads(False)
-        return tuple(blanks or map(to_torch, run.outputs))
 
     @staticmethod
     def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
-        run, inputs = context.run, context.saved_tensors
-        gradients = {k: torch.zeros(shape, dtype=dtype, device="cpu") for k, (shape, dtype) in context.shapes.items()}
-        seeds = {k: _seed(seed, run.outputs[k].dtype) for k, seed in enumerate(cotangents) if seed is not None}
-        run.pull_back(seeds, {k: borrow(gradient, run.inputs[k].dtype) for k, gradient in gradients.items()})
-        if torch.is_grad_enabled():
-            sources = [*inputs, *(seed for seed in cotangents if seed is not None)]
-            gradients = {k: _Final.apply(gradient, *sources) for k, gradient in gradients.items()}
-        return None, None, None, *map(gradients.get, range(len(run.inputs)))
-
-
-class _Final(torch.autograd.Function):  # type: ignore[misc]
-    """A gradient that would otherwise pass for a constant, and make second derivatives wrong."""
+        args = [context.others.get(k, saved) for k, saved in enumerate(context.saved_tensors)]
+        wanted = [k for k, is_wanted in enumerate(context.needs_input_grad[1:]) if is_wanted]
+        gradients = dict(zip(wanted, _Backward.apply(context.call, frozenset(wanted), *args, *cotangents)))
+        return None, *map(gradients.get, range(len(args)))
 
     @staticmethod
-    def forward(context: Any, gradient: Any, *sources: Any) -> Any:
-        return gradient.clone()
+    def vmap(batch: Any, axes: Sequence[Any], call: _Call, *args: Any) -> Any:
+        return _for_each_member(partial(_apply, call.operation, call.sizes), batch, axes[1:], args)
+
+
+class _Backward(torch.autograd.Function):  # type: ignore[misc]
+    """A function of its own, or a gradient would pass for a constant and make second derivatives wrong."""
 
     @staticmethod
-    def backward(context: Any, cotangent: Any) -> Any:
+    def forward(call: _Call, wanted: frozenset[int], *given: Any) -> tuple[Any, ...]:
+        count = len(call.operation.inputs)
+        return tuple(_gradients(call, given[:count], given[count:], sorted(wanted)))
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, outputs: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(context: Any, *cotangents: Any) -> Any:
         raise RuntimeError("an operation from `torch_function` has no second derivatives")
+
+    @staticmethod
+    def vmap(batch: Any, axes: Sequence[Any], *args: Any) -> Any:
+        return _for_each_member(_Backward.apply, batch, axes, args)
+
+
+def _for_each_member(function: Callable[..., Any], batch: Any, axes: Sequence[Any], args: Sequence[Any]) -> Any:
+    members = [
+        function(*(given.select(axis, k) if isinstance(axis, int) else given for given, axis in zip(args, axes)))
+        for k in range(batch.batch_size)
+    ]
+    return tuple(map(torch.stack, zip(*members))), 0
+
+
+def _gradients(call: _Call, args: Sequence[Any], cotangents: Sequence[Any], wanted: Sequence[int]) -> list[Any]:
+    """The gradients of the inputs at the positions `wanted`. A cotangent may be None."""
+    operation, gradients = call.operation, [args[k].new_zeros(args[k].shape) for k in wanted]
+    results = dict(zip(wanted, _shared([operation.inputs[k] for k in wanted], gradients)))
+
+    def seeds(outputs: Sequence[Any]) -> dict[int, Any]:
+        return {k: _seed(seed, outputs[k].dtype) for k, seed in enumerate(cotangents) if seed is not None}
+
+    if call.run is not None:
+        call.run.pull_back(seeds(call.run.outputs), results)
+    else:
+        with operation.recorded_again(_inputs(operation, args), call.sizes) as run:
+            run.pull_back(seeds(run.outputs), results)
+    return gradients
 
 
 def _seed(cotangent: Any, dtype: Any) -> Any:
@@ -145,9 +198,9 @@ def _seed(cotangent: Any, dtype: Any) -> Any:
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _trace(key: str, args: Sequence[Any], launch_dims: Any, output_dims: Any) -> tuple[Any, ...]:
+def _trace(key: str, args: Sequence[Any], named: Any, launch_dims: Any, output_dims: Any) -> tuple[Any, ...]:
     operation = _operations[key]
-    args = _checked(operation, args)
+    args = _checked(operation, operation.bind(args, named))
     sizes = operation.sizes(args, launch_dims, output_dims)
     tensors = [given if p.is_array else _as_tensor(given).detach() for p, given in zip(operation.inputs, args)]
     return tuple(_forward(key, tensors, list(sizes.launch), [extent for shape in sizes.outputs for extent in shape]))
@@ -177,12 +230,9 @@ def _describe_forward(key: str, args: Sequence[Any], grid: Sequence[int], extent
 def _run_backward(
     key: str, args: Sequence[Any], grid: Sequence[int], extents: Sequence[int], cotangents: Any, wanted: Sequence[int]
 ) -> list[Any]:
-    operation, gradients = _operations[key], _describe_backward(key, args, grid, extents, cotangents, wanted)
-    floats = [(k, output) for k, output in enumerate(operation.outputs) if output.has_gradient]
-    seeds = {k: _seed(cotangent, output.dtype) for (k, output), cotangent in zip(floats, cotangents)}
-    results = dict(zip(wanted, _shared([operation.inputs[k] for k in wanted], gradients)))
-    operation.pull_back(_inputs(operation, args), _sizes(operation, grid, extents), seeds, results)
-    return gradients
+    operation, remaining = _operations[key], iter(cotangents)
+    seeds = [next(remaining) if output.has_gradient else None for output in operation.outputs]
+    return _gradients(_Call(operation, _sizes(operation, grid, extents), is_recorded=False), args, seeds, wanted)
 
 
 def _describe_backward(
