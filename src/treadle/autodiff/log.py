@@ -15,10 +15,10 @@ from treadle.ir.rewriter import Rewriter
 class Log:
     """A slot for each logged value of a primal program, in tables that nest as its loops do."""
 
-    def __init__(self, values: Iterable[Value] = ()) -> None:
-        self.values = set(values)
+    def __init__(self, values: Iterable[Value] = (), root: ops.Table = ops.LOG_ROOT) -> None:
+        self.values, self.root = set(values), root
         self.slots: dict[Value, ops.Slot] = {}
-        self.tables: dict[Inst, ops.Table] = {}
+        self.tables: dict[tuple[ops.Table, Inst], ops.Table] = {}
 
     def keep_only_those_read_by(self, adjoint: Program) -> None:
         read = {inst.attr for inst in adjoint.block.walk() if inst.op is ops.RESTORE}
@@ -34,12 +34,30 @@ class LogRewriter(Rewriter):
         self.log = log
         self.loops: list[Inst] = []
 
-    def locate(self, value: Value) -> tuple[Value, ops.Slot]:
-        table, frame = ops.LOG_ROOT, self.builder.apply(ops.FRAME, attr=ops.LOG_ROOT)
-        for loop in self.loops:
-            table = self.log.tables.setdefault(loop, ops.Table(table))
+    def rewrite(self, inst: Inst, operands: Values) -> Values:
+        repeats = inst.op is ops.LOOP or inst.op is ops.FOREACH
+        if repeats:
+            self.loops.append(inst)
+        results = super().rewrite(inst, operands)
+        if repeats:
+            self.loops.pop()
+        return results
+
+    def save(self, log: Log, value: Value, copy: Value, depth: int = 0) -> None:
+        frame, slot = self._locate(log, value, depth)
+        self.builder.append(ops.SAVE, (frame, copy), (), slot)
+
+    def restore(self, log: Log, value: Value, depth: int = 0) -> Value:
+        frame, slot = self._locate(log, value, depth)
+        return self.builder.apply(ops.RESTORE, frame, attr=slot)
+
+    def _locate(self, log: Log, value: Value, depth: int) -> tuple[Value, ops.Slot]:
+        """The iterations of the outermost `depth` loops use the same place."""
+        table, frame = log.root, self.builder.apply(ops.FRAME, attr=log.root)
+        for loop in self.loops[depth:]:
+            table = log.tables.setdefault((table, loop), ops.Table(table))
             frame = self.builder.apply(ops.FRAME, frame, self.copies[loop.blocks[0].params[0]], attr=table)
-        return frame, self.log.slots.setdefault(value, ops.Slot(table, value.type))
+        return frame, log.slots.setdefault(value, ops.Slot(table, value.type))
 
 
 def forward_program(primal: Program, log: Log) -> Program:
@@ -51,13 +69,8 @@ class _Forward(LogRewriter):
     def rewrite(self, inst: Inst, operands: Values) -> Values:
         if inst.op is ops.CUSTOM:
             return self.inline(inst.blocks[0])
-        if inst.op is ops.LOOP:
-            self.loops.append(inst)
         results = super().rewrite(inst, operands)
-        if inst.op is ops.LOOP:
-            self.loops.pop()
         for value, result in zip(inst.results, results):
             if value in self.log.values:
-                frame, slot = self.locate(value)
-                self.builder.append(ops.SAVE, (frame, result), (), slot)
+                self.save(self.log, value, result)
         return results

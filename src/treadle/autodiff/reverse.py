@@ -5,6 +5,9 @@ A loop saves its carried values as it is recomputed, and its sweep visits the sa
 saves them all: removing dead code leaves those that are needed.
 
 An adjoint reads the arrays' data and never writes it. What the launch itself overwrote comes from its `Log`.
+
+Tiles are computed again too, by the block of code that declares them, and then hold their final values. Nested code
+does not write to them a second time, and takes what was overwritten from frames that the first time filled.
 """
 
 from __future__ import annotations
@@ -23,7 +26,10 @@ from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
 from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.finite_checks import check_finite
+from treadle.passes.flow import storage_of
 from treadle.passes.fuse import FUSABLE
+from treadle.passes.storage import overwritten_reads
+from treadle.types.scalars import float32
 
 Adjoints = dict[Value, Value]
 """From a primal value to its adjoint so far. One that is missing is zero."""
@@ -45,7 +51,7 @@ def adjoint_program(
     """
     reverse = Reverse(log, retained or {}, checks_finite)
     reverse.keeps_rules = keeps_rules
-    reverse.copies = dict.fromkeys(inactive, NULL)
+    reverse.copies, reverse.overwritten = dict.fromkeys(inactive, NULL), overwritten_reads(primal.block)
     if passes_on:
         reverse.active = find_active(primal.block, lambda grad: grad is not NULL and grad not in inactive)
     reverse.builder.block.params, reverse.params = primal.block.params, set(primal.block.params)
@@ -62,18 +68,31 @@ class Reverse(LogRewriter):
         self.params: set[Value] = set()
         self.functions: dict[tuple[object, ...], Block] = {}
         self.saved: dict[Inst, tuple[ops.Table, list[ops.Slot]]] = {}
+        self.overwritten: set[Inst] = set()
+        self.kept = Log(root=ops.SCRATCH_ROOT)
+        """What the `overwritten` reads of tiles gave."""
+        self.depths: dict[Value, int] = {}
+        """How many loops lie around the declaration of each tile."""
+        self.refilled: dict[Value, bool] = {}
+        """The tiles that the code being recomputed declares, and whether its sweep will want what is overwritten."""
 
     def differentiate(
         self, block: Block, arguments: Values = (), seeds: Sequence[Value | None] = (), adjoints: Adjoints | None = None
     ) -> Adjoints:
         """Emit the adjoint of a block, given those of its yields. Return those of its parameters and free values."""
         adjoints = {} if adjoints is None else adjoints
+        own = [inst for inst in block.body if inst.op is ops.SHARED]
+        self.refilled = {inst.results[0]: True for inst in own}
         self.inline(block, arguments)
+        uncleared = {inst.results[1]: inst.attr for inst in own}
         for value, seed in zip(block.yields, seeds):
             self.add(adjoints, value, seed)
         caller = self.builder.where
         for inst in reversed(block.body):
             self.builder.where = inst.where or caller
+            for used in Block((), [inst]).free_values() if uncleared else ():
+                if used in uncleared:
+                    self.clear(self.copies[used], uncleared.pop(used))
             self.sweep(inst, [adjoints.pop(result, None) for result in inst.results], adjoints)
         self.builder.where = caller
         return adjoints
@@ -94,14 +113,25 @@ class Reverse(LogRewriter):
             return self.inline(inst.blocks[1 if inst.attr.replay else 0])
         if op is ops.LOOP:
             return self.recompute_loop(inst, operands)
+        if op is ops.SHARED:
+            self.depths[inst.results[0]] = len(self.loops)
+            self.refilled.setdefault(inst.results[0], False)
         if op not in ops.MEMORY:
             return super().rewrite(inst, operands)
-        types = [result.type for result in inst.results]
-        values = list(self.builder.effect(ops.LOAD, operands[:3], inst.attr, types))
-        for position, result in enumerate(inst.results):
-            if result in self.log.values:
-                frame, slot = self.locate(result)
-                values[position] = self.builder.apply(ops.RESTORE, frame, attr=slot)
+        if (tile := storage_of(inst)) in self.depths:
+            return self.recompute_in_tile(inst, tile, operands)
+        values = self.builder.effect(ops.LOAD, operands[:3], inst.attr, [result.type for result in inst.results])
+        return [
+            self.restore(self.log, old) if old in self.log.values else new for old, new in zip(inst.results, values)
+        ]
+
+    def recompute_in_tile(self, inst: Inst, tile: Value, operands: Values) -> Values:
+        lost = inst.results if inst in self.overwritten else ()
+        if tile not in self.refilled and (lost or inst.op is not ops.LOAD):
+            return [self.restore(self.kept, result, self.depths[tile]) for result in lost]
+        values = super().rewrite(inst, operands)
+        for result, value in zip(lost, values) if self.refilled.get(tile) else ():
+            self.save(self.kept, result, value, self.depths[tile])
         return values
 
     def recompute_loop(self, loop: Inst, operands: Values) -> Values:
@@ -147,6 +177,8 @@ class Reverse(LogRewriter):
             self.sweep_branch(inst, seeds, adjoints)
         elif op is ops.LOOP:
             self.sweep_loop(inst, seeds, adjoints)
+        elif op is ops.FOREACH:
+            self.sweep_foreach(inst, seeds, adjoints)
         elif op is ops.CUSTOM and inst.attr.gradient:
             self.apply_custom_gradient(inst, seeds, adjoints)
         elif op is ops.CUSTOM:
@@ -215,6 +247,30 @@ class Reverse(LogRewriter):
         for k, total in zip(carried, sums):
             self.add(adjoints, loop.operands[k], total)
 
+    def sweep_foreach(self, inst: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
+        builder, [block] = self.builder, inst.blocks
+        free = [value for value in block.free_values() if value in self.active]
+
+        def body(*params: Value) -> Values:
+            found = self.differentiate(block, params, seeds)
+            terms = [found.get(value, zero(value.type)) for value in free]
+            return [term if term.type.bits >= 32 else builder.cast(term, float32) for term in terms]
+
+        self.loops.append(inst)
+        sums = builder.foreach(inst.attr._replace(descending=not inst.attr.descending), body)
+        self.loops.pop()
+        for value, total in zip(free, sums):
+            self.add(adjoints, value, builder.cast(total, value.type))
+
+    def clear(self, grad: Value, storage: ops.Storage) -> None:
+        def body(_: Value, position: Value) -> Values:
+            offset = (Expr(self.builder, position) * storage.pitch).value
+            return self.builder.effect(ops.STORE, (grad, NULL, offset, *map(zero, types)), places)
+
+        if floats := [field for field in storage.fields if field[1].kind == "f"]:
+            places, types = zip(*floats)
+            self.builder.foreach(ops.Spread((storage.count,)), body)
+
     def sweep_call(self, inst: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
         wanted = [k for k, operand in enumerate(inst.operands) if operand in self.active]
         key = (inst.attr, tuple(wanted), *(seed is None for seed in seeds))
@@ -240,6 +296,12 @@ class Reverse(LogRewriter):
 
     def apply_custom_gradient(self, inst: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
         given = [seed or zero(result.type) for seed, result in zip(seeds, inst.results) if result.type.kind == "f"]
+        if stale := next(filter(self.overwritten.__contains__, inst.blocks[2].walk()), None):
+            raise CompileError(
+                "a custom gradient reads a tile that the kernel changes after the call",
+                "Give the function a copy of the tile.",
+                [where for where in (inst.where, stale.where) if where],
+            )
         verbatim = Rewriter(self.builder)
         verbatim.copies = self.copies
         for operand, term in zip(inst.operands, verbatim.inline(inst.blocks[2], given)):
@@ -257,7 +319,7 @@ class Reverse(LogRewriter):
         types = [(values or inst.results)[k].type for k in fields]
         given = [(seeds and seeds[k]) or zero(dtype) for k, dtype in zip(fields, types)]
         transpose = bind(self.transpose, inst, grad, fields, given, any(seeds))
-        if grad in self.params:
+        if grad in self.params or grad.made_by(ops.SHARED):
             taken = transpose()
         else:
             present = self.builder.apply(ops.NE, grad, NULL)
@@ -279,7 +341,7 @@ class Reverse(LogRewriter):
             for own, copy in self.retained.items():
                 if own is grad:
                     emit(ops.ACCUMULATE, taken, copy)
-                elif grad not in self.params:  # A branch chose the array.
+                elif grad not in self.params and not grad.made_by(ops.SHARED):  # A branch chose the array.
                     builder.branch(builder.apply(ops.EQ, grad, own), bind(emit, ops.ACCUMULATE, taken, copy))
             return taken
 

@@ -128,6 +128,17 @@ class Builder:
     def close_loop(self, limit: Value, initial: Values, block: Block, descending: bool = False) -> Values:
         return self.append(ops.LOOP, (limit, *initial), loop_parameters(initial), descending, (block,))
 
+    def foreach(self, spread: ops.Spread, body: Callable[..., Values]) -> Values:
+        """Emit a `foreach`. `body(round, *indices)` returns the terms of the sums that this returns."""
+        where = self.where
+        with self.nested([Value(scalars.int64, natural=True) for _ in range(len(spread.shape) + 1)]) as block:
+            block.yields = body(*block.params)
+        self.where = where
+        return self.append(ops.FOREACH, (), [Value(term.type) for term in block.yields], spread, (block,))
+
+    def shared(self, storage: ops.Storage) -> Values:
+        return self.append(ops.SHARED, (), [Value(scalars.pointer), Value(scalars.pointer)], storage)
+
     def finish(self, yields: Values = ()) -> Block:
         self.block.yields = yields
         return self.block

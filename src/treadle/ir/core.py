@@ -1,7 +1,7 @@
 """Values, instructions, blocks and programs.
 
-A program describes one thread. Each value is defined once, and is visible in the rest of its block and in the blocks
-nested there. `ops` says what each instruction means.
+A program describes one thread, or one block of threads if it has tiles. Each value is defined once, and is visible in
+the rest of its block and in the blocks nested there. `ops` says what each instruction means.
 """
 
 from __future__ import annotations

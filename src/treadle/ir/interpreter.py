@@ -1,6 +1,7 @@
 """The reference semantics of the IR: one thread at a time, on Python numbers. Tests hold passes and back ends to it."""
 
 import ctypes
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ class _Thread:
     def __init__(self, index: Sequence[int], log: dict[Any, Any]) -> None:
         self.index = index
         self.roots = {ops.LOG_ROOT: log, ops.SCRATCH_ROOT: {}}
-        self.buffers: dict[ops.Buffer, Any] = {}
+        self.buffers: dict[ops.Buffer | Value, Any] = {}
         self.numbers: dict[Value, Any] = {}
 
     def read(self, values: Sequence[Value]) -> list[Any]:
@@ -46,6 +47,12 @@ class _Thread:
                 return _product(inst, operands)
             case ops.LOOP:
                 return self.loop(inst, operands[0], operands[1:])
+            case ops.FOREACH:
+                return self.foreach(inst)
+            case ops.SHARED:
+                for result in inst.results:
+                    self.buffers[result] = ctypes.create_string_buffer(b"\xff" * attr.size)
+                return [ctypes.addressof(self.buffers[result]) for result in inst.results]
             case ops.TID:
                 return [self.index[attr] if attr < len(self.index) else 0]
             case ops.CHECK:
@@ -81,6 +88,13 @@ class _Thread:
             if not go_on:
                 break
         return [trips, *carried]
+
+    def foreach(self, inst: Inst) -> list[Any]:
+        rounds, sums = list(enumerate(itertools.product(*map(range, inst.attr.shape)))), [0] * len(inst.results)
+        for round_, indices in reversed(rounds) if inst.attr.descending else rounds:
+            terms = self.run(inst.blocks[0], [round_, *indices])
+            sums = [result.type.convert(total + term) for result, total, term in zip(inst.results, sums, terms)]
+        return sums
 
 
 def _product(inst: Inst, operands: list[Any]) -> list[Any]:

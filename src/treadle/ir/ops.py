@@ -186,6 +186,10 @@ class Fault(NamedTuple):
     """Whether the launch ends at once. Otherwise it runs to its end, and the first fault is reported then."""
 
 
+PROVED = Fault(IndexError, "index {value} was taken to lie within the size {size}")
+"""The `attr` of an `index` that is known to lie in `[0, size)`, so that a back end need neither wrap nor check it."""
+
+
 # Memory. The operands are `(data, grad, offset, *values)`, and `attr` holds the byte offset of each scalar within the
 # element at `data + offset`. Only autodiff looks at `grad`. The atomic ops return what memory held before.
 
@@ -263,14 +267,58 @@ class Rules(NamedTuple):
     """If not empty, the results for whose sake there is a replay. It is dropped when none of them is used."""
 
 
+# Blocks. A program with these ops describes one block of threads, and `tid` is the index of that block. What is
+# outside every `foreach` happens once for the block, and all of its threads see the same values there.
+
+
+class Spread(NamedTuple):
+    shape: tuple[int, ...]
+    descending: bool = False
+    """Whether a back end that keeps to an order, among iterations that touch one element, takes the reverse."""
+    serial: bool = False
+    """Whether iterations must not run in lockstep, because one may wait for another."""
+
+
+FOREACH = Op("foreach", 0, effect=Effect.READS)
+"""Run the block for each index in the shape of the `Spread` in `attr`, shared among the threads. These do not nest.
+
+It starts once all that comes before it is done, and is done before anything that follows. The block takes
+`(round, *indices)`, all int64. `round` counts the iterations that one thread runs, in any way that is the same for
+every `foreach` of that shape, and serves only to pick a `frame`. The results are the sums over all iterations of what
+the block yields, of 32 or 64 bits, added in an order that depends only on the shape.
+"""
+
+
+class Storage(NamedTuple):
+    count: int
+    pitch: int
+    """The bytes from one element to the next."""
+    fields: tuple[tuple[int, scalars.ScalarType], ...]
+    """The place and the type of each scalar in an element."""
+
+    @property
+    def size(self) -> int:
+        return self.count * self.pitch
+
+
+SHARED = Op("shared", 0, effect=Effect.READS)
+"""The addresses `(data, grad)` of two new pieces of a block's memory, each laid out as the `Storage` in `attr`.
+
+They hold anything at first. Only memory ops use them, directly, so one that is no op's `data` needs no room.
+"""
+
 # Saved values
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """A list of frames that grows on demand, one frame for each iteration of a loop. `parent`'s frames own it."""
+    """A list of frames that grows on demand, one for each iteration or round. `parent`'s frames own it."""
 
     parent: Table | None = None
+
+    @property
+    def root(self) -> Table:
+        return self.parent.root if self.parent else self
 
 
 LOG_ROOT = Table()

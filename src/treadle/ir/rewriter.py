@@ -45,8 +45,10 @@ class Rewriter:
             return builder.loop(
                 operands[0], operands[1:], lambda *params: self.inline(inst.blocks[0], params), inst.attr
             )
+        if op is ops.FOREACH:
+            return builder.foreach(inst.attr, lambda *params: self.inline(inst.blocks[0], params))
         types = [result.type for result in inst.results]
-        if inst.blocks or op is ops.CALL or op is ops.PRODUCT:
+        if inst.blocks or op in (ops.CALL, ops.PRODUCT, ops.SHARED):
             blocks = [self.copy(block) for block in inst.blocks]
             return builder.append(op, operands, [Value(dtype) for dtype in types], inst.attr, blocks)
         if op in ops.MEMORY or not types:

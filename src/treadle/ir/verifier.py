@@ -65,6 +65,11 @@ def _is_well_typed(inst: Inst) -> bool:
         [block] = inst.blocks
         carried = [scalars.bool, *operands[1:]] == _types(block.yields)
         return carried and operands[0] is scalars.int64 and operands == _types(block.params) == results
+    if op is ops.FOREACH:
+        [block] = inst.blocks
+        nests = any(inner.op in (ops.FOREACH, ops.SHARED) for inner in block.walk())
+        params = [scalars.int64] * (len(inst.attr.shape) + 1)
+        return not nests and _types(block.params) == params and _types(block.yields) == results
     if op is ops.SAVE:
         return operands == [scalars.pointer, inst.attr.type]
     return True

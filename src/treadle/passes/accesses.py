@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from treadle.ir import ops
 from treadle.ir.core import NULL, Block, Effect, Inst, Program, Value
-from treadle.passes.flow import executed, links, reachable
+from treadle.passes.flow import executed, links, reachable, storage_of
 from treadle.types.scalars import pointer
 
 INDIRECT = Value(pointer, "indirect")
@@ -41,6 +41,8 @@ def find_accesses(program: Program, strides: Mapping[Value, Sequence[Value]]) ->
 
     def scan(block: Block, guards: tuple[Guard, ...], in_loop: bool) -> None:
         for inst in block.body:
+            if storage_of(inst):
+                continue
             if inst.op in ops.MEMORY:
                 base, _, offset = inst.operands[:3]
                 indices = _indices(offset, strides[base]) if base in strides else None
@@ -78,7 +80,7 @@ def _roots(program: Program) -> dict[Value, list[Value]]:
                 (operand, result) for operand in inst.operands if operand.type is pointer for result in inst.results
             ]
         else:
-            pairs = [(LOCAL if inst.op is ops.BUFFER else INDIRECT, result) for result in inst.results]
+            pairs = [(LOCAL if inst.op in (ops.BUFFER, ops.SHARED) else INDIRECT, result) for result in inst.results]
         for source, target in pairs:
             if target.type is pointer and source is not NULL:
                 targets[source].append(target)

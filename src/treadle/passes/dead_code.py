@@ -1,4 +1,4 @@
-"""Remove what has no effect and no use: instructions, carried values, loaded scalars and saved values."""
+"""Remove what has no effect and no use: instructions, carried values, loaded scalars, saved values and tiles."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle.ir import ops
 from treadle.ir.core import Block, Effect, Inst, Program, Value
-from treadle.passes.flow import links, reachable
+from treadle.passes.flow import links, reachable, storage_of
 
 
 def remove_dead_code(program: Program, keep_checks: bool = True) -> Program:
@@ -21,9 +21,12 @@ def remove_dead_code(program: Program, keep_checks: bool = True) -> Program:
             for result in inst.results:
                 needs[result] = [inst]
             needs[inst] = [region, *_own_needs(inst)]
-            if op is ops.SAVE and inst.attr.table.parent is ops.SCRATCH_ROOT:
+            if op is ops.SAVE and inst.attr.table.root is ops.SCRATCH_ROOT:
                 needs[inst.attr].append(inst)
-            elif op.effect is Effect.WRITES or (op.effect is Effect.FAILS and (keep_checks or not inst.attr.stops)):
+            elif storage := storage_of(inst):
+                # A write to a block's memory matters only if something that matters reads that memory.
+                needs[storage] += [inst] * (op is not ops.LOAD)
+            elif op.effect is Effect.WRITES or (_may_fail(inst) and (keep_checks or not inst.attr.stops)):
                 roots.append(inst)
             if inst.blocks:
                 for source, target in links(inst):
@@ -36,10 +39,16 @@ def remove_dead_code(program: Program, keep_checks: bool = True) -> Program:
     return program
 
 
+def _may_fail(inst: Inst) -> bool:
+    return inst.op.effect is Effect.FAILS and inst.attr is not ops.PROVED
+
+
 def _own_needs(inst: Inst) -> Sequence[Any]:
+    if storage_of(inst):
+        return inst.operands[0], *inst.operands[2:]
     if not inst.blocks:
         return (inst.attr, *inst.operands) if inst.op is ops.RESTORE else inst.operands
-    if inst.op is ops.IF:
+    if inst.op is ops.IF or inst.op is ops.FOREACH:
         return inst.operands
     if inst.op is ops.LOOP:
         return inst.operands[0], inst.blocks[0].yields[0]
@@ -57,7 +66,7 @@ def _sweep(block: Block, live: set[Any]) -> None:
             ]
             inst.operands, inst.results = _only(kept, inst.operands), _only(kept, inst.results)
             body.params, body.yields = _only(kept, body.params), _only(kept, body.yields)
-        elif inst.op is ops.IF or inst.op is ops.LOAD:
+        elif inst.op in (ops.IF, ops.FOREACH, ops.LOAD):
             kept = [result in live for result in inst.results]
             inst.results = _only(kept, inst.results)
             if inst.op is ops.LOAD:

@@ -20,6 +20,15 @@ def links(inst: Inst) -> Iterator[tuple[Value, Value]]:
             yield from zip(block.yields, inst.results)
 
 
+def storage_of(inst: Inst) -> Value | None:
+    """The piece of a block's memory that an instruction reads or writes, if any."""
+    return inst.operands[0] if inst.op in ops.MEMORY and inst.operands[0].made_by(ops.SHARED) else None
+
+
+def describes_blocks(block: Block) -> bool:
+    return any(inst.op is ops.FOREACH or inst.op is ops.SHARED for inst in block.walk())
+
+
 def reachable(starts: Iterable[Node], edges: Mapping[Node, Iterable[Node]]) -> set[Node]:
     seen = set(starts)
     pending = list(seen)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from treadle.ir import ops
-from treadle.ir.core import Inst, Program, Value
+from treadle.ir.core import Inst, Program, Value, const
 from treadle.ir.folding import evaluate
 from treadle.passes.accesses import Access
 from treadle.passes.flow import reachable
@@ -54,6 +54,10 @@ class IndexSlice:
             if inst.op is ops.LOOP:
                 self.limits[inst.blocks[0].params[0]] = inst.operands[0]
                 sources[inst.blocks[0].params[0]] = inst.operands[:1]
+            elif inst.op is ops.FOREACH:
+                for index, extent in zip(inst.blocks[0].params[1:], inst.attr.shape):
+                    self.limits[index] = const(index.type, extent)
+                    sources[index] = [self.limits[index]]
             elif inst.op is ops.IF:
                 for result, a, b in zip(inst.results, inst.blocks[0].yields, inst.blocks[1].yields):
                     sources[result] = (inst.operands[0], a, b)

@@ -15,7 +15,7 @@ def _hoist_within(block: Block) -> None:
     for inst in block.body:
         for inner in inst.blocks:
             _hoist_within(inner)
-        if inst.op is ops.LOOP:
+        if inst.op is ops.LOOP or inst.op is ops.FOREACH:
             _extract(inst.blocks[0], set(), body)
         body.append(inst)
     block.body = body

@@ -56,7 +56,7 @@ def _size(block: Block) -> int:
         inner = sum(map(_size, inst.blocks))
         if inst.op is ops.LOOP and _unrolls(inst, inst.operands[0], inner):
             inner *= max(inst.operands[0].constant, 0)
-        inner += MAX_LOOP_SIZE * (inst.op is ops.CALL)
+        inner += MAX_LOOP_SIZE * (inst.op is ops.CALL or inst.op is ops.FOREACH)
         inner += inst.attr.size if inst.op is ops.BUFFER else 0  # Each copy would take more of the stack.
         total += inner + (inst.op not in (ops.EQ, ops.AND, ops.SELECT, ops.CHECK))
     return total

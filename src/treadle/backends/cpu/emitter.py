@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from treadle.backends.cpu.blocks import Foreach
 from treadle.backends.cpu.frames import FrameLayout
 from treadle.backends.cpu.lanes import Lanes
 from treadle.backends.cpu.memory import Memory, Wrap
@@ -52,7 +53,7 @@ class Emitter:
         self.call_rooms: dict[int, Reg] = {}
         self.log = Reg("ptr", 0, "null")
         self.fuel = self.out.alloca("i64")
-        self.fault_numbers = [self.out.alloca(f"[{lanes.width} x i64]") for _ in ("value", "size")]
+        self.fault_numbers = [self.out.alloca(f"[{max(lanes.width, frames.width)} x i64]") for _ in ("value", "size")]
 
     def block(self, block: Block, models: Sequence[Value] = ()) -> list[Reg]:
         for inst in block.body:
@@ -182,7 +183,7 @@ class Emitter:
         def position(as_vector: bool) -> tuple[Reg, Reg | None]:
             """The index as it is once checked and wrapped, and where it was negative."""
             given = lanes.get(index, as_vector)
-            if inst in self.proved:
+            if inst in self.proved or inst.attr is ops.PROVED:
                 return out.convert("zext", given, "i64"), None
             extent, negative = out.convert("sext", lanes.get(size, as_vector), given.element), None
             # A product that overflows is negative too, so `natural` is trusted only of a thread's own index.
@@ -295,6 +296,12 @@ class Emitter:
         run = lambda: out.repeat([first, reaching(first, outer), *initial], step)[2:]  # noqa: E731
         return out.either(out.binary("icmp sgt", most, 0), run, lambda: initial)
 
+    def emit_foreach(self, inst: Inst) -> list[Reg]:
+        return Foreach(self, inst).emit()
+
+    def emit_shared(self, inst: Inst) -> None:
+        """The addresses are fixed before any code runs."""
+
     # Saved values
 
     def emit_frame(self, inst: Inst) -> list[Reg]:
@@ -303,7 +310,7 @@ class Emitter:
             return [self.root_frames[table]]
         parent, iteration = map(self.lanes.scalar, inst.operands)
         cell, size = self.memory.pointer(parent, self.frames.offsets[table]), self.frames.sizes[table]
-        owner = out.offset(WORKER, WORKER_BLOCKS) if table.parent is ops.SCRATCH_ROOT else self.log
+        owner = out.offset(WORKER, WORKER_BLOCKS) if table.root is ops.SCRATCH_ROOT else self.log
 
         def grow() -> None:
             grown = out.call("i64", 0, "treadle_grow", WORKER, owner, cell, iteration, i64(size))
@@ -318,7 +325,7 @@ class Emitter:
     def emit_save(self, inst: Inst) -> None:
         # Whoever reads the log cannot know that a value was uniform.
         as_scalar = self.lanes.width == 1 or (
-            inst.attr.table.parent is ops.SCRATCH_ROOT and self.variance.uniform(inst.attr)
+            inst.attr.table.root is ops.SCRATCH_ROOT and self.variance.uniform(inst.attr)
         )
         self.out.store(self.lanes.stored(self.lanes.get(inst.operands[1], not as_scalar)), self.slot(inst))
 

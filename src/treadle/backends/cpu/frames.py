@@ -13,6 +13,7 @@ LOG_HEADER_SIZE = 64
 
 class FrameLayout:
     def __init__(self, slots: Iterable[Slot], width: int) -> None:
+        self.width = width
         self.offsets: dict[Slot | Table, int] = {}
         self.sizes: dict[Table, int] = defaultdict(int)
         for slot in slots:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from treadle.backends.cpu import pool
+from treadle.backends.cpu.blocks import reserve_storage
 from treadle.backends.cpu.deferred import defer_adds
 from treadle.backends.cpu.emitter import WORKER, WORKER_FUEL, Emitter, Site
 from treadle.backends.cpu.frames import LOG_HEADER_SIZE, FrameLayout
@@ -46,6 +47,7 @@ class Variant:
     deferrable: frozenset[Value] = frozenset()
     skew: int = 0
     """The idle lanes that come before the first thread of each row."""
+    has_blocks: bool = False
 
 
 class Emitted(NamedTuple):
@@ -71,13 +73,19 @@ def emit_kernel(
     program = lower(program, variant, target)
     saved = [inst.attr for inst in program.block.walk() if inst.op is ops.SAVE]
     lanes = Lanes(target, variant.width, analyse_variance(program, variant.lane_axis if variant.width > 1 else None))
-    kernel = _Kernel(lanes, FrameLayout([*log, *saved], variant.width), variant)
+    kernel = _Kernel(lanes, frame_layout([*log, *saved], variant, target), variant)
     kernel.functions = {function: f"function{number}" for number, function in enumerate(called(program.block))}
     functions = [_function_text(function, kernel) for function in kernel.functions]
     kernel.load_arguments(program, offsets)
+    reserve_storage(kernel, program.name, program.block)
     kernel.run_rows(program.block)
     heading = "define void @kernel(ptr %args, ptr %sums, ptr %worker, i64 %first, i64 %last) nounwind"
     return Emitted("".join([*functions, lanes.out.finish(heading)]), kernel.sites, kernel.memory.manners)
+
+
+def frame_layout(slots: Sequence[ops.Slot], variant: Variant, target: Target) -> FrameLayout:
+    """A block runs as a unit of one lane, but each `foreach` in it saves vectors."""
+    return FrameLayout(slots, target.width if variant.has_blocks else variant.width)
 
 
 def _function_text(function: Block, caller: Emitter) -> str:
@@ -114,8 +122,8 @@ class _Kernel(Emitter):
         self.extents = [
             out.load("i64", 0, out.offset(plan, pool.EXTENTS + axis, "i64")) for axis in range(self.variant.ndim)
         ]
-        scratch = out.alloca(f"[{self.frames.sizes[ops.SCRATCH_ROOT]} x i8]")
-        out.do(f"store [{self.frames.sizes[ops.SCRATCH_ROOT] // 8} x i64] zeroinitializer, {scratch}")
+        words = f"[{-(-self.frames.sizes[ops.SCRATCH_ROOT] // 8)} x i64]"
+        out.do(f"store {words} zeroinitializer, {(scratch := out.alloca(words))}")
         self.root_frames[ops.SCRATCH_ROOT] = out.convert("ptrtoint", scratch, "i64")
         out.store(out.load("i64", 0, out.offset(WORKER, WORKER_FUEL)), self.fuel)
 

@@ -43,6 +43,15 @@ class Lanes:
         yield
         self._scalars, self._vectors = scalars, vectors
 
+    @contextmanager
+    def widened(self, width: int) -> Iterator[None]:
+        """Go from one lane to several, for a while."""
+        before = self.width, self.everyone, self.mask, self._vectors
+        self.width, self._vectors = width, {}
+        self.everyone = self.mask = literal("i1", width, 1)
+        yield
+        self.width, self.everyone, self.mask, self._vectors = before
+
     def scalar(self, value: Value) -> Reg:
         return self._scalars[value] if value.constant is None else constant(value.type, 0, value.constant)
 

@@ -7,7 +7,8 @@ order. Adds are plain: the launch's schedule keeps other workers away, or gives 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from treadle.backends.cpu.lanes import Lanes
@@ -97,6 +98,14 @@ class Memory:
         self.manners: dict[Inst, Manner] = {}
         self.wraps: dict[Value, Wrap] = {}
         self.rooms = Rooms(lanes)
+        self.prefetches = True
+
+    @contextmanager
+    def within_foreach(self, descending: bool) -> Iterator[None]:
+        """An adjoint of a block also has loops that run forward, and a tile is too short to be a stream."""
+        was_adjoint, self.is_adjoint, self.prefetches = self.is_adjoint, descending, False
+        yield
+        self.is_adjoint, self.prefetches = was_adjoint, True
 
     def choose(self, inst: Inst) -> Manner:
         base, _, offset = inst.operands[:3]
@@ -206,15 +215,16 @@ class Memory:
         return out.convert("bitcast", found, row.element)
 
     def add_across_lanes(self, inst: Inst, address: Reg, values: Sequence[Reg]) -> list[Reg]:
-        out, totals = self.out, []
-        for value in values:
-            terms = out.select(self.lanes.mask, value, value.like(0))
-            while terms.lanes > 1:
-                half = terms.lanes // 2
-                low, high = (out.shuffle(terms, terms, range(start, start + half)) for start in (0, half))
-                terms = out.binary("add" if value.element[0] == "i" else "fadd", low, high)
-            totals.append(out.let(value.element, 0, f"extractelement {terms}, i32 0"))
+        totals = [self.across_lanes(self.out.select(self.lanes.mask, value, value.like(0))) for value in values]
         return self.update_scalars(inst, address, totals, is_atomic=False)
+
+    def across_lanes(self, terms: Reg) -> Reg:
+        out = self.out
+        while terms.lanes > 1:
+            half = terms.lanes // 2
+            low, high = (out.shuffle(terms, terms, range(start, start + half)) for start in (0, half))
+            terms = out.binary("add" if terms.element[0] == "i" else "fadd", low, high)
+        return out.let(terms.element, 0, f"extractelement {terms}, i32 0")
 
     # Elements side by side
 
@@ -306,6 +316,8 @@ class Memory:
 
     def prefetch(self, pointer: Reg, step: int, start: int, end: int) -> None:
         """Fetch part of a later vector's elements: the same share of them as this access has of one element."""
+        if not self.prefetches:
+            return
         width, out = self.lanes.width, self.out
         ahead = -(-PREFETCH_DISTANCE // (width * step)) * width * step * (-1 if self.is_adjoint else 1)
         for at in range(round_up(start * width, CACHE_LINE), min(end, step) * width, CACHE_LINE):

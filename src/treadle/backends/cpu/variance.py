@@ -33,7 +33,13 @@ def analyse_variance(program: Program, lane_axis: int | None, varying: Sequence[
     return variance
 
 
-def _visit(block: Block, variance: Variance, lane_axis: int) -> None:
+def analyse_foreach(body: Block, lane_index: Value, variance: Variance) -> None:
+    """Add the values of a `foreach`, whose lanes are iterations that differ in one index."""
+    variance[lane_index] = 1
+    _visit(body, variance, None)
+
+
+def _visit(block: Block, variance: Variance, lane_axis: int | None) -> None:
     for inst in block.body:
         op = inst.op
         if op is ops.IF:
@@ -55,7 +61,7 @@ def _visit(block: Block, variance: Variance, lane_axis: int) -> None:
             variance.update(dict.fromkeys(inst.results, _step(inst, [variance[x] for x in inst.operands])))
 
 
-def _visit_loop(loop: Inst, variance: Variance, lane_axis: int) -> None:
+def _visit_loop(loop: Inst, variance: Variance, lane_axis: int | None) -> None:
     [body] = loop.blocks
 
     def newly_varying() -> list[Value]:
@@ -96,6 +102,13 @@ def _step(inst: Inst, steps: list[int | None]) -> int | None:
         step = known[0] + known[1] if op is ops.ADD else known[0] - known[1]
     elif op is ops.MUL and operands[1].constant is not None:
         step = known[0] * operands[1].constant
-    elif op is ops.CAST and (inst.attr.bits == 32 or (inst.attr.bits == 64 and operands[0].made_by(ops.TID))):
+    elif op is ops.CAST and (inst.attr.bits == 32 or (inst.attr.bits == 64 and _cannot_have_wrapped(operands[0]))):
         step = known[0]
     return step if step and abs(step) <= MAX_STEP else VARYING
+
+
+def _cannot_have_wrapped(value: Value) -> bool:
+    """Whether a linear value is a thread's index, or that of an iteration of a `foreach`."""
+    if cast := value.made_by(ops.CAST):
+        return cast.operands[0].inst is None
+    return value.made_by(ops.TID) is not None
