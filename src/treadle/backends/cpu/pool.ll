@@ -1,12 +1,13 @@
-; The thread pool, and what kernels call at run time. pool.py compiles this file and fills in its $$placeholders.
+; The thread pool. pool.py compiles this file with pace.ll and support.ll, and fills in their $$placeholders.
 ;
 ; The pool holds one job. Its chunks are dealt out evenly, so that a worker meets the same memory launch after launch;
 ; whoever runs out takes from the others. The caller works too, and waits only for workers that have joined the job, so
 ; one that is late or missing is harmless.
 
 ; What pool.py prepares for a launch: entry, units, units in a chunk, workers, phases, bytes of arguments,
-; private buffers, their bytes in all, extents. The first field of a launch's arguments points to its plan.
-%Plan = type { ptr, i64, i64, i64, i64, i64, i64, i64, [4 x i64], [0 x %Private] }
+; private buffers, their bytes in all, extents, and a `%Pace` with padding, since the workers read its neighbours.
+; The first field of a launch's arguments points to its plan.
+%Plan = type { ptr, i64, i64, i64, i64, i64, i64, i64, [4 x i64], [3 x %Pace], [0 x %Private] }
 ; Where the pointer is among the arguments, the start and the length of its range, its place in a worker's buffer, and
 ; the function that adds that buffer to the range.
 %Private = type { i64, i64, i64, i64, ptr }
@@ -25,7 +26,8 @@
 @seats = internal global [$max_workers x %Seat] zeroinitializer, align 128
 @busy = internal global i64 0, align 128
 @jobs_so_far = internal global i64 0
-@open_job = internal global { i64, ptr } zeroinitializer, align 128  ; The job's number, or 0, and the job.
+; The job's number, or 0; the job; the processor that its caller is on.
+@open_job = internal global { i64, ptr, i32 } zeroinitializer, align 128
 @joined = internal global i64 0, align 128
 
 declare ptr @calloc(i64, i64)
@@ -35,6 +37,8 @@ declare ptr @memmove(ptr, ptr, i64)
 declare ptr @memset(ptr, i32, i64)
 declare i64 @llvm.cttz.i64(i64, i1)
 declare i64 @llvm.umin.i64(i64, i64)
+declare i64 @llvm.smin.i64(i64, i64)
+declare i64 @llvm.smax.i64(i64, i64)
 declare ptr @PyBytes_AsString(ptr)
 declare ptr @PyBytes_FromStringAndSize(ptr, i64)
 declare ptr @PyErr_NoMemory()
@@ -125,10 +129,19 @@ entry:
 claim:
   %was_busy = atomicrmw xchg ptr @busy, i64 1 acquire
   %is_taken = icmp ne i64 %was_busy, 0
-  br i1 %is_taken, label %alone, label %prepare
+  br i1 %is_taken, label %alone, label %choose
+choose:
+  %pace = getelementptr %Plan, ptr %plan, i32 0, i32 9, i64 1
+  %way = load i64, ptr %pace
+  %start = call i64 @ticks()
+  %is_faster_alone = icmp ne i64 %way, 0
+  br i1 %is_faster_alone, label %unshared, label %prepare
+unshared:
+  call void @run_alone(ptr %job, ptr %kernel, ptr %args, i64 %units)
+  br label %release
 prepare:
   %ready = call i1 @prepare_seats(i64 %workers, i64 %private)
-  br i1 %ready, label %phase, label %give_up
+  br i1 %ready, label %phase, label %unshared
 phase:
   %number = phi i64 [0, %prepare], [%next, %phase]
   call void @share(ptr %job, ptr %kernel, i64 %units, i64 %chunk, i64 %workers, i64 %number, i64 %phases)
@@ -148,12 +161,17 @@ merge_alone:
   call void @merge_parts(ptr %args, ptr null, ptr null, i64 0, i64 %workers)
   br label %release
 release:
+  %end = call i64 @ticks()
+  %elapsed = sub i64 %end, %start
+  call void @keep_pace(ptr %pace, i64 %elapsed, i64 %workers)
   store atomic i64 0, ptr @busy release, align 8
   ret void
-give_up:
-  store atomic i64 0, ptr @busy release, align 8
-  br label %alone
 alone:
+  call void @run_alone(ptr %job, ptr %kernel, ptr %args, i64 %units)
+  ret void
+}
+
+define internal void @run_alone(ptr %job, ptr %kernel, ptr %args, i64 %units) {
   %worker = alloca %Worker
   store %Worker { ptr null, i64 0, i64 $fuel, ptr null }, ptr %worker
   store ptr %job, ptr %worker
@@ -241,6 +259,8 @@ open:
   %number = add i64 %previous, 1
   store i64 %number, ptr @jobs_so_far
   store ptr %job, ptr getelementptr (i8, ptr @open_job, i64 8)
+  %processor = call i32 @own_processor()
+  store atomic i32 %processor, ptr getelementptr (i8, ptr @open_job, i64 16) monotonic, align 4
   store atomic i64 %number, ptr @open_job seq_cst, align 8
   br label %look
 look:
@@ -300,11 +320,15 @@ done:
 define internal void @serve(ptr %argument) {
 entry:
   %number = ptrtoint ptr %argument to i64
+  %avoided = alloca i32
+  store i32 -1, ptr %avoided
   br label %watch
 watch:
   %seen = phi i64 [0, %entry], [%open, %leave], [%seen, %idle], [%seen, %sleep]
   %spins = phi i64 [0, %entry], [%spins_after, %leave], [%next_spins, %idle], [0, %sleep]
   %open = load atomic i64, ptr @open_job seq_cst, align 8
+  %callers = load atomic i32, ptr getelementptr (i8, ptr @open_job, i64 16) monotonic, align 4
+  call void @avoid_processor(i32 %callers, ptr %avoided)
   %is_new = icmp ugt i64 %open, %seen
   br i1 %is_new, label %join, label %idle
 join:
@@ -433,7 +457,7 @@ duplicate:
   br label %move
 move:
   %k = phi i64 [0, %duplicate], [%next, %move]
-  %private_at = getelementptr %Plan, ptr %plan, i32 0, i32 9, i64 %k
+  %private_at = getelementptr %Plan, ptr %plan, i32 0, i32 10, i64 %k
   %private = load %Private, ptr %private_at
   %argument = extractvalue %Private %private, 0
   %start = extractvalue %Private %private, 1
@@ -462,7 +486,7 @@ entry:
   br label %range
 range:
   %k = phi i64 [0, %entry], [%next, %merged]
-  %private_at = getelementptr %Plan, ptr %plan, i32 0, i32 9, i64 %k
+  %private_at = getelementptr %Plan, ptr %plan, i32 0, i32 10, i64 %k
   %private = load %Private, ptr %private_at
   %argument = extractvalue %Private %private, 0
   %start = extractvalue %Private %private, 1
@@ -498,35 +522,6 @@ done:
 }
 $merges
 
-; A kernel that moves bytes. After the usual two, its arguments are a target, a source and a size for each unit.
-; A null source stands for zeros.
-define void @move(ptr %args, ptr %sums, ptr %worker, i64 %first, i64 %last) {
-entry:
-  %pieces = getelementptr ptr, ptr %args, i64 2
-  br label %range
-range:
-  %k = phi i64 [%first, %entry], [%next, %moved]
-  %piece_at = getelementptr { ptr, ptr, i64 }, ptr %pieces, i64 %k
-  %piece = load { ptr, ptr, i64 }, ptr %piece_at
-  %target = extractvalue { ptr, ptr, i64 } %piece, 0
-  %source = extractvalue { ptr, ptr, i64 } %piece, 1
-  %bytes = extractvalue { ptr, ptr, i64 } %piece, 2
-  %is_zeros = icmp eq ptr %source, null
-  br i1 %is_zeros, label %clear, label %copy
-clear:
-  call ptr @memset(ptr %target, i32 0, i64 %bytes)
-  br label %moved
-copy:
-  call ptr @memmove(ptr %target, ptr %source, i64 %bytes)
-  br label %moved
-moved:
-  %next = add i64 %k, 1
-  %more = icmp ult i64 %next, %last
-  br i1 %more, label %range, label %done
-done:
-  ret void
-}
-
 ; In the child of a fork, the pool's threads are gone.
 define void @forget_threads() {
   call ptr @memset(ptr @seats, i32 0, i64 ptrtoint (ptr getelementptr (%Seat, ptr null, i64 $max_workers) to i64))
@@ -553,100 +548,6 @@ check:
   %raised = select i1 %has_raised, i64 4, i64 0
   atomicrmw umax ptr %outcome_at, i64 %raised monotonic
   br label %done
-done:
-  ret void
-}
-
-; Return how much more work to do before the next poll, or 0 if the launch has ended.
-define i64 @treadle_poll(ptr %worker) {
-  %job = load ptr, ptr %worker
-  %number_at = getelementptr %Worker, ptr %worker, i32 0, i32 1
-  %number = load i64, ptr %number_at
-  %is_caller = icmp eq i64 %number, 0
-  call void @check_signals(ptr %job, i1 %is_caller)
-  %outcome_at = getelementptr %Job, ptr %job, i32 0, i32 8
-  %outcome = load atomic i64, ptr %outcome_at monotonic, align 8
-  %is_alive = icmp ult i64 %outcome, 2
-  %fuel = select i1 %is_alive, i64 $fuel, i64 0
-  ret i64 %fuel
-}
-
-; Record a failed check. The lowest bit of `site` says whether it ends the launch, and `lanes` has a bit for each lane.
-define void @treadle_fail(ptr %worker, i64 %site, i64 %unit, i64 %lanes, ptr %values, ptr %sizes) {
-entry:
-  %job = load ptr, ptr %worker
-  %stops = and i64 %site, 1
-  %outcome = add i64 %stops, 1
-  %outcome_at = getelementptr %Job, ptr %job, i32 0, i32 8
-  %before = atomicrmw umax ptr %outcome_at, i64 %outcome monotonic
-  %is_first = icmp ult i64 %before, %outcome
-  br i1 %is_first, label %record, label %done
-record:
-  %lane = call i64 @llvm.cttz.i64(i64 %lanes, i1 true)
-  %value_at = getelementptr i64, ptr %values, i64 %lane
-  %value = load i64, ptr %value_at
-  %size_at = getelementptr i64, ptr %sizes, i64 %lane
-  %size = load i64, ptr %size_at
-  %number = lshr i64 %site, 1
-  %fault1 = insertvalue %Fault poison, i64 %number, 0
-  %fault2 = insertvalue %Fault %fault1, i64 %unit, 1
-  %fault3 = insertvalue %Fault %fault2, i64 %lane, 2
-  %fault4 = insertvalue %Fault %fault3, i64 %value, 3
-  %fault5 = insertvalue %Fault %fault4, i64 %size, 4
-  %position_at = getelementptr %Job, ptr %job, i32 0, i32 11
-  %position = load i64, ptr %position_at
-  %fault = insertvalue %Fault %fault5, i64 %position, 5
-  %fault_at = getelementptr %Job, ptr %job, i32 0, i32 10, i64 %stops
-  store %Fault %fault, ptr %fault_at
-  br label %done
-done:
-  ret void
-}
-
-; Make the table in `cell` hold frame `index`, in a new block that joins the list at `owner`. Return 0 for no memory.
-define i64 @treadle_grow(ptr %worker, ptr %owner, ptr %cell, i64 %index, i64 %frame_size) {
-entry:
-  %doubled = shl i64 %index, 1
-  %capacity = add i64 %doubled, 8
-  %frames_size = mul i64 %capacity, %frame_size
-  %bytes = add i64 %frames_size, 128
-  %block = call ptr @calloc(i64 %bytes, i64 1)
-  %failed = icmp eq ptr %block, null
-  br i1 %failed, label %exhausted, label %move
-move:
-  %others = atomicrmw xchg ptr %owner, ptr %block monotonic
-  store ptr %others, ptr %block
-  %address = ptrtoint ptr %block to i64
-  %past = add i64 %address, 127
-  %aligned = and i64 %past, -64
-  %frames = inttoptr i64 %aligned to ptr
-  %capacity_at = getelementptr i64, ptr %cell, i64 1
-  %old_frames = load ptr, ptr %cell, align 1
-  %old_capacity = load i64, ptr %capacity_at, align 1
-  %old_size = mul i64 %old_capacity, %frame_size
-  call ptr @memcpy(ptr %frames, ptr %old_frames, i64 %old_size)
-  store ptr %frames, ptr %cell, align 1
-  store i64 %capacity, ptr %capacity_at, align 1
-  ret i64 1
-exhausted:
-  %job = load ptr, ptr %worker
-  %outcome_at = getelementptr %Job, ptr %job, i32 0, i32 8
-  atomicrmw umax ptr %outcome_at, i64 3 monotonic
-  ret i64 0
-}
-
-define void @free_blocks(ptr %owner) {
-entry:
-  br label %test
-test:
-  %block = load ptr, ptr %owner
-  %is_end = icmp eq ptr %block, null
-  br i1 %is_end, label %done, label %release
-release:
-  %rest = load ptr, ptr %block
-  store ptr %rest, ptr %owner
-  call void @free(ptr %block)
-  br label %test
 done:
   ret void
 }

@@ -14,6 +14,7 @@ from pathlib import Path
 from string import Template
 from typing import Any, NamedTuple
 
+from treadle.backends.cpu.platforms import platform_text
 from treadle.backends.cpu.target import Target, link
 from treadle.backends.llvm.text import Reg, Writer, element_type, literal, suffix
 from treadle.types.scalars import ScalarType
@@ -26,45 +27,8 @@ ARGUMENTS = 16
 SUPPORT = ["treadle_poll", "treadle_fail", "treadle_grow"]
 _ONE_ARGUMENT = 8  # METH_O
 _PIECE = 1 << 18
+_PACE_WORDS = 7
 _MERGED = {"float": "fadd", "double": "fadd", "i32": "add", "i64": "add"}
-
-_X86 = """
-declare void @llvm.x86.sse2.pause()
-declare void @llvm.x86.sse.stmxcsr(ptr)
-declare void @llvm.x86.sse.ldmxcsr(ptr)
-define internal void @relax() {
-  call void @llvm.x86.sse2.pause()
-  ret void
-}
-; Other libraries leave subnormals flushed in some threads, and every worker must round alike.
-define internal i32 @use_ieee_floats() {
-  %room = alloca i32
-  call void @llvm.x86.sse.stmxcsr(ptr %room)
-  %mode = load i32, ptr %room
-  %flushing = and i32 %mode, 32832
-  call void @restore_floats(i32 %flushing)
-  ret i32 %flushing
-}
-define internal void @restore_floats(i32 %flushing) {
-  %room = alloca i32
-  %is_ieee = icmp eq i32 %flushing, 0
-  br i1 %is_ieee, label %done, label %toggle
-toggle:
-  call void @llvm.x86.sse.stmxcsr(ptr %room)
-  %mode = load i32, ptr %room
-  %toggled = xor i32 %mode, %flushing
-  store i32 %toggled, ptr %room
-  call void @llvm.x86.sse.ldmxcsr(ptr %room)
-  br label %done
-done:
-  ret void
-}
-"""
-_ANY_TARGET = """
-define internal void @relax() { ret void }
-define internal i32 @use_ieee_floats() { ret i32 0 }
-define internal void @restore_floats(i32 %mode) { ret void }
-"""
 
 
 class Private(NamedTuple):
@@ -98,13 +62,17 @@ class Moves(bytes):
 
 
 def pool_text(target: Target) -> str:
-    return Template(Path(__file__).with_suffix(".ll").read_text()).substitute(
+    text = "".join(Path(__file__).with_name(f"{name}.ll").read_text() for name in ("pace", "pool", "support"))
+    return Template(text).substitute(
         max_workers=MAX_WORKERS,
-        platform=_X86 if target.is_x86 else _ANY_TARGET,
+        platform=platform_text(target),
         merges="".join(_merge_text(element, target) for element in _MERGED),
         spins=20_000 if target.is_x86 else 500_000,
         fuel=1 << 27,
         parallel_merge_bytes=1 << 16,
+        window=8,
+        launches_to_pay_for_a_trial=400,
+        ticks_of_a_long_launch=1 << 25,
     )
 
 
@@ -227,6 +195,7 @@ class Pool:
             len(private),
             total,
             *(*extents, 1, 1, 1, 1)[:4],
+            *[0] * 3 * _PACE_WORDS,
             *ranges,
         ]
         return (ctypes.c_int64 * len(words))(*words)

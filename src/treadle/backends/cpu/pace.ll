@@ -1,0 +1,62 @@
+; Whether a short launch is worth sharing out. That depends on how far apart the cores are and on what else they are
+; doing, which no model knows and which changes while a program runs. So each plan is timed, shared and alone, in
+; windows of a few launches. It keeps to the faster way, and tries the other when it can afford to.
+
+; Whether launches run alone now; of this window: the launches, their ticks, the slowest one's; the ticks since the
+; last change; the ticks of one launch, shared and alone, or 0 before that has been tried.
+%Pace = type { i64, i64, i64, i64, i64, [2 x i64] }
+
+define internal void @keep_pace(ptr %pace, i64 %ticks, i64 %workers) {
+entry:
+  %head = load [5 x i64], ptr %pace
+  %way = extractvalue [5 x i64] %head, 0
+  %earlier = extractvalue [5 x i64] %head, 1
+  %earlier_ticks = extractvalue [5 x i64] %head, 2
+  %earlier_slowest = extractvalue [5 x i64] %head, 3
+  %earlier_credit = extractvalue [5 x i64] %head, 4
+  %launches = add i64 %earlier, 1
+  %total = add i64 %earlier_ticks, %ticks
+  %slowest = call i64 @llvm.smax.i64(i64 %earlier_slowest, i64 %ticks)
+  %credit = add i64 %earlier_credit, %ticks
+  %head1 = insertvalue [5 x i64] %head, i64 %launches, 1
+  %head2 = insertvalue [5 x i64] %head1, i64 %total, 2
+  %head3 = insertvalue [5 x i64] %head2, i64 %slowest, 3
+  %head4 = insertvalue [5 x i64] %head3, i64 %credit, 4
+  store [5 x i64] %head4, ptr %pace
+  %other_way = xor i64 %way, 1
+  %other_at = getelementptr %Pace, ptr %pace, i32 0, i32 5, i64 %other_way
+  %other = load i64, ptr %other_at
+  ; The slowest launch does not count: it woke the workers, moved the data or was interrupted.
+  %trimmed = sub i64 %total, %slowest
+  %is_known = icmp ne i64 %other, 0
+  %other_window = mul i64 %other, $window
+  %is_behind = icmp sgt i64 %trimmed, %other_window
+  %has_lost = and i1 %is_known, %is_behind
+  %is_full = icmp eq i64 %launches, $window
+  %has_ended = or i1 %is_full, %has_lost
+  br i1 %has_ended, label %judge, label %done
+judge:
+  %own = sdiv i64 %trimmed, %earlier
+  %own_at = getelementptr %Pace, ptr %pace, i32 0, i32 5, i64 %way
+  store i64 %own, ptr %own_at
+  %counts_at = getelementptr %Pace, ptr %pace, i32 0, i32 1
+  store [3 x i64] zeroinitializer, ptr %counts_at
+  %most = mul i64 %own, %workers
+  %guess = sdiv i64 %most, 32
+  %measured = sub i64 %other, %own
+  %bounded = call i64 @llvm.smin.i64(i64 %measured, i64 %most)
+  %loss = select i1 %is_known, i64 %bounded, i64 %guess
+  %price = mul i64 %loss, $launches_to_pay_for_a_trial
+  %can_afford = icmp sgt i64 %credit, %price
+  %is_short = icmp slt i64 %most, $ticks_of_a_long_launch
+  %is_alone = icmp ne i64 %way, 0
+  %may_change = or i1 %is_short, %is_alone
+  %changes = and i1 %can_afford, %may_change
+  br i1 %changes, label %change, label %done
+change:
+  %fresh = insertvalue [5 x i64] zeroinitializer, i64 %other_way, 0
+  store [5 x i64] %fresh, ptr %pace
+  br label %done
+done:
+  ret void
+}

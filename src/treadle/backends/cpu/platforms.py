@@ -1,0 +1,100 @@
+"""The functions of the thread pool that differ between processors and between operating systems."""
+
+from treadle.backends.cpu.target import Target
+
+_X86 = """
+declare void @llvm.x86.sse2.pause()
+declare void @llvm.x86.sse.stmxcsr(ptr)
+declare void @llvm.x86.sse.ldmxcsr(ptr)
+declare i64 @llvm.readcyclecounter()
+define internal void @relax() {
+  call void @llvm.x86.sse2.pause()
+  ret void
+}
+define internal i64 @ticks() {
+  %now = call i64 @llvm.readcyclecounter()
+  ret i64 %now
+}
+; Other libraries leave subnormals flushed in some threads, and every worker must round alike.
+define internal i32 @use_ieee_floats() {
+  %room = alloca i32
+  call void @llvm.x86.sse.stmxcsr(ptr %room)
+  %mode = load i32, ptr %room
+  %flushing = and i32 %mode, 32832
+  call void @restore_floats(i32 %flushing)
+  ret i32 %flushing
+}
+define internal void @restore_floats(i32 %flushing) {
+  %room = alloca i32
+  %is_ieee = icmp eq i32 %flushing, 0
+  br i1 %is_ieee, label %done, label %toggle
+toggle:
+  call void @llvm.x86.sse.stmxcsr(ptr %room)
+  %mode = load i32, ptr %room
+  %toggled = xor i32 %mode, %flushing
+  store i32 %toggled, ptr %room
+  call void @llvm.x86.sse.ldmxcsr(ptr %room)
+  br label %done
+done:
+  ret void
+}
+"""
+_ANY_PROCESSOR = """
+declare i32 @clock_gettime(i32, ptr)
+define internal void @relax() { ret void }
+define internal i64 @ticks() {
+  %room = alloca [2 x i64]
+  call i32 @clock_gettime(i32 0, ptr %room)
+  %time = load [2 x i64], ptr %room
+  %seconds = extractvalue [2 x i64] %time, 0
+  %fraction = extractvalue [2 x i64] %time, 1
+  %whole = mul i64 %seconds, 1000000000
+  %now = add i64 %whole, %fraction
+  ret i64 %now
+}
+define internal i32 @use_ieee_floats() { ret i32 0 }
+define internal void @restore_floats(i32 %mode) { ret void }
+"""
+_LINUX = """
+declare i32 @getpid()
+declare i32 @sched_getcpu()
+declare i32 @sched_getaffinity(i32, i64, ptr)
+declare i32 @sched_setaffinity(i32, i64, ptr)
+define internal i32 @own_processor() {
+  %processor = call i32 @sched_getcpu()
+  ret i32 %processor
+}
+; Linux may wake a worker on its waker's processor and leave it there, where it only takes turns with the caller.
+define internal void @avoid_processor(i32 %processor, ptr %avoided) {
+  %allowed = alloca i1024
+  %before = load i32, ptr %avoided
+  %is_same = icmp eq i32 %before, %processor
+  br i1 %is_same, label %done, label %ask
+ask:
+  store i32 %processor, ptr %avoided
+  %process = call i32 @getpid()
+  %status = call i32 @sched_getaffinity(i32 %process, i64 128, ptr %allowed)
+  %is_known = icmp eq i32 %status, 0
+  br i1 %is_known, label %move, label %done
+move:
+  %position = and i32 %processor, 1023
+  %shift = zext i32 %position to i1024
+  %bit = shl i1024 1, %shift
+  %others = xor i1024 %bit, -1
+  %all = load i1024, ptr %allowed
+  %rest = and i1024 %all, %others
+  store i1024 %rest, ptr %allowed
+  call i32 @sched_setaffinity(i32 0, i64 128, ptr %allowed)
+  br label %done
+done:
+  ret void
+}
+"""
+_ANY_SYSTEM = """
+define internal i32 @own_processor() { ret i32 0 }
+define internal void @avoid_processor(i32 %processor, ptr %avoided) { ret void }
+"""
+
+
+def platform_text(target: Target) -> str:
+    return (_X86 if target.is_x86 else _ANY_PROCESSOR) + (_LINUX if "linux" in target.triple else _ANY_SYSTEM)
