@@ -8,8 +8,7 @@ from treadle.errors import UnsupportedError
 
 _SUBPACKAGES = ("autograd", "interop", "optim", "render", "taichi", "utils")
 _UNSUPPORTED = {
-    r"Volume|volume_.*": "volumes",
-    r"(GL)?Texture.*|texture_.*|RegisteredGLBuffer": "textures",
+    r"(GL)?Texture.*|RegisteredGLBuffer": "textures",
     r"(un)?tile(_.*)?|launch_tiled": "tiles",
     r"geometry|(Bvh|Mesh|HashGrid|MarchingCubes).*|(bvh|mesh|hash_grid)_.*": "geometry queries",
     r"fem": "finite elements",
@@ -24,6 +23,9 @@ _UNSUPPORTED = {
 def find(name: str) -> Any:
     if name in _SUBPACKAGES:
         return importlib.import_module(f"treadle.{name}")
+    if re.fullmatch(r"Volume|Texture([123]D)?|volume_\w+|texture_sample", name):
+        absent = importlib.import_module("treadle.library.absent")
+        return getattr(absent, name) if name[0].isupper() else absent.builtin_named(name)
     for pattern, feature in _UNSUPPORTED.items():
         if re.fullmatch(pattern, name):
             raise UnsupportedError(f"`{name}` is not available: {feature} are not supported by Treadle")

@@ -7,15 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.errors import CompileError
+from treadle.errors import CompileError, UnsupportedError
 from treadle.frontend import places
 from treadle.frontend.constructors import construct
-from treadle.frontend.objects import Tree, captured, describe, known, leaves, rebuild
+from treadle.frontend.objects import Tree, captured, describe, known, leaves, rebuild, zeros
 from treadle.frontend.overloads import Arguments, NoOverload, choose
 from treadle.frontend.rules import call_with_rules
 from treadle.frontend.scope import Scope
 from treadle.ir import calls, ops
-from treadle.ir.core import Value
+from treadle.ir.core import FALSE, TRUE, Value
 from treadle.types import composites
 from treadle.types.functions import BUILTINS, Definition, Function
 from treadle.types.generics import as_type, is_concrete
@@ -87,6 +87,8 @@ def _call_function(
         except NoOverload:
             raise error from None
 
+    if definition.refusal:
+        return fail_if_reached(scope, definition.refusal, definition.annotations.get("return"))
     lowered = scope.lower(definition, arguments, scope.in_rule)
     if (definition.gradient or definition.replay) and not scope.in_rule:
         values = call_with_rules(scope, definition, arguments, lowered)
@@ -96,6 +98,12 @@ def _call_function(
     if outputs:
         _write_back(scope, definition, arguments, outputs, origins)
     return result
+
+
+def fail_if_reached(scope: Scope, message: str, result_type: Any) -> Tree | None:
+    """Stand in for a call that Treadle cannot make. A kernel whose threads never get here still runs."""
+    scope.builder.apply(ops.CHECK, FALSE, TRUE, attr=ops.Fault(UnsupportedError, message))
+    return zeros(as_type(result_type)) if is_concrete(as_type(result_type)) else None
 
 
 def _write_back(

@@ -59,9 +59,6 @@ def lower_function(
             f"`{definition.name}` calls itself, and recursion is not supported in kernels", "Use a loop."
         )
 
-    if definition.refusal:
-        raise CompileError(definition.refusal)
-
     params = [Value(leaf.type) for leaf in leaves(tuple(arguments.values()))]
     scope: FunctionScope = (definition.dialect or FunctionScope)(compilation, definition, Builder(params), in_rule)
     scope.variables.update(zip(arguments, rebuild(shapes, iter(params))))

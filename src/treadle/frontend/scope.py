@@ -24,7 +24,7 @@ from treadle.frontend.objects import (
 from treadle.ir import ops
 from treadle.ir.builder import Builder, zero
 from treadle.ir.core import FALSE, TRUE, Block, Value
-from treadle.types import scalars
+from treadle.types import named, scalars
 from treadle.types.arrays import ArrayType, IndexedArrayType
 from treadle.types.functions import BUILTINS, Definition
 
@@ -33,6 +33,9 @@ Variables = dict[str, Any]
 # The front end's own variables have names that Python's cannot.
 RETURNED, BROKE, SKIPPING, RESULT = "$returned", "$broke", "$skipping", "$result"
 EXITS = (RETURNED, BROKE, SKIPPING)
+
+TYPES_BY_NAME = {name: getattr(named, name) for name in named.__all__} | {t.__name__: t for t in scalars.SCALARS}
+"""Like the builtins, these need no import."""
 
 
 def set_flag(name: str) -> str:
@@ -114,6 +117,8 @@ class Scope(ABC):
             return captured(self.names[name])
         if name in BUILTINS:
             return BUILTINS[name]
+        if name in TYPES_BY_NAME:
+            return TYPES_BY_NAME[name]
         raise UndefinedName(f"the name `{name}` is not defined")
 
     def bind(self, name: str, value: Any) -> None:

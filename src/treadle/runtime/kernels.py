@@ -228,7 +228,7 @@ def func(
 def func_native(
     snippet: str, adj_snippet: str | None = None, replay_snippet: str | None = None
 ) -> Callable[[Python], Python]:
-    """Accept a function whose body is C++, so that its module can be imported. To call it is an error."""
+    """Accept a function whose body is C++, so that its module can be imported. A thread that calls it raises."""
 
     def define(python: Python) -> Python:
         definition = Definition(python)

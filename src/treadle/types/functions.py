@@ -24,7 +24,7 @@ class Definition:
         self.dialect: Any = None
         """The front end's class that lowers this function, if it follows other rules than Warp's."""
         self.refusal = ""
-        """Why this function cannot be compiled, if it cannot."""
+        """Why this function cannot run, if it cannot."""
         self.is_intrinsic = False
         """Whether the body is not kernel code but Python, which the front end calls with its scope to emit IR."""
 
