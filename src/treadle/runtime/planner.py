@@ -202,6 +202,8 @@ def _work(block: Block) -> int:
         if inst.op is ops.LOOP:
             limit = inst.operands[0].constant
             total += _work(inst.blocks[0]) * (limit if limit is not None and 0 <= limit < 2**31 else ASSUMED_TRIPS)
+        elif inst.op is ops.PRODUCT:
+            total += math.prod(inst.attr)
         elif inst.op is ops.CALL:
             total += _work(inst.attr)
         else:
