@@ -48,6 +48,7 @@ class array(ArrayBase[DType]):
     _type_for = staticmethod(array_type)
     pinned = _retain_grad = False
     _capacity: int | None = None
+    _noted_shape: tuple[Any, ...] | None = None
 
     def __init__(
         self,
@@ -193,7 +194,15 @@ class array(ArrayBase[DType]):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._layout.shape
+        """An annotation's can be set to anything, as a note for the program's own use."""
+        return self._layout.shape if self._noted_shape is None else self._noted_shape
+
+    @shape.setter
+    def shape(self, note: Any) -> None:
+        if hasattr(self, "_layout") and self.size:
+            raise AttributeError("the shape of an array cannot be set: use `reshape`")
+        vars(self).pop("_layout", None)
+        self._noted_shape = note
 
     @property
     def strides(self) -> tuple[int, ...]:

@@ -52,6 +52,8 @@ def as_elements(data: Any, dtype: Any, shape: tuple[int, ...] | None = None) -> 
     if shape is None:
         if not is_composite(dtype) or host.shape[-len(inner) :] == inner:
             return host if host.ndim > len(inner) else host[np.newaxis]
+        if host.shape[-len(inner) - 1 :] == (*inner, 1):  # Columns
+            return as_elements(host[..., 0], dtype)
         if host.ndim > 1 and host.shape[-1] == dtype._length_:
             return host.reshape(*host.shape[:-1], *inner)
         if host.ndim and host.shape[-1] % max(dtype._length_, 1) == 0:
