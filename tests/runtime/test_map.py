@@ -1,0 +1,64 @@
+"""`map`, and the operators of arrays."""
+
+import numpy as np
+import pytest
+from differences import check_gradient
+
+import treadle as wp
+
+
+def floats(data):
+    return wp.array(data, dtype=float, requires_grad=True)
+
+
+def test_shapes_broadcast_and_gradients_add_up():
+    def program(a, b):
+        return wp.map(lambda x, y, k: wp.sin(x) * y + k, a, b, 0.5)
+
+    check_gradient(program, lambda a, b: np.sin(a) * b + 0.5, floats([[0.1], [0.7]]), floats([1.0, 2.0, 3.0]))
+
+
+def test_operators_are_differentiated_even_in_place():
+    def program(a, b):
+        c = 2.0 * a - b / a
+        c *= -b
+        return c**2.0
+
+    check_gradient(program, program, floats([1.0, 2.0]), floats([0.5, -3.0]))
+
+
+def test_several_results_go_to_the_given_arrays():
+    def split(v):
+        return wp.length(v), wp.normalize(v)
+
+    out = [wp.zeros(1), wp.zeros(1, wp.vec2)]
+    assert wp.map(split, wp.array([[0, 4]], dtype=wp.vec2), out=out) is out
+    assert (out[0].list(), out[1].list()) == ([4.0], [wp.vec2(0, 1)])
+
+
+def test_numbers_take_the_type_of_the_array():
+    assert (wp.array([1.0], dtype=wp.float64) * 0.1).numpy()[0] == 0.1
+    assert (wp.array([255], dtype=wp.uint8) + 2).numpy()[0] == 1
+
+
+def test_a_lambda_is_compiled_again_only_if_what_it_reads_has_changed():
+    def scaled(k, **options):
+        return wp.map(lambda x: k * x, wp.ones(1), **options)
+
+    assert [scaled(k).list() for k in (2.0, 3.0)] == [[2.0], [3.0]]
+    assert scaled(2.0, return_kernel=True) is scaled(2.0, return_kernel=True)
+
+
+@pytest.mark.parametrize(
+    "call, error, reason",
+    [
+        (lambda: wp.map(wp.sin, 1.0), ValueError, "at least one array"),
+        (lambda: wp.zeros(2) + wp.zeros(3), ValueError, "cannot broadcast"),
+        (lambda: wp.map(wp.sin, wp.zeros(2), out=wp.zeros(2, int)), TypeError, "`out`"),
+        (lambda: wp.map("sin", wp.zeros(2)), TypeError, "expected a builtin"),
+        (lambda: wp.zeros(2) + wp.zeros(2, int), wp.CompileError, "float32, int32"),
+    ],
+)
+def test_mistakes_are_named(call, error, reason):
+    with pytest.raises(error, match=reason):
+        call()

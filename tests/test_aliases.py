@@ -1,0 +1,55 @@
+"""Running programs that import Warp, each in an interpreter of its own."""
+
+import os
+import subprocess
+import sys
+
+PROGRAM = """
+import sys
+
+import warp as wp
+import warp.examples
+import warp.render
+from warp.optim import Adam
+from warp.types import vector
+
+import neighbour
+
+@wp.kernel
+def scale(a: wp.array(dtype=float), k: float):
+    a[wp.tid()] *= k
+
+a = wp.ones(2)
+wp.launch(scale, 2, [a, neighbour.FACTOR])
+print(__name__, wp.__name__, Adam is wp.optim.Adam, vector(3, float) is wp.vec3, warp.examples.ASSET, a, sys.argv[1:])
+sys.exit(3)
+"""
+
+
+def python(folder, *arguments):
+    """Run Python where a Warp is installed that has examples, and that must not be imported."""
+    examples = folder / "site" / "warp" / "examples"
+    examples.mkdir(parents=True, exist_ok=True)
+    (examples / "__init__.py").write_text("ASSET = 'bunny'")
+    (examples.parent / "__init__.py").write_text("IS_REAL = True")
+    path = os.pathsep.join(filter(None, [str(folder / "site"), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path}
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, env=environment)
+
+
+def test_a_script_runs_as_python_would_run_it(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    (tmp_path / "neighbour.py").write_text("FACTOR = 2.5")
+    done = python(tmp_path, "-m", "treadle", "run", tmp_path / "program.py", "--help", "x")
+    assert (done.stdout, done.returncode) == ("__main__ treadle True True bunny [2.5 2.5] ['--help', 'x']\n", 3)
+
+
+def test_a_missing_script_is_reported(tmp_path):
+    done = python(tmp_path, "-m", "treadle", "run", tmp_path / "absent.py")
+    assert done.returncode == 2 and "there is no file" in done.stderr
+
+
+def test_alias_must_come_before_the_import(tmp_path):
+    done = python(tmp_path, "-c", "import treadle; treadle.alias(); treadle.alias(); import warp; print(warp.__name__)")
+    assert done.stdout == "treadle\n"
+    assert "imported already" in python(tmp_path, "-c", "import warp, treadle; treadle.alias()").stderr
