@@ -13,6 +13,7 @@ from functools import partial as bind
 from functools import reduce
 from typing import Any
 
+from treadle.autodiff.products import product_tangents
 from treadle.errors import CompileError
 from treadle.ir import ops
 from treadle.ir.builder import Values, zero
@@ -57,6 +58,9 @@ def _find_varied(block: Block, seeds: Iterable[Any], kinds: str) -> set[Any]:
             pairs = [(inst.operands[0], result) for result in inst.results if result.type.kind == "f"]
         elif op is ops.CUSTOM and inst.attr.gradient:
             pairs += [(operand, y) for operand in inst.operands for y in inst.results if y.type.kind == "f"]
+        elif op is ops.PRODUCT:
+            first, *others = inst.results
+            pairs = [*((operand, first) for operand in inst.operands), *((first, other) for other in others)]
         elif op is ops.SAVE:
             pairs = [(inst.operands[1], inst.attr)]
         elif op is ops.RESTORE:
@@ -99,6 +103,9 @@ class _Forward(Rewriter):
         elif op is ops.SAVE and inst.attr in self.varied:
             [tangent] = self.tangents_of(inst.operands[1:])
             self.builder.append(ops.SAVE, (operands[0], tangent), (), self.slot(inst.attr))
+        elif op is ops.PRODUCT and inst.results[0] in self.varied:
+            found = product_tangents(self.builder, inst.attr, operands, self.tangents_of(inst.operands))
+            self.tangents.update(zip(inst.results, found))
         elif results and inst.results[0] in self.varied:
             self.tangents[inst.results[0]] = self.derivative(inst, operands, results[0])
         return results
