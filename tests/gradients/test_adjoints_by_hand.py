@@ -22,7 +22,7 @@ def test_the_gradients_are_those_of_the_arguments_unless_others_are_given():
     adj_x, adj_out = wp.zeros(2, dtype=wp.float64), wp.full(2, 10.0, dtype=wp.float64)
     wp.launch(square, 2, [x], [out], [adj_x], [adj_out], adjoint=True)
     assert_grad(x, [4, 6])
-    assert adj_x.numpy().tolist() == [40, 60] and not adj_out.numpy().any() and not out.numpy().any()
+    assert adj_x.numpy().tolist() == [40, 60] and adj_out.numpy().tolist() == [10, 10] and not out.numpy().any()
 
 
 @wp.struct
@@ -102,3 +102,15 @@ def test_an_adjoint_that_cannot_be_right_is_refused(kernel, fact):
     with pytest.raises(RuntimeError, match=rf"(?s){kernel.key}.*{fact}.*test_adjoints_by_hand\.py"):
         wp.launch(kernel, 1, [x, integers([0])], adjoint=True)
     assert_grad(x, [1, 1])
+
+
+@wp.kernel
+def cube(x: wp.array[float], y: wp.array[float]):
+    y[wp.tid()] = x[wp.tid()] ** 3.0
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_given_adjoints_may_be_strided_and_a_seed_survives(step):
+    x, seed, result = wp.array([1.0, 2.0], dtype=float), wp.ones(2 * step)[::step], wp.ones(2 * step)[::step]
+    wp.launch(cube, 2, [x], [wp.zeros(2)], [result], [seed], adjoint=True)
+    assert (result.numpy().tolist(), seed.numpy().tolist()) == ([4, 13], [1, 1])

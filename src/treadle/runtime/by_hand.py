@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from treadle import runtime
 from treadle.errors import GradientWarning
 from treadle.ir import ops
 from treadle.ir.core import Inst
@@ -34,10 +35,15 @@ def launch_adjoint(compiled: Compiled, extents: tuple[int, ...], args: Sequence[
         return
     padded = [*adjoints, *[None] * (len(args) - len(adjoints))]
     grads = [grad for adjoint, dtype in zip(padded, signature.types) for grad in _gradients_in(adjoint, dtype)]
-    arrays = [each._with_grad(each.grad if grad is None or not grad.size else grad) for each, grad in zip(given, grads)]
+    grads = [each.grad if grad is None or not grad.size else grad for each, grad in zip(given, grads)]
     forward = compiled.recorded.plans.get(key) or compiled.recorded.find(
         key, extents, given, packed, key[1] < len(given)
     )
+    # A store takes its gradient. The caller's own seed for a pure output must survive: PyTorch may use it again.
+    memories = [getattr(grad, "_memory", None) for grad in grads]
+    outputs = {k for k in forward.written if k not in forward.read and grads[k] is not given[k].grad}
+    seeds = {k for k in outputs if memories.count(memories[k]) == 1}
+    arrays = [each._with_grad(_staged(each, grad, k in seeds)) for k, (each, grad) in enumerate(zip(given, grads))]
     derivative = compiled.derivative(forward.unstable)
     if derivative.log.values:
         _check_overwrites(derivative, Activity(tuple(each._grad is not None for each in arrays), ()))
@@ -47,6 +53,20 @@ def launch_adjoint(compiled: Compiled, extents: tuple[int, ...], args: Sequence[
     finally:
         for retention in retentions.values():
             retention.finish()
+    for k, (each, grad) in enumerate(zip(arrays, grads)):
+        if each._grad is not grad and k not in seeds:
+            runtime.transfers.copy(grad, each._grad)
+
+
+def _staged(primal: array[Any], grad: Any, is_seed: bool) -> Any:
+    """A copy of a seed, or of a gradient with other strides: a kernel finds a gradient at its array's offsets."""
+    if not isinstance(grad, array) or grad.shape != primal.shape:
+        return grad
+    if not is_seed and (grad.strides == primal.strides or grad._layout.overlaps_itself):
+        return grad
+    staged: array[Any] = array(dtype=grad.dtype, shape=primal.shape, strides=primal.strides, device=primal.device)
+    runtime.transfers.copy(staged, grad)
+    return staged
 
 
 def adjoint_of(value: Any) -> Any:

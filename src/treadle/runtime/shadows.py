@@ -29,7 +29,9 @@ class Shadows:
                 block.bytes[start - memory.address :][: earlier.bytes.size] = earlier.bytes
             start, _ = self._blocks[memory] = memory.address, block
         shadow: array[Any] = object.__new__(array)
-        shadow._place(layout_of(primal.dtype, primal.shape, primal.strides), block, block.address + primal.ptr - start)
+        shadow._place(
+            layout_of(primal.dtype, primal.shape, primal.strides), block, block.address + primal._address - start
+        )
         return shadow
 
 
