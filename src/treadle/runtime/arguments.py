@@ -126,9 +126,12 @@ class Signature:
                 fact = f"expected {wanted}, but got {got}"
                 raise ArgumentError(f"kernel `{self.name}` cannot take its argument `{parameter.name}`: {fact}")
 
-    def integers(self, params: Sequence[Value], packed: bytes) -> list[int]:
-        """The values that a block holds for some integer parameters."""
-        return [struct.unpack_from(p.type.code, packed, self.offsets[p] - ARGUMENTS)[0] for p in params]
+    def reader(self, params: Sequence[Value]) -> Callable[[bytes], tuple[Any, ...]]:
+        """A function from a block to the values that it holds for some parameters, given in the order of the block."""
+        layout = "="
+        for param in params:
+            layout += f"{self.offsets[param] - ARGUMENTS - struct.calcsize(layout)}x{param.type.code}"
+        return struct.Struct(layout).unpack_from
 
 
 class ArgumentError(RuntimeError, TypeError):

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.passes.footprints import Box
-from treadle.runtime.allocation import Allocation, byte_range
+from treadle.runtime.allocation import Allocation
 from treadle.runtime.arrays import array
 from treadle.runtime.recording import current, transfer
 
@@ -193,6 +193,11 @@ def span(given: array[Any], box: Box | None = None) -> tuple[int, int]:
     """The addresses at which an array, or a box of its elements, starts and ends."""
     if box is None:
         return given._address + given._layout.low, given._address + given._layout.high
-    first = given._address + sum(low * stride for (low, _), stride in zip(box, given.strides))
-    low, high = byte_range([max(high - low + 1, 0) for low, high in box], given.strides, given.dtype._size_)
-    return first + low, first + high
+    low = high = given._address
+    for (first, last), stride in zip(box, given._layout.strides):
+        if last < first:
+            return low, low
+        low, high = (
+            (low + first * stride, high + last * stride) if stride > 0 else (low + last * stride, high + first * stride)
+        )
+    return low, high + given._kernel_type_.dtype._size_

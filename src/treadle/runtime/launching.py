@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Sequence
 from typing import Any
 
 from treadle.passes.accesses import INDIRECT
+from treadle.passes.footprints import Box
 from treadle.runtime.arguments import Arrays, check_count, reachable_arrays
 from treadle.runtime.by_hand import launch_adjoint
 from treadle.runtime.commands import Launch
@@ -99,10 +101,15 @@ def launch(
 
 
 def _preserve(plan: Plan, target: Any, arrays: Arrays, packed: bytes) -> None:
-    usage, extents = plan.usage, plan.grid.extents
-    # Reading an array of indices pays only if it can spare a copy of far more.
-    level = Knowledge.TABLES if target.size > 8 * plan.grid.units * plan.grid.width else Knowledge.INTEGERS
-    preserve(target, lambda: usage.box(usage.footprints(level, extents, arrays, packed), target, arrays, writes=True))
+    def footprint() -> Box | None:
+        usage, grid = plan.usage, plan.grid
+        box = plan.box(usage, target, arrays, packed, writes=True)
+        # Reading an array of indices pays only if it can spare a copy of far more.
+        if box and usage.tables and math.prod(high - low + 1 for low, high in box) > 8 * grid.units * grid.width:
+            return usage.box(usage.footprints(Knowledge.TABLES, grid.extents, arrays, packed), target, arrays, True)
+        return box
+
+    preserve(target, footprint)
 
 
 def _targets(plan: Plan, arrays: Arrays) -> list[Any]:

@@ -18,7 +18,7 @@ from treadle.backends.cpu.target import host
 from treadle.ir import ops
 from treadle.ir.core import Block, Value
 from treadle.passes.accesses import INDIRECT
-from treadle.passes.footprints import Footprints
+from treadle.passes.footprints import Box, Footprints
 from treadle.passes.sharing import Pass, Sharing, Split
 from treadle.runtime.arguments import ArgumentError, Arrays
 from treadle.runtime.cache import thread_pool
@@ -27,6 +27,8 @@ from treadle.runtime.journal import span
 from treadle.runtime.usage import Knowledge, Usage
 
 MAX_PLANS = 4096
+MAX_BOXES = 65536
+_UNKNOWN: Box = []
 
 # Work is counted in instructions on one vector, of which a core gets through about three in a nanosecond.
 WORK_FOR_A_WORKER = 4_000
@@ -78,6 +80,17 @@ class Plan:
         self.tables: dict[Value, Any] = {}
         """The bounds that the arrays of indices have in every launch of this plan, if it depends on them."""
         self.adjoint_plans: dict[Any, Plan] = {}
+        self._boxes: dict[Any, Box | None] = {}
+
+    def box(self, usage: Usage, target: Any, arrays: Arrays, packed: bytes, writes: bool) -> Box | None:
+        """The elements of `target` that this launch's program, or its adjoint, may write or else load."""
+        key = (usage, writes, usage.read_integers(packed), *[given is target for given in arrays])
+        if (box := self._boxes.get(key, _UNKNOWN)) is _UNKNOWN or usage.is_indirect:
+            if len(self._boxes) > MAX_BOXES:
+                self._boxes.clear()
+            footprints = usage.footprints(Knowledge.INTEGERS, self.grid.extents, arrays, packed, self.tables)
+            box = self._boxes[key] = usage.box(footprints, target, arrays, writes)
+        return box
 
 
 class Planner:

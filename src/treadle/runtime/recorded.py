@@ -18,7 +18,6 @@ from treadle.runtime.compiled import Activity, Compiled, Derivative
 from treadle.runtime.journal import preserve
 from treadle.runtime.planner import Plan
 from treadle.runtime.recording import current
-from treadle.runtime.usage import Knowledge
 
 
 class RecordedLaunch:
@@ -94,9 +93,7 @@ class RecordedLaunch:
 
     def needs(self, given: array[Any]) -> Box | None:
         """The elements of an array whose values the adjoint may read."""
-        usage = self.derivative.fullest
-        footprints = usage.footprints(Knowledge.INTEGERS, self.dim, self.arrays, self.packed, self.plan.tables)
-        return usage.box(footprints, given, self.arrays, writes=False)
+        return self.plan.box(self.derivative.fullest, given, self.arrays, self.packed, writes=False)
 
     def backward(self, retained: Mapping[Allocation, int], batch: Any = None) -> Plan | None:
         """`retained` says how far from each gradient's memory its retained copy lies. A `batch` takes the launch."""

@@ -53,6 +53,8 @@ class Usage:
         self.slice = IndexSlice(program, self.accesses)
         shapes = {extent for parameter in signature.arrays for extent in parameter.shape}
         self.integers = [param for param in self.slice.params if param not in shapes]
+        self.integers.sort(key=signature.offsets.__getitem__)
+        self.read_integers = signature.reader(self.integers)
         self.tables = [
             p.data for p in signature.arrays if p.data in self.slice.tables - self.written and is_scalar(p.type.dtype)
         ]
@@ -118,7 +120,7 @@ class Usage:
         """What is known of a launch at this level, beyond its shapes."""
         known: dict[Value, Any] = {}
         if level >= Knowledge.INTEGERS:
-            known.update(zip(self.integers, self.signature.integers(self.integers, packed)))
+            known.update(zip(self.integers, self.read_integers(packed)))
         if level >= Knowledge.TABLES and current.graph is None:  # A graph is replayed with other indices.
             outputs = [view for root in self.written for view in self.views(root, arrays)]
             for root in self.tables:
