@@ -13,7 +13,7 @@ from treadle.frontend.memory import ARRAY_TYPES, array_attribute, index_value
 from treadle.frontend.objects import Range, ThreadIndex, Tree, describe, leaves, rebuild, scalar, structure, typed
 from treadle.frontend.overloads import NoOverload
 from treadle.frontend.scope import Scope
-from treadle.ir import ops
+from treadle.ir import ops, products
 from treadle.ir.core import Op, const
 from treadle.ir.expr import Expr
 from treadle.passes.sink import WHERE
@@ -83,6 +83,14 @@ def primitive(scope: Scope, op: Op, *operands: Any) -> Any:
     results = [scope.builder.apply(op, *row) for row in builtins.zip(*columns)]
     element = results[0].type if results else element
     return Tree(composites.composite(shape.family, shape._shape_, element) if is_composite(shape) else element, results)
+
+
+@intrinsic
+def product_in_loops(scope: Scope, a: Tree, b: Tree) -> Any:
+    """Multiply two matrices by one instruction, for which a back end emits loops."""
+    (rows, inner), columns = a.type._shape_, b.type._shape_[1]
+    values = products.multiply(scope.builder, products.in_rows(a.leaves, inner), products.in_rows(b.leaves, columns))
+    return Tree(matrix_type((rows, columns), a.type.dtype), values)
 
 
 @intrinsic

@@ -10,6 +10,7 @@ from treadle.library.intrinsics import (
     is_float,
     matrix_type,
     primitive,
+    product_in_loops,
     refuse,
     require,
     vector_type,
@@ -17,6 +18,9 @@ from treadle.library.intrinsics import (
 from treadle.types.functions import builtin
 from treadle.types.generics import Float, Int, Scalar
 from treadle.types.scalars import UNSIGNED, int32, uint32, uint64
+
+MAX_UNROLLED_PRODUCT = 256
+"""Multiplications. A product of spatial matrices, which has 216, runs faster in registers."""
 
 
 @builtin
@@ -93,6 +97,8 @@ def matmul(a: AnyVector, b: AnyMatrix) -> AnyVector:
 def matmul(a: AnyMatrix, b: AnyMatrix) -> AnyMatrix:
     if a.shape[1] != len(b):
         refuse("cannot multiply {} by {}", a, b)
+    if len(a) * len(b) * b.shape[1] > MAX_UNROLLED_PRODUCT and len(a) > 1 and b.shape[1] > 1:
+        return product_in_loops(a, b)
     return matrix_type((len(a), b.shape[1]), a.dtype)([components(matmul(row, b)) for row in a])
 
 
