@@ -40,9 +40,9 @@ class Launch:
         self.program = Program("launch", builder.finish(yields))
         self.accesses = find_accesses(self.program, {self.root: strides})
 
-    def analyse(self, knows_sizes=True):
+    def analyse(self, knows_sizes=True, knows_argument=True):
         extents, shape = ([n if knows_sizes else math.inf for n in sizes] for sizes in (self.extents, self.shape))
-        footprints = Footprints(IndexSlice(self.program, self.accesses), extents, self.known if knows_sizes else {})
+        footprints = Footprints(IndexSlice(self.program, self.accesses), extents, self.known if knows_argument else {})
         regions = {self.root: Region(frozenset([self.root]), shape)}
         return analyse_sharing(self.accesses, regions, footprints, Pass.RECORDED, 0), footprints
 
@@ -80,8 +80,8 @@ def random_launch(rng):
     return Launch(accesses, extents, shape, rng.randint(-1, 5))
 
 
-def check_claims(launch, visits, knows_sizes):
-    sharing, footprints = launch.analyse(knows_sizes)
+def check_claims(launch, visits, knows_sizes, knows_argument):
+    sharing, footprints = launch.analyse(knows_sizes, knows_argument)
     shape = launch.shape if knows_sizes else [math.inf] * len(launch.shape)
     boxes = {access: footprints.box([access], shape) for access in launch.accesses}
     for element, visitors in visits.items():
@@ -107,8 +107,8 @@ def test_claims_hold_for_random_indices(program_seed):
             visits = launch.visits()
         except IndexError:
             continue
-        check_claims(launch, visits, knows_sizes=True)
-        check_claims(launch, visits, knows_sizes=False)
+        for knowledge in [(True, True), (True, False), (False, False)]:
+            check_claims(launch, visits, *knowledge)
         checked += 1
 
 
@@ -124,6 +124,18 @@ def test_claims_hold_for_random_indices(program_seed):
 )
 def test_common_launches_are_proved_independent(accesses, extents, shape):
     assert Launch(accesses, extents, shape).analyse()[0].is_independent
+
+
+def test_a_step_of_a_history_is_independent_whatever_its_number():
+    launch = Launch(lambda i, j, n: [(LOAD, n - 1, i - 1), (LOAD, n, i), (STORE, n + 1, i)], (64,), (8, 64))
+    sharing, _ = launch.analyse(knows_argument=False)
+    assert sharing.is_independent
+    assert not sharing.unstable
+
+
+def test_rows_that_are_a_whole_size_apart_may_be_one():
+    launch = Launch(lambda i, j, n: [(LOAD, n - 2, i - 1), (STORE, n, i)], (64,), (2, 64), n=1)
+    assert launch.analyse(knows_argument=False)[0].one_at_a_time
 
 
 def test_the_adds_of_a_stencil_need_only_a_halo():

@@ -1,6 +1,7 @@
 """Footprints: which elements a launch may touch, by interval analysis of its indices.
 
-The analysis takes whatever is known of a launch. With nothing known, its conclusions hold for every launch.
+The analysis takes whatever is known of a launch. With nothing known, its conclusions hold for every launch. An integer
+argument that is not known stays a symbol, so that `x[t + 1, i]` and `x[t, j]` are seen to be apart for every `t`.
 """
 
 from __future__ import annotations
@@ -22,11 +23,21 @@ UNBOUNDED: Interval = (-math.inf, math.inf)
 
 
 class Form(NamedTuple):
-    """The sum of `steps[axis] * tid[axis]` over the axes, plus something between `low` and `high`."""
+    """The sum of `steps[axis] * tid[axis]` over the axes, plus something between `low` and `high`.
 
-    steps: Mapping[int, int]
+    A key of `steps` that is no axis is a symbol: a parameter of unknown value, which is the same for all threads.
+    """
+
+    steps: Mapping[Any, int]
     low: Any
     high: Any
+
+    @property
+    def symbols(self) -> dict[Value, int]:
+        return {key: step for key, step in self.steps.items() if type(key) is Value}
+
+    def without_symbols(self) -> Form:
+        return Form({key: step for key, step in self.steps.items() if type(key) is not Value}, self.low, self.high)
 
     @property
     def exact(self) -> Any:
@@ -95,9 +106,30 @@ class Footprints:
                 box[axis] = (min(box[axis][0], max(low, 0)), max(box[axis][1], min(high, size - 1)))
         return box
 
+    def are_apart(self, these: Sequence[Access], those: Sequence[Access], shape: Sequence[Any]) -> bool:
+        """Whether two groups of accesses surely have no element in common."""
+        if not boxes_meet(self.box(these, shape), self.box(those, shape)):
+            return True
+        if any(access.indices is None for access in (*these, *those)):
+            return False
+        for axis, size in enumerate(shape):
+            groups = [[self.form(a.indices[axis]) for a in group if a.indices] for group in (these, those)]
+            if all(form.symbols == groups[0][0].symbols for group in groups for form in group):
+                ends = [[end for form in group for end in self.interval(form.without_symbols())] for group in groups]
+                (low, inner_high), (inner_low, high) = sorted((min(group), max(group)) for group in ends)
+                # Indices that are a whole size apart may be one element, since a negative index wraps.
+                if inner_high < inner_low and high - low < size < math.inf:
+                    return True
+        return False
+
     def interval(self, form: Form) -> Interval:
-        reaches = [step * (self.extents[axis] - 1) for axis, step in form.steps.items()]
-        return form.low + sum(r for r in reaches if r < 0), form.high + sum(r for r in reaches if r > 0)
+        low, high = form.low, form.high
+        for axis, step in form.steps.items():
+            if type(axis) is Value:
+                return UNBOUNDED
+            reach = step * (self.extents[axis] - 1)
+            low, high = (low + reach, high) if reach < 0 else (low, high + reach)
+        return low, high
 
     def form(self, value: Value) -> Form:
         forms, sources = self._forms, self.slice.sources
@@ -116,6 +148,10 @@ class Footprints:
         """Forget a form whose arithmetic may have wrapped."""
         bits, signed = value.type.bits, value.type.kind == "i"
         least, greatest = (-(1 << bits - 1), (1 << bits - 1) - 1) if signed else (0, (1 << bits) - 1)
+        if form.steps and bits >= 32 and form.symbols:
+            # Its interval is unbounded anyway, and a wrap moves all the indices that share its symbols alike.
+            low, high = self.interval(form.without_symbols())
+            return form if low >= -(1 << 31) and high < 1 << 31 else Form({}, least, greatest)
         low, high = self.interval(form)
         unbounded_launch = bits >= 32 and math.inf in self.extents and math.isfinite(form.low + form.high)
         return form if (least <= low and high <= greatest) or unbounded_launch else Form({}, least, greatest)
@@ -131,6 +167,8 @@ class Footprints:
             return Form({}, 0, max(self.interval(operands[0])[1] - 1, 0))
         if inst is not None and inst.op is ops.LOAD:
             return Form({}, *self.known.get(inst.operands[0], UNBOUNDED))
+        if value.type.kind == "i" and value in self.slice.params:
+            return Form({value: 1}, 0, 0)
         if inst is None or value not in self.slice.sources:
             return Form({}, *UNBOUNDED)
         if inst.op is ops.TID:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from treadle.ir import ops
 from treadle.ir.core import Value
 from treadle.passes.accesses import Access
-from treadle.passes.footprints import Footprints, Form, boxes_meet
+from treadle.passes.footprints import Footprints, Form
 
 
 class Pass(enum.Enum):
@@ -130,7 +130,7 @@ def _clusters(accesses: list[Access], shape: Sequence[Any] | None, footprints: F
         return [accesses]
 
     def meet(a: list[Access], b: list[Access]) -> bool:
-        return bool(_bytes(a) & _bytes(b)) and boxes_meet(footprints.box(a, shape), footprints.box(b, shape))
+        return bool(_bytes(a) & _bytes(b)) and not footprints.are_apart(a, b, shape)
 
     clusters = list(by_op.values())
     while pair := next(((a, b) for k, a in enumerate(clusters) for b in clusters[:k] if meet(a, b)), None):
@@ -152,8 +152,10 @@ def _reach(cluster: list[Access], shape: Sequence[Any] | None, footprints: Footp
     for position, size in enumerate(shape):
         forms = [footprints.form(access.indices[position]) for access in cluster if access.indices]
         hull = Form(forms[0].steps, min(form.low for form in forms), max(form.high for form in forms))
-        low, high = footprints.interval(hull)
-        wraps_onto_itself = low < 0 <= high and not high - low < size
+        low, high = footprints.interval(hull.without_symbols())
+        wraps_onto_itself = (
+            not high - low < size < math.inf if hull.symbols else low < 0 <= high and not high - low < size
+        )
         if (
             wraps_onto_itself
             or any(form.steps != hull.steps for form in forms)
@@ -161,7 +163,7 @@ def _reach(cluster: list[Access], shape: Sequence[Any] | None, footprints: Footp
         ):
             continue
         # The index is a number with one digit for each axis. A digit is fixed if all below it add up to less.
-        digits = sorted((abs(step), axis) for axis, step in hull.steps.items())
+        digits = sorted((abs(step), axis) for axis, step in hull.without_symbols().steps.items())
         while digits:
             step, axis = digits.pop()
             slack = hull.high - hull.low + sum(size * (footprints.extents[lower] - 1) for size, lower in digits)
