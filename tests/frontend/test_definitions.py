@@ -160,12 +160,12 @@ def test_unknown_names_raise_what_python_code_expects(refused):
     def attribute(v: wp.vec2):
         print(v.z)  # here
 
-    def volume():
-        wp.volume_sample()  # here
+    def fabric():
+        wp.fabricarray()  # here
 
     assert isinstance(refused(name, "`missing` is not defined"), KeyError)
     assert isinstance(refused(attribute, "vec2f has no attribute `z`", wp.vec2()), AttributeError)
-    refused(volume, "volumes are not supported")
+    refused(fabric, "Fabric arrays are not supported")
 
 
 def test_static_knows_the_types_of_run_time_values(results):

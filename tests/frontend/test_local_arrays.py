@@ -79,7 +79,15 @@ def test_limits(refused):
             new[0] = old[0] + 1.0
             old = new
 
-    refused(large, "16,384 bytes")
+    @wp.func
+    def scratch(n: int):
+        return wp.zeros(4096, float)[n]  # here
+
+    def many(n: int):
+        print(scratch(n), scratch(n + 1), scratch(n + 2), scratch(n + 3), scratch(n + 4))
+
+    refused(large, "65,536 bytes, but here they reach 4,000,000")
+    refused(many, "65,536 bytes", 0)
     refused(varying, "shape of a local array must be known")
     refused(kept, "`old` keeps a local array", 2)
 
@@ -97,3 +105,15 @@ def test_assignment_copies_a_local_array_but_not_a_view_of_it():
         y[i] = original[1] * original[2] + copied[1] * copied[2]
 
     gradient_matches(compute, lambda x: 5 * x**2 + x**4)
+
+
+def test_the_largest_local_array_fits_in_both_passes():
+    @wp.kernel
+    def compute(x: wp.array[float], y: wp.array[float]):
+        i = wp.tid()
+        for k in range(16):
+            table = wp.zeros(16384, float)
+            table[-1 - i - k] = x[i]
+            y[i] += table[-1 - i] * x[i]
+
+    gradient_matches(compute, lambda x: x**2)

@@ -94,3 +94,25 @@ def test_a_struct_that_is_defined_again_is_the_same_type():
     box = make(float)
     assert make(wp.float32) is box
     assert make(int) is not box
+
+
+def test_each_component_of_an_atomic_minimum_has_its_own_winner():
+    @wp.kernel
+    def bounds(points: wp.array[wp.vec3], box: wp.array[wp.vec3]):
+        wp.atomic_min(box, 0, points[wp.tid()])
+        wp.atomic_max(box, 1, points[wp.tid()])
+
+    points = wp.array([[1, 5, 9], [2, 6, 7], [3, 4, 8]], dtype=wp.vec3, requires_grad=True)
+    box = wp.array([[10, 10, 0], [0, 0, 0]], dtype=wp.vec3, requires_grad=True)
+    with wp.Tape() as tape:
+        wp.launch(bounds, 3, [points, box])
+    tape.backward(grads={box: wp.array([[1, 2, 3], [4, 5, 6]], dtype=wp.vec3)})
+    assert points.grad.numpy().tolist() == [[1, 0, 6], [0, 5, 0], [4, 2, 0]]
+    assert box.grad.numpy().tolist() == [[0, 0, 3], [0, 0, 0]]
+
+
+def test_a_chain_does_not_compare_a_number_with_a_truth_value(refused):
+    def compute(i: int, flag: bool):
+        print(i == 1 == flag)  # here
+
+    refused(compute, "chain compares int32 with bool", 1, True)

@@ -4,18 +4,18 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from treadle.errors import CompileError
+from treadle.errors import CompileError, Position
 from treadle.frontend.memory import Element
 from treadle.frontend.objects import Tree, structure
 from treadle.ir import ops
 from treadle.ir.builder import Builder, Values, zero
-from treadle.ir.core import TRUE, Value, const
+from treadle.ir.core import TRUE, Block, Value, const
 from treadle.ir.expr import Expr
 from treadle.types.arrays import ArrayType, array_type
 from treadle.types.scalars import int32, int64
 
-MAX_LOCAL_BYTES = 16 * 1024
-"""Buffers lie on the stack, once for each SIMD lane."""
+MAX_LOCAL_BYTES = 64 * 1024
+"""For all the local arrays of a kernel. They and their gradients lie on the stack, once for each SIMD lane."""
 
 
 def local_array(builder: Builder, dtype: Any, shape: Sequence[int], element: Callable[[Value], Values]) -> Tree:
@@ -23,9 +23,7 @@ def local_array(builder: Builder, dtype: Any, shape: Sequence[int], element: Cal
     count = math.prod(shape)
     if min(shape) < 0:
         raise CompileError(f"an array cannot have the shape {shape}")
-    if count * dtype._size_ > MAX_LOCAL_BYTES:
-        fact = f"a local array may take {MAX_LOCAL_BYTES:,} bytes, but this one takes {count * dtype._size_:,}"
-        raise CompileError(fact, "Pass the kernel an array with a row for each thread.")
+    _check_size(count * dtype._size_, [])
     data, grad = (builder.apply(ops.BUFFER, attr=ops.Buffer(max(count, 1) * dtype._size_)) for _ in range(2))
     array = dense_array(builder, dtype, (data, grad, zero(int64)), [const(int32, size) for size in shape])
 
@@ -36,6 +34,21 @@ def local_array(builder: Builder, dtype: Any, shape: Sequence[int], element: Cal
 
     builder.loop(const(int64, count), [], fill)
     return array
+
+
+def check_local_memory(kernel: Block) -> None:
+    """Refuse a kernel whose local arrays together could overflow the stack of a worker."""
+    total = 0
+    for inst in kernel.walk():
+        if inst.op is ops.BUFFER:
+            total += inst.attr.size
+            _check_size(total // 2, [inst.where] if inst.where else [])  # Half of the buffers are gradients.
+
+
+def _check_size(size: int, where: Sequence[Position]) -> None:
+    if size > MAX_LOCAL_BYTES:
+        fact = f"the local arrays of a kernel may take {MAX_LOCAL_BYTES:,} bytes, but here they reach {size:,}"
+        raise CompileError(fact, "Pass the kernel an array with a row for each thread.", where)
 
 
 def copy_if_local(builder: Builder, value: Any) -> Any:

@@ -79,6 +79,10 @@ class Expressions(Scope):
     def evaluate_Compare(self, node: ast.Compare) -> Tree:
         def chain(left: Any, k: int) -> Value:
             right = self.evaluate(node.comparators[k])
+            kinds = {getattr(structure(typed(side)), "kind", None) for side in (left, right)}
+            if len(node.ops) > 1 and kinds > {"b"} and not self.definition.dialect:
+                advice = "`a == b == c` means `a == b and b == c`. Add brackets to compare a comparison."
+                raise CompileError(f"this chain compares {describe(left)} with {describe(right)}", advice)
             holds = operators.compare(self, node.ops[k], left, right)
             return holds if k + 1 == len(node.ops) else self.short_circuit(holds, True, lambda: chain(right, k + 1))
 

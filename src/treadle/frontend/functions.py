@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from treadle.errors import CompileError
+from treadle.frontend.buffers import check_local_memory
 from treadle.frontend.objects import Tree, describe, leaves, rebuild, structure
 from treadle.frontend.scope import RESULT, RETURNED, Compilation, Lowered, adjoint_of, placeholder
 from treadle.frontend.statements import Statements
@@ -107,6 +108,7 @@ def lower_kernel(compilation: Compilation, definition: Definition, types: Sequen
         raise CompileError(
             f"a kernel cannot return a value, but this one returns {describe(result)}", "Store it in an array.", where
         )
+    check_local_memory(builder.block)
     return Program(definition.name, builder.finish()), trees
 
 

@@ -33,6 +33,8 @@ class Element(NamedTuple):
 
     def access(self, builder: Builder, op: Op, positions: Sequence[int], values: Values = ()) -> Values:
         """Emit a memory op on the element's scalars at `positions`."""
+        if op in (ops.FETCH_MIN, ops.FETCH_MAX) and len(positions) > 1:  # Each scalar may have another winner.
+            return [self.access(builder, op, [at], [value])[0] for at, value in zip(positions, values)]
         data, grad = self.array.leaves[:2]
         fields = [self.type._leaves_[position] for position in positions]
         types = [] if op in (ops.STORE, ops.ACCUMULATE) else [dtype for _, dtype in fields]

@@ -61,6 +61,8 @@ class Place:
 class Adjoints:
     """`adjoint[x]`, in a custom gradient, is the gradient of the parameter `x` or of a part of it."""
 
+    __slots__ = ()
+
     def __getitem__(self, parameter: Any) -> Any:
         raise RuntimeError("`adjoint` can only be used in a function decorated with `func_grad`")
 

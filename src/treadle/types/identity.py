@@ -80,6 +80,11 @@ def _of_value(value: Any, callers: tuple[Definition, ...]) -> Any:
     # A class or a module of the user's that is named whole could still be asked for an attribute that changes.
     home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None) or ""
     is_fixed = home.partition(".")[0] in ("builtins", "inspect", "treadle") or hasattr(value, "_leaves_")
-    if isinstance(value, BuiltinFunctionType) or (is_fixed and isinstance(value, type | ModuleType | FunctionType)):
+    is_stateless = getattr(value, "__slots__", None) == () and not hasattr(value, "__dict__")
+    if (
+        isinstance(value, BuiltinFunctionType)
+        or is_stateless
+        or (is_fixed and isinstance(value, type | ModuleType | FunctionType))
+    ):
         return value
     raise _MayChange

@@ -163,11 +163,11 @@ class uint32(ScalarValue, kind="u", ctype=ctypes.c_uint32, code="I"):
     """An unsigned 32-bit integer."""
 
 
-class int64(ScalarValue, kind="i", ctype=ctypes.c_int64, code="q"):
+class int64(ScalarValue, kind="i", ctype=ctypes.c_int64, code="q", storage="int64"):
     """A signed 64-bit integer."""
 
 
-class uint64(ScalarValue, kind="u", ctype=ctypes.c_uint64, code="Q"):
+class uint64(ScalarValue, kind="u", ctype=ctypes.c_uint64, code="Q", storage="uint64"):
     """An unsigned 64-bit integer."""
 
 
