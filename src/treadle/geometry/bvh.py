@@ -1,0 +1,107 @@
+"""Bounding volume hierarchies."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+from treadle.geometry.checks import GeometryError, checked_row
+from treadle.geometry.kernels.common import building
+from treadle.geometry.kernels.trees import arrange, find_centres, fit_leaves, fit_parents
+from treadle.geometry.records import BVH, SPAN_DEPTH, Box, BvhRecord, TreeRecord
+from treadle.runtime.arrays import array
+from treadle.runtime.creation import empty, zeros
+from treadle.runtime.handles import Handle
+from treadle.runtime.launching import launch
+from treadle.types.named import vec2i, vec3
+from treadle.types.scalars import int32
+
+MAX_ITEMS = 1 << SPAN_DEPTH - 1
+
+
+class BvhConstructor(enum.IntEnum):
+    """The names of Warp's ways to build a tree. Treadle has one way, which it takes for them all."""
+
+    SAH, MEDIAN, LBVH, CUBQL = 0, 1, 2, -1
+
+
+class Bvh:
+    """A tree over the boxes from `lowers` to `uppers`, which kernels query by its `id`.
+
+    `groups` gives each box a number, and lets a query be confined to the boxes that have one. `constructor` and
+    `leaf_size` change nothing.
+    """
+
+    def __init__(
+        self,
+        lowers: array[Any],
+        uppers: array[Any],
+        constructor: BvhConstructor | str | None = None,
+        groups: array[Any] | None = None,
+        leaf_size: int = 1,
+    ) -> None:
+        check_method(constructor, leaf_size)
+        count = len(checked_row("lowers", lowers, vec3))
+        self.lowers, self.uppers, self.groups, self.device = lowers, uppers, groups, lowers.device
+        self._tree = empty_tree(count, groups is not None, self.device)
+        self.rebuild()
+        self._handle = Handle(BVH, BvhRecord, self.device)
+        self._handle.publish(tree=self._tree)
+
+    @property
+    def id(self) -> int:
+        """What kernels take, as a `uint64`. It is valid while this object lives."""
+        return self._handle.id
+
+    def refit(self) -> None:
+        """Follow changes to `lowers` and `uppers`. If boxes have moved far, queries are faster after a `rebuild`."""
+        tree, count = self._tree, len(self._tree.items)
+        with building():
+            launch(fit_leaves, count, [*self._bounds(), tree.items], [tree.boxes[count : 2 * count]])
+            fit_parents(tree.boxes)
+
+    def rebuild(self, constructor: BvhConstructor | str | None = None) -> None:
+        """Arrange the tree anew for what `lowers`, `uppers` and `groups` hold now."""
+        check_method(constructor)
+        with building():
+            centres = empty(len(self._tree.items), vec3, self.device)
+            launch(find_centres, len(centres), self._bounds(), [centres])
+            arrange_tree(self._tree, centres, self.groups)
+        self.refit()
+
+    def _bounds(self) -> list[array[Any]]:
+        count = len(self._tree.items)
+        return [checked_row(name, getattr(self, name), vec3, self.device, count) for name in ("lowers", "uppers")]
+
+
+def is_cubql_available() -> bool:
+    """Return False: Treadle builds its trees itself."""
+    return False
+
+
+def check_method(constructor: Any, leaf_size: int | None = None) -> None:
+    names = [name.lower() for name in BvhConstructor.__members__]
+    if constructor is not None and constructor not in (*names, *BvhConstructor):
+        raise GeometryError(f"the constructor of a tree must be None or one of {names}, not {constructor!r}")
+    if leaf_size is not None and leaf_size < 1:
+        raise GeometryError(f"the size of a leaf must be at least 1, not {leaf_size}")
+
+
+def empty_tree(count: int, has_groups: bool, device: Any) -> TreeRecord:
+    if count > MAX_ITEMS:
+        raise GeometryError(f"a tree can hold {MAX_ITEMS:,} items, not {count:,}")
+    tree = TreeRecord()
+    with building():
+        tree.boxes, tree.items = zeros(2 * max(count, 1), Box, device), zeros(count, int32, device)
+        if has_groups:
+            tree.group_ids, tree.group_spans = zeros(count, int32, device), zeros(count, vec2i, device)
+    return tree
+
+
+def arrange_tree(tree: TreeRecord, centres: array[Any], groups: array[Any] | None) -> None:
+    if (groups is None) != (tree.group_ids is None):
+        raise GeometryError("a tree cannot gain or lose its `groups`: make a new one")
+    if groups is not None:
+        groups = checked_row("groups", groups, int32, centres.device, len(centres))
+    if len(centres):
+        arrange(tree, centres, groups)

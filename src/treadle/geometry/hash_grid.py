@@ -1,0 +1,89 @@
+"""Grids that find the points near a point."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+from treadle.geometry.checks import GeometryError, check_array
+from treadle.geometry.kernels.common import building
+from treadle.geometry.kernels.grids import room_for_starts, sort_into_cells
+from treadle.geometry.records import HASH_GRID, GridRecord
+from treadle.runtime.arrays import array
+from treadle.runtime.creation import zeros
+from treadle.runtime.devices import DeviceLike, get_device
+from treadle.runtime.handles import Handle
+from treadle.types.composites import vector
+from treadle.types.generics import as_type, type_name
+from treadle.types.named import vec3i
+from treadle.types.scalars import float16, float32, float64, int32
+
+MAX_CELLS = 2**30
+
+
+class HashGrid:
+    """Cubic cells that hold the indices of points, which kernels query by the grid's `id`.
+
+    Space has no bounds: along each axis, cells that are a whole grid apart share their storage. `dtype` is the scalar
+    type of the points.
+    """
+
+    def __init__(self, dim_x: int, dim_y: int, dim_z: int, device: DeviceLike = None, dtype: Any = None) -> None:
+        self.device, self.dtype = get_device(device), as_type(float32 if dtype is None else dtype)
+        if self.dtype not in (float16, float32, float64):
+            raise GeometryError(
+                f"the `dtype` of a grid must be float16, float32 or float64, not {type_name(self.dtype)}"
+            )
+        dims = [operator.index(dim) for dim in (dim_x, dim_y, dim_z)]
+        if min(dims) < 1:
+            raise GeometryError(f"a grid must have at least one cell along each axis, not {dims}")
+        if math.prod(dims) > MAX_CELLS:
+            raise GeometryError(f"the cell count exceeds supported limit: {math.prod(dims):,} is over {MAX_CELLS:,}")
+        self._dims = dims
+        self._rooms: dict[str, array[Any]] = {}
+        self._handle = Handle(HASH_GRID, GridRecord, self.device)
+        self._handle.publish(dims=vec3i(*dims))
+
+    @property
+    def id(self) -> int:
+        """What kernels take, as a `uint64`. It is valid while this object lives."""
+        return self._handle.id
+
+    def build(self, points: array[Any], radius: float, groups: array[Any] | None = None) -> None:
+        """Sort points into cells of the width `radius`, which is best near that of the queries.
+
+        `groups` gives each point a number, and lets a query be confined to the points that have one.
+        """
+        check_array("points", points, vector(3, self.dtype), self.device)
+        if groups is not None:
+            check_array("groups", groups, int32, self.device, points.size)
+        if not 0.0 < float(radius) < math.inf:
+            raise GeometryError(f"the width of a cell must be positive and finite, not {radius}")
+        with building():
+            self._handle.publish(
+                cells_per_unit=1.0 / float(radius),
+                order=self._room("order", points.size),
+                starts=self._room("starts", room_for_starts(math.prod(self._dims))),
+                groups=None if groups is None else self._room("groups", points.size),
+            )
+            if points.size:
+                sort_into_cells(
+                    self._handle.record.content, _as_row(points), None if groups is None else _as_row(groups)
+                )
+
+    def reserve(self, num_points: int, with_groups: bool = False) -> None:
+        """Allocate now what a grid of up to `num_points` points keeps."""
+        if operator.index(num_points) < 0:
+            raise GeometryError(f"cannot reserve room for {num_points} points")
+        for name in ("order", "groups")[: 1 + bool(with_groups)]:
+            self._room(name, num_points)
+
+    def _room(self, name: str, size: int) -> array[Any]:
+        if name not in self._rooms or self._rooms[name].size < size:
+            self._rooms[name] = zeros(size, int32, self.device)
+        return self._rooms[name][:size]  # type: ignore[no-any-return]
+
+
+def _as_row(given: array[Any]) -> array[Any]:
+    return given if given.ndim == 1 else given.contiguous().flatten()

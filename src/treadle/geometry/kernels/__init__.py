@@ -1,0 +1,1 @@
+"""The kernels that build geometry. None depends on the order of its threads, so they run on every device."""

@@ -1,0 +1,107 @@
+"""Running sums and a stable radix sort. Each thread goes through one run of consecutive elements."""
+
+from treadle.geometry.kernels.common import build_kernel
+from treadle.library.definitions import helper
+from treadle.library.intrinsics import cast, tid
+from treadle.runtime.arrays import array, array2d, array3d
+from treadle.runtime.creation import empty, empty_like, zeros
+from treadle.runtime.launching import launch
+from treadle.types.named import vec2ui
+from treadle.types.scalars import float32, int32, uint32
+
+# Neither is a power of two, or the runs of neighbouring threads would compete for the same lines of the cache.
+SUMMED_RUN, SORTED_RUN = 240, 1000
+MAX_DIGIT_BITS = 8
+
+Pairs = array2d[vec2ui]
+"""Rows of keys, each with an item."""
+
+
+@helper
+def key_of_int(x: int32) -> uint32:
+    return uint32(x) ^ uint32(1 << 31)
+
+
+@helper
+def key_of_float(x: float32) -> uint32:
+    bits = cast(x, int32)
+    return key_of_int(bits ^ ((bits >> 31) & 0x7FFFFFFF))
+
+
+@build_kernel
+def add_up_runs(values: array[int32], totals: array[int32]):
+    run, total = tid(), 0
+    for k in range(SUMMED_RUN):
+        if run * SUMMED_RUN + k >= len(values):
+            break
+        total += values[run * SUMMED_RUN + k]
+    totals[run] = total
+
+
+@build_kernel
+def sum_within_runs(values: array[int32], starts: array[int32], sums: array[int32]):
+    run = tid()
+    total = starts[run]
+    for k in range(SUMMED_RUN):
+        if run * SUMMED_RUN + k >= len(values):
+            break
+        sums[run * SUMMED_RUN + k] = total
+        total += values[run * SUMMED_RUN + k]
+
+
+def sums_before(values: array) -> array:
+    """For each element of a contiguous array of integers, the sum of those before it."""
+    flat, sums, runs = values.flatten(), empty_like(values), -(-values.size // SUMMED_RUN)
+    starts = zeros(runs, int32, values.device)
+    if runs > 1:
+        launch(add_up_runs, runs, [flat], [starts])
+        starts = sums_before(starts)
+    launch(sum_within_runs, runs, [flat, starts], [sums.flatten()])
+    return sums
+
+
+@build_kernel
+def count_digits(pairs: Pairs, shift: uint32, counts: array3d[int32]):
+    row, run = tid()
+    for k in range(SORTED_RUN):
+        if run * SORTED_RUN + k >= pairs.shape[1]:
+            break
+        counts[row, (pairs[row, run * SORTED_RUN + k][0] >> shift) & uint32(counts.shape[1] - 1), run] += 1
+
+
+@build_kernel
+def move_by_digit(pairs: Pairs, shift: uint32, places: array3d[int32], moved: Pairs):
+    row, run = tid()
+    for k in range(SORTED_RUN):
+        if run * SORTED_RUN + k >= pairs.shape[1]:
+            break
+        pair = pairs[row, run * SORTED_RUN + k]
+        digit = (pair[0] >> shift) & uint32(places.shape[1] - 1)
+        place = places[row, digit, run]
+        places[row, digit, run] = place + 1
+        moved[row, uint32(place - row * pairs.shape[1])] = pair
+
+
+def sorted_by_key(pairs: array, bits: int = 32) -> array:
+    """Sort each row by the lowest `bits` of its keys, which are all that are set. `pairs` is overwritten."""
+    passes = -(-bits // MAX_DIGIT_BITS)
+    digit_bits, rows, runs = -(-bits // max(passes, 1)), pairs.shape[0], -(-pairs.shape[1] // SORTED_RUN)
+    moved, counts = empty_like(pairs), empty((rows, 1 << digit_bits, runs), int32, pairs.device)
+    for shift in (digit_bits * k for k in range(passes)):
+        counts.zero_()
+        launch(count_digits, (rows, runs), [pairs, shift], [counts])
+        launch(move_by_digit, (rows, runs), [pairs, shift], [sums_before(counts), moved])
+        pairs, moved = moved, pairs
+    return pairs
+
+
+@build_kernel
+def take_keys(keys: array[int32], pairs: Pairs):
+    row, k = tid()
+    pairs[row, k][0] = key_of_int(keys[pairs[row, k][1]])
+
+
+def sorted_by_group(pairs: array, groups: array) -> array:
+    """Sort each row by the groups of its items."""
+    launch(take_keys, pairs.shape, [groups], [pairs])
+    return sorted_by_key(pairs)

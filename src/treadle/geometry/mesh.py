@@ -1,0 +1,118 @@
+"""Triangle meshes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from treadle.geometry.bvh import BvhConstructor, arrange_tree, check_method, empty_tree
+from treadle.geometry.checks import GeometryError, check_array, checked_row
+from treadle.geometry.kernels.common import building
+from treadle.geometry.kernels.meshes import find_face_centres, find_moments, fit_faces
+from treadle.geometry.kernels.trees import fit_parents
+from treadle.geometry.records import MESH, MeshArrays, MeshRecord, Moments
+from treadle.runtime.arrays import array
+from treadle.runtime.creation import empty, zeros
+from treadle.runtime.handles import Handle
+from treadle.runtime.launching import launch
+from treadle.types.named import vec3, vec4i
+from treadle.types.scalars import int32
+
+
+class Mesh:
+    """Triangles that kernels query by the mesh's `id`. `indices` holds three indices into `points` for each.
+
+    The arrays are not copied, and the gradients of queries go to those of `points` and `velocities`. `groups` gives
+    each face a number, and lets a ray be confined to the faces that have one. `support_winding_number` prepares for
+    `mesh_query_point_sign_winding_number`. `bvh_constructor` and `bvh_leaf_size` change nothing.
+    """
+
+    _in_kernels_ = MeshArrays
+
+    def __init__(
+        self,
+        points: array[Any],
+        indices: array[Any],
+        velocities: array[Any] | None = None,
+        support_winding_number: bool = False,
+        bvh_constructor: BvhConstructor | str | None = None,
+        bvh_leaf_size: int | None = None,
+        groups: array[Any] | None = None,
+    ) -> None:
+        check_method(bvh_constructor, bvh_leaf_size)
+        row = _checked_points(points)
+        self.device, self.groups, self._indices = points.device, groups, indices
+        check_array("indices", indices, int32, self.device)
+        if indices.ndim != 1 or indices.size % 3:
+            raise GeometryError(
+                f"`indices` must have one dimension and three entries for each face, but is {indices!r}"
+            )
+        count = indices.size // 3
+        self._tree = empty_tree(count, groups is not None, self.device)
+        with building():
+            self._corners = zeros(count, vec4i, self.device)
+            self._moments = zeros(2 * count, Moments, self.device) if support_winding_number else None
+            centres = empty(count, vec3, self.device)
+            launch(find_face_centres, count, [row, indices], [centres])
+            arrange_tree(self._tree, centres, groups)
+        self._fit(row)
+        self._points, self._velocities = points, velocities
+        self._handle = Handle(MESH, MeshRecord, self.device)
+        arrays = {"points": row, "velocities": self._checked_velocities(velocities), "indices": indices}
+        self._handle.publish(tree=self._tree, corners=self._corners, moments=self._moments, **arrays)
+
+    @property
+    def id(self) -> int:
+        """What kernels take, as a `uint64`. It is valid while this object lives."""
+        return self._handle.id
+
+    @property
+    def indices(self) -> array[Any]:
+        return self._indices
+
+    @property
+    def points(self) -> array[Any]:
+        """After changing these in place, call `refit`. Assigning another array of the same size does that itself."""
+        return self._points
+
+    @points.setter
+    def points(self, points: array[Any]) -> None:
+        row = _checked_points(points, self.device, self._points.size)
+        self._points = points
+        self._handle.publish(points=row)
+        self._fit(row)
+
+    @property
+    def velocities(self) -> array[Any] | None:
+        """One for each point, or None."""
+        return self._velocities
+
+    @velocities.setter
+    def velocities(self, velocities: array[Any] | None) -> None:
+        self._handle.publish(velocities=self._checked_velocities(velocities))
+        self._velocities = velocities
+
+    def refit(self) -> None:
+        """Follow changes to what `points` and `indices` hold."""
+        self._fit(_checked_points(self._points))
+
+    def _fit(self, points: array[Any]) -> None:
+        tree, count = self._tree, len(self._corners)
+        with building():
+            launch(
+                fit_faces, count, [points, self._indices, tree.items], [self._corners, tree.boxes[count : 2 * count]]
+            )
+            fit_parents(tree.boxes)
+            if self._moments is not None and count:
+                find_moments(points, self._corners, tree.boxes, self._moments)
+
+    def _checked_velocities(self, velocities: Any) -> array[Any] | None:
+        if velocities is None:
+            return None
+        return checked_row("velocities", velocities, vec3, self.device, self._points.size)
+
+
+def _checked_points(points: Any, device: Any = None, size: int | None = None) -> array[Any]:
+    row = checked_row("points", points, vec3, device, size)
+    if not row.is_contiguous:
+        raise GeometryError("the `points` of a mesh must be contiguous: pass `points.contiguous()`")
+    return row

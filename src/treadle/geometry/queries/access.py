@@ -1,0 +1,96 @@
+"""From an id to its record, and reading the arrays that a build has made sure of."""
+
+from typing import Any
+
+from treadle.frontend.objects import Tree
+from treadle.frontend.scope import Scope
+from treadle.geometry.records import BVH, HASH_GRID, MESH, BvhRecord, GridRecord, MeshRecord
+from treadle.ir import ops
+from treadle.ir.builder import Builder, zero
+from treadle.ir.core import NULL, Value
+from treadle.ir.expr import Expr
+from treadle.library.definitions import helper
+from treadle.library.intrinsics import cast, require
+from treadle.runtime.handles import ADDRESS_BITS, KIND_BITS
+from treadle.types.functions import Function
+from treadle.types.scalars import float32, int32, int64, pointer, uint32, uint64
+
+KIND_MASK = (1 << KIND_BITS) - 1
+ADDRESS_MASK = (1 << ADDRESS_BITS) - 1 - KIND_MASK
+
+
+def private_intrinsic(python: Any) -> Function:
+    function = helper(python)
+    function.overloads[0].is_intrinsic = True
+    return function
+
+
+def _load(builder: Builder, address: Value, offset: Value, dtype: Any) -> Tree:
+    places, types = zip(*dtype._leaves_)
+    return Tree(dtype, builder.effect(ops.LOAD, (address, NULL, offset), places, types))
+
+
+@private_intrinsic
+def peek(scope: Scope, array: Tree, index: Tree, dtype: Any = None) -> Tree:
+    """An element of a contiguous array, with no check of the index and no gradient. `dtype` reinterprets the array."""
+    dtype = dtype or array.type.dtype
+    # An unsigned index costs less to widen.
+    offset = Expr(scope.builder, index.leaves[0]).cast(uint32).cast(int64) * dtype._size_
+    return _load(scope.builder, array.leaves[0], offset.value, dtype)
+
+
+@private_intrinsic
+def load_record(scope: Scope, address: Tree, dtype: Any) -> Tree:
+    return _load(scope.builder, scope.builder.cast(address.leaves[0], pointer), zero(int64), dtype)
+
+
+@private_intrinsic
+def either(scope: Scope, condition: Tree, a: Tree, b: Tree) -> Tree:
+    """`where`, without a branch."""
+    return Tree(
+        a.type, [scope.builder.apply(ops.SELECT, condition.leaves[0], *pair) for pair in zip(a.leaves, b.leaves)]
+    )
+
+
+@helper
+def record_of(id: uint64, dtype: Any, kind: uint64, ignored: uint64, not_such: str, freed: str) -> Any:
+    is_such = (id & (KIND_MASK - ignored)) == kind and (id >> ADDRESS_BITS) != 0
+    address = require(is_such, id, ValueError, not_such) & ADDRESS_MASK
+    require(load_record(address, uint64) == id, id, ValueError, freed)
+    return load_record(address, dtype)
+
+
+FREED = " has been freed: keep a reference to it for as long as kernels use its id"
+FREED_TREE, FREED_MESH, FREED_GRID = (f"the {name} with this id{FREED}" for name in ("Bvh or Mesh", "Mesh", "HashGrid"))
+
+
+@helper
+def tree_of(id: uint64) -> Any:
+    return record_of(id, BvhRecord, BVH, uint64(MESH ^ BVH), "{value} is not the id of a Bvh", FREED_TREE).tree
+
+
+@helper
+def mesh_of(id: uint64) -> MeshRecord:
+    return record_of(id, MeshRecord, MESH, 0, "{value} is not the id of a Mesh", FREED_MESH)
+
+
+@helper
+def grid_of(id: uint64) -> GridRecord:
+    return record_of(id, GridRecord, HASH_GRID, 0, "{value} is not the id of a HashGrid", FREED_GRID)
+
+
+@helper
+def first_from(values: Any, low: int32, high: int32, least: int64) -> int32:
+    """The first position from `low` up to `high` at which sorted integers are `least` or more, or else `high`."""
+    while low < high:
+        middle = low + ((high - low) >> 1)
+        is_below = int64(peek(values, middle)) < least
+        low, high = either(is_below, middle + 1, low), either(is_below, high, middle)
+    return low
+
+
+@helper
+def highest_bit(x: int32) -> int32:
+    """The position of the highest bit that is set in a positive number."""
+    # With the next bit cleared, the conversion cannot round up to a higher power of two.
+    return (cast(float32(x & ~(x >> 1)), int32) >> 23) - 127

@@ -1,0 +1,87 @@
+"""Tests of boxes against points, boxes and rays. None computes an infinity or a NaN from finite numbers of sane size."""
+
+from treadle.geometry.queries.access import either
+from treadle.geometry.records import Box
+from treadle.library.definitions import helper
+from treadle.library.linear_algebra import length_sq
+from treadle.library.scalar_math import clamp, copysign
+from treadle.types.named import vec3
+from treadle.types.scalars import float32
+from treadle.types.structs import struct
+
+FAR = 1e18
+"""A distance that stands for any greater one, and whose square is finite."""
+FLATTEST, THINNEST = 1e-24, 1e-14
+"""A ray that is parallel to a face of a box gets this slope and this radius, which keep it inside for 1e10 units."""
+
+
+@struct
+class Beam:
+    """A ray with a square cross-section. Lengths along it are measured on the axis along which it runs most."""
+
+    start: vec3
+    steepness: vec3
+    """The length along it that goes with one unit on each axis."""
+    margin: vec3
+    """Its radius, as a length along it for each axis."""
+    pace: float32
+    """The length of its direction."""
+
+
+@helper
+def greater(a: float32, b: float32) -> float32:
+    """Unlike `max`, this need not care for NaN, and is one instruction."""
+    return either(a > b, a, b)
+
+
+@helper
+def lesser(a: float32, b: float32) -> float32:
+    return either(a < b, a, b)
+
+
+@helper
+def beam_along(start: vec3, direction: vec3, radius: float32) -> Beam:
+    pace = max(abs(direction))
+    slopes = direction / pace if pace > 0.0 else vec3()
+    steepness = vec3([copysign(1.0 / max(abs(slope), FLATTEST), slope) for slope in slopes])
+    return Beam(start, steepness, min(abs(steepness) * clamp(radius, THINNEST, 1e13), vec3(1e37)), pace)
+
+
+@helper
+def beam_meets(beam: Beam, reach: float32, box: Box) -> tuple[bool, float32]:
+    """Whether a beam meets a box within a length `reach`, and where it enters."""
+    entries, exits = vec3(), vec3()
+    for axis in (0, 1, 2):
+        steepness, lower, upper = beam.steepness[axis], box.lower[axis], box.upper[axis]
+        entries[axis] = (either(steepness < 0.0, upper, lower) - beam.start[axis]) * steepness - beam.margin[axis]
+        exits[axis] = (either(steepness < 0.0, lower, upper) - beam.start[axis]) * steepness + beam.margin[axis]
+    entry = greater(greater(entries[0], entries[1]), entries[2])
+    return greater(0.0, entry) <= lesser(lesser(reach, exits[0]), lesser(exits[1], exits[2])), entry
+
+
+@helper
+def squared_gap(point: vec3, box: Box) -> float32:
+    """The squared distance to the nearest point of a box."""
+    return length_sq(vec3([greater(0.0, greater(a - x, x - b)) for x, a, b in zip(point, box.lower, box.upper)]))
+
+
+@helper
+def furthest_corner(point: vec3, box: Box) -> vec3:
+    """How far away it is along each axis."""
+    return vec3([greater(x - a, b - x) for x, a, b in zip(point, box.lower, box.upper)])
+
+
+@helper
+def overlap(a: Box, b: Box) -> bool:
+    x, y, z = [(a.lower[axis] <= b.upper[axis]) & (b.lower[axis] <= a.upper[axis]) for axis in (0, 1, 2)]
+    return x & y & z
+
+
+@helper
+def union(a: Box, b: Box) -> Box:
+    return Box(min(a.lower, b.lower), max(a.upper, b.upper))
+
+
+@helper
+def centre_of(box: Box) -> vec3:
+    return 0.5 * box.lower + 0.5 * box.upper

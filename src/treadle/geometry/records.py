@@ -1,0 +1,82 @@
+"""What the id of a `Bvh`, a `Mesh` or a `HashGrid` leads to: the structs that builds fill and queries read."""
+
+from treadle.runtime.arrays import array
+from treadle.types.named import mat33, vec2i, vec3, vec3i, vec4i
+from treadle.types.scalars import float64, int32, uint64
+from treadle.types.structs import struct
+
+# The kinds of id. Those of a tree and of a mesh differ in one bit, because either will do for a query of a tree.
+BVH, MESH, HASH_GRID = 0b010100, 0b110100, 0b101010
+
+SPAN_DEPTH = 29
+"""A group is given by its first and last descendant at this depth, as if the tree went on that far."""
+
+
+@struct
+class Box:
+    lower: vec3
+    upper: vec3
+
+
+@struct
+class TreeRecord:
+    """A binary heap of boxes. Node 1 is the root, and the children of node `k` are `2 * k` and `2 * k + 1`.
+
+    With `n` items, the nodes from `n` up to `2 * n` are the leaves. So the shape of a tree depends on nothing but `n`.
+    """
+
+    boxes: array[Box]
+    items: array[int32]
+    """Which item each leaf holds."""
+    group_ids: array[int32]
+    """The groups of the leaves from left to right, which is in ascending order. It is empty without groups."""
+    group_spans: array[vec2i]
+
+
+@struct
+class BvhRecord:
+    id: uint64
+    tree: TreeRecord
+
+
+@struct
+class Moments:
+    """The integrals, over the faces below a node, of the normal and of its outer product with the position."""
+
+    normal: vec3
+    spread: mat33
+    """The position is taken from the centre of the node's box."""
+
+
+@struct
+class MeshRecord:
+    id: uint64
+    tree: TreeRecord
+    corners: array[vec4i]
+    """For each leaf, the indices of its three points, which have been checked, and of its face."""
+    moments: array[Moments]
+    points: array[vec3]
+    velocities: array[vec3]
+    indices: array[int32]
+
+
+@struct
+class MeshArrays:
+    """What `mesh_get` returns."""
+
+    points: array[vec3]
+    velocities: array[vec3]
+    indices: array[int32]
+
+
+@struct
+class GridRecord:
+    id: uint64
+    cells_per_unit: float64
+    dims: vec3i
+    order: array[int32]
+    """The indices of the points: by cell, then by group, then in ascending order."""
+    starts: array[int32]
+    """Where each cell starts in `order`, and where the last one ends. It is empty before the first build."""
+    groups: array[int32]
+    """The group of each entry of `order`. It is empty without groups."""
