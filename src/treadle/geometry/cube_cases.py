@@ -20,7 +20,7 @@ _SIDES = [[_EDGE_BETWEEN[frozenset((face[k - 1], face[k]))] for k in range(4)] f
 
 
 def _loops(case: int) -> list[list[int]]:
-    """The edges that the surface crosses, anticlockwise from outside it. Bit `k` of `case` says if corner `k` is inside."""
+    """The edges that the surface crosses, anticlockwise from its front. `case` has a bit for each inside corner."""
     following = {}
     for face, sides in zip(FACES, _SIDES):
         inside = [case >> corner & 1 for corner in face]

@@ -1,4 +1,4 @@
-"""Tests of boxes against points, boxes and rays. None computes an infinity or a NaN from finite numbers of sane size."""
+"""Tests of boxes against points, boxes and rays. They avoid infinities, which debug mode would report."""
 
 from treadle.geometry.queries.access import either
 from treadle.geometry.records import Box

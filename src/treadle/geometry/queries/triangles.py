@@ -25,7 +25,7 @@ def area_normal(triangle: Triangle) -> vec3:
 
 @helper
 def nearest_on_edge(offset: vec3, edge: vec3) -> tuple[float32, float32]:
-    """For a point at `offset` from the start of an edge: the fraction of the edge nearest it, and the squared distance."""
+    """How far along an edge it comes nearest to a point at `offset` from its start, and the squared distance."""
     along, squared = dot(offset, edge), length_sq(edge)
     fraction = where(along <= 0.0, 0.0, where(along >= squared, 1.0, along / squared))
     return fraction, length_sq(offset - edge * fraction)
@@ -69,7 +69,7 @@ def frame_along(direction: vec3) -> mat33:
 
 @helper
 def ray_through(start: vec3, frame: mat33, triangle: Triangle) -> tuple[bool, vec3, float32]:
-    """Whether a line meets a triangle, its edges included, with the weights and the height in the `frame` of that point.
+    """Whether a line meets a triangle, edges included, and the weights and the height in `frame` of that point.
 
     Two triangles compute the same number, but for its sign, for the edge that they share, so no line passes between
     them. This is the test of Woop, Benthin and Wald.
