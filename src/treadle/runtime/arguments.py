@@ -8,6 +8,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Sequence
 from functools import cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ import numpy as np
 from treadle.backends.cpu.pool import ARGUMENTS
 from treadle.frontend.objects import Tree
 from treadle.ir.core import Value
+from treadle.runtime.allocation import allocate
 from treadle.runtime.arrays import array
 from treadle.runtime.indexed import indexedarray
 from treadle.types.arrays import ArrayType, IndexedArrayType
@@ -63,6 +65,11 @@ class Signature:
         """`pack(dim, *args)` returns a key that determines the launch's plan, the arrays, and the block.
 
         It raises for anything but the plainest arguments, and leaves the types of arrays to whoever makes a plan.
+        """
+        self.repack: Callable[..., tuple[Any, bytes, Any]] = _repacker(len(self.arrays), self.values_start)
+        """`repack(block, *arrays)` does the same for an adjoint, with the gradients that the arrays have by now.
+
+        It returns the key, the block, and whether any tape needs the values of one of those gradients.
         """
 
     def _add(self, tree: Tree) -> None:
@@ -132,6 +139,21 @@ class Signature:
         for param in params:
             layout += f"{self.offsets[param] - ARGUMENTS - struct.calcsize(layout)}x{param.type.code}"
         return struct.Struct(layout).unpack_from
+
+
+@cache
+def _repacker(count: int, values_start: int) -> Any:
+    def each(text: str) -> str:
+        return "".join(text.format(k=k) for k in range(count))
+
+    lines = each("    grad{k} = absent if array{k}._grad is None else array{k}._grad\n")
+    key = f"(len({{absent._memory, {each('array{k}._memory, grad{k}._memory, ')}}}), {each('grad{k}._layout, ')})"
+    block = f"join(({each('array{k}._packed, ')}block[{values_start}:],))"
+    absent = SimpleNamespace(_memory=allocate(0), _layout=None)
+    names: dict[str, Any] = {"join": b"".join, "absent": absent}
+    watched = each("grad{k}._memory.watchers or ") + "None"
+    exec(f"def repack(block, {each('array{k}, ')}):\n{lines}    return {key}, {block}, {watched}", names)
+    return names["repack"]
 
 
 class ArgumentError(RuntimeError, TypeError):

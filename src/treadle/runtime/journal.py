@@ -8,8 +8,8 @@ it reaches them, so that each adjoint sees memory as its launch left it, and swa
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -53,21 +53,21 @@ class Clear:
     target: Any
 
 
-@dataclass
-class Need:
-    """What a journal needs of one allocation. Footprints are worked out only once something writes there."""
+class Need(list[Any]):
+    """What a journal needs of one allocation. Footprints are worked out only once something writes there.
+
+    Until then this lists the recorded launches that the range does not cover, each followed by an array that it read.
+    """
 
     low: float = math.inf
     high: float = -math.inf
-    readers: list[tuple[Any, array[Any]]] = field(default_factory=list)
-    """Recorded launches, each with an array that it read, which the range does not cover yet."""
 
     def settle(self) -> None:
-        for launch, given in self.readers:
+        for launch, given in zip(self[::2], self[1::2]):
             if (box := launch.needs(given)) is not None:
                 low, high = span(given, box)
                 self.low, self.high = min(self.low, low), max(self.high, high)
-        self.readers.clear()
+        self.clear()
 
 
 class Journal:
@@ -84,15 +84,20 @@ class Journal:
         self._steps_met = 0
         self._versions: list[tuple[Any, array[Any], Callable[[], int], int]] = []
 
-    def watch(self, launch: Any, given: array[Any]) -> None:
-        watchers = given._memory.watchers
-        if (need := watchers.get(self)) is None:
-            need = watchers[self] = Need()
-            self.watched.add(given._memory)
+    def watch(self, launch: Any, arrays: Sequence[array[Any]], positions: Iterable[int] | None = None) -> None:
+        """Note that a step's backward pass may read these arrays, or those at some positions."""
+        if not self.watched:
             watching.add(self)
-        need.readers.append((launch, given))
-        if (version := given._memory.version) is not None:
-            self._versions.append((launch, given, version, version()))
+        for position in range(len(arrays)) if positions is None else positions:
+            given = arrays[position]
+            memory = given._memory
+            if self in memory.watchers:
+                memory.watchers[self] += launch, given
+            else:
+                memory.watchers[self] = Need((launch, given))
+                self.watched.add(memory)
+            if (version := memory.version) is not None:
+                self._versions.append((launch, given, version, version()))
 
     def add(self, step: Any) -> None:
         if current.graph is not None:

@@ -46,7 +46,7 @@ def launch(
     then give the gradient of each argument, where that is not its `.grad`. With `record_cmd` nothing runs, and a
     `Launch` is returned. `stream`, `max_blocks` and `block_dim` have no effect on the CPU.
     """
-    args = (*inputs, *outputs) if outputs else inputs
+    args = (*inputs, *outputs)
     try:
         compiled = kernel.only or kernel.compiled_for(args)
     except AttributeError:
@@ -92,7 +92,7 @@ def launch(
         for target in _targets(plan, arrays):
             graph.will_write(target)
     if tape is not None:
-        RecordedLaunch(kernel, compiled, plan, arrays, packed, inputs, outputs).run(tape, graph)
+        RecordedLaunch(kernel, compiled, plan, arrays, packed, args, len(inputs)).run(tape, graph)
     elif graph is not None:
         graph.add_launch(plan, plan.prefix + packed, arrays)
     elif report := plan.run(plan.prefix + packed):

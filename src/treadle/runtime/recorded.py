@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from treadle import config
@@ -19,42 +19,37 @@ from treadle.runtime.journal import preserve
 from treadle.runtime.planner import Plan
 from treadle.runtime.recording import current
 
+Arguments = tuple[Any, ...]
+
 
 class RecordedLaunch:
     """It holds its arguments by value, but for the arrays' gradients, which are looked up by each backward pass."""
 
-    __slots__ = (
-        "arrays",
-        "compiled",
-        "inputs",
-        "kernel",
-        "log",
-        "met",
-        "outputs",
-        "packed",
-        "plan",
-        "reached",
-        "sets_input",
-    )
+    log: LaunchLog | None = None
+    met: list[bool] | None = None
+    sets_input = False
+    """Whether this copies into memory that the tape had not met: a store only if its source has a gradient."""
 
     def __init__(
-        self,
-        kernel: Any,
-        compiled: Compiled,
-        plan: Plan,
-        arrays: Arrays,
-        packed: bytes,
-        inputs: Sequence[Any],
-        outputs: Sequence[Any],
+        self, kernel: Any, compiled: Compiled, plan: Plan, arrays: Arrays, packed: bytes, args: Arguments, split: int
     ) -> None:
-        self.kernel, self.compiled, self.plan, self.arrays, self.packed = kernel, compiled, plan, arrays, packed
-        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+        self.kernel = kernel
+        self.compiled = compiled
+        self.plan = plan
+        self.arrays = arrays
+        self.packed = packed
+        self._args = args
+        self._split = split
         self.reached = (*arrays, *reachable_arrays(arrays)) if plan.moves_arrays else arrays
         """The arguments, and the arrays that are stored in them."""
-        self.log: LaunchLog | None = None
-        self.met: list[bool] | None = None
-        self.sets_input = False
-        """Whether this copies into memory that the tape had not met: a store only if its source has a gradient."""
+
+    @property
+    def inputs(self) -> Arguments:
+        return self._args[: self._split]
+
+    @property
+    def outputs(self) -> Arguments:
+        return self._args[self._split :]
 
     @property
     def dim(self) -> tuple[int, ...]:
@@ -83,11 +78,9 @@ class RecordedLaunch:
             raise
         journal.steps.append(self)
         if self.met is None or any(self.met):
-            for position in plan.read:
-                journal.watch(self, arrays[position])
+            journal.watch(self, arrays, plan.read)
             if plan.moves_arrays and INDIRECT in plan.usage.read:
-                for given in self.reached:
-                    journal.watch(self, given)
+                journal.watch(self, self.reached)
             if config.mode == "debug" and graph is None:
                 journal.steps.append(Checksums(self))
 
@@ -114,48 +107,60 @@ def run_adjoint(
     log: LaunchLog | None,
     batch: Any = None,
 ) -> Plan | None:
-    grads = [given._grad for given in arrays]
-    present = [grad for grad in grads if grad is not None]
-    if not present and not forward.moves_arrays:
-        return None
-    packed = b"".join([*[given._packed for given in arrays], packed[compiled.signature.values_start :]])
-    distinct = len({each._memory for each in (*arrays, *present)})
-    kept = tuple([grad is not None and grad._memory in retained for grad in grads]) if retained else ()
-    key = (distinct, kept, log is None, *[grad if grad is None else grad._layout for grad in grads])
-    if any(kept):
+    key, packed, is_watched = compiled.signature.repack(packed, *arrays)
+    kept: tuple[bool, ...] = ()
+    if retained and any(shifts := [None if a._grad is None else retained.get(a._grad._memory) for a in arrays]):
+        kept = tuple(map(bool, shifts))
         packed += b"".join(
-            struct.pack("Q", grad._address + retained[grad._memory] if grad is not None and keep else 0)
-            for grad, keep in zip(grads, kept)
+            struct.pack("Q", a.grad._address + shift if shift else 0) for a, shift in zip(arrays, shifts)
         )
-    if (plan := forward.adjoint_plans.get(key)) is None:
-        activity = Activity(tuple(grad is not None for grad in grads), kept if any(kept) else ())
-        planner, full_key = (
-            compiled.derivative(forward.unstable).planner(activity, log is not None),
-            (key, forward.grid, *[a._layout for a in arrays]),
-        )
-        if not planner.usage.written:
-            return None
-        plan = planner.find(
-            full_key, forward.grid.extents, arrays, packed, distinct < len(arrays) + len(present), forward.grid
-        )
-        if full_key in planner.plans:
-            forward.adjoint_plans[key] = plan
-    for grad in present:
-        if grad._memory.watchers:
-            if batch is not None:
-                batch.flush()
+    if kept or log is not None:
+        key = (*key, kept, log is None)
+    plan = forward.adjoint_plans.get(key) or _plan_adjoint(
+        compiled, forward, arrays, packed, key, kept, log is not None
+    )
+    if plan is None:
+        return None
+    if is_watched:
+        if batch is not None:
+            batch.flush()
+        for grad in _gradients(arrays):
             preserve(grad)
     block = (plan.prefix if log is None else plan.address + log.address) + packed
     if (graph := current.graph) is not None:
-        if any(kept):
+        if kept:
             raise RuntimeError("a graph cannot capture an adjoint launch on arrays with `retain_grad`: use a `Tape`")
-        for target in (*present, *(plan.usage.views(INDIRECT, arrays) if INDIRECT in plan.usage.written else ())):
+        stored = plan.usage.views(INDIRECT, arrays) if INDIRECT in plan.usage.written else ()
+        for target in (*_gradients(arrays), *stored):
             graph.will_write(target)
         graph.add_launch(plan, block, arrays, log)
     elif batch is not None:
         batch.add_launch(plan, block, arrays)
     elif report := plan.run(block):
         raise_failure(plan, arrays, report)
+    return plan
+
+
+def _gradients(arrays: Arrays) -> list[array[Any]]:
+    return [given._grad for given in arrays if given._grad is not None]
+
+
+def _plan_adjoint(
+    compiled: Compiled, forward: Plan, arrays: Arrays, packed: bytes, key: Any, kept: tuple[bool, ...], has_log: bool
+) -> Plan | None:
+    """Return None for an adjoint that would do nothing."""
+    touched = [*arrays, *_gradients(arrays)]
+    if len(touched) == len(arrays) and not forward.moves_arrays:
+        return None
+    activity = Activity(tuple(given._grad is not None for given in arrays), kept)
+    planner = compiled.derivative(forward.unstable).planner(activity, has_log)
+    if not planner.usage.written:
+        return None
+    full_key = (key, forward.grid, *[given._layout for given in arrays])
+    may_overlap = len({each._memory for each in touched}) < len(touched)
+    plan = planner.find(full_key, forward.grid.extents, arrays, packed, may_overlap, forward.grid)
+    if full_key in planner.plans:
+        forward.adjoint_plans[key] = plan
     return plan
 
 

@@ -22,7 +22,8 @@ class ScratchGuard:
         values = journal.watched - {grad._memory for grad in gradients}
         self.needs = {memory: memory.watchers.pop(journal, None) for memory in values}
         for memory in values:
-            memory.watchers[self.stand_in] = Need(-math.inf, math.inf)
+            need = memory.watchers[self.stand_in] = Need()
+            need.low, need.high = -math.inf, math.inf
 
     def undo_writes(self) -> None:
         while self.stand_in.steps:

@@ -58,7 +58,7 @@ class Tape:
         self.journal.add(step)
         for given in arrays:
             self.gradients[given] = given.grad
-            self.journal.watch(step, given)
+        self.journal.watch(step, arrays)
 
     def backward(self, loss: array[Any] | None = None, grads: Mapping[Any, Any] | None = None) -> None:
         """Add to each array's `.grad` the gradient with respect to what the array held before the tape.

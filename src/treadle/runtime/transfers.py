@@ -28,6 +28,7 @@ from treadle.types.structs import array_fields
 from treadle.types.values import coerce, describe, to_bytes
 
 _CLEARED_BY_ONE_THREAD = 1 << 20
+_CLEARED_ONE_BY_ONE = 8
 
 
 def copy_elements(source: Any, target: Any) -> None:
@@ -135,7 +136,7 @@ def clear(arrays: Iterable[array[Any]]) -> None:
             transfer(raw, np.zeros(1, raw.dtype))
     if graph is not None:
         graph.add_clear(ranges)
-    elif sum(size for _, size in ranges) > _CLEARED_BY_ONE_THREAD:
+    elif len(ranges) > _CLEARED_ONE_BY_ONE or sum([size for _, size in ranges]) > _CLEARED_BY_ONE_THREAD:
         thread_pool().clear(ranges)
     else:
         for address, size in ranges:

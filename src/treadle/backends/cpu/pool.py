@@ -204,10 +204,12 @@ class Pool:
         """Return the arguments of a launch that copies some bytes for each `(target, source, size)`, in no order."""
         words, total = list[int](), 0
         for target, source, size in ranges:
-            piece = max(size, 1) if abs(target - source) < size else _PIECE
-            for done in range(0, size, piece):
-                words += target + done, source and source + done, min(piece, size - done)
             total += size
+            if size <= _PIECE or abs(target - source) < size:
+                words += target, source, size
+                continue
+            for done in range(0, size, _PIECE):
+                words += target + done, source and source + done, min(_PIECE, size - done)
         units = len(words) // 3 or 1
         workers = max(1, min(worker_count(), units, total // _PIECE))
         plan = self.plan(self.library["move"], units, -(-units // (4 * workers)), workers)
