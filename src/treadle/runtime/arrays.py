@@ -225,7 +225,8 @@ class array(ArrayBase[DType]):
     @property
     def grad(self) -> Any:
         """The array to which backward passes add this one's gradient, or None."""
-        self._follow_base()
+        if self._base is not None:
+            self._follow_base()
         return self._grad
 
     @grad.setter

@@ -26,7 +26,10 @@ def find_cut(steps: Sequence[Any], seeded: Collection[Any]) -> str | None:
 def _may_cut(launch: RecordedLaunch) -> bool:
     if launch.plan.moves_arrays or not launch.compiled.has_backward:
         return True
-    return any(launch.arrays[k]._grad is None and _holds_floats(launch.arrays[k]) for k in launch.plan.written)
+    for k in launch.plan.written:  # noqa: SIM110  A generator would cost a tenth of a small launch's backward pass.
+        if launch.arrays[k]._grad is None and _holds_floats(launch.arrays[k]):
+            return True
+    return False
 
 
 def _trace(steps: Sequence[Any], seeded: Collection[Any]) -> str | None:

@@ -62,6 +62,6 @@ def retentions_for(arrays: Iterable[array[Any]]) -> dict[Any, Retention]:
     """By the allocation of each gradient that some of these arrays, or the arrays that they are views of, retain."""
     grads: dict[Any, dict[array[Any], None]] = {}
     for given in arrays:
-        if given.retain_grad and (grad := (given if given._base is None else given._base).grad) is not None:
+        if given._retain_grad and (grad := (given if given._base is None else given._base).grad) is not None:
             grads.setdefault(grad._memory, {})[grad] = None
     return {memory: Retention(*found) for memory, found in grads.items()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from treadle.runtime.transfers import clear
 from treadle.types.scalars import is_scalar
 from treadle.types.structs import arrays_in
 from treadle.types.values import describe
+
+_LAUNCHES = RecordedLaunch, RecordedFunction
 
 
 class Tape:
@@ -47,7 +50,7 @@ class Tape:
     @property
     def launches(self) -> list[Any]:
         """What has been recorded: launches, and the functions given to `record_func`."""
-        return [step for step in self.journal.steps if isinstance(step, RecordedLaunch | RecordedFunction)]
+        return [step for step in self.journal.steps if isinstance(step, _LAUNCHES)]
 
     def record_func(self, backward: Callable[[], Any], arrays: Sequence[array[Any]]) -> None:
         """Have backward passes call a function at this point. It will find `arrays` holding what they hold now."""
@@ -74,7 +77,7 @@ class Tape:
         self.journal.check()
         seeds = dict(grads or {})
         _check_seeds(loss, seeds)
-        arrays = dict.fromkeys([given for step in self.launches for given in step.reached])
+        arrays = dict.fromkeys(chain.from_iterable([step.reached for step in self.launches]))
         _attach_gradients(seeds)
         seeded = [*seeds, *([] if loss is None else [loss])]
         self.gradients.update({given: grad for given in (*arrays, *seeded) if (grad := given.grad) is not None})

@@ -55,15 +55,14 @@ $platform
 
 ; Python's entry: run the launch whose arguments are `bytes`. `none` is None, which is returned unless there is a fault.
 define ptr @launch(ptr %none, ptr %bytes) {
-  %args = call ptr @PyBytes_AsString(ptr %bytes)
   %list = alloca [2 x ptr]
   store [2 x ptr] zeroinitializer, ptr %list
-  store ptr %args, ptr %list
+  store ptr %bytes, ptr %list
   %result = call ptr @run_list(ptr %none, ptr %list)
   ret ptr %result
 }
 
-; The same for several launches: `bytes` holds the address of each one's arguments, and then null.
+; The same for several launches: `bytes` holds the address of a bytes object for each, and then null.
 define ptr @launch_all(ptr %none, ptr %bytes) {
   %list = call ptr @PyBytes_AsString(ptr %bytes)
   %result = call ptr @run_list(ptr %none, ptr %list)
@@ -81,16 +80,17 @@ entry:
   br label %next
 next:
   %position = phi i64 [0, %entry], [%following, %run]
-  %args_at = getelementptr ptr, ptr %list, i64 %position
-  %args = load ptr, ptr %args_at
+  %bytes_at = getelementptr ptr, ptr %list, i64 %position
+  %bytes = load ptr, ptr %bytes_at
   %outcome = load i64, ptr %outcome_at
-  %is_last = icmp eq ptr %args, null
+  %is_last = icmp eq ptr %bytes, null
   %has_ended = icmp ugt i64 %outcome, 1
   %stops = or i1 %is_last, %has_ended
   br i1 %stops, label %done, label %run
 run:
   %position_at = getelementptr %Job, ptr %job, i32 0, i32 11
   store i64 %position, ptr %position_at
+  %args = call ptr @PyBytes_AsString(ptr %bytes)
   call void @run_plan(ptr %job, ptr %args)
   %following = add i64 %position, 1
   br label %next

@@ -161,7 +161,7 @@ class Pool:
     def batch(self, blocks: Sequence[bytes]) -> Callable[[], tuple[int, bytes] | None]:
         """Return a function that runs launches in turn. It returns None, or a failure's position and report."""
         blocks = list(blocks)
-        addresses = bytes((ctypes.c_char_p * (len(blocks) + 1))(*blocks))
+        addresses = struct.pack(f"{len(blocks) + 1}P", *map(id, blocks), 0)
 
         def run() -> tuple[int, bytes] | None:
             report = self._run_all(addresses) if blocks else None
