@@ -153,7 +153,8 @@ class Emitter:
                     out.store(lanes.arithmetic.cast(lanes.get(shown, lanes.width > 1), shown.type, int64), room)
             which = out.convert("zext", bits if failed.lanes else lanes.bits(lanes.mask), "i64")
             site = i64(2 * len(self.sites) + inst.attr.stops)
-            out.call("void", 0, "treadle_fail", WORKER, site, self.unit, which, *self.fault_numbers)
+            rank = out.binary("mul", self.unit, -1 if self.memory.is_adjoint else 1)
+            out.call("void", 0, "treadle_fail", WORKER, site, self.unit, rank, which, *self.fault_numbers)
 
         if inst.attr.stops:
             self.leave_if(out.binary("icmp ne", bits, 0), report)

@@ -12,11 +12,11 @@
 ; the function that adds that buffer to the range.
 %Private = type { i64, i64, i64, i64, ptr }
 ; Entry, arguments, units, units in a chunk, workers, phase, phases, chunks in this phase, outcome, the caller's
-; Python state, the first fault of outcomes 1 and 2, and the launch's position in its list.
+; Python state, the first fault of outcomes 1 and 2, the launch's position in its list, and a lock for the faults.
 ; Outcomes: 0 none, 1 a fault that lets the launch go on, 2 one that ends it, 3 no memory, 4 a Python exception.
-%Job = type { ptr, ptr, i64, i64, i64, i64, i64, i64, i64, ptr, [2 x %Fault], i64 }
-; Site, unit, lane, value, size, position.
-%Fault = type { i64, i64, i64, i64, i64, i64 }
+%Job = type { ptr, ptr, i64, i64, i64, i64, i64, i64, i64, ptr, [2 x %Fault], i64, i64 }
+; Site, unit, lane, value, size, position, rank.
+%Fault = type { i64, i64, i64, i64, i64, i64, i64 }
 ; One thread's part in a job: the job, the thread's number, work until it next polls, its list of scratch blocks.
 %Worker = type { ptr, i64, i64, ptr }
 ; One thread of the pool: its next chunk; on another cache line, whether it sleeps, the lock that it sleeps on, its

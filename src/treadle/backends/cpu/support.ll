@@ -15,15 +15,33 @@ define i64 @treadle_poll(ptr %worker) {
 }
 
 ; Record a failed check. The lowest bit of `site` says whether it ends the launch, and `lanes` has a bit for each lane.
-define void @treadle_fail(ptr %worker, i64 %site, i64 %unit, i64 %lanes, ptr %values, ptr %sizes) {
+; Of the faults of one launch, that of least `rank` is kept, which one worker alone would have met first.
+define void @treadle_fail(ptr %worker, i64 %site, i64 %unit, i64 %rank, i64 %lanes, ptr %values, ptr %sizes) {
 entry:
   %job = load ptr, ptr %worker
   %stops = and i64 %site, 1
   %outcome = add i64 %stops, 1
   %outcome_at = getelementptr %Job, ptr %job, i32 0, i32 8
+  %lock = getelementptr %Job, ptr %job, i32 0, i32 12
+  br label %wait
+wait:
+  %was_locked = atomicrmw xchg ptr %lock, i64 1 acquire
+  %is_mine = icmp eq i64 %was_locked, 0
+  br i1 %is_mine, label %compare, label %wait
+compare:
   %before = atomicrmw umax ptr %outcome_at, i64 %outcome monotonic
   %is_first = icmp ult i64 %before, %outcome
-  br i1 %is_first, label %record, label %done
+  %position_at = getelementptr %Job, ptr %job, i32 0, i32 11
+  %position = load i64, ptr %position_at
+  %fault_at = getelementptr %Job, ptr %job, i32 0, i32 10, i64 %stops
+  %other = load %Fault, ptr %fault_at
+  %other_position = extractvalue %Fault %other, 5
+  %other_rank = extractvalue %Fault %other, 6
+  %is_same_launch = icmp eq i64 %position, %other_position
+  %is_less = icmp slt i64 %rank, %other_rank
+  %is_earlier = and i1 %is_same_launch, %is_less
+  %is_kept = or i1 %is_first, %is_earlier
+  br i1 %is_kept, label %record, label %done
 record:
   %lane = call i64 @llvm.cttz.i64(i64 %lanes, i1 true)
   %value_at = getelementptr i64, ptr %values, i64 %lane
@@ -36,13 +54,12 @@ record:
   %fault3 = insertvalue %Fault %fault2, i64 %lane, 2
   %fault4 = insertvalue %Fault %fault3, i64 %value, 3
   %fault5 = insertvalue %Fault %fault4, i64 %size, 4
-  %position_at = getelementptr %Job, ptr %job, i32 0, i32 11
-  %position = load i64, ptr %position_at
-  %fault = insertvalue %Fault %fault5, i64 %position, 5
-  %fault_at = getelementptr %Job, ptr %job, i32 0, i32 10, i64 %stops
+  %fault6 = insertvalue %Fault %fault5, i64 %position, 5
+  %fault = insertvalue %Fault %fault6, i64 %rank, 6
   store %Fault %fault, ptr %fault_at
   br label %done
 done:
+  store atomic i64 0, ptr %lock release, align 8
   ret void
 }
 
