@@ -1,5 +1,5 @@
 """Arrays, kernels, launches and tapes. Start with `launching`."""
 
-from treadle.runtime import elements, host_calls, indexed, launching, mapping, streams, transfers
+from treadle.runtime import elements, exchange, host_calls, indexed, launching, mapping, streams, transfers
 
-__all__ = ["elements", "host_calls", "indexed", "launching", "mapping", "streams", "transfers"]
+__all__ = ["elements", "exchange", "host_calls", "indexed", "launching", "mapping", "streams", "transfers"]

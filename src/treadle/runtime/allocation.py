@@ -13,15 +13,21 @@ from weakref import WeakSet, ref
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.runtime.devices import CPU, Accelerator, Device, get_cuda_devices
+from treadle.runtime.views import DeviceView
+
 _ALIGNMENT = 64
 _lock = threading.RLock()
 
 
 class Allocation:
-    __slots__ = ("__weakref__", "address", "bytes", "owners", "references", "retained", "version", "watchers")
+    """On a device, `bytes` and each `view` are a `DeviceView`."""
 
-    def __init__(self, address: int, content: NDArray[np.uint8], owners: Sequence[Any] = ()) -> None:
-        self.address, self.bytes, self.owners = address, content, owners
+    __slots__ = ("__weakref__", "address", "bytes", "device", "owners", "references", "retained", "version", "watchers")
+
+    def __init__(self, address: int, content: Any, owners: Sequence[Any] = (), device: Device = CPU) -> None:
+        self.address, self.owners, self.device = address, owners, device
+        self.bytes: NDArray[np.uint8] = content
         self.watchers: dict[Any, Any] = {}
         """What each tape's journal needs of the values here."""
         self.references: dict[Any, Any] = {}
@@ -35,6 +41,8 @@ class Allocation:
     def view(self, address: int, shape: Sequence[int], strides: Sequence[int], dtype: Any) -> NDArray[Any]:
         if 0 in shape:
             return np.empty(shape, dtype)
+        if self.device is not CPU:
+            return self.bytes.at(address, shape, dtype, strides)  # type: ignore[attr-defined,no-any-return]
         return np.ndarray(tuple(shape), dtype, self.bytes, address - self.address, tuple(strides))
 
 
@@ -68,8 +76,12 @@ class _Index:
 _index = _Index()
 
 
-def allocate(size: int) -> Allocation:
-    """Return `size` bytes of zeros."""
+def allocate(size: int, device: Device = CPU, pinned: bool = False) -> Allocation:
+    """Return `size` bytes of zeros. Without a GPU there is nothing to pin them for."""
+    if device is not CPU or pinned:
+        if isinstance(gpu := device if device is not CPU else next(iter(get_cuda_devices()), None), Accelerator):
+            content = gpu.pin(size) if device is CPU else gpu.zeros(size)
+            return Allocation(content.ctypes.data, content, (), device)
     try:
         padded = np.zeros(size + _ALIGNMENT, np.uint8)
     except (MemoryError, ValueError, OverflowError):
@@ -79,23 +91,25 @@ def allocate(size: int) -> Allocation:
     return Allocation(start + skipped, padded[skipped : skipped + size])
 
 
-def adopt(low: int, high: int, owner: Any = None) -> Allocation:
+def adopt(low: int, high: int, owner: Any = None, device: Device = CPU) -> Allocation:
     """Return the allocation for memory that belongs to `owner`: the one that it already has, if it overlaps any."""
     with _lock:
         overlapping = _index.take_overlapping(low, high)
         if not overlapping:
-            return Allocation(low, _borrow(low, high, [owner]), [owner])
+            return Allocation(low, _borrow(low, high, [owner], device), [owner], device)
         _index.recent.add(known := overlapping[0])
         if low < known.address or high > known.address + known.bytes.size:
             low, high = min(low, overlapping[-1].address), max(high, known.address + known.bytes.size)
             known.owners = [*(other.bytes for other in overlapping), owner]
-            known.address, known.bytes = low, _borrow(low, high, known.owners)
+            known.address, known.bytes = low, _borrow(low, high, known.owners, known.device)
         elif owner is not None and known.owners and all(other is None for other in known.owners):
             known.owners = [owner]
         return known
 
 
-def _borrow(low: int, high: int, owners: Sequence[Any]) -> NDArray[np.uint8]:
+def _borrow(low: int, high: int, owners: Sequence[Any], device: Device) -> Any:
+    if isinstance(device, Accelerator):
+        return DeviceView(device, owners, low, [high - low])
     memory: Any = (ctypes.c_uint8 * (high - low)).from_address(low)
     memory.owners = owners
     return np.frombuffer(memory, np.uint8)

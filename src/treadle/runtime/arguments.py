@@ -18,6 +18,8 @@ from treadle.frontend.objects import Tree
 from treadle.ir.core import Value
 from treadle.runtime.allocation import allocate
 from treadle.runtime.arrays import array
+from treadle.runtime.devices import CPU, Device, get_device
+from treadle.runtime.exchange import borrow
 from treadle.runtime.indexed import indexedarray
 from treadle.types.arrays import ArrayType, IndexedArrayType
 from treadle.types.composites import is_composite
@@ -133,6 +135,21 @@ class Signature:
                 fact = f"expected {wanted}, but got {got}"
                 raise ArgumentError(f"kernel `{self.name}` cannot take its argument `{parameter.name}`: {fact}")
 
+    def device_for(self, arrays: Arrays, named: Device | None, is_indirect: bool) -> Device:
+        """Where a launch runs: on the device that it names, or else on that of its arrays, or else the current one."""
+        placed = [(f"its argument `{p.name}`", given) for p, given in zip(self.arrays, arrays) if given.size]
+        for name, holder in list(placed) * is_indirect:
+            placed += [(f"an array within {name}", each) for each in reachable_arrays([holder]) if each.size]
+        device = named or (placed[0][1].device if placed else get_device())
+        for name, given in placed:
+            if given.device is not device:
+                reason = "as it was told to" if named else f"where {placed[0][0]} is"
+                raise ArgumentError(
+                    f"kernel `{self.name}` runs on {device!r}, {reason}, but {name} is on {given.device!r}: "
+                    f"copy that with `.to({device!r})`"
+                )
+        return device
+
     def reader(self, params: Sequence[Value]) -> Callable[[bytes], tuple[Any, ...]]:
         """A function from a block to the values that it holds for some parameters, given in the order of the block."""
         layout = "="
@@ -197,6 +214,8 @@ def _convert(value: Any, dtype: Any) -> Any:
         for adapt in () if isinstance(value, array) else ADAPTERS:
             if (adapted := adapt(value, dtype)) is not None:
                 return adapted
+        if not isinstance(value, array) and hasattr(value, "__cuda_array_interface__"):
+            return borrow(value, dtype.dtype)
         if (
             not isinstance(value, array)
             and not np.isscalar(value)
@@ -214,7 +233,7 @@ def _convert(value: Any, dtype: Any) -> Any:
 
 def _borrow(host: Any, dtype: ArrayType) -> array[Any]:
     """A kernel may write to its argument, so a copy will not do."""
-    borrowed: array[Any] = array(host, dtype.dtype, copy=False)
+    borrowed: array[Any] = array(host, dtype.dtype, copy=False, device=CPU)
     if host.size and borrowed.ptr != host.ctypes.data:
         raise TypeError(f"expected {dtype}, but got a NumPy array of {host.dtype} with strides {host.strides}")
     return borrowed

@@ -72,8 +72,7 @@ class ArrayBase(Generic[DType]):
 
     def to(self: Self, device: DeviceLike, requires_grad: bool | None = None) -> Self:
         """Return this array if it is on `device`, and otherwise a copy that is."""
-        get_device(device)
-        return self
+        return self if get_device(device) is self.device else runtime.transfers.clone(self, device, requires_grad)  # type: ignore[return-value]
 
     def list(self) -> builtins.list[Any]:
         """Return copies of all elements, in one flat list."""

@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from treadle import runtime
 from treadle.runtime.allocation import Allocation, adopt, allocate
 from treadle.runtime.array_base import ArrayBase, DType, OfDimensions
-from treadle.runtime.capsules import CPU_DEVICE, to_capsule
-from treadle.runtime.devices import DeviceLike, get_device
+from treadle.runtime.devices import CPU, Device, DeviceLike, get_device
 from treadle.runtime.host_data import arrays_within, as_elements, bfloat16_in_numpy, infer_dtype
 from treadle.runtime.layout import Layout, as_extents, dense_strides, layout_of
 from treadle.runtime.recording import current
@@ -67,8 +66,11 @@ class array(ArrayBase[DType]):
         requires_grad: bool = False,
         retain_grad: bool = False,
     ) -> None:
-        get_device(device)
         dtype = as_type(dtype)
+        if data is not None and not isinstance(data, array) and hasattr(data, "__cuda_array_interface__"):
+            data = runtime.exchange.borrow(data, dtype)
+            device = device or data.device
+        device = get_device(device)
         if data is None and shape is None and ptr is None:
             self._kernel_type_ = array_type(dtype, ndim or 1)
             if is_concrete(dtype):
@@ -84,22 +86,25 @@ class array(ArrayBase[DType]):
                 f"an array cannot hold {type_name(dtype)}: give it a scalar, vector, matrix or struct `dtype`"
             )
         if data is not None:
-            self._place_data(data, dtype, shape, copy)
+            self._place_data(data, dtype, shape, copy, device, pinned)
         else:
             layout = layout_of(dtype, as_extents(shape, "shape"), strides)
+            owner = _Deleter(deleter, ptr, capacity) if deleter and ptr is not None else None
             memory = (
-                allocate(layout.high - layout.low)
+                allocate(layout.high - layout.low, device, pinned)
                 if ptr is None
-                else adopt(ptr + layout.low, ptr + layout.high, _Deleter(deleter, ptr, capacity) if deleter else None)
+                else adopt(ptr + layout.low, ptr + layout.high, owner, device)
             )
             self._place(layout, memory, memory.address - layout.low if ptr is None else ptr)
         if grad is not None:
             self.grad = grad
         elif requires_grad:
             self.requires_grad = True
-        self.pinned, self.retain_grad = pinned, retain_grad
+        self.pinned, self.retain_grad = pinned and device is CPU, retain_grad
 
     def _place(self, layout: Layout, memory: Allocation, ptr: int) -> None:
+        if memory.device is not CPU or layout.ordinal >= 0:
+            self.device, layout = memory.device, layout.on(memory.device.ordinal, ptr)
         self._layout, self._kernel_type_, self._memory, self._address = layout, layout.type, memory, ptr
         self._attach(self._grad)
 
@@ -109,14 +114,18 @@ class array(ArrayBase[DType]):
             self._address, 0 if grad is None else grad._address, 0, *layout.shape, *layout.strides
         )
 
-    def _place_data(self, data: Any, dtype: Any, shape: Any, copy: bool) -> None:
+    def _place_data(self, data: Any, dtype: Any, shape: Any, copy: bool, device: Device, pinned: bool) -> None:
+        if not copy and isinstance(data, array) and data.device is device is not CPU:
+            same = data if data.dtype is dtype else data.view(dtype)
+            same = same if shape is None else same.reshape(shape)
+            return self._place(same._layout, same._memory, same._address)
         host = as_elements(data, dtype, None if shape is None else as_extents(shape, "shape"))
         inner = getattr(dtype, "_shape_", ())
         extents = as_extents(host.shape[: host.ndim - len(inner)], "shape")
         elements_are_dense = host.strides[len(extents) :] == dense_strides(inner, host.itemsize)
-        if copy or not host.size or not elements_are_dense:
+        if copy or device is not CPU or not host.size or not elements_are_dense:
             layout = layout_of(dtype, extents)
-            memory = allocate(layout.high)
+            memory = allocate(layout.high, device, pinned)
             self._place(layout, memory, memory.address)
             self._stored()[...] = host
             if current.graph is not None:
@@ -133,7 +142,9 @@ class array(ArrayBase[DType]):
                 else (whole.ctypes.data, whole.ctypes.data + whole.nbytes)
             )
             self._place(layout, adopt(low, high, host), ptr)
-        self._refer_to(data._memory.references.values() if isinstance(data, array) else arrays_within(data, dtype))
+        return self._refer_to(
+            data._memory.references.values() if isinstance(data, array) else arrays_within(data, dtype)
+        )
 
     def _refer_to(self, arrays: Any) -> None:
         for other in list(arrays):
@@ -235,6 +246,8 @@ class array(ArrayBase[DType]):
             raise ValueError(f"a gradient must have the dtype and the shape of its array, {self!r}, but is {grad!r}")
         if grad is not None and any(n > 1 and a != b for n, a, b in zip(self.shape, grad.strides, self.strides)):
             raise ValueError(f"a gradient must have the strides of its array, {self.strides}, but has {grad.strides}")
+        if grad is not None and grad.device is not self.device and self.size:
+            raise ValueError(f"a gradient must be on the device of its array, {self.device!r}, not on {grad.device!r}")
         self._base = None
         self._attach(grad)
 
@@ -247,7 +260,7 @@ class array(ArrayBase[DType]):
         if not wanted:
             self.grad, self._retain_grad = None, False
         elif self.grad is None:
-            self.grad = array(dtype=self.dtype, shape=self.shape, strides=self.strides)
+            self.grad = array(dtype=self.dtype, shape=self.shape, strides=self.strides, device=self.device)
             self.grad._clear_at_each_replay()
 
     @property
@@ -264,18 +277,19 @@ class array(ArrayBase[DType]):
     # NumPy and Python
 
     def numpy(self) -> NDArray[Any]:
-        """Return a NumPy view of the same memory. The axes of a vector or a matrix come last.
+        """Return a NumPy view of the same memory, or from a GPU a copy. The axes of a vector or a matrix come last.
 
         `bfloat16` comes as the type of the package `ml_dtypes` if that is installed, and otherwise as uint16.
         """
-        host = self._stored()
+        host = np.asarray(self._stored())
         return host.view(bfloat16_in_numpy()) if scalar_of(self.dtype) is bfloat16 else host
 
     def _stored(self) -> NDArray[Any]:
         element = numpy_dtype(self.dtype)
         strides = (*self.strides, *dense_strides(element.shape, element.base.itemsize))
         host = self._memory.view(self._address, (*self.shape, *element.shape), strides, element.base)
-        host.flags.writeable = self._layout.is_writable
+        if self.device is CPU:
+            host.flags.writeable = self._layout.is_writable
         return host
 
     def cptr(self) -> Any:
@@ -287,18 +301,17 @@ class array(ArrayBase[DType]):
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
-        host = self.numpy()
-        if host.dtype.kind == "V":  # The interface would lose bfloat16 and a struct's padding. `__array__` does not.
-            raise AttributeError("__array_interface__")
-        return host.__array_interface__ | {
-            "strides": (*self.strides, *dense_strides(host.shape[self.ndim :], host.itemsize))
-        }
+        return runtime.exchange.array_interface(self)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return runtime.exchange.cuda_array_interface(self)
 
     def __dlpack__(self, stream: Any = None, **options: Any) -> Any:
-        return to_capsule(self.numpy(), scalar_of(self.dtype), stream, **options)
+        return runtime.exchange.dlpack(self, stream, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return CPU_DEVICE
+        return runtime.exchange.dlpack_device(self.device)
 
     def __bytes__(self) -> bytes:
         self._follow_base()
@@ -306,7 +319,7 @@ class array(ArrayBase[DType]):
 
     def __repr__(self) -> str:
         shape = f"shape={self.shape}" if hasattr(self, "_layout") else f"ndim={self.ndim}"
-        return f"array({shape}, dtype={type_name(self.dtype)})"
+        return f"array({shape}, dtype={type_name(self.dtype)}{f', device={self.device!r}' * self.device.is_cuda})"
 
     # Views
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from treadle.runtime.arguments import Arrays
 from treadle.runtime.cache import thread_pool
+from treadle.runtime.devices import CPU
 from treadle.runtime.planner import Plan
 from treadle.runtime.recorded import raise_failure
 
@@ -15,8 +16,13 @@ class Batch:
         """By their positions among the blocks. Any other block moves bytes, and cannot fail."""
 
     def add_launch(self, plan: Plan, block: bytes, arrays: Arrays) -> None:
-        self.launches[len(self.blocks)] = plan, arrays
-        self.blocks.append(block)
+        if plan.device is CPU:
+            self.launches[len(self.blocks)] = plan, arrays
+            self.blocks.append(block)
+            return
+        self.flush()
+        if report := plan.run(block):
+            raise_failure(plan, arrays, report)
 
     def flush(self) -> None:
         """Run what has been added, and forget it."""

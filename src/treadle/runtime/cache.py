@@ -15,7 +15,7 @@ from pathlib import Path
 
 from treadle import config
 from treadle.backends.cpu.pool import Pool, pool_text
-from treadle.backends.cpu.target import PASSES, compile_text, host, llvm
+from treadle.backends.cpu.target import PASSES, Target, compile_text, host, llvm
 
 _SUFFIX = ".treadle"
 _pool_lock = threading.RLock()
@@ -28,14 +28,15 @@ def cache_directory() -> Path:
     return Path(parent, "treadle")
 
 
-def machine_code(text: str) -> bytes:
-    key = hashlib.sha256(f"{host()} {llvm().llvm_version_info} {PASSES}\n{text}".encode()).digest()
+def machine_code(text: str, target: Target | None = None, assembly: bool = False) -> bytes:
+    target = target or host()
+    key = hashlib.sha256(f"{target} {assembly} {llvm().llvm_version_info} {PASSES}\n{text}".encode()).digest()
     path = cache_directory() / f"{key.hex()}{_SUFFIX}"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:32] == hashlib.sha256(key + stored[32:]).digest():
             return stored[32:]
-    code: bytes = compile_text(text, host())
+    code: bytes = compile_text(text, target, True).encode() if assembly else compile_text(text, target)
     draft = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}{_SUFFIX}")
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)

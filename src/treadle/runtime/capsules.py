@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from treadle.types.scalars import ScalarType, bfloat16, dtype_from_numpy
 
-CPU_DEVICE = (1, 0)
+CPU_DEVICE, CUDA = (1, 0), 2
 _UNSIGNED, _BFLOAT = 1, 4
 _READ_ONLY = 1
 
@@ -64,6 +64,17 @@ def from_capsule(capsule: Any) -> tuple[NDArray[Any], ScalarType, bool]:
         tensor.code = _UNSIGNED
     host = np.from_dlpack(_Offer(capsule))
     return host, bfloat16 if is_bfloat else dtype_from_numpy(host.dtype), is_writable
+
+
+def device_in(capsule: Any) -> tuple[int, ...]:
+    return tuple(_open(capsule)[0].device)
+
+
+def relabel(capsule: Any, device: tuple[int, ...]) -> Any:
+    """NumPy only copies the addresses in a capsule, so it serves for a GPU too if it is told that this is the CPU."""
+    tensor = _open(capsule)[0]
+    tensor.device[:] = device
+    return tensor
 
 
 def check_device(device: tuple[int, ...]) -> None:

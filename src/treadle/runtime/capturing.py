@@ -11,6 +11,7 @@ from treadle.runtime.captured_tapes import IN_A_BRANCH
 from treadle.runtime.devices import DeviceLike, get_device
 from treadle.runtime.graphs import Graph
 from treadle.runtime.recording import current, refuse_in_forward_mode, warn_if_unrecorded
+from treadle.runtime.streams import ScopedStream
 from treadle.types.scalars import is_scalar
 from treadle.types.values import describe
 
@@ -18,7 +19,7 @@ Body = Callable[..., Any] | Graph
 
 
 class CaptureMode(enum.IntEnum):
-    """CUDA's modes of capture. On the CPU a capture always belongs to the Python thread that began it."""
+    """CUDA's modes of capture. A capture always belongs to the Python thread that began it."""
 
     GLOBAL, THREAD_LOCAL, RELAXED = range(3)
 
@@ -33,9 +34,11 @@ def capture_begin(
 ) -> None:
     """Have this thread's launches, copies, fills and backward passes go into a graph, and not run, until `capture_end`.
 
-    The arguments after `device` concern CUDA, and have no effect.
+    A graph takes the work of every device and stream in the order of its capture, whatever the arguments name.
     """
     get_device(device)
+    if external:
+        raise NotImplementedError("a graph cannot join a CUDA capture that another library has begun")
     refuse_in_forward_mode("a graph")
     if current.graph is not None:
         raise RuntimeError("a graph is already being captured in this thread")
@@ -79,8 +82,11 @@ def capture_launch(graph: Graph, stream: Any = None) -> None:
     refuse_in_forward_mode("a graph")
     if current.tape is not None and current.tape.journal not in graph.tapes:
         warn_if_unrecorded("a graph", graph.written)
-    if current.graph is None:
+    if current.graph is None and stream is None:
         graph.replay()
+    elif current.graph is None:
+        with ScopedStream(stream, sync_enter=False):
+            graph.replay()
     else:
         current.graph.add_call(graph.replay, graph)
 
@@ -129,6 +135,8 @@ def capture_while(condition: array[Any], while_body: Body, stream: Any = None, *
 def _as_test(condition: Any) -> Callable[[], bool]:
     if not isinstance(condition, array) or not is_scalar(condition.dtype) or not condition.size:
         raise TypeError(f"a condition must be an array of at least one number, not {condition!r}")
+    if condition.device.is_cuda:
+        return lambda: bool(condition[(slice(1),) * condition.ndim].numpy().item(0))
     host = condition.numpy()
     return lambda: bool(host.item(0))
 

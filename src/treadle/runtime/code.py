@@ -6,6 +6,7 @@ import struct
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,16 @@ from treadle.runtime.cache import machine_code, thread_pool
 
 
 class Code:
+    """For a variant of another back end, this makes an instance of the subclass that has named its type."""
+
+    _subclasses: ClassVar[dict[type, Any]] = {}
+
+    def __init_subclass__(cls, variant: type) -> None:
+        cls._subclasses[variant] = cls
+
+    def __new__(cls, program: Program, variant: Any, *rest: Any) -> Any:
+        return super().__new__(cls._subclasses.get(type(variant), cls))
+
     def __init__(
         self, program: Program, variant: Variant, offsets: Mapping[Value, int], log: Sequence[ops.Slot] = ()
     ) -> None:

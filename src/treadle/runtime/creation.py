@@ -73,12 +73,12 @@ def ones(
 def empty_like(
     src: Any, device: DeviceLike = None, requires_grad: bool | None = None, pinned: bool | None = None, **options: Any
 ) -> array[Any]:
-    """Return an array of the shape and type of `src`, by default with a gradient if that has one."""
+    """Return an array of the shape and type of `src`, by default on its device and with a gradient if that has one."""
     requires_grad = src.requires_grad if requires_grad is None else requires_grad
     return empty(
         src.shape,
         src.dtype,
-        device,
+        device or src.device,
         requires_grad,
         getattr(src, "pinned", False) if pinned is None else pinned,
         **options,

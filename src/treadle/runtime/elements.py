@@ -22,13 +22,15 @@ def as_list(given: Any) -> list[Any]:
     dtype, data = given.dtype, given if isinstance(given, array) else given.data
     if is_scalar(dtype) and dtype is not bfloat16:
         return list(given.numpy().ravel().tolist())
-    raw = raw_elements(data)
+    raw = np.asarray(raw_elements(data))
     packed = (raw if given is data else raw[np.ix_(*given._host_indices())]).tobytes()
     values = [_read(dtype, packed, k * dtype._size_, data._memory.references) for k in range(given.size)]
     return list(map(float, values)) if dtype is bfloat16 else values
 
 
 def as_pointer(given: array[Any]) -> Any:
+    if given.device.is_cuda:
+        raise RuntimeError(f"Python cannot follow a pointer to the memory of {given.device!r}")
     if not given.is_contiguous:
         raise RuntimeError("only a contiguous array has a pointer to its elements")
     return ctypes.cast(given._address, ctypes.POINTER(_ctype(given.dtype)))

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from treadle.runtime.arrays import array
 from treadle.runtime.host_data import as_elements
+from treadle.runtime.views import DeviceView
 from treadle.types.scalars import bfloat16
 
 Bytes = NDArray[np.uint8]
@@ -22,16 +23,18 @@ class FloatField(NamedTuple):
     dtype: Any
 
     def read(self, memory: Bytes) -> NDArray[Any]:
-        view = self._view(memory)
+        view = np.asarray(self._view(memory))
         return (view.astype(np.uint32) << 16).view(np.float32) if self.dtype is bfloat16 else view.copy()
 
     def write(self, memory: Bytes, numbers: NDArray[Any]) -> None:
         self._view(memory)[...] = as_elements(numbers, self.dtype)
 
-    def _view(self, memory: Bytes) -> NDArray[Any]:
+    def _view(self, memory: Bytes | DeviceView) -> Any:
         if not self.of.size:
             return np.empty(self.of.shape, self.dtype.storage)
         start = self.of.ptr - self.of._memory.address + self.offset
+        if isinstance(memory, DeviceView):
+            return memory.at(memory.address + start, self.of.shape, self.dtype.storage, self.of.strides)
         return np.ndarray(self.of.shape, self.dtype.storage, memory, start, self.of.strides)
 
 

@@ -1,13 +1,15 @@
 """Graphs: work that is captured once, with all that Python decides about it, and then replayed by native code.
 
 While a graph is `current.graph`, whatever would run a kernel or write to an array adds a step to it instead. Steps
-gather in batches that the pool runs in one call. Python runs only between batches, to branch or to loop.
+gather in batches that the pool runs in one call, or a GPU as one CUDA graph. Python runs only between batches, to
+branch or to loop.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,20 +21,25 @@ from treadle.runtime.arrays import array
 from treadle.runtime.batches import Batch
 from treadle.runtime.cache import thread_pool
 from treadle.runtime.captured_tapes import TapeCapture
-from treadle.runtime.devices import CPU
+from treadle.runtime.devices import CPU, Device
 from treadle.runtime.journal import Journal, Undo, preserve, watching
 from treadle.runtime.planner import Plan
 from treadle.runtime.raw_memory import launch_copy, launch_swap
 from treadle.runtime.recording import current
+from treadle.runtime.views import device_of
 
 
 class _Batch(Batch):
     def __init__(self) -> None:
         super().__init__()
         self.written: dict[Allocation, dict[Any, array[Any]]] = {}
+        self.device: Any = CPU
+        self.works: list[Any] = []
+        """What another device does in place of the blocks."""
 
     def finish(self) -> Callable[[], None]:
-        self._run_all, self._memories = thread_pool().batch(self.blocks), set(self.written)
+        self._run_all = self.device.graph(self.works) if self.works else thread_pool().batch(self.blocks)
+        self._memories = set(self.written)
         return self._run
 
     def _run(self) -> None:
@@ -47,7 +54,7 @@ class _Batch(Batch):
 class Graph:
     """Launches, copies and backward passes that `capture_launch` replays. It keeps their arrays alive."""
 
-    device = CPU
+    device: Device = CPU
 
     def __init__(self) -> None:
         self.tapes: dict[Journal, TapeCapture] = {}
@@ -71,16 +78,33 @@ class Graph:
             self.tapes[journal] = TapeCapture.begin(journal)
 
     def add_launch(self, plan: Plan, block: bytes, arrays: Arrays, *alive: Any) -> None:
-        self._batch.add_launch(plan, block, arrays)
+        plan.capture(self, block, arrays)
         self._alive += [*alive, *(given._grad for given in arrays)]
 
+    def add_block(self, block: bytes, plan: Plan | None = None, arrays: Arrays = ()) -> None:
+        """Add a step for the thread pool: a launch, or else a move of bytes."""
+        if self._batch.works:
+            self._end_batch()
+        self._batch.add_launch(plan, block, arrays) if plan else self._batch.blocks.append(block)
+
+    def add_work(self, device: Device, work: Any, *alive: Any) -> None:
+        """Add a step for another device."""
+        if self._batch.blocks or (self._batch.works and self._batch.device is not device):
+            self._end_batch()
+        self.device = self._batch.device = device
+        self._batch.works.append(work)
+        self._alive += alive
+
     def add_clear(self, ranges: list[tuple[int, int]]) -> None:
-        self._batch.blocks.append(thread_pool().clearing(ranges))
+        self.add_block(thread_pool().clearing(ranges))
 
     def add_copy(self, target: NDArray[Any], source: NDArray[Any]) -> None:
         self._alive += target, source
-        if target.flags.c_contiguous and source.flags.c_contiguous:
-            self._batch.blocks.append(thread_pool().copying([(target.ctypes.data, source.ctypes.data, target.nbytes)]))
+        if device := device_of(target, source):
+            is_within = device_of(target) is device_of(source)
+            device.capture_copy(target, source) if is_within else self.add_call(lambda: np.copyto(target, source))
+        elif target.flags.c_contiguous and source.flags.c_contiguous:
+            self.add_block(thread_pool().copying([(target.ctypes.data, source.ctypes.data, target.nbytes)]))
         elif np.may_share_memory(target, source):
             between = np.zeros(source.shape, source.dtype)
             self.add_copy(between, source)
@@ -89,9 +113,11 @@ class Graph:
             launch_copy(target, source)
 
     def add_swap(self, undo: Undo) -> None:
-        launch_swap(undo.view, undo.other)
+        device = device_of(undo.view)
+        device.swap(undo.view, undo.other) if device else launch_swap(undo.view, undo.other)
         self._swaps.append(undo)
-        self.add_copy(self._swaps_done, np.array([len(self._swaps)], np.int64))
+        if device is None:
+            self.add_copy(self._swaps_done, np.array([len(self._swaps)], np.int64))
 
     def add_call(self, function: Callable[[], None], *parts: Graph) -> None:
         """Have each replay call a Python function, which may replay the `parts`."""
@@ -110,8 +136,10 @@ class Graph:
     def _end_batch(self) -> None:
         batch, self._batch = self._batch, _Batch()
         self.written += [target for views in batch.written.values() for target in views.values()]
-        if batch.blocks or batch.written:
+        if batch.blocks or batch.works or batch.written:
             self._steps.append(batch.finish())
+        if batch.works:  # A GPU goes on to the end of its batch, whatever fails.
+            self._steps += partial(self._swaps_done.fill, len(self._swaps)), batch.device.verify
 
     @staticmethod
     @contextmanager

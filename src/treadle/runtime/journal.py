@@ -28,7 +28,7 @@ class Undo:
     """Some memory, and the other content that it had or will have."""
 
     def __init__(self, view: NDArray[Any]) -> None:
-        self.view, self.other = view, np.empty(view.shape, view.dtype)
+        self.view, self.other = view, np.empty_like(view, order="C")
         self.is_captured = current.graph is not None
         """Whether a graph has the address of `other`."""
         transfer(self.other, view)
@@ -77,6 +77,8 @@ class Journal:
         self.watched: set[Allocation] = set()
         self.capture: Any = None
         """A `TapeCapture`, if the steps are in a graph."""
+        self.flaw: str | None = None
+        """Why the steps cannot be differentiated, where a device has found that out only later."""
         self.is_replaying = False
         """Whether that graph is running. It holds the steps that save what it overwrites."""
         self._met: dict[Allocation, dict[tuple[int, int], array[Any]]] = {}
@@ -109,6 +111,8 @@ class Journal:
 
     def check(self) -> None:
         """Raise if the steps no longer describe what memory holds."""
+        if self.flaw:
+            raise RuntimeError(f"cannot differentiate this tape: {self.flaw}")
         if self.capture is not None:
             self.capture.check(self)
         # PyTorch's writes pass the undo log by, but it counts them.

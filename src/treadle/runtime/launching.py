@@ -19,6 +19,7 @@ from treadle.runtime.layout import as_extents
 from treadle.runtime.planner import Plan
 from treadle.runtime.recorded import RecordedLaunch, raise_failure
 from treadle.runtime.recording import current, refuse_in_forward_mode
+from treadle.runtime.streams import ScopedStream
 from treadle.runtime.usage import Knowledge
 from treadle.types.structs import array_fields
 from treadle.types.values import describe
@@ -39,12 +40,14 @@ def launch(
     max_blocks: int = 0,
     block_dim: int | None = None,
 ) -> Any:
-    """Run a kernel once for each index in a grid of `dim` threads, and return when all have ended.
+    """Run a kernel once for each index in a grid of `dim` threads.
+
+    It runs on `device`, or else where its arrays are. On the CPU it has ended when this returns; on a GPU it is queued.
 
     The kernel's arguments are `inputs` followed by `outputs`. A tape that is open records the launch, unless
     `record_tape` is false. With `adjoint`, the kernel's backward pass runs in its place: `adj_inputs` and `adj_outputs`
     then give the gradient of each argument, where that is not its `.grad`. With `record_cmd` nothing runs, and a
-    `Launch` is returned. `stream`, `max_blocks` and `block_dim` have no effect on the CPU.
+    `Launch` is returned. `max_blocks` has no effect.
     """
     args = (*inputs, *outputs)
     try:
@@ -55,8 +58,12 @@ def launch(
         raise TypeError(
             f"`launch` takes a kernel, not {describe(kernel)}: decorate the function with `kernel`"
         ) from None
+    if stream is not None and not record_cmd:
+        with ScopedStream(stream, sync_enter=False):
+            rest = stream.device, None, adjoint, record_tape, False, max_blocks, block_dim
+            return launch(kernel, dim, inputs, outputs, adj_inputs, adj_outputs, *rest)
     if device is not None:
-        get_device(device)
+        device = get_device(device)
     if record_cmd:
         command = Launch(kernel, device, max_blocks=max_blocks, block_dim=block_dim, adjoint=adjoint)
         check_count(kernel.key, kernel.names, args)
@@ -75,11 +82,11 @@ def launch(
     except (AttributeError, TypeError, OverflowError, struct.error):
         key, arrays, packed = compiled.signature.pack(as_extents(dim, "dim"), *compiled.signature.convert(args))
         plan = planner.plans.get(key)
-    if plan is None:
+    if plan is None or (device or (not arrays and get_device()) or plan.device) is not plan.device:
         extents = as_extents(dim, "dim")
         if 0 in extents:
             return compiled.signature.check_arrays(arrays)
-        plan = planner.find(key, extents, arrays, packed, may_overlap=key[1] < len(arrays))
+        plan = planner.find(key, extents, arrays, packed, may_overlap=key[1] < len(arrays), device=device)
 
     if current.observer and current.observer.takes(kernel, compiled, plan, arrays, packed, tape is not None):
         return None

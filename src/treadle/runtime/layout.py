@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from treadle.runtime.allocation import byte_range
+from treadle.runtime.views import dense_strides as dense_strides
 from treadle.types.arrays import MAX_DIMENSIONS, array_type
 
 MAX_EXTENT = 2**31 - 1
@@ -17,11 +18,25 @@ MAX_EXTENT = 2**31 - 1
 class Layout:
     """Everything about an array but its address. Launches find their plans by the identity of these."""
 
-    __slots__ = ("high", "is_contiguous", "is_writable", "low", "overlaps_itself", "shape", "size", "strides", "type")
+    __slots__ = (
+        "high",
+        "is_contiguous",
+        "is_writable",
+        "low",
+        "ordinal",
+        "overlaps_itself",
+        "shape",
+        "size",
+        "strides",
+        "type",
+    )
 
-    def __init__(self, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...] | None, is_writable: bool) -> None:
+    def __init__(
+        self, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...] | None, is_writable: bool, ordinal: int = -1
+    ) -> None:
         self.type, self.shape, self.size = array_type(dtype, len(shape)), shape, math.prod(shape)
-        self.is_writable = is_writable
+        self.is_writable, self.ordinal = is_writable, ordinal
+        """`ordinal` is that of the device."""
         dense = dense_strides(shape, dtype._size_)
         self.strides = strides or dense
         self.is_contiguous = all(extent == 1 or a == b for extent, a, b in zip(shape, self.strides, dense))
@@ -32,6 +47,19 @@ class Layout:
         ):
             self.overlaps_itself |= stride < reach and self.size > 0
             reach += stride * (extent - 1)
+
+    def on(self, ordinal: int, address: int) -> Layout:
+        """The same layout on another device, if elements can lie there at this address."""
+        dtype = self.type.dtype
+        steps = [address, *(stride for stride, extent in zip(self.strides, self.shape) if extent > 1)]
+        if ordinal < 0:
+            return layout_of(dtype, self.shape, self.strides, self.is_writable)
+        if any(step % dtype._align_ for step in steps):
+            raise ValueError(
+                f"on a GPU, the address and the strides of this array must be multiples of {dtype._align_}, "
+                f"but are {address:#x} and {self.strides}"
+            )
+        return _layouts(dtype, self.shape, self.strides, self.is_writable, ordinal)
 
 
 _layouts = lru_cache(maxsize=4096)(Layout)
@@ -46,10 +74,6 @@ def layout_of(
     return _layouts(
         dtype, tuple(shape), None if strides == dense_strides(shape, dtype._size_) else strides, is_writable
     )
-
-
-def dense_strides(shape: Sequence[int], item_size: int) -> tuple[int, ...]:
-    return tuple(item_size * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def as_extents(given: Any, name: str) -> tuple[int, ...]:

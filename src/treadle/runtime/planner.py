@@ -22,7 +22,8 @@ from treadle.passes.footprints import Box, Footprints
 from treadle.passes.sharing import Pass, Sharing, Split
 from treadle.runtime.arguments import ArgumentError, Arrays
 from treadle.runtime.cache import thread_pool
-from treadle.runtime.code import Code
+from treadle.runtime.code import Code, LaunchLog
+from treadle.runtime.devices import CPU, Accelerator, Device, accelerators
 from treadle.runtime.journal import span
 from treadle.runtime.usage import Knowledge, Usage
 
@@ -68,13 +69,18 @@ class Grid(NamedTuple):
 
 
 class Plan:
-    def __init__(self, usage: Usage, grid: Grid, code: Code, native: Any) -> None:
-        self.usage, self.grid, self.code, self.native = usage, grid, code, native
+    device: Device = CPU
+    run: Callable[[bytes], bytes | None]
+    """Given a prefix and the arguments, it returns None or the report of a failure."""
+    address: bytes
+    prefix: bytes
+    """What goes before the arguments of a launch that has no log. With one, it is `address` and the log's."""
+    needs_arrays = False
+    """Whether each launch needs the plan that `for_launch` returns."""
+
+    def __init__(self, usage: Usage, grid: Grid, code: Code) -> None:
+        self.usage, self.grid, self.code = usage, grid, code
         self.unstable = code.variant.unstable
-        self.run = thread_pool().run
-        self.address = struct.pack("Q", ctypes.addressof(native))
-        self.prefix = self.address + bytes(8)
-        """What goes before the arguments of a launch that has no log."""
         self.read, self.written = usage.positions(usage.read), usage.positions(usage.written)
         self.moves_arrays = usage.is_indirect or usage.stores_loaded_arrays or bool(usage.stored)
         self.tables: dict[Value, Any] = {}
@@ -91,6 +97,23 @@ class Plan:
             footprints = usage.footprints(Knowledge.INTEGERS, self.grid.extents, arrays, packed, self.tables)
             box = self._boxes[key] = usage.box(footprints, target, arrays, writes)
         return box
+
+    def for_launch(self, arrays: Arrays) -> Plan:
+        return self
+
+    def new_log(self) -> Any:
+        return LaunchLog(self.code, self.grid.units)
+
+    def capture(self, graph: Any, block: bytes, arrays: Arrays) -> None:
+        graph.add_block(block, self, arrays)
+
+
+class PoolPlan(Plan):
+    def __init__(self, usage: Usage, grid: Grid, code: Code, native: Any) -> None:
+        super().__init__(usage, grid, code)
+        self.native, self.run = native, thread_pool().run
+        self.address = struct.pack("Q", ctypes.addressof(native))
+        self.prefix = self.address + bytes(8)
 
 
 class Planner:
@@ -111,31 +134,41 @@ class Planner:
         packed: bytes,
         may_overlap: bool,
         grid: Grid | None = None,
+        device: Device | None = None,
     ) -> Plan:
         """`grid` is given for an adjoint."""
         usage = self.usage
         may_overlap |= usage.is_indirect
+        device = usage.signature.device_for(arrays, device, usage.is_indirect) if accelerators else CPU
+        if device is not CPU and not any(given.size for given in arrays):
+            key = key, device  # Otherwise the arrays' layouts say where the launch runs.
         if key not in self._levels:
             usage.signature.check_arrays(arrays)
         overlaps = usage.overlaps(arrays) if may_overlap else ()
         if (level := self._levels.get((key, overlaps))) is not None:
             if plan := self._particular.get((key, overlaps, *usage.facts(level, arrays, packed).items())):
-                return plan
+                return plan.for_launch(arrays)
         if len(self._particular) > MAX_PLANS:
             for table in (self.plans, self._levels, self._particular):
                 table.clear()
-        plan, reached = self._make(extents, arrays, packed, bool(overlaps), grid)
+        plan, reached = self._make(extents, arrays, packed, bool(overlaps), grid, device)
         level = max(reached, level or reached)
         self._levels[key] = self._levels[key, overlaps] = level
         facts = usage.facts(level, arrays, packed)
         plan.tables = {root: facts[root] for root in usage.tables if root in facts}
         self._particular[(key, overlaps, *facts.items())] = plan
-        if level <= Knowledge.SHAPES and not may_overlap:
+        if level <= Knowledge.SHAPES and not may_overlap and not plan.needs_arrays:
             self.plans[key] = plan
-        return plan
+        return plan.for_launch(arrays)
 
     def _make(
-        self, extents: tuple[int, ...], arrays: Arrays, packed: bytes, overlaps: bool, given: Grid | None
+        self,
+        extents: tuple[int, ...],
+        arrays: Arrays,
+        packed: bytes,
+        overlaps: bool,
+        given: Grid | None,
+        device: Device,
     ) -> tuple[Plan, Knowledge]:
         usage = self.usage
         views = [(root, view) for root in usage.written - {INDIRECT} for view in usage.views(root, arrays)]
@@ -144,12 +177,13 @@ class Planner:
                 raise ArgumentError(
                     f"kernel `{usage.signature.name}` writes to `{root.name}`, whose memory is read-only"
                 )
+        levels = [Knowledge.NOTHING] * (not overlaps and not any(view._layout.overlaps_itself for _, view in views))
+        levels += [Knowledge.SHAPES] + [Knowledge.INTEGERS] * bool(usage.integers)
+        if isinstance(device, Accelerator):
+            return device.plan(self, levels, extents, arrays, packed)  # type: ignore[no-any-return]
+        levels += [Knowledge.TABLES] * bool(usage.tables)
         in_order = Grid(extents, 1, len(extents) - 1)
         grid = given or (in_order if self.is_serial else _vector_grid(extents, usage))
-        levels = [Knowledge.NOTHING] * (not overlaps and not any(view._layout.overlaps_itself for _, view in views))
-        levels += (
-            [Knowledge.SHAPES] + [Knowledge.INTEGERS] * bool(usage.integers) + [Knowledge.TABLES] * bool(usage.tables)
-        )
         sharing, footprints, reached = Sharing(), None, levels[0]
         for level in levels:
             if level is Knowledge.TABLES and not sharing.one_at_a_time:
@@ -168,7 +202,7 @@ class Planner:
         code = self.code_for(
             Variant(grid.width, len(extents), grid.lane_axis, is_adjoint, constants, *shared, grid.skew)
         )
-        return Plan(usage, grid, code, self._schedule(code, grid, sharing, footprints, arrays)), reached
+        return PoolPlan(usage, grid, code, self._schedule(code, grid, sharing, footprints, arrays)), reached
 
     def _schedule(self, code: Code, grid: Grid, sharing: Sharing, footprints: Footprints | None, arrays: Arrays) -> Any:
         usage, units = self.usage, grid.units

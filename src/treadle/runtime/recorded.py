@@ -65,7 +65,7 @@ class RecordedLaunch:
             # Like a write from Python, such a kernel sets an input unless it overwrites what the tape has met.
             self.met = [k in plan.written and journal.has_met(given) for k, given in enumerate(arrays)]
         if plan.code.log_size:
-            self.log = LaunchLog(plan.code, plan.grid.units)
+            self.log = plan.new_log()
         block = (plan.prefix if self.log is None else plan.address + self.log.address) + self.packed
         try:
             if graph is not None:
@@ -158,7 +158,7 @@ def _plan_adjoint(
         return None
     full_key = (key, forward.grid, *[given._layout for given in arrays])
     may_overlap = len({each._memory for each in touched}) < len(touched)
-    plan = planner.find(full_key, forward.grid.extents, arrays, packed, may_overlap, forward.grid)
+    plan = planner.find(full_key, forward.grid.extents, arrays, packed, may_overlap, forward.grid, forward.device)
     if full_key in planner.plans:
         forward.adjoint_plans[key] = plan
     return plan

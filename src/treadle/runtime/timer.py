@@ -8,6 +8,7 @@ import time
 from collections.abc import MutableMapping
 from typing import Any
 
+from treadle.runtime import devices
 from treadle.runtime.recording import current
 
 TIMING_KERNEL, TIMING_KERNEL_BUILTIN, TIMING_MEMCPY, TIMING_MEMSET, TIMING_GRAPH = 1, 2, 4, 8, 16
@@ -26,7 +27,8 @@ class ScopedTimer:
     """Measures a `with` block as `elapsed`, in milliseconds, and prints that followed by `extra_msg`.
 
     Each time is also appended to the list `dict[name]`. `detailed` prints a Python profile too. Unless `skip_tape`
-    is set, the block is a scope of the open tape. The remaining options concern CUDA, and have no effect.
+    is set, the block is a scope of the open tape. `synchronize` waits for GPUs at both ends. The remaining options
+    have no effect.
     """
 
     enabled = True
@@ -48,7 +50,7 @@ class ScopedTimer:
     ) -> None:
         self.name, self.active, self.print, self.detailed = name, active and self.enabled, print, detailed
         self.dict, self.elapsed, self.extra_msg = dict, 0.0, ""
-        self.skip_tape = skip_tape
+        self.skip_tape, self.synchronize = skip_tape, synchronize
         self.timing_results: list[Any] = []
         if dict is not None:
             dict.setdefault(name, [])
@@ -58,6 +60,8 @@ class ScopedTimer:
         if self._tape is not None:
             self._tape.record_scope_begin(self.name)
         if self.active:
+            if self.synchronize:
+                devices.synchronize()
             _nesting.depth += self.print
             if self.detailed:
                 import cProfile
@@ -72,6 +76,8 @@ class ScopedTimer:
             self._tape.record_scope_end()
         if not self.active:
             return
+        if self.synchronize:
+            devices.synchronize()
         self.elapsed = 1000 * (time.perf_counter() - self._start)
         _nesting.depth -= self.print
         if self.detailed:

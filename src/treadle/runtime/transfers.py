@@ -13,14 +13,16 @@ from treadle.library.intrinsics import thread_indices
 from treadle.runtime.arrays import array
 from treadle.runtime.cache import thread_pool
 from treadle.runtime.creation import empty_like
-from treadle.runtime.devices import DeviceLike
+from treadle.runtime.devices import CPU, Device, DeviceLike
 from treadle.runtime.host_data import arrays_within
 from treadle.runtime.indexed import indexedarray
 from treadle.runtime.journal import Clear, preserve, raw_elements
 from treadle.runtime.kernels import Kernel
 from treadle.runtime.launching import launch
 from treadle.runtime.recorded import RecordedLaunch
-from treadle.runtime.recording import current, now_or_at_replay, paused, transfer
+from treadle.runtime.recording import current, now_or_at_replay, paused, refuse_in_forward_mode, transfer
+from treadle.runtime.streams import ScopedStream
+from treadle.runtime.views import device_of
 from treadle.types.composites import is_composite, scalar_of
 from treadle.types.generics import type_name
 from treadle.types.scalars import is_scalar
@@ -50,6 +52,9 @@ def copy(dest: Any, src: Any, dest_offset: int = 0, src_offset: int = 0, count: 
     """Copy `count` elements, or all of `src` from its offset. On a tape, the gradient of `dest` goes back to `src`."""
     if not isinstance(dest, array | indexedarray) or not isinstance(src, array | indexedarray):
         raise TypeError(f"`copy` takes two arrays, not {describe(dest)} and {describe(src)}")
+    if stream is not None:
+        with ScopedStream(stream, sync_enter=False):
+            return copy(dest, src, dest_offset, src_offset, count)
     if dest.dtype is not src.dtype:
         dest, src, dest_offset, src_offset, count = _as_one_type(dest, src, dest_offset, src_offset, count)
     if dest_offset or src_offset or count not in (0, src.size) or dest.shape != src.shape:
@@ -60,7 +65,9 @@ def copy(dest: Any, src: Any, dest_offset: int = 0, src_offset: int = 0, count: 
         before_write(dest)
         transfer(raw_elements(dest), raw_elements(src))
         dest._refer_to(src._memory.references.values())
-        return
+        return None
+    if target.device is not source.device and dest.size:
+        return copy(dest, _carried(src, target.device))
     if target._memory is source._memory and np.may_share_memory(raw_elements(target), raw_elements(source)):
         src = clone(src)
     tape = current.tape
@@ -68,6 +75,35 @@ def copy(dest: Any, src: Any, dest_offset: int = 0, src_offset: int = 0, count: 
     launch(COPY, dest.shape, [src], [dest])
     if sets_input:
         next(step for step in reversed(tape.journal.steps) if isinstance(step, RecordedLaunch)).sets_input = True
+    return None
+
+
+class Crossing:
+    """A step that has carried the values of `source` to another device, by way of the contiguous copy `near`."""
+
+    def __init__(self, source: Any, near: array[Any], far: array[Any]) -> None:
+        self.source, self.near, self.far = source, near, far
+
+    def backward(self) -> None:
+        if self.near.requires_grad:
+            copy(self.near.grad, self.far.grad)
+            self.far.grad.zero_()
+        elif self.source.requires_grad:
+            raise RuntimeError(
+                f"{self.source!r} was given its gradient after the tape had copied it to {self.far.device!r}: "
+                "set `requires_grad` first"
+            )
+
+
+def _carried(src: Any, device: Device) -> array[Any]:
+    refuse_in_forward_mode("a copy between devices")
+    near = clone(src, requires_grad=current.tape is not None and src.requires_grad, pinned=False)
+    far = empty_like(near, device)
+    with paused():
+        copy(far, near)
+    if current.tape is not None:
+        current.tape.journal.add(Crossing(src, near, far))
+    return far
 
 
 def clone(
@@ -83,7 +119,7 @@ def assign(dest: Any, src: Any) -> None:
     if isinstance(src, array | indexedarray):
         copy(dest, src)
         return
-    values: array[Any] = array(src, dest.dtype, copy=False)
+    values: array[Any] = array(src, dest.dtype, copy=False, device=CPU if current.observer is None else dest.device)
     with _as_host_write(dest if values.size == dest.size else _part(dest, 0, values.size, "destination")) as target:
         copy(target, values if values.shape == target.shape else values.contiguous().reshape(target.shape))
 
@@ -107,9 +143,13 @@ def fill(dest: Any, value: Any) -> None:
             clear([dest])
         else:
             before_write(dest, content := to_bytes(element, dtype))
-            raw = raw_elements(dest)
-            transfer(raw, np.frombuffer(content, raw.dtype))
+            _set_elements(dest, content)
             dest._refer_to(arrays_within(element, dtype))
+
+
+def _set_elements(dest: array[Any], element: bytes) -> None:
+    raw = raw_elements(dest)
+    device.fill(raw, element) if (device := device_of(raw)) else transfer(raw, np.frombuffer(element, raw.dtype))
 
 
 def _fill_selection_with_bytes(dest: indexedarray[Any], element: Any) -> None:
@@ -117,7 +157,14 @@ def _fill_selection_with_bytes(dest: indexedarray[Any], element: Any) -> None:
     before_write(dest.data)
     raw = raw_elements(dest.data)
     value = np.frombuffer(bytes(element), raw.dtype)[0]
-    now_or_at_replay(lambda: raw.__setitem__(np.ix_(*dest._host_indices()), value))
+
+    def write() -> None:
+        host = np.asarray(raw)
+        host[np.ix_(*dest._host_indices())] = value
+        if host is not raw:
+            raw[...] = host
+
+    now_or_at_replay(write)
     dest.data._refer_to(arrays_within(element, dest.dtype))
 
 
@@ -129,12 +176,11 @@ def clear(arrays: Iterable[array[Any]]) -> None:
         layout = each._layout
         if each._memory.watchers or not layout.is_writable or is_observed:
             before_write(each)
-        if layout.is_contiguous:
+        if layout.is_contiguous and layout.ordinal < 0:
             ranges.append((each._address, layout.high))
         else:
-            raw = raw_elements(each)
-            transfer(raw, np.zeros(1, raw.dtype))
-    if graph is not None:
+            _set_elements(each, bytes(each.dtype._size_))
+    if graph is not None and ranges:
         graph.add_clear(ranges)
     elif len(ranges) > _CLEARED_ONE_BY_ONE or sum([size for _, size in ranges]) > _CLEARED_BY_ONE_THREAD:
         thread_pool().clear(ranges)
@@ -167,7 +213,9 @@ def _as_host_write(dest: Any) -> Iterator[Any]:
 
 
 def _frozen(selection: indexedarray[Any]) -> indexedarray[Any]:
-    return indexedarray(selection.data, [index if index is None else array(index) for index in selection.indices])
+    return indexedarray(
+        selection.data, [index if index is None else array(index, device=index.device) for index in selection.indices]
+    )
 
 
 def before_write(dest: array[Any], element: bytes = b"") -> None:

@@ -125,7 +125,7 @@ class Usage:
             outputs = [view for root in self.written for view in self.views(root, arrays)]
             for root in self.tables:
                 table = self.array_of(root, arrays)
-                if table.size and not any(overlap(table, output) for output in outputs):
+                if table.size and table.device.is_cpu and not any(overlap(table, output) for output in outputs):
                     known[root] = int(table.numpy().min()), int(table.numpy().max())
         return known
 

@@ -61,7 +61,7 @@ def _by_precision(x: Expr, single: Any, double: Any) -> Any:
     return single if x.type is float32 else double
 
 
-def _polynomial(x: Expr, coefficients: Iterable[float]) -> Expr:
+def polynomial(x: Expr, coefficients: Iterable[float]) -> Expr:
     highest, *rest = reversed(list(coefficients))
     total = x.like(highest)
     for coefficient in rest:
@@ -82,7 +82,7 @@ def _split_exponential(x: Expr) -> tuple[Expr, Expr]:
     """`n` and `m` such that exp(x) = 2**n * (1 + m)."""
     n = (x * float(1 / _LOG_TWO)).apply(ops.RINT)
     r = n.apply(ops.FMA, float(_LOG_TWO_HEAD - _LOG_TWO), n.apply(ops.FMA, -float(_LOG_TWO_HEAD), x))
-    series = _polynomial(r, (1 / math.factorial(k) for k in range(2, _by_precision(x, 8, 14))))
+    series = polynomial(r, (1 / math.factorial(k) for k in range(2, _by_precision(x, 8, 14))))
     return n.cast(SIGNED[32]), (r * r).apply(ops.FMA, series, r)
 
 
@@ -124,7 +124,7 @@ def _log(x: Expr) -> Expr:
     n = exponent.cast(SIGNED[32]).cast(x.type) - subnormal.where(x.like(60.0), 0.0)
     # log(1 + f) = 2 atanh(s), arranged so that the exact `f` carries most of the result.
     s, half_square = f / (f + 2.0), f * f * 0.5
-    tail = s * s * _polynomial(s * s, (2 / (2 * k + 3) for k in range(_by_precision(x, 4, 10))))
+    tail = s * s * polynomial(s * s, (2 / (2 * k + 3) for k in range(_by_precision(x, 4, 10))))
     small = s.apply(ops.FMA, half_square + tail, n * float(_LOG_TWO - _LOG_TWO_HEAD)) - half_square
     result = n.apply(ops.FMA, float(_LOG_TWO_HEAD), small + f)
     special = x.apply(ops.EQ, 0.0).where(-math.inf, (x < 0.0).where(math.nan, x))
@@ -154,9 +154,9 @@ def _circular(op: Op) -> Callable[[Expr], Expr]:
             part = x.type.convert(float(rest))
             r, rest = turns.apply(ops.FMA, -part, r), rest - Fraction(part)
         square, terms = r * r, _by_precision(x, 4, 8)
-        series = _polynomial(square, ((-1) ** k / math.factorial(2 * k + 1) for k in range(1, terms + 1)))
+        series = polynomial(square, ((-1) ** k / math.factorial(2 * k + 1) for k in range(1, terms + 1)))
         sine = (r * square).apply(ops.FMA, series, r)
-        cosine = _polynomial(square, ((-1) ** k / math.factorial(2 * k) for k in range(terms + 2)))
+        cosine = polynomial(square, ((-1) ** k / math.factorial(2 * k) for k in range(terms + 2)))
         quadrant = turns.cast(SIGNED[32]) + int(op is ops.COS)
         odd = (quadrant & 1).apply(ops.NE, 0)
         result = odd.where(cosine, sine)
@@ -173,7 +173,7 @@ def _angle(rise: Expr, run: Expr) -> Expr:
     """The angle of a point with no negative coordinate, other than the origin."""
     steep, middle = rise > run * (math.sqrt(2) + 1), rise > run * (math.sqrt(2) - 1)
     t = steep.where(-run, middle.where(rise - run, rise)) / steep.where(rise, middle.where(rise + run, run))
-    series = _polynomial(t * t, ((-1) ** k / (2 * k + 1) for k in range(1, _by_precision(t, 9, 21))))
+    series = polynomial(t * t, ((-1) ** k / (2 * k + 1) for k in range(1, _by_precision(t, 9, 21))))
     eighths = steep.where(2.0, middle.where(t.like(1.0), 0.0))
     head = t.type.convert(math.pi / 4)
     rest = eighths.apply(ops.FMA, float(_HALF_PI / 2 - Fraction(head)), (t * t * t).apply(ops.FMA, series, t))

@@ -1,0 +1,89 @@
+"""What a kernel on a GPU and the code that launches it agree on."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from treadle.backends.cuda.target import Gpu
+from treadle.ir import ops
+from treadle.ir.core import Value
+from treadle.passes.sharing import Pass, Sharing
+
+
+@dataclass(frozen=True)
+class GpuVariant:
+    """What the code of a kernel may assume about its launches."""
+
+    target: Gpu
+    ndim: int
+    is_adjoint: bool = False
+    constants: frozenset[tuple[Value, Value]] = frozenset()
+    unstable: frozenset[Value] = frozenset()
+    shared: frozenset[Value] = frozenset()
+    """The roots in whose memory threads may meet."""
+    watched: frozenset[Value] = frozenset()
+    """The roots for which the kernel finds out whether they do meet at a float, in a way that makes order matter."""
+    shared_memory: int = 0
+    """The bytes that a block may have."""
+
+
+def variant_for(
+    target: Gpu, ndim: int, kind: Pass, constants: frozenset[tuple[Value, Value]], sharing: Sharing, shared_memory: int
+) -> GpuVariant:
+    """The order of integer accesses does not matter to a gradient, because a recorded launch logs what they gave."""
+    watched = [
+        cluster
+        for cluster in sharing.contested
+        if kind is not Pass.PLAIN
+        and any(access.inst.op is not ops.ACCUMULATE for access in cluster)
+        and any(value.type.kind == "f" for access in cluster for value in access.scalars)
+    ]
+    roots = [frozenset(access.root for cluster in each for access in cluster) for each in (sharing.contested, watched)]
+    return GpuVariant(target, ndim, kind is Pass.ADJOINT, constants, frozenset(sharing.unstable), *roots, shared_memory)
+
+
+class Setup(NamedTuple):
+    """The words that follow a launch's arguments. After them come the extents, and the places of the tables."""
+
+    threads: Any
+    launch: Any
+    """A number that a report repeats."""
+    flags: Any
+    """A word for each `Outcome`, which the first thread to have that outcome sets."""
+    reports: Any
+    """Room for what that thread has to say. The host can read it at any time."""
+    log: Any
+    log_lanes: Any
+    """How many copies of each slot lie side by side in the log."""
+    scratch: Any
+    scratch_lanes: Any
+    buffers: Any
+    claims: Any
+    claim_groups: Any
+
+
+class Outcome(enum.IntEnum):
+    STOPPED = 0
+    WARNED = 1
+    MET = 2
+    """Two threads have met at a watched element."""
+
+
+class Report(NamedTuple):
+    """`launch` is written last, and is zero until then."""
+
+    site: Any
+    thread: Any
+    value: Any
+    size: Any
+    launch: Any
+
+
+REPORT_SIZE = 8 * len(Report._fields)
+CLAIM_GROUP_SIZE = 32 * 16
+
+TABLE_FULL = ops.Fault(MemoryError, "a loop reached iteration {size}, for which no room had been set aside")
+"""Its value is the number of the table."""
+MEETING = ops.Fault(RuntimeError, "several threads use one element, and the result depends on their order", stops=False)

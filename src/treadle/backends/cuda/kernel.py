@@ -1,0 +1,279 @@
+"""A kernel for a GPU: a loop that deals the blocks of a launch out to those of the grid, and runs a thread in each.
+
+`kernel(args, setup)` takes the launch's block of arguments and its `Setup`. With a grid of one thread it runs the
+launch in order, and an adjoint in reverse. Nothing recurses, so the driver knows the size of each kernel's stack.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from treadle.backends.cpu.emitter import Site
+from treadle.backends.cuda.frames import Frames
+from treadle.backends.cuda.interface import MEETING, REPORT_SIZE, TABLE_FULL, GpuVariant, Outcome, Report, Setup
+from treadle.backends.cuda.libm import replace_library_calls
+from treadle.backends.cuda.memory import GpuMemory, Manner
+from treadle.backends.cuda.text import GENERIC, GLOBAL, i32
+from treadle.backends.cuda.thread import Thread
+from treadle.backends.llvm.elementary import expand_elementary
+from treadle.backends.llvm.text import Reg, element_type, i64
+from treadle.ir import ops
+from treadle.ir.calls import called, transform_called
+from treadle.ir.core import Block, Inst, Program, Value
+from treadle.passes.dead_code import remove_dead_code
+from treadle.passes.hoist import hoist
+from treadle.types.layout import round_up
+from treadle.types.scalars import int64
+
+MAX_BUFFERS_ON_STACK = 256
+"""Bytes. The driver reserves a stack for every thread that the GPU can hold, so larger buffers go in the scratch."""
+_CLAIMS = {ops.LOAD: 1, ops.ACCUMULATE: 2}
+
+
+class Emitted(NamedTuple):
+    text: str
+    entry: str
+    sites: list[Site]
+    manners: dict[Inst, Manner]
+    frames: Frames
+    argument_size: int
+    setup_size: int
+    buffer_size: int
+    """The bytes of scratch that the buffers of one thread need."""
+    grain: int
+    """The bytes for which one claim stands."""
+    is_for_blocks: bool = False
+    team: int = 1
+    """How many of the GPU's threads run each index of the launch."""
+    shared_size: int = 0
+
+
+def lower(program: Program, variant: GpuVariant) -> Program:
+    """The IR as the emitter takes it."""
+    program = replace_library_calls(expand_elementary(program, True, dict(variant.constants)))
+    program = transform_called(
+        program, lambda f: remove_dead_code(replace_library_calls(expand_elementary(f, True, {})))
+    )
+    return hoist(remove_dead_code(program, keep_checks=not variant.is_adjoint))
+
+
+def emit_kernel(
+    program: Program, variant: GpuVariant, offsets: Mapping[Value, int], log: Sequence[ops.Slot] = ()
+) -> Emitted:
+    """`offsets` says where each parameter lies in the block of arguments."""
+    program = lower(program, variant)
+    kernel, functions = _Kernel(program, variant, log), []
+    for function in kernel.functions:
+        thread = Thread(variant.target, kernel.functions)
+        thread.out.globals = kernel.out.globals
+        functions.append(thread.function_text(function))
+    argument_size = kernel.load_arguments(program.block, offsets)
+    kernel.run_blocks(program.block)
+    entry = f"treadle_{re.sub('[^A-Za-z0-9_]', '_', program.name)}"
+    blocks = f"ptr byval([{argument_size} x i8]) align 8 %args, ptr byval([{len(kernel.words)} x i64]) align 8 %setup"
+    text = "".join([*functions, kernel.out.finish(f"define ptx_kernel void @{entry}({blocks}) nounwind")])
+    return Emitted(
+        text,
+        entry,
+        kernel.sites,
+        kernel.device.manners,
+        kernel.tables,
+        argument_size,
+        8 * len(kernel.words),
+        kernel.buffer_size,
+        kernel.grain,
+    )
+
+
+class _Kernel(Thread):
+    def __init__(self, program: Program, variant: GpuVariant, log: Sequence[ops.Slot]) -> None:
+        super().__init__(variant.target, {f: f"function{k}" for k, f in enumerate(called(program.block))})
+        out, insts, self.variant = self.out, list(program.block.walk()), variant
+        self.device = GpuMemory(out, self.lanes, program, variant.ndim, variant.shared, variant.unstable)
+        self.tables = Frames([*log, *(inst.attr for inst in insts if inst.op is ops.SAVE)])
+        count = len(Setup._fields)
+        self.words = [
+            out.argument("i64", "%setup", 8 * k) for k in range(count + variant.ndim + 2 * len(self.tables.tables))
+        ]
+        self.setup, self.extents = Setup(*self.words[:count]), self.words[count:][: variant.ndim]
+        places = self.words[count + variant.ndim :]
+        self.capacities, self.starts = (dict(zip(self.tables.tables, places[k::2])) for k in (0, 1))
+
+        self.block_size, self.lane = out.special("ntid.x"), out.special("tid.x")
+        self.worker = out.binary("add", out.binary("mul", out.special("ctaid.x"), self.block_size), self.lane)
+        self.buffer_size = self.place_buffers([inst.attr for inst in insts if inst.op is ops.BUFFER])
+        self.notes: dict[Outcome, list[Reg]] = {}
+        """For each outcome that can arise, the variables of its report. A site of -1 means that it has not."""
+        self.stop = out.fresh()
+        self.may_spin = not variant.is_adjoint and any(i.op in (ops.EXCHANGE, ops.COMPARE_EXCHANGE) for i in insts)
+        self.claimed = {inst: _floats(inst) for inst, roots in self.device.roots.items() if roots & variant.watched}
+        self.grain = min((size for floats in self.claimed.values() for _, size in floats), default=1)
+
+    def load_arguments(self, block: Block, offsets: Mapping[Value, int]) -> int:
+        """Return how many bytes of the block the kernel takes."""
+        params = Block((), block.body).free_values()
+        for param in params:
+            loaded = self.out.argument(_stored_element(param), "%args", offsets[param])
+            self.lanes.define([param], [self.lanes.loaded(loaded, param)])
+        return round_up(max((offsets[param] + param.type._size_ for param in params), default=8), 8)
+
+    def run_blocks(self, block: Block) -> None:
+        out, setup, size = self.out, self.setup, self.block_size
+
+        def run_thread() -> None:
+            position = out.unravel(self.unit, self.extents)
+            self.thread = {axis: out.convert("trunc", index, "i32") for axis, index in enumerate(position)}
+            self.block(block)
+
+        def run_block(start: Reg) -> None:
+            index = out.binary("add", start, self.lane)
+            self.unit = out.binary("sub", last, index) if self.variant.is_adjoint else index
+            out.either(out.binary("icmp ult", index, setup.threads), run_thread)
+
+        last = out.binary("add", setup.threads, -1)
+        first = out.binary("sub", self.worker, self.lane)
+        out.count(first, setup.threads, out.binary("mul", out.special("nctaid.x"), size), run_block)
+        out.jump(self.stop)
+        out.start(self.stop)
+        for outcome, variables in self.notes.items():
+            self.report(outcome, Report(*(out.load("i64", 0, each) for each in variables), setup.launch))
+        out.do("ret void")
+
+    def instruction(self, inst: Inst) -> None:
+        if inst.op not in ops.MEMORY:
+            return super().instruction(inst)
+        address = self.device.address(inst)
+        if self.claimed.get(inst):
+            self.claim(inst, address)
+        return self.lanes.define(inst.results, self.device.emit(inst, address))
+
+    # Outcomes
+
+    def note(self, outcome: Outcome, site: Site, value: Reg, size: Reg) -> None:
+        """Keep what this thread will report as it ends, unless it has had this outcome before."""
+        out = self.out
+        if outcome not in self.notes:
+            self.notes[outcome] = [out.variable(i64(-1)) for _ in Report._fields[:-1]]
+        variables = self.notes[outcome]
+
+        def keep() -> None:
+            for reg, variable in zip((i64(len(self.sites)), self.unit, value, size), variables):
+                out.store(reg, variable)
+
+        keep() if site.fault.stops else out.either(out.binary("icmp slt", out.load("i64", 0, variables[0]), 0), keep)
+        self.sites.append(site)
+
+    def report(self, outcome: Outcome, report: Report) -> None:
+        out, start = self.out, outcome * REPORT_SIZE
+
+        def write() -> None:
+            for position, word in enumerate(report):
+                if word is report.launch:
+                    out.fence("sys")
+                out.write(word, out.pointer(self.setup.reports, start + 8 * position), volatile=True)
+
+        def write_if_first() -> None:
+            earlier = out.atomic("xchg", out.pointer(self.setup.flags, 4 * outcome), i32(1))
+            out.either(out.binary("icmp eq", earlier, 0), write)
+
+        out.either(out.binary("icmp sge", report.site, 0), write_if_first, rare=True)
+
+    def stop_if(self, condition: Reg, before: Any = tuple) -> None:
+        out = self.out
+        leaving, staying = out.fresh(), out.fresh()
+        out.branch(condition, leaving, staying, rare=True)
+        out.start(leaving)
+        before()
+        out.jump(self.stop)
+        out.start(staying)
+
+    def fail_where(self, failed: Reg, inst: Inst, value: Value, size: Value | None = None) -> None:
+        def note() -> None:
+            numbers = [
+                self.lanes.arithmetic.cast(self.lanes.scalar(x), x.type, int64) if x and x.type.kind in "iu" else i64(0)
+                for x in (value, size)
+            ]
+            self.note(Outcome.STOPPED if inst.attr.stops else Outcome.WARNED, Site(inst.attr, inst.where), *numbers)
+
+        self.stop_if(failed, note) if inst.attr.stops else self.out.either(failed, note, rare=True)
+
+    def spend_fuel(self, work: Any) -> None:
+        """A thread that has stopped may hold the lock for which this loop waits."""
+        if self.may_spin:
+            flag = self.out.read("i32", self.out.pointer(self.setup.flags, 4 * Outcome.STOPPED), volatile=True)
+            self.stop_if(self.out.binary("icmp ne", flag, 0))
+
+    def claim(self, inst: Inst, address: Reg) -> None:
+        out, setup, meets = self.out, self.setup, i32(0)
+        out.globals["claim"] = Path(__file__).with_name("claims.ll").read_text()
+        thread, kind = out.binary("add", out.convert("trunc", self.unit, "i32"), 1), i32(_CLAIMS.get(inst.op, 4))
+        for at, size in self.claimed[inst]:
+            for piece in range(at, at + size, self.grain):
+                key = out.binary("udiv", out.binary("add", address, piece), self.grain)
+                meets = out.binary(
+                    "or", meets, out.call("i32", 0, "claim", setup.claims, setup.claim_groups, key, thread, kind)
+                )
+        site = Site(MEETING, inst.where)
+        out.either(out.binary("icmp ne", meets, 0), lambda: self.note(Outcome.MET, site, i64(0), i64(0)), rare=True)
+
+    # Buffers and saved values
+
+    def place_buffers(self, buffers: Sequence[ops.Buffer]) -> int:
+        """Return the bytes of scratch that they take."""
+        out, offsets, size = self.out, {}, 0
+        for buffer in dict.fromkeys(buffers):
+            offsets[buffer], size = size, size + round_up(buffer.size, 8)
+        if not offsets:
+            return 0
+        if is_on_stack := size <= MAX_BUFFERS_ON_STACK and not self.device.mixes_buffers:
+            start = out.convert("ptrtoint", out.alloca(f"[{size} x i8]"), "i64")
+        else:
+            start = out.binary("add", self.setup.buffers, out.binary("mul", self.worker, size))
+        space = GENERIC if is_on_stack else GLOBAL
+        out.count(start, out.binary("add", start, size), 8, lambda at: out.write(i64(0), out.pointer(at, 0, space)))
+        self.buffers = {buffer: out.binary("add", start, offset) for buffer, offset in offsets.items()}
+        return 0 if is_on_stack else size
+
+    def emit_buffer(self, inst: Inst) -> list[Reg]:
+        return [self.buffers[inst.attr]]
+
+    def emit_frame(self, inst: Inst) -> list[Reg]:
+        out, table = self.out, inst.attr
+        if not inst.operands:
+            return [i64(0)]
+        (parent, iteration), capacity = map(self.lanes.scalar, inst.operands), self.capacities[table]
+        site, number = Site(TABLE_FULL, inst.where), i64(self.tables.tables.index(table))
+        self.stop_if(
+            out.binary("icmp uge", iteration, capacity), lambda: self.note(Outcome.STOPPED, site, number, iteration)
+        )
+        return [out.binary("add", out.binary("mul", parent, capacity), iteration)]
+
+    def slot(self, inst: Inst) -> Reg:
+        out, setup, slot = self.out, self.setup, inst.attr
+        is_logged = slot.table.root is ops.LOG_ROOT
+        memory, lanes = (setup.log, setup.log_lanes) if is_logged else (setup.scratch, setup.scratch_lanes)
+        within = out.binary("add", self.starts.get(slot.table, i64(0)), self.tables.offsets[slot])
+        frame = out.binary("mul", self.lanes.scalar(inst.operands[0]), self.tables.sizes[slot.table])
+        row = out.binary("add", memory, out.binary("mul", out.binary("add", frame, within), lanes))
+        own = out.binary("mul", self.unit if is_logged else self.worker, slot.type._size_)
+        return out.pointer(out.binary("add", row, own))
+
+    def emit_save(self, inst: Inst) -> None:
+        self.out.write(self.lanes.stored(self.lanes.scalar(inst.operands[1])), self.slot(inst))
+
+    def emit_restore(self, inst: Inst) -> list[Reg]:
+        [result] = inst.results
+        return [self.lanes.loaded(self.out.read(_stored_element(result), self.slot(inst)), result)]
+
+
+def _stored_element(value: Value) -> str:
+    return "i8" if value.type.kind == "b" else element_type(value.type)
+
+
+def _floats(inst: Inst) -> list[tuple[int, int]]:
+    """The offset and the size of each float that a memory op touches."""
+    scalars = zip(inst.attr, inst.results or inst.operands[3:])
+    return [(at, value.type._size_) for at, value in scalars if value.type.kind == "f"]

@@ -1,0 +1,171 @@
+"""Memory ops on a GPU. An op is plain where an element belongs to one thread, and atomic where it may not."""
+
+from __future__ import annotations
+
+import enum
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from treadle.backends.cpu.lanes import Lanes
+from treadle.backends.cpu.variance import analyse_variance
+from treadle.backends.cuda.target import WARP
+from treadle.backends.cuda.text import GENERIC, GLOBAL, GpuWriter, i32, size_of
+from treadle.backends.llvm.arithmetic import HALVES
+from treadle.backends.llvm.text import Reg, element_type
+from treadle.ir import ops
+from treadle.ir.core import Inst, Program, Value
+from treadle.passes.accesses import INDIRECT, LOCAL, find_accesses
+from treadle.types.scalars import ScalarType, uint8
+
+# For floats, signed integers, and everything else
+_VERBS = {
+    ops.ADD: ("fadd", "add", "add"),
+    ops.MIN: ("", "min", "umin"),
+    ops.MAX: ("", "max", "umax"),
+    **{op: ("", op.name, op.name) for op in (ops.AND, ops.OR, ops.XOR)},
+}
+
+
+class Manner(enum.Enum):
+    """How a memory op is done, in the words of a report."""
+
+    PLAIN = "plain"
+    CONSTANT = "through the read-only cache"
+    VOLATILE = "past the cache, as other threads may write there"
+    ATOMIC = "atomic"
+    REDUCED = "summed over the warp, then atomic"
+
+
+class GpuMemory:
+    def __init__(
+        self,
+        out: GpuWriter,
+        lanes: Lanes,
+        program: Program,
+        ndim: int,
+        shared: Collection[Value],
+        unstable: Collection[Value],
+    ) -> None:
+        """Threads may meet in the memory of the `shared` roots. The launch loads what it writes at the `unstable`."""
+        self.out, self.lanes, self.shared, self.unstable = out, lanes, set(shared), set(unstable)
+        self.roots: dict[Inst, set[Value]] = defaultdict(set)
+        for access in find_accesses(program, {}):
+            self.roots[access.inst].add(access.root)
+        self.in_warp = analyse_variance(program, ndim - 1)
+        self.manners: dict[Inst, Manner] = {}
+
+    @property
+    def mixes_buffers(self) -> bool:
+        """Whether some pointer may lead to a buffer or to an array. Atomics cannot reach the stack."""
+        return any(LOCAL in roots and len(roots) > 1 for roots in self.roots.values())
+
+    def choose(self, inst: Inst) -> Manner:
+        roots = self.roots[inst]
+        # An array at a raw address may be any other, so the analysis cannot vouch for it.
+        is_shared = INDIRECT in roots or not roots.isdisjoint(self.shared)
+        if inst.op in (ops.LOAD, ops.STORE):
+            if not roots.isdisjoint(self.shared & self.unstable):
+                return Manner.VOLATILE
+            is_constant = inst.op is ops.LOAD and roots.isdisjoint({LOCAL, INDIRECT, *self.unstable})
+            return Manner.CONSTANT if is_constant else Manner.PLAIN
+        if not is_shared:
+            return Manner.PLAIN
+        is_summed = inst.op is ops.ACCUMULATE and all(value.type.bits >= 32 for value in inst.operands[3:])
+        return Manner.REDUCED if is_summed and self.in_warp.uniform(*inst.operands[:3]) else Manner.ATOMIC
+
+    def address(self, inst: Inst) -> Reg:
+        return self.out.binary("add", self.lanes.scalar(inst.operands[0]), self.lanes.scalar(inst.operands[2]))
+
+    def emit(self, inst: Inst, address: Reg) -> list[Reg]:
+        out, lanes = self.out, self.lanes
+        manner = self.manners[inst] = self.choose(inst)
+        values = [lanes.stored(lanes.scalar(value)) for value in inst.operands[3:]]
+        if manner is Manner.REDUCED:
+            adds, *totals = self.sum_over_warp(address, values)
+            return out.either(adds, lambda: self.each_scalar(inst, Manner.ATOMIC, address, totals)[:0])
+        # Threads that pass data to each other signal by an atomic, which must not overtake that data.
+        is_signal = manner is Manner.ATOMIC and inst.op in ops.ATOMICS and not self.shared.isdisjoint(self.unstable)
+        if is_signal:
+            out.fence()
+        old = self.each_scalar(inst, manner, address, values)
+        if is_signal:
+            out.fence()
+        return [lanes.loaded(reg, result) for reg, result in zip(old, inst.results)]
+
+    def each_scalar(self, inst: Inst, manner: Manner, address: Reg, values: Sequence[Reg]) -> list[Reg]:
+        out, old = self.out, []
+        for field, (at, value) in enumerate(zip(inst.attr, inst.results or inst.operands[3:])):
+            dtype = uint8 if value.type.kind == "b" else value.type
+            pointer = out.pointer(address, at, GENERIC if LOCAL in self.roots[inst] else GLOBAL)
+            if inst.op is ops.LOAD:
+                old.append(out.read(element_type(dtype), pointer, manner is Manner.VOLATILE, manner is Manner.CONSTANT))
+            elif inst.op is ops.STORE:
+                out.write(values[field], pointer, manner is Manner.VOLATILE)
+            else:
+                update = self.atomically if manner is Manner.ATOMIC else self.alone
+                old.append(update(inst, dtype, pointer, values[field], values[-1]))
+        return old
+
+    def bits(self, value: Reg) -> Reg:
+        return self.out.convert("bitcast", value, f"i{8 * size_of(value.element)}")
+
+    def alone(self, inst: Inst, dtype: ScalarType, pointer: Reg, new: Reg, expected: Reg) -> Reg:
+        out = self.out
+        old = out.read(new.element, pointer)
+        if inst.op is ops.COMPARE_EXCHANGE:
+            new = out.select(out.binary("icmp eq", self.bits(old), self.bits(expected)), new, old)
+        elif inst.op in ops.COMBINER:
+            new = self.lanes.arithmetic.apply(ops.COMBINER[inst.op], dtype, [old, new])
+        out.write(new, pointer)
+        return old
+
+    def atomically(self, inst: Inst, dtype: ScalarType, pointer: Reg, new: Reg, expected: Reg) -> Reg:
+        out = self.out
+
+        def attempt(guess: Reg) -> list[Reg]:
+            old = out.convert("bitcast", guess, new.element)
+            desired = self.bits(self.lanes.arithmetic.apply(ops.COMBINER[inst.op], dtype, [old, new]))
+            changes = out.binary("icmp ne", desired, guess)
+            [found] = out.either(changes, lambda: [out.compare_exchange(pointer, guess, desired)], lambda: [guess])
+            return [out.binary("icmp ne", found, guess), found]
+
+        if inst.op is ops.COMPARE_EXCHANGE:
+            found = out.compare_exchange(pointer, self.bits(expected), self.bits(new))
+        elif inst.op is ops.EXCHANGE:
+            found = out.atomic("xchg", pointer, self.bits(new))
+        elif dtype not in HALVES and (verb := _VERBS[ops.COMBINER[inst.op]][{"f": 0, "i": 1}.get(dtype.kind, 2)]):
+            found = out.atomic(verb, pointer, new)
+        else:
+            [found] = out.repeat([out.read(f"i{dtype.bits}", pointer, volatile=True)], attempt)
+        return out.convert("bitcast", found, new.element)
+
+    def sum_over_warp(self, address: Reg, values: Sequence[Reg]) -> list[Reg]:
+        """Return whether this thread must add, and what. If a whole warp is here with one address, one thread does."""
+        out = self.out
+        present = out.call("i32", 0, "llvm.nvvm.activemask")
+        match = out.call("{i32, i1}", 0, "llvm.nvvm.match.all.sync.i64p", present, address)
+        agrees = out.binary("and", out.let("i1", 0, f"extractvalue {match}, 1"), out.binary("icmp eq", present, -1))
+
+        def total(value: Reg) -> Reg:
+            for step in range(WARP.bit_length() - 1):
+                other = self.from_other_lane(value, 1 << step)
+                value = out.binary("add" if value.element[0] == "i" else "fadd", value, other)
+            return value
+
+        return out.either(
+            agrees,
+            lambda: [out.binary("icmp eq", out.special("laneid"), 0), *map(total, values)],
+            lambda: [agrees.like(1), *values],
+        )
+
+    def from_other_lane(self, value: Reg, distance: int) -> Reg:
+        """The value of the lane whose number differs from this one's by the bit `distance`."""
+        out, bits = self.out, self.bits(value)
+
+        def shuffled(shift: int) -> Reg:
+            part = out.convert("trunc", out.binary("lshr", bits, shift), "i32")
+            part = out.call("i32", 0, "llvm.nvvm.shfl.sync.bfly.i32", i32(-1), part, i32(distance), i32(WARP - 1))
+            return out.binary("shl", out.convert("zext", part, bits.element), shift)
+
+        whole = shuffled(0) if bits.element == "i32" else out.binary("or", shuffled(0), shuffled(32))
+        return out.convert("bitcast", whole, value.element)

@@ -1,0 +1,52 @@
+"""The kernel that copies, fills and swaps strided memory, whatever it holds."""
+
+from __future__ import annotations
+
+import enum
+import struct
+from collections.abc import Sequence
+
+from treadle.backends.cuda.text import GpuWriter
+from treadle.backends.llvm.text import Reg
+
+AXES = 7
+"""An array's four, two for a matrix, and the words of one scalar."""
+_ARGUMENTS = struct.Struct(f"3Q{3 * AXES}q")
+
+
+class Move(enum.Enum):
+    COPY = "copy"
+    SWAP = "swap"
+    FILL = "fill"
+    """The source is not an address, but the word to store."""
+
+
+def move_arguments(target: int, source: int, count: int, axes: Sequence[tuple[int, int, int]]) -> bytes:
+    """Each axis is its extent, and its strides in the target and in the source."""
+    return _ARGUMENTS.pack(target, source, count, *(n for axis in axes for n in axis), *[0] * 3 * (AXES - len(axes)))
+
+
+def move_text(move: Move, word_size: int, ndim: int) -> str:
+    out, word = GpuWriter(), f"i{8 * word_size}"
+    target, source, count, *axes = (out.argument("i64", "%args", 8 * k) for k in range(3 + 3 * ndim))
+
+    def address(start: Reg, position: Sequence[Reg], strides: Sequence[Reg]) -> Reg:
+        for index, stride in zip(position, strides):
+            start = out.binary("add", start, out.binary("mul", index, stride))
+        return out.pointer(start)
+
+    def one_word(index: Reg) -> None:
+        position = out.unravel(index, axes[0::3])
+        into = address(target, position, axes[1::3])
+        if move is Move.FILL:
+            out.write(out.convert("trunc", source, word), into)
+            return
+        value = out.read(word, origin := address(source, position, axes[2::3]))
+        if move is Move.SWAP:
+            out.write(out.read(word, into), origin)
+        out.write(value, into)
+
+    first = out.binary("add", out.binary("mul", out.special("ctaid.x"), out.special("ntid.x")), out.special("tid.x"))
+    out.count(first, count, out.binary("mul", out.special("nctaid.x"), out.special("ntid.x")), one_word)
+    out.do("ret void")
+    return out.finish(f"define ptx_kernel void @{move.value}(ptr byval([{_ARGUMENTS.size} x i8]) align 8 %args)")

@@ -1,0 +1,42 @@
+"""The GPUs to compile for."""
+
+from __future__ import annotations
+
+import re
+
+from treadle.backends.cpu.target import Target
+
+OLDEST = 70
+"""From here on, the threads of a warp can wait for each other, as a lock makes them do."""
+OLDEST_DRIVER = 12_010
+"""CUDA 12.1 brought PTX 8.1, in which a kernel can have more than 4,096 bytes of arguments."""
+MAX_ARGUMENTS = 32_764
+WARP = 32
+
+_PTX_VERSIONS = {**dict.fromkeys((70, 72, 75, 80, 86, 87, 89, 90), 81), 100: 86, 120: 87}
+ARCHITECTURES = [f"sm_{number}" for number in _PTX_VERSIONS]
+
+
+class Gpu(Target):
+    @property
+    def converts_halves(self) -> bool:
+        return True
+
+
+def gpu(capability: int) -> Gpu:
+    return Gpu("nvptx64-nvidia-cuda", f"sm_{capability}", f"+ptx{_PTX_VERSIONS[capability]}")
+
+
+def gpu_for_device(capability: int) -> Gpu:
+    """The driver compiles PTX for any later GPU, and Treadle uses no instruction that is newer than sm_90."""
+    return gpu(max(known for known in _PTX_VERSIONS if known <= min(capability, 90)))
+
+
+def is_gpu_name(name: str | None) -> bool:
+    return isinstance(name, str) and re.fullmatch(r"sm_\d+", name) is not None
+
+
+def named_gpu(name: str) -> Gpu:
+    if name not in ARCHITECTURES:
+        raise ValueError(f"there is no GPU architecture {name!r}: choose from {', '.join(ARCHITECTURES)}")
+    return gpu(int(name[3:]))

@@ -1,0 +1,1 @@
+"""CUDA devices. Nothing here is imported until a program asks for one. Start with `device`."""

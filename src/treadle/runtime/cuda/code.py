@@ -1,0 +1,62 @@
+"""One variant of a program for a GPU, and how much room its loops need for saved values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from treadle.backends.cuda.interface import GpuVariant
+from treadle.backends.cuda.kernel import emit_kernel
+from treadle.backends.cuda.target import MAX_ARGUMENTS
+from treadle.ir import ops
+from treadle.ir.core import TRUE, Program, Value
+from treadle.passes.flow import reachable
+from treadle.passes.footprints import Footprints, IndexSlice
+from treadle.runtime.arguments import ArgumentError
+from treadle.runtime.code import Code
+
+FIRST_CAPACITY = 16
+Capacities = dict[ops.Table, Any]
+
+
+class GpuCode(Code, variant=GpuVariant):
+    variant: Any
+
+    def __init__(
+        self, program: Program, variant: GpuVariant, offsets: Mapping[Value, int], log: Sequence[ops.Slot] = ()
+    ) -> None:
+        self.program, self.variant, self.emitted = program, variant, emit_kernel(program, variant, offsets, log)
+        self.text, self.sites, self.frames = self.emitted.text, self.emitted.sites, self.emitted.frames
+        self.log_size = len(log)
+        if (size := self.emitted.argument_size + self.emitted.setup_size) > MAX_ARGUMENTS:
+            raise ArgumentError(
+                f"kernel `{program.name}` has {size:,} bytes of arguments, but a GPU takes at most {MAX_ARGUMENTS:,}: "
+                "pass the large ones in arrays"
+            )
+        saves = (inst.operands[0].inst for inst in program.block.walk() if inst.op is ops.SAVE)
+        parents = {
+            inst: [inst.operands[0].inst] for inst in program.block.walk() if inst.op is ops.FRAME and inst.operands
+        }
+        self._filled = [(inst.attr, inst.operands[1]) for inst in reachable(saves, parents) if inst in parents]
+        """The tables to which the program saves, each with an iteration that it saves."""
+        self._loops = {inst.blocks[0].params[0]: inst for inst in program.block.walk() if inst.op is ops.LOOP}
+        self._slice = IndexSlice(program, ())
+        sources = reachable([iteration for _, iteration in self._filled], self._slice.sources)
+        self.integers = [p for p in sorted(offsets, key=offsets.__getitem__) if p in sources and p.type.kind in "iub"]
+        """The parameters on which the numbers of iterations depend."""
+        self.sufficed: Capacities = {table: FIRST_CAPACITY for table, _ in self._filled}
+        """For each of those tables, a capacity that has been enough so far."""
+        self.bounds = lru_cache(maxsize=64)(self._bounds)
+
+    def _bounds(self, extents: tuple[int, ...], integers: tuple[int, ...]) -> tuple[Capacities, Capacities]:
+        """For each table, how many frames a launch is known to need, and how many it may need."""
+        footprints = Footprints(self._slice, extents, dict(zip(self.integers, integers)))
+        least, most = dict.fromkeys(self.sufficed, 1), dict.fromkeys(self.sufficed, 1)
+        for table, iteration in self._filled:
+            loop = self._loops.get(iteration)
+            most[table] = max(most[table], footprints.interval(footprints.form(iteration))[1] + 1)
+            if loop and loop.blocks[0].yields[0] is TRUE and footprints.form(loop.operands[0]).exact is not None:
+                least[table] = most[table]
+        return least, {table: count if count < 2**31 else math.inf for table, count in most.items()}
