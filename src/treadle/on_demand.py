@@ -6,11 +6,13 @@ from typing import Any
 
 from treadle.errors import UnsupportedError
 
-_SUBPACKAGES = ("autograd", "interop", "optim", "render", "taichi", "utils")
+_SUBPACKAGES = ("autograd", "geometry", "interop", "optim", "render", "taichi", "utils")
+_GEOMETRY = (
+    r"(Bvh|Mesh|HashGrid|MarchingCubes|(tile_)?(bvh|mesh|hash_grid|query)_|closest_point_|intersect_|is_cubql).*"
+)
 _UNSUPPORTED = {
     r"(GL)?Texture.*|RegisteredGLBuffer": "textures",
     r"(un)?tile(_.*)?|launch_tiled": "tiles",
-    r"geometry|(Bvh|Mesh|HashGrid|MarchingCubes).*|(bvh|mesh|hash_grid)_.*": "geometry queries",
     r"fem": "finite elements",
     r"sparse": "sparse matrices",
     r"address_of|breakpoint": "addresses and breakpoints in kernels",
@@ -26,6 +28,8 @@ def find(name: str) -> Any:
     if re.fullmatch(r"Volume|Texture([123]D)?|volume_\w+|texture_sample", name):
         absent = importlib.import_module("treadle.library.absent")
         return getattr(absent, name) if name[0].isupper() else absent.builtin_named(name)
+    if re.fullmatch(_GEOMETRY, name) and hasattr(geometry := importlib.import_module("treadle.geometry"), name):
+        return getattr(geometry, name)
     for pattern, feature in _UNSUPPORTED.items():
         if re.fullmatch(pattern, name):
             raise UnsupportedError(f"`{name}` is not available: {feature} are not supported by Treadle")

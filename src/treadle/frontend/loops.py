@@ -19,9 +19,9 @@ def trip_limit(builder: Builder, bounds: Range) -> Value:
     return ((stop - start + (step + (step < 0).where(step.like(1), -1))) / step).value
 
 
-def run_loop(scope: Scope, node: ast.stmt, limit: Value, step: Callable[[Value], None]) -> None:
-    """Emit a loop whose body `step` lowers, given the number of the iteration."""
-    names = _assigned(node, scope.variables)
+def run_loop(scope: Scope, node: ast.stmt, limit: Value, step: Callable[[Value], None], *hidden: str) -> None:
+    """Emit a loop whose body `step` lowers, given the number of the iteration. That may assign `hidden` variables."""
+    names = _assigned(node, scope.variables) | {*hidden}
     stale = {name for name in names if isinstance(scope.variables.get(name), Conflict)}
     before = {name: value for name, value in scope.variables.items() if name.lstrip("?") not in stale}
     while True:

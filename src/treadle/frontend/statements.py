@@ -13,6 +13,7 @@ from typing import Any
 from treadle.errors import CompileError
 from treadle.frontend import operators, places
 from treadle.frontend.buffers import copy_if_local
+from treadle.frontend.calls import call
 from treadle.frontend.expressions import Expressions
 from treadle.frontend.loops import run_loop, trip_limit
 from treadle.frontend.memory import Element
@@ -151,9 +152,28 @@ class Statements(Expressions):
 
     def execute_For(self, node: ast.For) -> None:
         iterable = self.evaluate(node.iter)
-        if not (isinstance(iterable, Range) and self.loop_over(node, iterable)):
+        if hasattr(structure(iterable), "_next_"):
+            self.iterate(node, iterable)
+        elif not (isinstance(iterable, Range) and self.loop_over(node, iterable)):
             self.unroll(node, self.items(iterable))
         self.after_loop(node)
+
+    def iterate(self, node: ast.For, iterator: Any) -> None:
+        """Loop over a struct whose function `_next_` returns it advanced, whether it had an item, and that item."""
+        name = f"$iterator{len(self.loops)}"
+
+        def step(iteration: Value) -> None:
+            self.variables[name], found, item = call(self, iterator.type._next_, [self.variables[name]])
+
+            def body() -> None:
+                self.assign(node.target, item)
+                self.execute(node.body)
+
+            self.fork(self.truth(found), body, lambda: self.set_flags(TRUE, BROKE), node)
+
+        self.variables[name] = iterator
+        run_loop(self, node, const(int64, 2**62), step, name)
+        del self.variables[name]
 
     def loop_over(self, node: ast.For, bounds: Range) -> bool:
         """Lower a run-time loop, unless the body needs its variable at compile time and can be given that."""

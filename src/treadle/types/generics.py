@@ -38,7 +38,9 @@ class ref:
 def as_type(annotation: Any) -> Any:
     """Return the type that an annotation or a `dtype` argument names."""
     if isinstance(annotation, type):
-        return scalars.int32 if issubclass(annotation, enum.Enum) else PYTHON_TYPES.get(annotation, annotation)
+        if issubclass(annotation, enum.Enum):
+            return scalars.int32
+        return PYTHON_TYPES.get(annotation) or vars(annotation).get("_in_kernels_", annotation)
     return getattr(annotation, "_kernel_type_", annotation)
 
 
