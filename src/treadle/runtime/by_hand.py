@@ -14,6 +14,7 @@ from treadle.passes.flow import executed
 from treadle.runtime.arguments import ArgumentError
 from treadle.runtime.arrays import array
 from treadle.runtime.compiled import Activity, Compiled, Derivative, compiling
+from treadle.runtime.handles import Named
 from treadle.runtime.indexed import indexedarray
 from treadle.runtime.recorded import run_adjoint
 from treadle.runtime.retention import retentions_for
@@ -47,6 +48,8 @@ def launch_adjoint(compiled: Compiled, extents: tuple[int, ...], args: Sequence[
     derivative = compiled.derivative(forward.unstable)
     if derivative.log.values:
         _check_overwrites(derivative, Activity(tuple(each._grad is not None for each in arrays), ()))
+    if forward.moves_arrays:
+        Named(forward.usage.possible_ids(given, packed)).attach_gradients()
     retentions = retentions_for(arrays)
     try:
         run_adjoint(compiled, forward, arrays, packed, {at: each.begin() for at, each in retentions.items()}, None)

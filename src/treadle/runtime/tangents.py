@@ -25,6 +25,7 @@ from treadle.runtime.arguments import Arrays, reachable_arrays
 from treadle.runtime.arrays import array
 from treadle.runtime.code import Code
 from treadle.runtime.compiled import Compiled, remembered
+from treadle.runtime.handles import Named
 from treadle.runtime.journal import preserve, raw_elements
 from treadle.runtime.planner import Plan, Planner
 from treadle.runtime.recorded import raise_failure
@@ -106,7 +107,7 @@ class Tangents:
         """Return the plan and the arguments that do what a plain launch would, and carry the tangents as well."""
         has_inputs = any(self._varies(arrays[position]) for position in plain.read)
         if plain.moves_arrays and not self._is_stopped:
-            self._check_stored_arrays(compiled, arrays, has_inputs)
+            self._check_stored_arrays(compiled, arrays, packed, has_inputs)
         outputs = [arrays[position] for position in plain.written if holds_floats(arrays[position].dtype)]
         if has_inputs and outputs and not compiled.has_backward and not self._is_stopped:
             fact = f"no tangent passes through kernel `{compiled.name}`, because `enable_backward` is false"
@@ -130,10 +131,11 @@ class Tangents:
     def _varies(self, given: array[Any]) -> bool:
         return given in self._shadows and holds_floats(given.dtype)
 
-    def _check_stored_arrays(self, compiled: Compiled, arrays: Arrays, has_inputs: bool) -> None:
+    def _check_stored_arrays(self, compiled: Compiled, arrays: Arrays, packed: bytes, has_inputs: bool) -> None:
         """An array whose descriptor lies in memory has nowhere to keep the address of its tangent."""
         usage = compiled.usage
         stored = [*reachable_arrays(arrays), *(arrays[position] for position in usage.stored)]
+        stored += Named(usage.possible_ids(arrays, packed)).arrays
         writes_floats = any(
             access.root is INDIRECT and access.inst.op is not ops.LOAD and value.type.kind == "f"
             for access in usage.accesses
@@ -141,8 +143,8 @@ class Tangents:
         )
         if (has_inputs and writes_floats) or ((usage.is_indirect or usage.stored) and any(map(self._varies, stored))):
             raise RuntimeError(
-                f"forward mode cannot follow kernel `{compiled.name}` into an array that is stored in another array\n"
-                f"{compiled.where}\nPass that array as an argument, or as a field of one."
+                f"forward mode cannot follow kernel `{compiled.name}` into an array that is stored in another array "
+                f"or in a mesh\n{compiled.where}\nPass that array as an argument, or as a field of one."
             )
 
 
