@@ -116,3 +116,22 @@ def test_a_chain_does_not_compare_a_number_with_a_truth_value(refused):
         print(i == 1 == flag)  # here
 
     refused(compute, "chain compares int32 with bool", 1, True)
+
+
+def test_a_subclass_of_a_vector_type_is_that_type(results):
+    class Five(wp.types.vector(5, float)):
+        """Only a name."""
+
+    class Colour(wp.vec3):
+        def brightness(self):
+            return max(self)
+
+    def compute(out: wp.array[float], fives: wp.array[Five], colour: Colour, plain: wp.vec3):
+        chosen, mixed = Five(), Colour()
+        if out[0] == 0.0:
+            chosen, mixed = wp.max(fives[0], Five(2.0)), colour + plain
+        out[0], out[1] = chosen[4], mixed.z
+
+    fives, colour = wp.ones(1, Five), Colour(1, 2, 3)
+    assert results(compute, 2, fives, colour, colour) == [2.0, 6.0]
+    assert (fives.dtype, colour.brightness(), wp.dot(colour, wp.vec3(1.0))) == (Five, 3.0, 6.0)

@@ -249,6 +249,25 @@ class Transform(Composite):
         return (quaternion(cls._wp_scalar_type_), [3, 4, 5, 6]) if name == "q" else None
 
 
+class _Sized(type(ctypes.Array)):  # type: ignore[misc]
+    """Programs name a type by an empty subclass, as in `class vec5(vector(5, float))`. That is the type itself.
+
+    A subclass that adds something keeps it in Python, and is its base to kernels and arrays.
+    """
+
+    def __new__(cls, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> Any:
+        base = next((base for base in bases if isinstance(base, _Sized)), None)
+        if base is None:
+            return super().__new__(cls, name, bases, members)
+        if len(bases) == 1 and all(key.startswith("__") and not callable(value) for key, value in members.items()):
+            return base
+        return super().__new__(cls, name, bases, members | {"_in_kernels_": vars(base).get("_in_kernels_", base)})
+
+    def __init__(self, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> None:
+        if self not in bases:
+            super().__init__(name, bases, members)
+
+
 _types: dict[tuple[Any, ...], Any] = {}
 
 
@@ -278,7 +297,7 @@ def composite(family: type[Composite], shape: tuple[Any, ...], dtype: Any) -> An
             "_align_": dtype._size_,
         }
         members["_leaves_"] = tuple((position * dtype._size_, dtype) for position in range(length))
-    return _types.setdefault(key, type(bases[-1])(_name(family, shape, dtype), bases, members))
+    return _types.setdefault(key, (_Sized if bases[1:] else type)(_name(family, shape, dtype), bases, members))
 
 
 def _name(family: type[Composite], shape: tuple[Any, ...], dtype: Any) -> str:

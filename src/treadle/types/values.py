@@ -23,7 +23,7 @@ def type_of(value: Any) -> Any:
             return as_type(number)
     if isinstance(value, type):
         return None
-    return type(value) if hasattr(type(value), "_leaves_") else getattr(value, "_kernel_type_", None)
+    return as_type(type(value)) if hasattr(type(value), "_leaves_") else getattr(value, "_kernel_type_", None)
 
 
 def coerce(value: Any, dtype: Any) -> Any:
