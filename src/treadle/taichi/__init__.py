@@ -10,9 +10,10 @@ from typing import Any
 
 from treadle.errors import CompileError
 from treadle.runtime.arguments import ArgumentError
-from treadle.taichi import ad, bulk, fields, math, snodes, tools, types
+from treadle.taichi import ad, algorithms, bulk, creation, math, tools, types
+from treadle.taichi.creation import field, ndarray
 from treadle.taichi.decompositions import polar_decompose, solve, svd, sym_eig
-from treadle.taichi.fields import DenseField, Field, Ndarray, StructField, field, ndarray
+from treadle.taichi.fields import Field, MatrixField, MatrixNdarray, Ndarray, ScalarField, ScalarNdarray, VectorNdarray
 from treadle.taichi.forms import (
     atomic_add,
     atomic_and,
@@ -29,6 +30,7 @@ from treadle.taichi.forms import (
     static,
     static_assert,
     static_print,
+    stop_grad,
 )
 from treadle.taichi.functions import (
     abs,
@@ -66,6 +68,7 @@ from treadle.taichi.kernels import data_oriented, func, kernel, pyfunc
 from treadle.taichi.matrices import Matrix, Vector
 from treadle.taichi.settings import Arch, Layout, cfg, cpu, gpu, init, reset, sync
 from treadle.taichi.snodes import FieldsBuilder, SNode, axes, root
+from treadle.taichi.struct_fields import StructField
 from treadle.taichi.structs import Struct, dataclass
 from treadle.taichi.types import (
     f16,
@@ -82,6 +85,7 @@ from treadle.taichi.types import (
     int16,
     int32,
     int64,
+    ref,
     template,
     u1,
     u8,
@@ -98,7 +102,7 @@ from treadle.taichi.types import (
 __version__ = (1, 7, 4)
 """The release of Taichi that this follows."""
 
-x64, arm64, cuda, vulkan, metal, opengl, gles, dx11, amdgpu = Arch
+x64, arm64, cuda, vulkan, metal, opengl, gles, dx11, dx12, amdgpu = Arch
 x86_64 = x64
 TRACE, DEBUG, INFO, WARN, ERROR, CRITICAL = "trace", "debug", "info", "warn", "error", "critical"
 
@@ -126,7 +130,7 @@ _UNSUPPORTED = {
     **dict.fromkeys(_SPARSE, "Nor is any sparse SNode: use `dense`."),
     "ui": "Use `ti.GUI`.",
     "simt": "Its kernels have no warps or blocks.",
-    **dict.fromkeys(("algorithms", "aot", "graph", "linalg", "profiler", "Mesh", "Texture", "eig", "stop_grad"), ""),
+    **dict.fromkeys(("aot", "graph", "lang", "linalg", "profiler", "Mesh", "Texture", "eig", "get_addr"), ""),
 }
 
 

@@ -32,7 +32,11 @@ class Tape:
     Entering sets the loss to zero, and all gradients too unless `clear_gradients` is false.
     """
 
-    def __init__(self, loss: Any = None, clear_gradients: bool = True, validation: bool = False) -> None:
+    def __init__(
+        self, loss: Any = None, clear_gradients: bool = True, validation: bool = False, grad_check: Any = None
+    ) -> None:
+        if grad_check:
+            raise NotImplementedError("`grad_check` is not supported by Treadle")
         self.loss, self.clear_gradients = loss, clear_gradients
 
     def __enter__(self) -> Tape:
@@ -81,7 +85,7 @@ class FwdMode:
         for each in (self.param, *(part for loss in self.losses for part in loss.parts())):
             if each.dual is None or not each.dual.is_placed:
                 raise RuntimeError("the loss and the parameter need `needs_dual=True`, or `ti.root.lazy_dual()`")
-        shape = self.param.host.shape
+        shape = (*self.param.shape, *self.param.element_shape)
         seed = np.asarray([1.0] if self.seed is None else self.seed)
         if seed.size != math.prod(shape):
             raise RuntimeError(f"`seed` must hold {math.prod(shape)} numbers, one for each in `param`")

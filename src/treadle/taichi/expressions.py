@@ -298,8 +298,15 @@ class Expressions(FunctionScope):
         return self.python(format, self.evaluate(node.value), self.evaluate(node.format_spec or ast.Constant("")))
 
     def evaluate_Dict(self, node: ast.Dict) -> Any:
-        pairs = zip(node.keys, node.values)
-        return {self.evaluate(key or node): to_python(self.evaluate(value)) for key, value in pairs}
+        found = {}
+        for key, value in zip(node.keys, map(self.evaluate, node.values)):
+            found.update(value if key is None else {known(self.evaluate(key), "this key"): to_python(value)})
+        return found
+
+    def evaluate_DictComp(self, node: ast.DictComp) -> Any:
+        pair = ast.copy_location(ast.Tuple([node.key, node.value]), node)
+        pairs = self.evaluate_ListComp(ast.ListComp(pair, node.generators))
+        return {known(key, "this key"): to_python(value) for key, value in pairs}
 
     def evaluate_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> tuple[Any, ...]:
         found: list[Any] = []

@@ -1,10 +1,10 @@
-"""Fields and ndarrays as Python sees them. Each stands on a Treadle array, or on one for each member of a struct."""
+"""Fields and ndarrays as Python sees them. Each stands on a Treadle array."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 from weakref import WeakSet
@@ -16,14 +16,17 @@ from treadle import taichi
 from treadle.runtime.arrays import array
 from treadle.runtime.layout import dense_strides
 from treadle.runtime.recording import current
+from treadle.runtime.transfers import copy
 from treadle.taichi.matrices import Matrix, MatrixType, shaped, spread
-from treadle.taichi.settings import kernel_type, lowering, on_reset
-from treadle.taichi.structs import Struct, StructType, members_of
+from treadle.taichi.settings import cfg, kernel_type, lowering, on_reset
 from treadle.types.arrays import MAX_DIMENSIONS
 from treadle.types.composites import scalar_of
+from treadle.types.scalars import dtype_to_numpy
 
 live: WeakSet[DenseField] = WeakSet()
 """The fields that have been given memory since the last `init`."""
+
+_PLACEMENT = ("array", "shape", "offset", "_axes", "_scalars")
 
 
 class Field:
@@ -32,6 +35,7 @@ class Field:
     shape: tuple[int, ...]
     offset: tuple[int, ...]
     element_type: Any
+    snode: Any
 
     def __init__(self, name: str = "", role: str = "primal") -> None:
         self.name, self.role = name, role
@@ -50,6 +54,9 @@ class Field:
             raise ValueError(f"`copy_from` takes a field of the shape {self.shape}")
         taichi.bulk.copy(other, self)
 
+    def parent(self, n: int = 1) -> Any:
+        return self.snode.parent(n)
+
     def __iter__(self) -> Iterator[Any]:
         raise TypeError("only a `for` loop in a kernel can iterate over a field: in Python, use `to_numpy()`")
 
@@ -60,8 +67,6 @@ class Field:
 class DenseField(Field):
     """A field of scalars, vectors or matrices. It has no memory until it is placed."""
 
-    snode: Any
-
     def __init__(self, dtype: Any, name: str = "", role: str = "primal") -> None:
         super().__init__(name, role)
         self.element_type, self.declared = kernel_type(dtype), dtype
@@ -69,6 +74,7 @@ class DenseField(Field):
         self.element_shape: tuple[int, ...] = getattr(self.element_type, "_shape_", ())
         if isinstance(dtype, MatrixType):
             self.n, self.m, self.ndim = dtype.n, dtype.m, dtype.ndim
+        self._width = math.prod(self.element_shape)
         self.primal: DenseField | None = None
         self.is_placed = False
         self.wanted: list[str] = []
@@ -76,7 +82,7 @@ class DenseField(Field):
         self._absence = "has not been placed: give it a `shape`, or place it under `ti.root`"
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("array", "host", "shape", "offset", "order", "snode"):
+        if name in (*_PLACEMENT, "order", "snode"):
             raise RuntimeError(f"this field {self._absence}")
         raise AttributeError(f"a field has no attribute `{name}`")
 
@@ -96,19 +102,21 @@ class DenseField(Field):
         extents = (*shape[: MAX_DIMENSIONS - 1], math.prod(shape[MAX_DIMENSIONS - 1 :]))[: len(shape) or 1]
         order = list(order if order and len(extents) == len(shape) else range(len(extents)))
         strides = dense_strides([extents[axis] for axis in order], self.element_type._size_)
-        self.array: array[Any] = array(
-            dtype=self.element_type, shape=extents, strides=[strides[order.index(k)] for k in range(len(order))]
-        )
-        self.host = self.array.numpy().reshape((*shape, *self.element_shape))
+        strides = tuple(strides[order.index(axis)] for axis in range(len(order)))
+        self.array: array[Any] = array(dtype=self.element_type, shape=extents, strides=strides, device=cfg.device)
         self.shape, self.offset, self.order, self.is_placed = shape, offset, order, True
-        self._is_shifted = any(offset)
+        if len(shape) > len(extents):
+            strides = dense_strides(shape, self.element_type._size_)
+        self._axes = [(start, size, stride // self.dtype._size_) for start, size, stride in zip(offset, shape, strides)]
+        self._scalars = self._span(0, self.array.size * self._width).numpy() if cfg.device.is_cpu else None
+        """All the memory, where Python can reach it."""
         live.add(self)
         owner = self.primal or self
         if owner.is_placed and (grad := vars(owner).get("grad")) and grad.is_placed:
             owner.array.grad = grad.array
 
     def release(self) -> None:
-        for name in ("array", "host", "shape", "offset"):
+        for name in _PLACEMENT:
             vars(self).pop(name, None)
         self._absence = "has been released by `ti.init`, `ti.reset` or `destroy`"
         live.discard(self)
@@ -135,43 +143,46 @@ class DenseField(Field):
 
     # Access from Python
 
-    def _index(self, key: Any) -> tuple[int, ...]:
-        index = () if key is None else tuple(key) if isinstance(key, tuple | list | Matrix) else (key,)
-        if len(index) != len(self.shape):
+    def _position(self, key: Any) -> int:
+        """How many scalars lie before an element."""
+        index = key if isinstance(key, tuple | list | Matrix) else () if key is None else (key,)
+        if len(index) != len(self._axes):
             raise IndexError(f"this field has {len(self.shape)} dimension(s), but is given {len(index)} indices")
-        if not self._is_shifted:
-            return tuple(map(operator.index, index))
-        if any(k < start for k, start in zip(index, self.offset)):
-            raise IndexError(f"the index {index} is out of bounds for a field that starts at {self.offset}")
-        return tuple(k - start for k, start in zip(index, self.offset))
+        position = 0
+        for k, (start, size, stride) in zip(map(operator.index, index), self._axes):
+            if not (0 <= k - start < size or (-size <= k < 0 == start and not cfg.debug)):
+                raise IndexError(f"index {k} is out of bounds for an axis that runs from {start} to {start + size - 1}")
+            position += (k - start) % size * stride
+        return position
+
+    def _span(self, position: int, count: int) -> array[Any]:
+        return self.array._view([count], None, position * self.dtype._size_, self.dtype)
+
+    def read(self, position: int, count: int) -> Any:
+        if self._scalars is None:
+            return self._span(position, count).numpy().tolist()
+        return self._scalars[position : position + count].tolist()
+
+    def write(self, position: int, numbers: list[Any]) -> None:
+        if self.dtype.kind in "iu":
+            numbers = list(map(self.dtype.convert, numbers))
+        if self._scalars is None or current.tape or current.observer or current.graph or self.array._memory.watchers:
+            self._span(position, len(numbers)).assign(np.array(numbers, dtype_to_numpy(self.dtype)))
+        else:
+            self._scalars[position : position + len(numbers)] = numbers
 
     def __getitem__(self, key: Any) -> Any:
         if lowering.scope is not None:
             return lowering.scope.load(self, key)
-        if not self.element_shape:
-            return self.host.item(self._index(key))
-        return shaped(self.element_shape, _Components(self, self.host[self._index(key)].reshape(-1)))
+        position = self._position(key)
+        return (
+            shaped(self.element_shape, _Components(self, position)) if self.element_shape else self.read(position, 1)[0]
+        )
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if lowering.scope is not None:
             raise TypeError("a field cannot be assigned by a Python function that a kernel calls: use `ti.func`")
-        element = self.host[(*self._index(key), ...)].reshape(-1)
-        self.write(element, spread(value, self.element_shape or (1,)))
-
-    @property
-    def _is_unobserved(self) -> bool:
-        """Whether no derivative depends on being told of a write."""
-        return current.tape is None and getattr(current, "tangents", None) is None and not self.array._memory.watchers
-
-    def write(self, scalars: NDArray[Any], numbers: list[Any]) -> None:
-        """Assign to some adjacent scalars of `host`."""
-        if self.dtype.kind in "iu":
-            numbers = list(map(self.dtype.convert, numbers))
-        if self._is_unobserved:
-            scalars[...] = numbers
-            return
-        view = self.array._view(scalars.shape, None, scalars.ctypes.data - self.array.ptr, self.dtype)
-        view.assign(np.array(numbers, scalars.dtype))
+        self.write(self._position(key), spread(value, self.element_shape or (1,)))
 
     def fill(self, val: Any) -> None:
         if lowering.scope is not None:
@@ -182,21 +193,20 @@ class DenseField(Field):
             self.array.fill_(self.element_type(*spread(val, self.element_shape or (1,))))
 
     def to_numpy(self, dtype: Any = None, keep_dims: bool = False) -> NDArray[Any]:
-        return np.array(self.host, dtype, order="C")
+        inner = (*self.element_shape, 1) if keep_dims and len(self.element_shape) == 1 else self.element_shape
+        return np.array(self.array.numpy(), dtype, order="C").reshape((*self.shape, *inner))
 
     def from_numpy(self, arr: Any) -> None:
-        values = np.asarray(arr)
-        if values.shape != self.host.shape:
-            raise ValueError(f"the field has the shape {self.host.shape}, but the array has {values.shape}")
-        if self._is_unobserved:
-            self.host[...] = values
-        else:
-            self.array.assign(values.astype(self.host.dtype, order="C").reshape(self.array.numpy().shape))
+        values, shape = np.asarray(arr), (*self.shape, *self.element_shape)
+        if values.shape not in (shape, (*shape, 1) if len(self.element_shape) == 1 else shape):
+            raise ValueError(f"the field has the shape {shape}, but the array has {values.shape}")
+        values = values.astype(dtype_to_numpy(self.dtype), order="C", copy=False)
+        self.array.assign(values.reshape((*self.array.shape, *self.element_shape)))
 
     def to_torch(self, device: Any = None, keep_dims: bool = False) -> Any:
         import torch
 
-        return torch.from_numpy(self.to_numpy()).to(device)
+        return torch.from_numpy(self.to_numpy(keep_dims=keep_dims)).to(device)
 
     def from_torch(self, arr: Any) -> None:
         self.from_numpy(arr.detach().cpu().numpy())
@@ -205,149 +215,53 @@ class DenseField(Field):
         return f"<ti.field of {self.element_type.__name__}>"
 
 
+class ScalarField(DenseField):
+    pass
+
+
+class MatrixField(DenseField):
+    """A field of vectors or of matrices."""
+
+
 class Ndarray(DenseField):
     """An array that kernels take as an argument, so that one compiled kernel serves arrays of any size."""
+
+    def __deepcopy__(self, memo: Any) -> Ndarray:
+        twin = type(self)(self.declared)
+        twin.place(self.shape)
+        copy(twin.array, self.array)
+        return twin
+
+
+class ScalarNdarray(Ndarray):
+    pass
+
+
+class VectorNdarray(Ndarray):
+    pass
+
+
+class MatrixNdarray(Ndarray):
+    pass
 
 
 class _Components:
     """The components of one element of a field. Reads and writes go to its memory."""
 
-    def __init__(self, owner: DenseField, scalars: NDArray[Any]) -> None:
-        self.owner, self.scalars = owner, scalars
+    def __init__(self, owner: DenseField, position: int) -> None:
+        self.owner, self.position = owner, position
 
     def __len__(self) -> int:
-        return len(self.scalars)
+        return self.owner._width
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.scalars.tolist())
+        return iter(self.owner.read(self.position, len(self)))
 
-    def __getitem__(self, position: int) -> Any:
-        return self.scalars.item(position)
+    def __getitem__(self, k: int) -> Any:
+        return self.owner.read(self.position, len(self))[k]
 
-    def __setitem__(self, position: int, number: Any) -> None:
-        self.owner.write(self.scalars[position:][:1], [number])
-
-
-class StructField(Field):
-    """Each member is a field of its own."""
-
-    def __init__(self, dtype: StructType, members: Mapping[str, Any], name: str = "", role: str = "primal") -> None:
-        super().__init__(name, role)
-        self.dtype, self.field_dict, self.element_type = dtype, dict(members), dtype.kernel_type
-
-    def __getattr__(self, name: str) -> Any:
-        if name in vars(self).get("field_dict", ()):
-            return self.field_dict[name]
-        if name in ("shape", "offset", "snode"):
-            return getattr(self.parts()[0], name)
-        raise AttributeError(f"this struct field has no member `{name}`")
-
-    def get_member_field(self, key: str) -> Any:
-        return self.field_dict[key]
-
-    def parts(self) -> list[DenseField]:
-        return [part for member in self.field_dict.values() for part in member.parts()]
-
-    @cached_property
-    def grad(self) -> Any:
-        return self._companion("grad")
-
-    @cached_property
-    def dual(self) -> Any:
-        return self._companion("dual")
-
-    def _companion(self, role: str) -> StructField | None:
-        members = {name: found for name, member in self.field_dict.items() if (found := getattr(member, role))}
-        types = {name: m.dtype if isinstance(m, StructField) else m.declared for name, m in members.items()}
-        return StructField(StructType(types), members, role=role) if members else None
-
-    def __getitem__(self, key: Any) -> Any:
-        if lowering.scope is not None:
-            return lowering.scope.load(self, key)
-        return Struct.of_type(self.dtype, _Members(self.field_dict, key))
-
-    def _paired(self, value: Any) -> Iterator[tuple[Any, Any]]:
-        return zip(self.field_dict.values(), members_of(value, self.field_dict))
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        for member, part in self._paired(value):
-            member[key] = part
-
-    def fill(self, val: Any) -> None:
-        for member, part in self._paired(val):
-            member.fill(part)
-
-    def to_numpy(self) -> dict[str, Any]:
-        return {name: member.to_numpy() for name, member in self.field_dict.items()}
-
-    def from_numpy(self, arr: Any) -> None:
-        for member, part in self._paired(arr):
-            member.from_numpy(part)
-
-    def to_torch(self, device: Any = None) -> dict[str, Any]:
-        return {name: member.to_torch(device) for name, member in self.field_dict.items()}
-
-    def from_torch(self, arr: Any) -> None:
-        for member, part in self._paired(arr):
-            member.from_torch(part)
-
-
-class _Members(Mapping[str, Any]):
-    """The members of one element of a struct field. Reads and writes go to its memory."""
-
-    def __init__(self, fields: Mapping[str, Any], key: Any) -> None:
-        self.fields, self.key = fields, key
-
-    def __len__(self) -> int:
-        return len(self.fields)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.fields)
-
-    def __getitem__(self, name: str) -> Any:
-        return self.fields[name][self.key]
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self.fields[name][self.key] = value
-
-
-def field(
-    dtype: Any,
-    shape: Any = None,
-    order: str | None = None,
-    name: str = "",
-    offset: Any = None,
-    needs_grad: bool = False,
-    needs_dual: bool = False,
-    layout: Any = None,
-) -> Any:
-    """Return a field of zeros. Without a `shape` it must be placed under `ti.root` before it is used."""
-    if isinstance(dtype, StructType):
-        members = {key: field(member, name=f"{name}.{key}" if name else "") for key, member in dtype.members.items()}
-        result: Field = StructField(dtype, members, name)
-    else:
-        result = DenseField(dtype, name)
-    roles = ["grad"] * needs_grad + ["dual"] * needs_dual
-    if roles and not any(part.dtype.kind == "f" for part in result.parts()):
-        raise TypeError(f"only a field of floats can have `needs_{roles[0]}`")
-    if shape is None and (offset is not None or order is not None):
-        raise ValueError("a field without a `shape` cannot have an `offset` or an `order`")
-    for part in result.parts():
-        part.wanted = roles
-        if shape is not None:
-            taichi.snodes.node_for(as_shape(shape), order).place(part, offset=offset)
-    return result
-
-
-def ndarray(dtype: Any, shape: Any, needs_grad: bool = False) -> Ndarray:
-    """Return an array of zeros, for kernel parameters that are annotated with `ti.types.ndarray`."""
-    if isinstance(dtype, StructType):
-        raise TypeError("an ndarray cannot hold structs: use a field")
-    result = Ndarray(dtype)
-    result.place(as_shape(shape))
-    if needs_grad:
-        result.add_companion("grad")
-    return result
+    def __setitem__(self, k: int, number: Any) -> None:
+        self.owner.write(self.position + range(len(self))[k], [number])
 
 
 def as_shape(given: Any) -> tuple[int, ...]:

@@ -35,7 +35,7 @@ class Grid:
 
     def __iter__(self) -> Iterator[Any]:
         indices = itertools.product(*itertools.starmap(builtins.range, self.axes))
-        return map(Vector, indices) if self.is_grouped else indices
+        return map(Vector, indices) if self.is_grouped and self.axes else indices
 
     def grouped(self) -> Grid:
         return Grid(self.axes, is_grouped=True)
@@ -91,6 +91,11 @@ def loop_config(*, serialize: bool = False, parallelize: int | None = None, **tu
     current_scope("`loop_config`").compilation.serializes = bool(serialize) or parallelize == 1
 
 
+def stop_grad(x: Field) -> None:
+    """Have what is read from a field count as a constant, up to the end of the block."""
+    current_scope("`stop_grad`").compilation.detached |= set(x.parts())
+
+
 def ignored_hint(*fields: Any) -> None:
     """Do nothing: this is advice to Taichi's GPU back ends."""
 
@@ -128,6 +133,11 @@ def print(*args: Any, sep: str = " ", end: str = "\n") -> None:
         text += f"%{parts[1]}{'ll' * is_whole}{letter}{following.replace('%', '%%')}"
         operands.append(scope.builder.cast(value, uint64 if letter == "u" else int64) if is_whole else value)
     scope.builder.effect(ops.PRINT, operands, text)
+
+
+def without_values(text: str) -> str:
+    """A string with a question mark for each run-time number."""
+    return "?".join(text.split("\0")[::2])
 
 
 def _shown(thing: Any) -> str:

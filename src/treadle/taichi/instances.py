@@ -42,6 +42,10 @@ class Instance:
         where = definition.source.position(definition.source.tree)
         result, _ = scope.lower_with(arguments)
         self.result_shape = structure(result)
+        if result is None and definition.annotations.get("return") is not None:
+            raise CompileError(
+                f"`{definition.name}` is declared to return a value, but has no `return`", positions=[where]
+            )
         if result is not None and not leaves(result):
             raise CompileError("a kernel can return only numbers, vectors, matrices and structs", positions=[where])
 
@@ -81,7 +85,9 @@ class Instance:
         try:
             return self._spare.pop()
         except IndexError:
-            return tuple(array(dtype=dtype, shape=1, requires_grad=True) for dtype in self.hidden_types)
+            return tuple(
+                array(dtype=dtype, shape=1, requires_grad=True, device=cfg.device) for dtype in self.hidden_types
+            )
 
 
 def _built(shape: Any, numbers: Iterator[Any]) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
-from weakref import WeakSet
 
 from treadle.errors import CompileError, Position
 from treadle.runtime.arguments import ArgumentError
@@ -13,14 +12,12 @@ from treadle.runtime.compiled import remembered
 from treadle.taichi import types
 from treadle.taichi.instances import Instance
 from treadle.taichi.parameters import Parameter, template_key
-from treadle.taichi.settings import lowering, on_reset
+from treadle.taichi.settings import kernels, lowering
 from treadle.taichi.values import from_python, to_python
 from treadle.types.functions import Definition
 from treadle.types.scalars import is_scalar
 
 Class = TypeVar("Class", bound=type)
-
-_kernels: WeakSet[Kernel] = WeakSet()
 
 
 class _Decorated:
@@ -89,7 +86,7 @@ class Kernel(_Decorated):
         super().__init__(python)
         self.count = len(self.names)
         self.forget_code()
-        _kernels.add(self)
+        kernels.add(self)
 
     def forget_code(self) -> None:
         self._parameters: list[Parameter] | None = None
@@ -169,11 +166,3 @@ def pyfunc(fn: Callable[..., Any]) -> Func:
 def data_oriented(cls: Class) -> Class:
     """Mark a class whose methods are kernels. They work in any class, so this changes nothing."""
     return cls
-
-
-def _forget_code() -> None:
-    for each in list(_kernels):
-        each.forget_code()
-
-
-on_reset.append(_forget_code)

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
-from math import inf, pi
+from math import e, inf, nan, pi  # noqa: F401
 from typing import Any
 
-from treadle.taichi.functions import (
+from treadle.taichi.functions import (  # noqa: F401
+    acos,
+    asin,
     atan2,
     bit_shr,
     cast,
+    ceil,
     cos,
     exp,
     floor,
     log,
+    log2,
     max,
     min,
+    pow,
+    round,
     select,
     sin,
     sqrt,
+    tan,
+    tanh,
     zero,
 )
 from treadle.taichi.matrices import Matrix, Vector, each

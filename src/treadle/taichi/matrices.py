@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from treadle import taichi
 from treadle.ir import ops
 from treadle.taichi.settings import scalar_type
-from treadle.taichi.symbols import Arithmetic, Operator, apply, convert, is_number
+from treadle.taichi.symbols import Arithmetic, Operator, Symbol, apply, convert, is_number
 from treadle.types import composites
 
 MAX_INVERTED = 4
@@ -97,7 +97,10 @@ class Matrix(Arithmetic):
         return iter(entries if self.ndim == 1 else [shaped((m,), entries[k * m : k * m + m]) for k in range(self.n)])
 
     def __bool__(self) -> bool:
-        raise TypeError("a vector or a matrix cannot be a condition: use `.all()` or `.any()`")
+        """In Python, the result of a comparison holds if all of it does, and any other value is true."""
+        if any(isinstance(entry, Symbol) for entry in self.entries):
+            raise TypeError("a vector or a matrix cannot be a condition: use `.all()` or `.any()`")
+        return all(entry is not False for entry in self.entries)
 
     def fill(self, val: Any) -> None:
         self._put(range(len(self.entries)), val)
@@ -291,10 +294,10 @@ class MatrixType:
         return shaped(self.shape, [convert(entry, self._dtype) for entry in entries])
 
     def field(self, *args: Any, **options: Any) -> Any:
-        return taichi.fields.field(self, *args, **options)
+        return taichi.creation.field(self, *args, **options)
 
     def ndarray(self, shape: Any, **options: Any) -> Any:
-        return taichi.fields.ndarray(self, shape, **options)
+        return taichi.creation.ndarray(self, shape, **options)
 
 
 _set = object.__setattr__

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ class ArrayKey(NamedTuple):
     dtype: Any
     ndim: int
     clamps: bool
+    has_gradient: bool
 
 
 class Parameter:
@@ -34,6 +36,7 @@ class Parameter:
         self.name, self.is_template = name, types.is_template(annotation)
         self.array = annotation() if annotation is types.ndarray else annotation
         self.dtype = None if self.is_template or isinstance(self.array, types.ndarray) else kernel_type(annotation)
+        self._key = lru_cache(maxsize=256)(self._find_key)
 
     def value(self, given: Any) -> Any:
         """A vector, a matrix or a struct as the runtime takes it."""
@@ -49,30 +52,32 @@ class Parameter:
     def shared(self, given: Any) -> tuple[ArrayKey, array[Any]]:
         """An array on the memory of an ndarray, a NumPy array or a tensor."""
         if isinstance(given, Ndarray):
-            element, ndim = self._element(given.dtype, given.host.shape, len(given.element_shape))
-            result = given.array
+            key, result = (
+                self._key(given.dtype, given.shape + given.element_shape, len(given.element_shape)),
+                given.array,
+            )
         elif isinstance(given, np.ndarray):
-            scalar = dtype_from_numpy(given.dtype)
-            element, ndim = self._element(scalar, given.shape)
-            result = Foreign.of(given, scalar).as_array(element, given.flags.writeable)
+            key = self._key(scalar := dtype_from_numpy(given.dtype), given.shape, None)
+            result = Foreign.of(given, scalar).as_array(key.dtype, given.flags.writeable)
         elif is_tensor(given):
-            element, ndim = self._element(dtype_from_torch(given.dtype), tuple(given.shape))
-            result = from_torch(given, element, self.array.needs_grad is not False and _has_gradient(given))
+            key = self._key(dtype_from_torch(given.dtype), tuple(given.shape), None)
+            result = from_torch(given, key.dtype, _has_gradient(given))
         else:
             advice = ": annotate the parameter with `ti.template()`" * isinstance(given, Field)
             raise TypeError(f"expected an ndarray, a NumPy array or a tensor, not a {type(given).__name__}{advice}")
         if self.array.needs_grad and result._grad is None:
             raise TypeError("expected an array that has a gradient")
-        return ArrayKey(element, ndim, self.array.boundary == "clamp"), result
+        return key, result
 
-    def _element(self, scalar: Any, shape: tuple[int, ...], depth: int | None = None) -> tuple[Any, int]:
-        """The type of the elements and the number of axes, if the last `depth` axes are those of an element."""
+    def _find_key(self, scalar: Any, shape: tuple[int, ...], depth: int | None) -> ArrayKey:
+        """`depth` is the number of the last axes that are those of an element, if the array itself says so."""
         wanted = self.array.dtype
         pattern = wanted.shape if isinstance(wanted, MatrixType) else ()
         ndim = len(shape) - (len(pattern) if depth is None else depth)
         inner = shape[max(ndim, 0) :]
         if wanted is not None:
-            wanted_scalar = wanted.dtype if isinstance(wanted, MatrixType) else scalar_type(wanted)
+            # As in Taichi, a vector type gives NumPy's and PyTorch's arrays only the shape of their elements.
+            wanted_scalar = scalar_type(wanted) if not pattern else None if depth is None else wanted.dtype
             if wanted_scalar not in (None, scalar):
                 raise TypeError(f"expected elements of {scalar_of(wanted_scalar).__name__}, but got {scalar.__name__}")
             if len(inner) != len(pattern) or any(size and size != found for size, found in zip(pattern, inner)):
@@ -81,7 +86,8 @@ class Parameter:
             raise TypeError(f"expected {self.array.ndim} dimension(s), but got {ndim}")
         if ndim > MAX_DIMENSIONS:
             raise TypeError(f"an ndarray has at most {MAX_DIMENSIONS} dimensions, not {ndim}")
-        return composite_type(inner, scalar) if inner else scalar, ndim
+        element = composite_type(inner, scalar) if inner else scalar
+        return ArrayKey(element, ndim, self.array.boundary == "clamp", self.array.needs_grad is not False)
 
 
 def _has_gradient(tensor: Any) -> bool:

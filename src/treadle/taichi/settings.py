@@ -8,9 +8,11 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
+from treadle.runtime.devices import CPU, get_cuda_devices, synchronize_device
 from treadle.types import scalars
 from treadle.types.scalars import ScalarType, is_scalar
 
@@ -24,6 +26,7 @@ class Arch(enum.Enum):
     opengl = enum.auto()
     gles = enum.auto()
     dx11 = enum.auto()
+    dx12 = enum.auto()
     amdgpu = enum.auto()
 
 
@@ -41,9 +44,10 @@ class Config:
     """What the last `init` chose."""
 
     arch = cpu
+    device = CPU
     default_fp: ScalarType = scalars.float32
     default_ip: ScalarType = scalars.int32
-    debug = False
+    debug = fast_math = False
     seeds: Iterator[int] = itertools.count()
     """One for each call of a kernel that draws random numbers."""
 
@@ -54,6 +58,7 @@ class _Lowering(threading.local):
 
 cfg, lowering = Config(), _Lowering()
 on_reset: list[Callable[[], None]] = []
+kernels: WeakSet[Any] = WeakSet()
 
 
 def init(
@@ -73,11 +78,13 @@ def init(
     floats, integers = scalar_type(default_fp or scalars.float32), scalar_type(default_ip or scalars.int32)
     if floats.kind != "f" or integers.kind not in "iu":
         raise ValueError("`default_fp` must be a float type, and `default_ip` an integer type")
-    if all(each in gpu for each in wanted):
+    gpus = get_cuda_devices() if wanted[0] in gpu else []
+    if not gpus and all(each in gpu for each in wanted):
         if not enable_fallback:
-            raise RuntimeError("Treadle has no GPU back end, and `enable_fallback` is false")
-        print("[Treadle] No GPU back end is available: running on the CPU.", file=sys.stderr)
+            raise RuntimeError("there is no CUDA device, and `enable_fallback` is false")
+        print("[Treadle] There is no CUDA device: running on the CPU.", file=sys.stderr)
     reset()
+    cfg.arch, cfg.device = (Arch.cuda, gpus[0]) if gpus else (cpu, CPU)
     cfg.default_fp, cfg.default_ip, cfg.debug = floats, integers, debug
     cfg.seeds = itertools.count(random_seed % 2**24 << 40)
 
@@ -87,10 +94,17 @@ def reset() -> None:
     vars(cfg).clear()
     for forget in on_reset:
         forget()
+    forget_code()
+
+
+def forget_code() -> None:
+    for kernel in list(kernels):
+        kernel.forget_code()
 
 
 def sync() -> None:
-    """Do nothing: a kernel has ended by the time that its call returns."""
+    """Wait for all kernels. On the CPU, each has ended by the time that its call returns."""
+    synchronize_device(cfg.device)
 
 
 def scalar_type(dtype: Any) -> ScalarType:

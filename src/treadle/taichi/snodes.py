@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from weakref import WeakSet
 
 from treadle.taichi.fields import DenseField, Field, as_shape, live
-from treadle.taichi.settings import on_reset
+from treadle.taichi.settings import forget_code, on_reset
 
 _LETTERS = "ijklmnopqrst"
 
@@ -96,6 +96,7 @@ class FieldsBuilder(SNode):
         for each in list(live):
             if (each.primal or each) in self.fields:
                 each.release()
+        forget_code()
 
 
 root = SNode()

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from treadle.errors import Position
 from treadle.frontend.memory import Element
 from treadle.frontend.objects import Tree, leaves, scalar
@@ -193,7 +195,7 @@ class Splitter:
         def read(value: Value, args: Arguments) -> Any:
             if value.constant is not None:
                 return value.constant
-            [stored] = struct.unpack_from(value.type.code, args[position]._memory.bytes, offsets[value])
+            [stored] = struct.unpack_from(value.type.code, np.asarray(args[position]._memory.bytes), offsets[value])
             return value.type.from_storage(stored)
 
         return lambda args: [read(value, args) for value in values]

@@ -110,8 +110,9 @@ class TaichiScope(Expressions):
     # Variables
 
     def execute(self, body: Body) -> None:
-        outer = set(self.variables)
+        outer, detached = set(self.variables), self.compilation.detached
         super().execute(body)
+        self.compilation.detached = detached
         self.forget({name.lstrip("?") for name in self.variables if name not in outer and name[0] != "$"} - outer)
 
     def forget(self, names: set[str]) -> None:
@@ -189,6 +190,22 @@ class TaichiScope(Expressions):
             self.evaluate_Call(node.value, has_result=False)
         else:
             self.evaluate(node.value)
+
+    def execute_Assert(self, node: ast.Assert) -> None:
+        holds = self.condition(node.test)
+        if self.compilation.is_debug:
+            text = ast.unparse(node.test) if node.msg is None else self.python(str, self.evaluate(node.msg))
+            self.focus(node)
+            self.builder.apply(
+                ops.CHECK,
+                holds,
+                TRUE,
+                attr=ops.Fault(AssertionError, f"assertion failed: {forms.without_values(text)}"),
+            )
+
+    def evaluate_NamedExpr(self, node: ast.NamedExpr) -> Any:
+        self.assign(node.target, self.evaluate(node.value))
+        return self.evaluate(node.target)
 
     # Loops
 

@@ -9,18 +9,19 @@ from typing import Any
 from treadle.errors import CompileError
 from treadle.frontend.functions import as_passed, parameter_tree
 from treadle.frontend.memory import Element, index_value
-from treadle.frontend.objects import Tree, scalar
+from treadle.frontend.objects import Tree
 from treadle.frontend.scope import Compilation
 from treadle.ir import ops
 from treadle.ir.builder import Builder, Values, zero
 from treadle.ir.core import NULL, Block, Op, Value, const
 from treadle.ir.expr import Expr
-from treadle.taichi.fields import DenseField, Field, StructField
-from treadle.taichi.settings import lowering
+from treadle.taichi.fields import DenseField, Field
+from treadle.taichi.settings import cfg, lowering
+from treadle.taichi.struct_fields import StructField
 from treadle.taichi.symbols import Symbol
 from treadle.types.arrays import MAX_DIMENSIONS, array_type
 from treadle.types.composites import scalar_of
-from treadle.types.scalars import int32, uint64
+from treadle.types.scalars import UNSIGNED, int32, uint64
 
 
 class Storage:
@@ -48,6 +49,11 @@ class Storage:
         if self.clamps:
             lasts = [Expr(builder, size.value) - 1 for size in self.shape]
             indices = [index.apply(ops.MIN, last).apply(ops.MAX, 0) for index, last in zip(indices, lasts)]
+        for axis, index in enumerate(indices):
+            if cfg.debug or self.offset[axis]:  # Otherwise a negative index counts from the end.
+                fault = ops.Fault(IndexError, f"index {{value}} is below the start of axis {axis} of `{self.name}`")
+                given = (index >= 0).apply(ops.CHECK, index + self.offset[axis], attr=fault)
+                indices[axis] = given - self.offset[axis]
         for axis in range(MAX_DIMENSIONS, len(indices)):
             index, size = indices.pop(MAX_DIMENSIONS), self.shape[axis]
             fault = ops.Fault(IndexError, f"index {{value}} is out of bounds for axis {axis} of `{self.name}`")
@@ -78,6 +84,19 @@ class Record(Element):
         return [results[position] for position in positions if results]
 
 
+class Detached(Element):
+    """An element whose value counts as a constant. No derivative passes through its bits."""
+
+    def access(self, builder: Builder, op: Op, positions: Sequence[int], values: Values = ()) -> Values:
+        def detach(value: Value) -> Value:
+            return Expr(builder, value).bitcast(UNSIGNED[value.type.bits]).bitcast(value.type).value
+
+        return [
+            detach(value) if value.type.kind == "f" else value
+            for value in super().access(builder, op, positions, values)
+        ]
+
+
 @dataclass
 class KernelCompilation(Compilation):
     top: Block = field(default_factory=Block)
@@ -94,6 +113,8 @@ class KernelCompilation(Compilation):
     """The counters of the loops around what is being lowered."""
     serializes: bool = False
     """Whether `loop_config` has asked that the next loop run in order."""
+    detached: frozenset[Field] = frozenset()
+    """The fields that `stop_grad` has named in the blocks around what is being lowered."""
     formatted: list[tuple[Value, str]] = field(default_factory=list)
 
     def element(self, builder: Builder, array: Field | Storage, key: Sequence[Any], name: str) -> Element:
@@ -110,11 +131,14 @@ class KernelCompilation(Compilation):
             leaves = list(as_passed(tree).leaves)
             leaves[3 : 3 + array.array.ndim] = [const(int32, size) for size in array.array.shape]
             self.fields[array] = tree, Storage(array.name or name, Tree(tree.type, leaves), array.shape, array.offset)
-        return self.fields[array][1].element(builder, key)
+        element = self.fields[array][1].element(builder, key)
+        return Detached(*element) if array in self.detached else element
 
-    def ndarray(self, name: str, dtype: Any, ndim: int, clamps: bool) -> Storage:
+    def ndarray(self, name: str, dtype: Any, ndim: int, clamps: bool, has_gradient: bool) -> Storage:
         tree = self.parameters[name] = parameter_tree(name, array_type(dtype, ndim or 1))
-        return Storage(name, as_passed(tree), list(map(Symbol, tree.field("shape").leaves))[:ndim], clamps=clamps)
+        data, grad, *rest = as_passed(tree).leaves
+        shape = list(map(Symbol, tree.field("shape").leaves))[:ndim]
+        return Storage(name, Tree(tree.type, [data, grad if has_gradient else NULL, *rest]), shape, clamps=clamps)
 
     def hide(self, dtype: Any, name: str) -> Element:
         self.hidden.append(tree := parameter_tree(name, array_type(dtype, 1)))
@@ -124,9 +148,3 @@ class KernelCompilation(Compilation):
         """The text that stands for a run-time number in a string, until `print` takes that apart."""
         self.formatted.append((value, spec))
         return f"\0{len(self.formatted) - 1}\0"
-
-
-def extents_of(array: Field | Storage) -> list[tuple[Any, Any]]:
-    """The first index and the size along each axis."""
-    sizes = [scalar(size.value) if isinstance(size, Symbol) else size for size in array.shape]
-    return list(zip(array.offset, sizes))

@@ -88,7 +88,7 @@ class StructType:
         return self.methods[name].__get__(None, Struct)
 
     def field(self, *args: Any, **options: Any) -> Any:
-        return taichi.fields.field(self, *args, **options)
+        return taichi.creation.field(self, *args, **options)
 
 
 @cache
@@ -111,7 +111,7 @@ def members_of(value: Any, names: Any) -> list[Any]:
 
 def as_value_of(dtype: Any, value: Any) -> Any:
     if isinstance(dtype, StructType):
-        return dtype(*members_of(value, dtype.members))
+        return dtype(value) if is_number(value) else dtype(*members_of(value, dtype.members))
     return dtype(value) if isinstance(dtype, MatrixType) else convert(value, dtype)
 
 

@@ -35,6 +35,11 @@ class ndarray:
 NDArray = ndarray
 
 
+def ref(dtype: Any) -> template:
+    """Annotate a parameter of a function that is passed by reference."""
+    return template()
+
+
 def vector(n: int | None = None, dtype: Any = None) -> MatrixType:
     """Return the type of vectors with `n` components."""
     return MatrixType(n, None, dtype)

@@ -33,7 +33,7 @@ def from_python(thing: Any) -> Any:
         return Tree(dtype, [leaf for tree in members.values() for leaf in tree.leaves])
     if type(thing) is tuple or (type(thing) is list and _holds_symbols(thing)):
         return tuple(map(from_python, thing))
-    return thing.item() if isinstance(thing, np.generic) else thing
+    return thing.item() if isinstance(thing, np.generic | np.ndarray) and thing.ndim == 0 else thing
 
 
 def _holds_symbols(thing: Any) -> bool:
