@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.errors import UnsupportedError
 
-_SUBPACKAGES = ("autograd", "geometry", "interop", "optim", "render", "taichi", "utils")
+_SUBPACKAGES = ("autograd", "distributed", "geometry", "interop", "optim", "render", "taichi", "utils")
 _GEOMETRY = (
     r"(Bvh|Mesh|HashGrid|MarchingCubes|(tile_)?(bvh|mesh|hash_grid|query)_|closest_point_|intersect_|is_cubql).*"
 )

@@ -7,16 +7,26 @@ from treadle.runtime.closures import as_function
 from treadle.runtime.modules import Module, get_module
 from treadle.types.functions import Function
 from treadle.utils.casts import array_cast
+from treadle.utils.colouring import (
+    GraphColoringAlgorithm,
+    graph_coloring_assign,
+    graph_coloring_balance,
+    graph_coloring_get_groups,
+)
 from treadle.utils.reductions import array_inner, array_sum
 from treadle.utils.scans import array_scan, runlength_encode
 from treadle.utils.sorting import radix_sort_pairs, segmented_sort_pairs
 
 __all__ = [
+    "GraphColoringAlgorithm",
     "array_cast",
     "array_inner",
     "array_scan",
     "array_sum",
     "create_warp_function",
+    "graph_coloring_assign",
+    "graph_coloring_balance",
+    "graph_coloring_get_groups",
     "radix_sort_pairs",
     "runlength_encode",
     "segmented_sort_pairs",
