@@ -13,6 +13,7 @@ from treadle.runtime.arguments import Arrays, check_count, reachable_arrays
 from treadle.runtime.by_hand import launch_adjoint
 from treadle.runtime.commands import Launch
 from treadle.runtime.devices import DeviceLike, get_device
+from treadle.runtime.handles import arrays_behind_ids
 from treadle.runtime.journal import preserve
 from treadle.runtime.kernels import Kernel
 from treadle.runtime.layout import as_extents
@@ -120,7 +121,7 @@ def _preserve(plan: Plan, target: Any, arrays: Arrays, packed: bytes) -> None:
 
 
 def _targets(plan: Plan, arrays: Arrays) -> list[Any]:
-    indirect = plan.usage.views(INDIRECT, arrays) if INDIRECT in plan.usage.written else []
+    indirect = [*plan.usage.views(INDIRECT, arrays), *arrays_behind_ids()] if INDIRECT in plan.usage.written else []
     return [arrays[position] for position in plan.written] + indirect
 
 

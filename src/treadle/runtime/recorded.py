@@ -15,6 +15,7 @@ from treadle.runtime.arrays import array
 from treadle.runtime.checksums import Checksums
 from treadle.runtime.code import LaunchLog, read_failure
 from treadle.runtime.compiled import Activity, Compiled, Derivative
+from treadle.runtime.handles import Named
 from treadle.runtime.journal import preserve
 from treadle.runtime.planner import Plan
 from treadle.runtime.recording import current
@@ -27,6 +28,7 @@ class RecordedLaunch:
 
     log: LaunchLog | None = None
     met: list[bool] | None = None
+    named: Named | None = None
     sets_input = False
     """Whether this copies into memory that the tape had not met: a store only if its source has a gradient."""
 
@@ -40,8 +42,11 @@ class RecordedLaunch:
         self.packed = packed
         self._args = args
         self._split = split
-        self.reached = (*arrays, *reachable_arrays(arrays)) if plan.moves_arrays else arrays
-        """The arguments, and the arrays that are stored in them."""
+        self.reached = arrays
+        """The arguments, and the arrays that are stored in them or that their ids lead to."""
+        if plan.moves_arrays:
+            self.named = Named(plan.usage.possible_ids(arrays, packed))
+            self.reached = (*arrays, *reachable_arrays(arrays), *self.named.arrays)
 
     @property
     def inputs(self) -> Arguments:
@@ -86,6 +91,8 @@ class RecordedLaunch:
 
     def needs(self, given: array[Any]) -> Box | None:
         """The elements of an array whose values the adjoint may read."""
+        if self.named and given in self.named.arrays and self.derivative.fullest.is_indirect:
+            return [(0, size - 1) for size in given.shape]
         return self.plan.box(self.derivative.fullest, given, self.arrays, self.packed, writes=False)
 
     def backward(self, retained: Mapping[Allocation, int], batch: Any = None) -> Plan | None:
@@ -95,6 +102,8 @@ class RecordedLaunch:
             return None
         if self.met is not None:
             arrays = [given if met else given._with_grad(None) for given, met in zip(arrays, self.met)]
+        if self.named:
+            self.named.attach_gradients(batch)
         return run_adjoint(self.compiled, self.plan, arrays, self.packed, retained, self.log, batch)
 
 

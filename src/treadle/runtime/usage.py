@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from treadle.ir import ops
@@ -14,9 +15,10 @@ from treadle.passes.footprints import Box, Footprints, IndexSlice
 from treadle.passes.sharing import Pass, Region, Sharing, analyse_sharing
 from treadle.runtime.arguments import Arrays, Signature, reachable_arrays
 from treadle.runtime.arrays import array
+from treadle.runtime.handles import arrays_behind_ids, ids_in
 from treadle.runtime.journal import overlap
 from treadle.runtime.recording import current
-from treadle.types.scalars import is_scalar
+from treadle.types.scalars import int64, is_scalar, uint64
 
 MAX_SHORT_AXES = 512
 """Bytes."""
@@ -71,8 +73,24 @@ class Usage:
         """The memory that accesses through `root` may touch."""
         if root is not INDIRECT:
             return [self.array_of(root, arrays)] * (root is not self.parameters[root][1].retained)
-        found = [*reachable_arrays(arrays), *(arrays[k] for k in self.stored)]
+        found = [*reachable_arrays(arrays), *(arrays[k] for k in self.stored), *arrays_behind_ids(arrays)]
         return found + [each._grad for each in found if each._grad is not None]
+
+    def possible_ids(self, arrays: Arrays, packed: bytes) -> Iterator[int]:
+        """The numbers by which a launch may reach a mesh or its like: see `handles`."""
+        constants, read = self._wide_integers
+        yield from (*constants, *read(packed))
+        yield from ids_in([*arrays, *reachable_arrays(arrays)])
+
+    @cached_property
+    def _wide_integers(self) -> tuple[list[int], Any]:
+        """The program's constants of 64 bits, and a reader of such arguments."""
+        offsets, used = self.signature.offsets, set[Value]()
+        for inst in self.program.block.walk():
+            used.update(inst.operands, *(block.yields for block in inst.blocks))
+        wide = [value for value in used if value.type in (int64, uint64)]
+        params = sorted(offsets.keys() & wide, key=offsets.__getitem__)
+        return [value.constant for value in wide if value.constant], self.signature.reader(params)
 
     def constants(self, arrays: Arrays) -> frozenset[tuple[Value, Value]]:
         """The strides and extents for which it pays to compile: those that make neighbouring accesses visibly so.
@@ -145,7 +163,8 @@ class Usage:
     def box(self, footprints: Footprints, target: array[Any], arrays: Arrays, writes: bool) -> Box | None:
         """The elements of `target` that the launch may write, or else load, or None if there are none."""
         roots = {p.data for p, given in zip(self.signature.arrays, arrays) if given is target}
-        if self.is_indirect and any(target is view or overlap(target, view) for view in self.views(INDIRECT, arrays)):
+        reached = self.views(INDIRECT, [*arrays, target]) if self.is_indirect else ()
+        if any(target is view or overlap(target, view) for view in reached):
             roots.add(INDIRECT)
         chosen = [
             a
