@@ -12,7 +12,7 @@ demo: $(VENV)/has-plot
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -n auto -rfEs
 
-test-all: $(VENV)/has-test-frameworks
+test-all: $(VENV)/has-test-all
 	$(MAKE) test
 
 lint: $(VENV)/has-lint
