@@ -60,14 +60,18 @@ class LogRewriter(Rewriter):
         return frame, log.slots.setdefault(value, ops.Slot(table, value.type))
 
 
-def forward_program(primal: Program, log: Log) -> Program:
-    """What a launch runs: the primal program without its custom rules, saving the values in `log`."""
-    return _Forward(log).run(primal)
+def forward_program(primal: Program, log: Log, keeps_rules: bool = False) -> Program:
+    """What a launch runs: the primal program, saving the values in `log`. Only forward mode needs its custom rules."""
+    forward = _Forward(log)
+    forward.keeps_rules = keeps_rules
+    return forward.run(primal)
 
 
 class _Forward(LogRewriter):
+    keeps_rules = False
+
     def rewrite(self, inst: Inst, operands: Values) -> Values:
-        if inst.op is ops.CUSTOM:
+        if inst.op is ops.CUSTOM and not self.keeps_rules:
             return self.inline(inst.blocks[0])
         results = super().rewrite(inst, operands)
         for value, result in zip(inst.results, results):
