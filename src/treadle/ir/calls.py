@@ -70,7 +70,7 @@ def _size_if_pure(function: Block) -> int:
     """Its instructions with those of the functions that it calls, or 0 if it loops, can fail or touches memory."""
     if function not in _sizes:
         insts = list(function.walk())
-        barred = (ops.LOOP, ops.CUSTOM, ops.GRADIENT, ops.TID)
+        barred = (ops.LOOP, ops.CUSTOM, ops.GRADIENT, ops.TID, ops.LANE, ops.ABSENT, ops.GRAD_OF)
         is_pure = all(i.op is ops.CALL or (i.op.effect is Effect.NONE and i.op not in barred) for i in insts)
         _sizes[function] = sum(_size_if_pure(i.attr) if i.op is ops.CALL else 1 for i in insts) * is_pure
     return _sizes[function]

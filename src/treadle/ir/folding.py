@@ -102,8 +102,9 @@ RULES: dict[Op, Callable[..., Value | None]] = {
     ops.OR: _logic(TRUE, FALSE),
     ops.SELECT: _select,
     ops.INDEX: _index,
+    ops.SAME: lambda b, x: None if x.constant is None else x,
     ops.CHECK: lambda b, condition, value: value if condition is TRUE else None,
 }
 
-KEEPS_NATURAL = {ops.ADD, ops.MUL, ops.DIV, ops.REM, ops.MIN, ops.MAX, ops.SHR, ops.AND, ops.TID}
+KEEPS_NATURAL = {ops.ADD, ops.MUL, ops.DIV, ops.REM, ops.MIN, ops.MAX, ops.SHR, ops.AND, ops.TID, ops.LANE, ops.SAME}
 """The ops whose integer result is not negative if no operand is."""

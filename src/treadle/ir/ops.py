@@ -307,6 +307,17 @@ SHARED = Op("shared", 0, effect=Effect.READS)
 They hold anything at first. Only memory ops use them, directly, so one that is no op's `data` needs no room.
 """
 
+# The front end describes one thread even where there are tiles, with these ops besides. `passes.blocks` removes them.
+
+LANE = Op("lane", 0, result=scalars.int64)
+"""This thread's index within its block."""
+ABSENT = Op("absent", 0, result=scalars.int64)
+"""How many threads the block lacks, because it is the last of a launch."""
+SAME = Op("same", 1, effect=Effect.FAILS)
+"""Pass on an integer, or report the `Fault` in `attr` if the threads of the block do not all have the same."""
+GRAD_OF = Op("grad_of", 1)
+"""The `grad` that goes with the `data` of a `shared`, which may have passed through regions. It is null for a `grad`."""
+
 # Saved values
 
 

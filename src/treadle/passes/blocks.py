@@ -1,0 +1,127 @@
+"""From the program of one thread that uses tiles to the program of a whole block.
+
+This comes before everything else, autodiff included. Start at `block_program`.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from treadle.ir import ops
+from treadle.ir.builder import Builder, Values, zero
+from treadle.ir.calls import inline_calls
+from treadle.ir.core import Inst, Program, Value
+from treadle.ir.expr import Expr
+from treadle.ir.rewriter import Rewriter
+from treadle.passes.dead_code import remove_dead_code
+from treadle.passes.fission import split_threads
+from treadle.passes.sink import sink
+from treadle.passes.tile_pointers import settle_pointers
+from treadle.types.layout import round_up
+from treadle.types.scalars import ScalarType, int32, int64
+
+
+class Cut(enum.Enum):
+    """A block is a run of threads, counted row by row. This is how such runs lie in the grid of a launch."""
+
+    ROWS = enum.auto()
+    """Each is a row, so the grid of blocks lacks the last axis."""
+    WITHIN_ROWS = enum.auto()
+    ACROSS_ROWS = enum.auto()
+    """The grid of blocks has one axis, and the program needs the extents of the launch."""
+
+
+class Blocks(NamedTuple):
+    block_dim: int
+    ndim: int
+    cut: Cut
+    is_ragged: bool = False
+    """Whether the last block lacks some threads."""
+
+
+def block_program(program: Program, blocks: Blocks, extents: Sequence[Value]) -> Program:
+    program = settle_pointers(inline_calls(program, limit=math.inf))
+    placer = _Placer(program, blocks, extents)
+    # What only one side of a `where` needs must sink into it before it can count as work for the whole block.
+    program = sink(remove_dead_code(placer.run(program)))
+    return split_threads(program, blocks.block_dim, placer.private, placer.absent)
+
+
+class _Placer(Rewriter):
+    """Places each thread in its block: its index comes from the block's and its lane, and so does its local memory."""
+
+    def __init__(self, program: Program, blocks: Blocks, extents: Sequence[Value]) -> None:
+        super().__init__()
+        self.blocks, self.extents = blocks, extents
+        self.lane = Expr(self.builder, self.builder.apply(ops.LANE))
+        self.indices = [index.cast(int32).value for index in self.thread_indices()]
+        self.homes = {pointer: self.builder.shared(storage) for pointer, storage in self.local_arrays(program).items()}
+        self.private = {data for data, _ in self.homes.values()}
+
+    def block_index(self, axis: int) -> Expr:
+        return Expr(self.builder, self.builder.apply(ops.TID, attr=axis))
+
+    def thread_indices(self) -> list[Expr]:
+        size, last, cut = self.blocks.block_dim, self.blocks.ndim - 1, self.blocks.cut
+        leading = [self.block_index(axis) for axis in range(last)]
+        if cut is Cut.ROWS:
+            return [*leading, self.lane]
+        if cut is Cut.WITHIN_ROWS or last == 0:
+            return [*leading, self.block_index(last) * size + self.lane.cast(int32)]
+        indices, rest = [], self.block_index(0).cast(int64) * size + self.lane
+        for extent in (self.builder.cast(extent, int64) for extent in reversed(self.extents[1:])):
+            indices.append(rest.apply(ops.REM, extent))
+            rest = rest / extent
+        return [rest, *reversed(indices)]
+
+    def absent(self, builder: Builder) -> Value:
+        """How many threads the block lacks."""
+        if not self.blocks.is_ragged:
+            return zero(int64)
+        total = reduce(Expr.__mul__, (Expr(builder, extent).cast(int64) for extent in self.extents))
+        end = (Expr(builder, builder.apply(ops.TID, attr=0)).cast(int64) + 1) * self.blocks.block_dim
+        return (end - total).apply(ops.MAX, 0).value
+
+    def local_arrays(self, program: Program) -> dict[Value, ops.Storage]:
+        """A local array must outlast the tile operations between its uses, so it moves to the block's memory."""
+        fields: dict[Value, set[tuple[int, ScalarType]]] = defaultdict(set)
+        escaped = set(program.block.yields)
+        for inst in program.block.walk():
+            is_access = inst.op in ops.MEMORY
+            if is_access and inst.operands[0].made_by(ops.BUFFER) and inst.operands[1].made_by(ops.BUFFER):
+                scalars = inst.results or inst.operands[3:]
+                fields[inst.operands[0]].update((at, value.type) for at, value in zip(inst.attr, scalars))
+            elif is_access:
+                escaped.update(inst.operands[:2])
+            escaped.update(inst.operands[2 * is_access :], *(inner.yields for inner in inst.blocks))
+        found = {}
+        for pointer in filter(lambda pointer: pointer not in escaped, fields):
+            places = tuple(sorted(fields[pointer], key=lambda field: field[0]))
+            pitch = round_up(places[-1][0] + places[-1][1]._size_, max(dtype._size_ for _, dtype in places))
+            found[pointer] = ops.Storage(self.blocks.block_dim * -(-_size_of(pointer) // pitch), pitch, places)
+        return found
+
+    def rewrite(self, inst: Inst, operands: Values) -> Values:
+        op, size = inst.op, self.blocks.block_dim
+        if op is ops.TID:
+            return [self.indices[inst.attr] if inst.attr < len(self.indices) else zero(int32)]
+        if op is ops.ABSENT:
+            return [self.absent(self.builder)]
+        if op in ops.MEMORY and inst.operands[0] in self.homes:
+            offset = self.lane * _size_of(inst.operands[0]) + operands[2]
+            operands = [*self.homes[inst.operands[0]], offset.value, *operands[3:]]
+        # `tid() // block_dim()` is a common way to find the block, and should be seen to be the same for its threads.
+        if op is ops.DIV and operands[0] is self.indices[-1] and operands[1].constant == size:
+            if self.blocks.cut is Cut.WITHIN_ROWS or self.blocks.ndim == 1:
+                return [self.block_index(self.blocks.ndim - 1).value]
+        return super().rewrite(inst, operands)
+
+
+def _size_of(pointer: Value) -> int:
+    assert pointer.inst is not None
+    return int(pointer.inst.attr.size)

@@ -1,0 +1,284 @@
+"""Cut the threads' code at each barrier, and make each piece a `foreach` over the threads of the block.
+
+Work that is the same for all threads stays outside, and runs once. A thread's value that a later piece needs is
+computed again there if it is an index, and otherwise waits in a slot: an element for each thread, in the block's memory.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial as bind
+
+from treadle.errors import CompileError
+from treadle.ir import ops
+from treadle.ir.builder import Builder, Values, zero
+from treadle.ir.core import NULL, TRUE, Block, Effect, Inst, Op, Program, Value, const
+from treadle.ir.expr import Expr
+from treadle.ir.rewriter import Rewriter
+from treadle.passes.flow import storage_of
+from treadle.passes.uniformity import COLLECTIVE, Runner, Uniformity, within
+from treadle.types.scalars import int64
+
+MAX_REPEATED_DEPTH = 24
+"""The longest chain of instructions that is computed again."""
+
+DIVERGED = ops.Fault(RuntimeError, "only some threads of the block reach this tile operation, which needs them all")
+
+# Steps of the threads' code that exist only here. `attr` is the `(data, grad)` of a slot.
+_GET, _PUT, _ADD = Op("get"), Op("put"), Op("add_to")
+_AGREE = Op("agree")
+"""Check that the operand is the block's value `attr[0]`, or report the fault `attr[1]`."""
+
+
+def split_threads(
+    program: Program, block_dim: int, private: Collection[Value], absent: Callable[[Builder], Value]
+) -> Program:
+    """`private` holds the memory that no two threads share. `absent` emits how many threads the block lacks."""
+    return _Splitter(program, block_dim, private, absent).run(program)
+
+
+class _Splitter(Rewriter):
+    """As a rewriter, this copies what the block does once."""
+
+    def __init__(
+        self, program: Program, block_dim: int, private: Collection[Value], absent: Callable[[Builder], Value]
+    ) -> None:
+        super().__init__()
+        self.block_dim, self.analysis = block_dim, Uniformity(program.block, private)
+        self.varying, self.uses = self.analysis.varying, _count_uses(program.block.walk())
+        self.present = (block_dim - Expr(self.builder, absent(self.builder))).value
+        self.pending: list[Inst] = []
+        """What every thread has to do before the next barrier."""
+        self.pending_memory: dict[Value | None, bool] = {}
+        """Whether that writes, for each tile that it touches and for None, which stands for all arrays."""
+        self.slots: dict[Value, Values] = {}
+        self.depths: dict[Value, int] = {}
+        """For each value that is computed again, the length of its chain."""
+
+    def run(self, program: Program) -> Program:
+        self.builder.block.params = program.block.params
+        self.split(program.block)
+        self.flush()
+        return Program(program.name, self.builder.finish())
+
+    def split(self, block: Block) -> None:
+        for inst in block.body:
+            self.builder.where, runner = inst.where, self.analysis.runners[inst]
+            if runner is Runner.THREADS:
+                self.defer(inst)
+                continue
+            if runner is Runner.TOGETHER or inst.op is ops.FOREACH or self.must_wait(inst):
+                self.flush()
+            if runner is Runner.TOGETHER or inst.op in (ops.FOREACH, ops.SAME):
+                self.copies.update(getattr(self, f"split_{inst.op.name}")(inst))
+            else:
+                self.copies.update(zip(inst.results, self.rewrite(inst, self.current(inst.operands))))
+
+    # The threads' code
+
+    def must_wait(self, inst: Inst) -> bool:
+        touched, pending = _memory_of(inst), self.pending_memory
+        return any(place in pending and (writes or pending[place]) for place, writes in touched.items())
+
+    def defer(self, inst: Inst) -> None:
+        written = {write.operands[0] for write in self.analysis.tile_writes(inst)}
+        if not written.isdisjoint(self.pending_memory):
+            self.flush()
+        self.pending.append(inst)
+        for place, writes in _memory_of(inst).items():
+            self.pending_memory[place] = writes or self.pending_memory.get(place, False)
+        if _is_index_arithmetic(inst):
+            chain = [self.depths.get(operand, math.inf) for operand in inst.operands if operand in self.varying]
+            if (depth := 1 + max(chain, default=0)) <= MAX_REPEATED_DEPTH:
+                self.depths[inst.results[0]] = int(depth)
+        if written:
+            self.flush()
+
+    def flush(self) -> None:
+        if not (insts := self.pending):
+            return
+        self.pending, self.pending_memory = [], {}
+        own_uses, piece = _count_uses(Block((), insts).walk()), Block((), insts)
+        for inst in list(insts):
+            for value in inst.results:
+                if self.uses[value] > own_uses[value] and value not in self.depths:
+                    if inst.op is ops.BUFFER:
+                        fact = "a local array that a branch chooses cannot be kept across a tile operation"
+                        raise CompileError(fact, positions=[inst.where] if inst.where else [])
+                    insts.append(Inst(_PUT, [value], (), self.slots.setdefault(value, self.new_slot(value))))
+
+        def body(_: Value, lane: Value) -> Values:
+            is_present = TRUE if self.present.constant else self.builder.apply(ops.LT, lane, self.present)
+            return self.builder.branch(is_present, lambda: _Thread(self, lane).perform(piece))
+
+        loops = [inst for inst in piece.walk() if inst.op is ops.LOOP]
+        may_spin = any(each.op in (ops.EXCHANGE, ops.COMPARE_EXCHANGE) for loop in loops for each in within(loop))
+        self.builder.foreach(ops.Spread((self.block_dim,), serial=may_spin), body)
+
+    def new_slot(self, like: Value) -> Values:
+        return self.builder.shared(ops.Storage(self.block_dim, like.type._size_, ((0, like.type),)))
+
+    def move(self, op: Op, values: Iterable[Value], slots: Iterable[Values]) -> None:
+        for value, slot in zip(values, slots):
+            self.pending.append(Inst(op, (), [value], slot) if op is _GET else Inst(op, [value], (), slot))
+
+    def agreed(self, value: Value, fault: ops.Fault, region: Inst | None = None) -> Value:
+        """The block's value for one that its threads should all have. A failure points into the `region`."""
+        if value not in self.varying:
+            return self.current([value])[0]
+        self.flush()
+        first = _Thread(self, zero(int64)).fetch(value)
+        culprits = [each.where for each in within(region) if each.op in COLLECTIVE and each.where] if region else []
+        self.pending.append(Inst(_AGREE, [value], (), (first, fault), where=(*culprits, self.builder.where)[0]))
+        self.flush()
+        return first
+
+    # What the threads do together. Each returns what stands for the results that are the same for all of them.
+
+    def split_same(self, inst: Inst) -> Iterable[tuple[Value, Value]]:
+        return [(inst.results[0], self.agreed(inst.operands[0], inst.attr))]
+
+    def split_foreach(self, inst: Inst) -> Iterable[tuple[Value, Value]]:
+        """Iteration `k`, counted row by row, sees the values of the thread `k % block_dim`."""
+        [block], shape = inst.blocks, inst.attr.shape
+        if nested := next((each for each in block.walk() if each.op in COLLECTIVE), None):
+            places = [where for where in (inst.where, nested.where) if where]
+            raise CompileError("a function that is applied to elements cannot use tile operations", positions=places)
+
+        def body(*params: Value) -> Values:
+            lane = Expr(self.builder, zero(int64))
+            for index, extent in zip(params[1:], shape):
+                lane = lane * extent + index
+            lane = lane if math.prod(shape) <= self.block_dim else lane.apply(ops.REM, self.block_dim)
+            lane = lane if self.present.constant else lane.apply(ops.REM, self.present)
+            return _Thread(self, lane.value).perform(block, params)
+
+        return zip(inst.results, self.builder.foreach(inst.attr, body))
+
+    def split_if(self, inst: Inst) -> Iterable[tuple[Value, Value]]:
+        condition, (own, common) = self.agreed(inst.operands[0], DIVERGED, inst), self.partition(inst.results)
+        slots = [self.slots.setdefault(inst.results[k], self.new_slot(inst.results[k])) for k in own]
+        then, otherwise = (bind(self.finish, arm, own, slots, common) for arm in inst.blocks)
+        return zip([inst.results[k] for k in common], self.builder.branch(condition, then, otherwise, inst.attr))
+
+    def split_loop(self, inst: Inst) -> Iterable[tuple[Value, Value]]:
+        limit, [block] = self.agreed(inst.operands[0], DIVERGED, inst), inst.blocks
+        own, common = self.partition(block.params)
+        slots = [self.slots.setdefault(inst.results[k], self.new_slot(inst.results[k])) for k in own]
+        self.move(_PUT, [inst.operands[k] for k in own], slots)
+        self.flush()
+
+        def body(*params: Value) -> Values:
+            self.copies.update(zip([block.params[k] for k in common], params))
+            self.move(_GET, [block.params[k] for k in own], slots)
+            carried = self.finish(block, own, slots, common[1:])
+            return [self.agreed(block.yields[0], DIVERGED, inst), *carried]
+
+        results = self.builder.loop(limit, self.current([inst.operands[k] for k in common[1:]]), body, inst.attr)
+        return zip([inst.results[k] for k in common], results)
+
+    def split_custom(self, inst: Inst) -> Iterable[tuple[Value, Value]]:
+        """Arguments and results pass through slots, and so the rule finds their adjoints in the slots' gradients."""
+        inputs, outputs = list(map(self.new_slot, inst.operands)), list(map(self.new_slot, inst.results))
+        self.slots.update(zip(inst.results, outputs))
+        self.move(_PUT, inst.operands, inputs)
+        self.flush()
+        blocks = []
+        for block in inst.blocks:
+            self.builder.forget_memory()
+            with self.builder.nested() as copy:
+                if block is inst.blocks[2]:
+                    seeds = [(grad, NULL) for (_, grad), y in zip(outputs, inst.results) if y.type.kind == "f"]
+                    self.move(_GET, block.params, seeds)
+                    self.split(block)
+                    self.move(_ADD, block.yields, [(grad, NULL) for _, grad in inputs])
+                    self.flush()
+                else:
+                    self.finish(block, range(len(block.yields)), outputs, ())
+            blocks.append(copy)
+        self.builder.where = inst.where
+        self.builder.append(ops.CUSTOM, (), (), inst.attr._replace(replay_for=()), blocks)
+        return ()
+
+    def split_gradient(self, inst: Inst) -> Iterable[tuple[Value, Value]]:
+        fact = "`grad` cannot take a function that uses tile operations"
+        raise CompileError(fact, positions=[inst.where] if inst.where else [])
+
+    def partition(self, values: Values) -> tuple[list[int], list[int]]:
+        """The positions of the values that each thread has for itself, and of the others."""
+        own = [k for k, value in enumerate(values) if value in self.varying]
+        return own, [k for k in range(len(values)) if k not in own]
+
+    def finish(self, block: Block, own: Sequence[int], slots: Sequence[Values], common: Sequence[int]) -> Values:
+        """Emit a block, with some of its yields going to slots, and return the others."""
+        self.split(block)
+        self.move(_PUT, [block.yields[k] for k in own], slots)
+        self.flush()
+        return self.current([block.yields[k] for k in common])
+
+
+class _Thread(Rewriter):
+    """Copies code as the thread at `lane` runs it."""
+
+    def __init__(self, splitter: _Splitter, lane: Value) -> None:
+        super().__init__(splitter.builder)
+        self.splitter, self.lane = splitter, lane
+
+    def perform(self, block: Block, arguments: Values = ()) -> Values:
+        for value in block.free_values():
+            self.fetch(value)
+        return self.inline(block, arguments)
+
+    def fetch(self, value: Value) -> Value:
+        """Make a value from earlier code available."""
+        splitter = self.splitter
+        if value in self.copies:
+            pass
+        elif value in splitter.depths and value.inst:
+            [self.copies[value]] = self.rewrite(value.inst, list(map(self.fetch, value.inst.operands)))
+        elif value in splitter.varying:
+            [self.copies[value]] = self.access(ops.LOAD, splitter.slots[value], value)
+        else:
+            [self.copies[value]] = splitter.current([value])
+        return self.copies[value]
+
+    def rewrite(self, inst: Inst, operands: Values) -> Values:
+        if inst.op is ops.LANE:
+            return [self.lane]
+        if inst.op is _GET:
+            return self.access(ops.LOAD, inst.attr, inst.results[0])
+        if inst.op is _PUT or inst.op is _ADD:
+            return self.access(ops.STORE if inst.op is _PUT else ops.ACCUMULATE, inst.attr, operands[0])
+        if inst.op is _AGREE:
+            (first, fault), own = inst.attr, Expr(self.builder, operands[0])
+            agrees = own.apply(ops.EQ, first)
+            if fault is DIVERGED and own.type is int64:  # No loop runs for a limit below 1.
+                agrees = own.apply(ops.MAX, 0).apply(ops.EQ, own.like(first).apply(ops.MAX, 0))
+            agrees.apply(ops.CHECK, TRUE, attr=fault)
+            return ()
+        return super().rewrite(inst, operands)
+
+    def access(self, op: Op, slot: Values, value: Value) -> Values:
+        offset = self.builder.apply(ops.MUL, self.lane, const(int64, value.type._size_))
+        if op is ops.LOAD:
+            return self.builder.effect(op, (*slot, offset), (0,), [value.type])
+        return self.builder.effect(op, (*slot, offset, value), (0,))
+
+
+def _count_uses(insts: Iterable[Inst]) -> Counter[Value]:
+    return Counter(
+        value for inst in insts for values in (inst.operands, *(b.yields for b in inst.blocks)) for value in values
+    )
+
+
+def _memory_of(inst: Inst) -> dict[Value | None, bool]:
+    accesses = [each for each in within(inst) if each.op in ops.MEMORY or each.op is ops.PRINT]
+    reads = dict.fromkeys(map(storage_of, accesses), False)
+    return reads | {storage_of(each): True for each in accesses if each.op is not ops.LOAD}
+
+
+def _is_index_arithmetic(inst: Inst) -> bool:
+    is_repeatable = inst.op.effect is Effect.NONE or inst.op in (ops.INDEX, ops.CHECK)
+    return is_repeatable and not inst.blocks and inst.results[0].type.kind != "f"

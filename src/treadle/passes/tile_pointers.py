@@ -1,0 +1,110 @@
+"""Make every access to a tile name its memory directly.
+
+A tile that a branch chooses, or that a loop carries, is copied into memory of its own. Every later pass can then tell
+which accesses meet, and a loop may reuse the memory of the tiles that it makes.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial as bind
+
+from treadle.ir import ops
+from treadle.ir.builder import Values
+from treadle.ir.core import NULL, Inst, Program, Value
+from treadle.ir.expr import Expr
+from treadle.ir.rewriter import Rewriter
+from treadle.passes.flow import links, reachable
+from treadle.types.scalars import pointer
+
+
+def settle_pointers(program: Program) -> Program:
+    return _Settler(program).run(program)
+
+
+class _Settler(Rewriter):
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self.sources: dict[Value, list[Value]] = defaultdict(list)
+        for inst in program.block.walk():
+            if inst.op is ops.SELECT and inst.results[0].type is pointer:
+                self.sources[inst.results[0]] += inst.operands[1:]
+            for source, target in links(inst) if inst.op is ops.IF or inst.op is ops.LOOP else ():
+                self.sources[target].append(source)
+
+    def origins(self, value: Value) -> list[Value]:
+        """All that a value may be a copy of."""
+        return [each for each in reachable([value], self.sources) if each not in self.sources]
+
+    def home(self, result: Value) -> Value | None:
+        """New memory for a result that may be any of several tiles."""
+        origins = self.origins(result) if result.type is pointer else []
+        layouts = [tile.attr for origin in origins if (tile := _tile_of(origin))]
+        return (
+            self.builder.shared(max(layouts, key=lambda layout: layout.count))[0] if layouts and origins[1:] else None
+        )
+
+    def rewrite(self, inst: Inst, operands: Values) -> Values:
+        if inst.op is ops.GRAD_OF:
+            tile = operands[0].made_by(ops.SHARED)
+            return [tile.results[1] if tile and tile.results[0] is operands[0] else NULL]
+        if inst.op is ops.LOOP:
+            return self.loop(inst, operands)
+        if inst.op is ops.CUSTOM and not inst.attr.gradient and any(map(_tile_of, inst.blocks[0].yields)):
+            return self.inline(inst.blocks[0])  # Its tiles can be computed again without a replay.
+        if inst.op is ops.IF:
+            return self.branch(inst, operands[0], [bind(self.inline, arm) for arm in inst.blocks])
+        if inst.op is ops.SELECT and inst.results[0].type is pointer:
+            return self.branch(inst, operands[0], [lambda: operands[1:2], lambda: operands[2:]])
+        return super().rewrite(inst, operands)
+
+    def branch(self, inst: Inst, condition: Value, arms: list[Callable[[], Values]]) -> Values:
+        homes = [self.home(result) for result in inst.results]
+        then, otherwise = (bind(lambda arm: self.moved(arm(), homes), arm) for arm in arms)
+        return self.builder.branch(condition, then, otherwise, inst.attr)
+
+    def loop(self, inst: Inst, operands: Values) -> Values:
+        """What every iteration leaves as it is, such as a tile's strides, is no longer carried."""
+        [block], homes = inst.blocks, [None, *map(self.home, inst.results[1:])]
+        initial = self.moved(operands, homes)
+        changing = [k for k in range(1, len(homes)) if not homes[k] and self.origins(block.params[k])[1:]]
+
+        def merged(values: Values) -> list[Value]:
+            new = dict(zip([0, *changing], values))
+            return [new.get(k, value) for k, value in enumerate(initial)]
+
+        def body(*params: Value) -> Values:
+            yields = self.moved(self.inline(block, merged(params)), homes)
+            return [yields[k] for k in (0, *changing)]
+
+        return merged(self.builder.loop(operands[0], [initial[k] for k in changing], body, inst.attr))
+
+    def moved(self, values: Values, homes: list[Value | None]) -> list[Value]:
+        """Copy each tile to its home, all at once, and return the values with the homes in their place."""
+        moves = [(value, home) for value, home in zip(values, homes) if home and value not in (home, NULL)]
+        moves = [(self.copy_tile(value) if value in homes else value, home) for value, home in moves]
+        for value, home in moves:
+            self.copy_tile(value, home)
+        return [home or value for value, home in zip(values, homes)]
+
+    def copy_tile(self, source: Value, target: Value | None = None) -> Value:
+        builder, original = self.builder, source.inst
+        assert original is not None
+        target = target or builder.shared(original.attr)[0]
+        assert target.inst is not None
+        to, (places, types) = target.inst.results, zip(*original.attr.fields)
+        start = (source, original.results[1] if source is original.results[0] else NULL)
+
+        def body(_: Value, position: Value) -> Values:
+            offset = (Expr(builder, position) * original.attr.pitch).value
+            return builder.effect(
+                ops.STORE, (*to, offset, *builder.effect(ops.LOAD, (*start, offset), places, types)), places
+            )
+
+        builder.foreach(ops.Spread((min(original.attr.count, target.inst.attr.count),)), body)
+        return target
+
+
+def _tile_of(value: Value) -> Inst | None:
+    return value.made_by(ops.SHARED)

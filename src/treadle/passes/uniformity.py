@@ -1,0 +1,75 @@
+"""Which values differ between the threads of a block, and so who runs each instruction: the block, or every thread."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Collection, Iterator
+
+from treadle.ir import ops
+from treadle.ir.core import Block, Inst, Value
+from treadle.passes.flow import links, storage_of
+
+COLLECTIVE = (ops.FOREACH, ops.SHARED, ops.SAME)
+"""All the threads of a block must reach these together."""
+_PER_THREAD = {ops.LANE, ops.BUFFER, ops.PRODUCT, ops.CUSTOM, ops.PRINT, ops.ACCUMULATE, *ops.ATOMICS}
+"""These count once for each thread, whatever their operands. A store of one value to one place does not."""
+
+
+class Runner(enum.Enum):
+    BLOCK = enum.auto()
+    THREADS = enum.auto()
+    TOGETHER = enum.auto()
+    """A region that the block goes through as one, with instructions of any kind inside."""
+
+
+class Uniformity:
+    def __init__(self, block: Block, private: Collection[Value]) -> None:
+        self.private = private
+        """The pieces of the block's memory in which each thread keeps to a part of its own."""
+        self.varying: set[Value] = set()
+        self.runners: dict[Inst, Runner] = {}
+        self._visit(block)
+
+    def tile_writes(self, inst: Inst) -> Iterator[Inst]:
+        """The writes to tiles, in an instruction or nested in it. Each ends with a barrier."""
+        return (each for each in within(inst) if each.op is not ops.LOAD and self.tile_of(each))
+
+    def tile_of(self, inst: Inst) -> Value | None:
+        return tile if (tile := storage_of(inst)) not in self.private else None
+
+    def _visit(self, block: Block) -> None:
+        for inst in block.body:
+            runner = self.runners[inst] = self._runner(inst)
+            if runner is Runner.THREADS or inst.op is ops.CUSTOM:
+                self.varying.update(inst.results)
+
+    def _runner(self, inst: Inst) -> Runner:
+        if inst.op in COLLECTIVE:
+            return Runner.BLOCK
+        is_collective = any(each.op in COLLECTIVE for each in within(inst))
+        if is_collective or (inst.op in (ops.IF, ops.LOOP) and any(self.tile_writes(inst))):
+            self._visit_region(inst)
+            controls = [*inst.operands[:1], *(inst.blocks[0].yields[:1] if inst.op is ops.LOOP else ())]
+            return Runner.TOGETHER if is_collective or self.varying.isdisjoint(controls) else Runner.THREADS
+        used = Block((), [inst]).free_values() if inst.blocks else inst.operands
+        is_uniform = self.varying.isdisjoint(used) and not any(each.op in _PER_THREAD for each in within(inst))
+        return Runner.BLOCK if is_uniform else Runner.THREADS
+
+    def _visit_region(self, inst: Inst) -> None:
+        if inst.op is ops.CUSTOM:
+            self.varying.update(inst.blocks[2].params)
+
+        def newly_varying() -> set[Value]:
+            return {target for source, target in links(inst) if source in self.varying} - self.varying
+
+        self.varying |= newly_varying()
+        while True:
+            for inner in inst.blocks:
+                self._visit(inner)
+            self.varying |= (found := newly_varying())
+            if not any(found.intersection(inner.params) for inner in inst.blocks):
+                break
+
+
+def within(inst: Inst) -> Iterator[Inst]:
+    return Block((), [inst]).walk()
