@@ -119,7 +119,7 @@ class Reverse(LogRewriter):
         if op not in ops.MEMORY:
             return super().rewrite(inst, operands)
         if (tile := storage_of(inst)) in self.depths:
-            return self.recompute_in_tile(inst, tile, operands)
+            return self.recompute_in_tile(inst, tile, [operands[0], NULL, *operands[2:]])
         values = self.builder.effect(ops.LOAD, operands[:3], inst.attr, [result.type for result in inst.results])
         return [
             self.restore(self.log, old) if old in self.log.values else new for old, new in zip(inst.results, values)

@@ -265,6 +265,8 @@ class Rules(NamedTuple):
     gradient: bool
     replay_for: tuple[int, ...] = ()
     """If not empty, the results for whose sake there is a replay. It is dropped when none of them is used."""
+    is_exact: bool = False
+    """Whether the gradient is only a quicker way to the body's own derivative, which forward mode may take instead."""
 
 
 # Blocks. A program with these ops describes one block of threads, and `tid` is the index of that block. What is
@@ -316,7 +318,7 @@ ABSENT = Op("absent", 0, result=scalars.int64)
 SAME = Op("same", 1, effect=Effect.FAILS)
 """Pass on an integer, or report the `Fault` in `attr` if the threads of the block do not all have the same."""
 GRAD_OF = Op("grad_of", 1)
-"""The `grad` that goes with the `data` of a `shared`, which may have passed through regions. It is null for a `grad`."""
+"""The `grad` that goes with the `data` of a `shared`, even after it has passed through regions. Null for a `grad`."""
 
 # Saved values
 

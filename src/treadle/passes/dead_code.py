@@ -25,6 +25,7 @@ def remove_dead_code(program: Program, keep_checks: bool = True) -> Program:
                 needs[inst.attr].append(inst)
             elif storage := storage_of(inst):
                 # A write to a block's memory matters only if something that matters reads that memory.
+                # A read counts for the `grad` too, to which a custom gradient may add.
                 needs[storage] += [inst] * (op is not ops.LOAD)
             elif op.effect is Effect.WRITES or (_may_fail(inst) and (keep_checks or not inst.attr.stops)):
                 roots.append(inst)
@@ -44,8 +45,6 @@ def _may_fail(inst: Inst) -> bool:
 
 
 def _own_needs(inst: Inst) -> Sequence[Any]:
-    if storage_of(inst):
-        return inst.operands[0], *inst.operands[2:]
     if not inst.blocks:
         return (inst.attr, *inst.operands) if inst.op is ops.RESTORE else inst.operands
     if inst.op is ops.IF or inst.op is ops.FOREACH:

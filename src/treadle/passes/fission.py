@@ -1,7 +1,7 @@
 """Cut the threads' code at each barrier, and make each piece a `foreach` over the threads of the block.
 
 Work that is the same for all threads stays outside, and runs once. A thread's value that a later piece needs is
-computed again there if it is an index, and otherwise waits in a slot: an element for each thread, in the block's memory.
+computed again there if it is an index, and else waits in a slot: an element of the block's memory for each thread.
 """
 
 from __future__ import annotations
