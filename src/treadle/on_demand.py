@@ -12,7 +12,6 @@ _GEOMETRY = (
 )
 _UNSUPPORTED = {
     r"(GL)?Texture.*|RegisteredGLBuffer": "textures",
-    r"(un)?tile(_.*)?|launch_tiled": "tiles",
     r"fem": "finite elements",
     r"sparse": "sparse matrices",
     r"address_of|breakpoint": "addresses and breakpoints in kernels",
@@ -30,6 +29,9 @@ def find(name: str) -> Any:
         return getattr(absent, name) if name[0].isupper() else absent.builtin_named(name)
     if re.fullmatch(_GEOMETRY, name) and hasattr(geometry := importlib.import_module("treadle.geometry"), name):
         return getattr(geometry, name)
+    if re.fullmatch(r"(un)?tile(_.*)?|launch_tiled|block_dim", name):
+        if hasattr(tiles := importlib.import_module("treadle.tiles"), name):
+            return getattr(tiles, name)
     for pattern, feature in _UNSUPPORTED.items():
         if re.fullmatch(pattern, name):
             raise UnsupportedError(f"`{name}` is not available: {feature} are not supported by Treadle")

@@ -10,7 +10,7 @@ from typing import Any
 from treadle.errors import CompileError, UnsupportedError
 from treadle.frontend import places
 from treadle.frontend.constructors import construct
-from treadle.frontend.objects import Tree, captured, describe, known, leaves, rebuild, zeros
+from treadle.frontend.objects import OwnSyntax, Tree, captured, describe, known, leaves, rebuild, zeros
 from treadle.frontend.overloads import Arguments, NoOverload, choose
 from treadle.frontend.rules import call_with_rules
 from treadle.frontend.scope import Scope
@@ -69,6 +69,9 @@ def _call_function(
     scope: Scope, function: Function, args: Sequence[Any], named: Arguments, origins: Mapping[int, places.Place]
 ) -> Any:
     first = function.overloads[0]
+    for given in args if function.is_builtin else ():
+        if isinstance(given, Tree) and isinstance(given.type, OwnSyntax) and (own := given.type.builtin(function.key)):
+            return own(scope, *args, **named)
     if first.is_intrinsic:
         try:
             first.signature.bind(scope, *args, **named)

@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle.errors import CompileError
 from treadle.frontend.buffers import check_local_memory
-from treadle.frontend.objects import Tree, describe, leaves, rebuild, structure
+from treadle.frontend.objects import OwnSyntax, Tree, describe, leaves, rebuild, structure
 from treadle.frontend.scope import RESULT, RETURNED, Compilation, Lowered, adjoint_of, placeholder
 from treadle.frontend.statements import Statements
 from treadle.ir import ops
@@ -71,6 +71,8 @@ def lower_function(
         params += seeds
         start = rebuild(structure(value), iter(seeds)) if seeds else placeholder(value)
         scope.variables[adjoint_of(name)] = _with_gradients_of_arrays(start, value)
+        if isinstance(structure(value), OwnSyntax):
+            scope.variables[adjoint_of(name)] = value.type.adjoint(scope.builder, value)
         scope.outputs = [*scope.outputs, adjoint_of(name)]
     compilation.stack.append((definition, key))
     try:

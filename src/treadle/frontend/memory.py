@@ -31,6 +31,10 @@ class Element(NamedTuple):
     def type(self) -> Any:
         return self.array.type.dtype
 
+    def own_update(self, place: Any, operator: Any) -> Any:
+        """A function `(scope, operand)` for an augmented assignment to this element, if it has its own meaning."""
+        return None
+
     def access(self, builder: Builder, op: Op, positions: Sequence[int], values: Values = ()) -> Values:
         """Emit a memory op on the element's scalars at `positions`."""
         if op in (ops.FETCH_MIN, ops.FETCH_MAX) and len(positions) > 1:  # Each scalar may have another winner.

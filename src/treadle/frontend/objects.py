@@ -7,7 +7,8 @@ string, or a literal, which is a Python number that takes its type from where it
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +52,32 @@ class Rounded(Tree):
         self.literal = literal
 
 
+class OwnSyntax(ABC):
+    """A type from outside the front end that gives its own meaning to what is done with its values, as tiles do."""
+
+    @abstractmethod
+    def subscript(self, scope: Any, value: Tree, key: Sequence[Any], name: str) -> Any: ...
+
+    @abstractmethod
+    def attribute(self, name: str) -> Any: ...
+
+    @abstractmethod
+    def assign(self, scope: Any, view: Tree, value: Any) -> None:
+        """`view = value`, where the view is a subscript."""
+
+    @abstractmethod
+    def update(self, scope: Any, operator: Any, target: Tree, operand: Any) -> None:
+        """`target += operand`, and its like."""
+
+    @abstractmethod
+    def builtin(self, name: str) -> Callable[..., Any] | None:
+        """The intrinsic, if any, that stands for a builtin or an operator which is given such a value."""
+
+    @abstractmethod
+    def adjoint(self, builder: Any, value: Tree) -> Tree:
+        """`adjoint[value]`, in a custom gradient."""
+
+
 @dataclass(frozen=True)
 class Range:
     start: Value
@@ -84,6 +111,10 @@ class Fixed:
 
 class NotConstant(CompileError):
     """Something must be known at compile time, and is not. Unrolling an enclosing loop may make it so."""
+
+
+class NeedsBlocks(CompileError):
+    """Code depends on the number of threads in a block, and is being compiled without one."""
 
 
 class UndefinedName(CompileError, KeyError):

@@ -15,6 +15,7 @@ from typing import Any
 from treadle.errors import CompileError, UnsupportedError
 from treadle.frontend.memory import ARRAY_TYPES, Element, array_attribute, index_value, subscript
 from treadle.frontend.objects import (
+    OwnSyntax,
     Shape,
     Tree,
     UndefinedAttribute,
@@ -92,6 +93,8 @@ def read(scope: Scope, place: Any) -> Any:
 
 
 def write(scope: Scope, place: Any, value: Any, op: Op = ops.STORE) -> None:
+    if isinstance(place, Place) and isinstance(place.type, OwnSyntax) and isinstance(place.root, Tree):
+        return place.type.assign(scope, place.root, value)
     if not isinstance(place, Place) or isinstance(place.root, Tree):
         raise CompileError("cannot assign to this: it is neither a part of a variable nor an array element")
     builder, root, given = scope.builder, place.root, conformed(value, place.type).leaves
@@ -148,8 +151,10 @@ def index(scope: Scope, base: Any, key: Any, name: ast.expr | None = None) -> An
     if not isinstance(base, Place):
         return _index_static(builder, base, key)
     parts = key if isinstance(key, tuple) else (key,)
-    if isinstance(base.type, ARRAY_TYPES):
+    if isinstance(base.type, (*ARRAY_TYPES, OwnSyntax)):
         text = name.id if isinstance(name, ast.Name) else ast.unparse(name) if name else "array"
+        if isinstance(base.type, OwnSyntax):
+            return base.type.subscript(scope, read(scope, base), parts, text)
         return subscript(builder, read(scope, base), parts, text)
     if not is_composite(base.type):
         raise CompileError(f"cannot index a value of type {type_name(base.type)}")
@@ -198,6 +203,8 @@ def _attribute(scope: Scope, base: Any, name: str) -> Any:
     dtype = base.type
     if isinstance(dtype, ARRAY_TYPES):
         return array_attribute(scope.builder, read(scope, base), name)
+    if isinstance(dtype, OwnSyntax):
+        return dtype.attribute(name)
     if is_struct(dtype):
         if name not in dtype._fields_:
             advice = f"It has: {', '.join(dtype._fields_)}."

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle.errors import CompileError
-from treadle.frontend.objects import leaves, rebuild
+from treadle.frontend.objects import OwnSyntax, describe, leaves, rebuild, structure
 from treadle.frontend.overloads import Arguments
 from treadle.frontend.scope import Lowered, Scope
 from treadle.ir import ops
@@ -42,6 +42,9 @@ def _gradient(scope: Scope, definition: Definition, rule: Definition, arguments:
     seeds = [Value(value.type) if value.type.kind == "f" else zero(value.type) for value in lowered.block.yields]
     result, _ = rebuild(lowered.returns, iter(seeds))
     adjoints = result if isinstance(result, tuple) else () if result is None else (result,)
+    if own := [each for each in adjoints if isinstance(structure(each), OwnSyntax)]:
+        fact = f"`{definition.name}` has a custom gradient, and so cannot return a {describe(own[0])}"
+        raise CompileError(fact, "Let it write to one that it is given.")
     function = scope.lower(rule, _named(definition, rule, [*arguments.values(), *adjoints]), True, len(arguments))
     block = _copy(scope.builder, function, [*given, *seeds], _floats(seeds))
     block.yields = _floats(block.yields[len(block.yields) - len(given) :])

@@ -71,6 +71,7 @@ class Compilation:
     used: set[Any] = field(default_factory=set)
     """The user's functions that were called."""
     unrolled: int = 0
+    block_dim: int | None = None
 
 
 class Scope(ABC):

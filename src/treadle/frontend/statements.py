@@ -17,7 +17,7 @@ from treadle.frontend.calls import call
 from treadle.frontend.expressions import Expressions
 from treadle.frontend.loops import run_loop, trip_limit
 from treadle.frontend.memory import Element
-from treadle.frontend.objects import NotConstant, Range, describe, leaves, scalar, structure, typed, zeros
+from treadle.frontend.objects import NotConstant, OwnSyntax, Range, describe, leaves, scalar, structure, typed, zeros
 from treadle.frontend.overloads import conforms, declared_structure
 from treadle.frontend.scope import BROKE, EXITS, RESULT, RETURNED, SKIPPING
 from treadle.ir import ops
@@ -27,6 +27,8 @@ from treadle.types.generics import as_type, is_concrete, type_name
 from treadle.types.scalars import int64
 
 Body = Sequence[ast.stmt]
+
+_ATOMIC_BITS = {ast.BitAnd: ops.FETCH_AND, ast.BitOr: ops.FETCH_OR, ast.BitXor: ops.FETCH_XOR}
 
 
 class Statements(Expressions):
@@ -83,6 +85,10 @@ class Statements(Expressions):
 
     def execute_AugAssign(self, node: ast.AugAssign) -> None:
         place = places.resolve(self, node.target)
+        if isinstance(place, places.Place) and (update := _own_update(place, node.op)):
+            operand = self.evaluate(node.value)
+            self.focus(node)
+            return update(self, operand)
         if isinstance(node.op, ast.Add | ast.Sub) and _holds_numbers_in_memory(place):
             operand = self.evaluate(node.value)
             self.focus(node)
@@ -217,6 +223,17 @@ class Statements(Expressions):
             self.focus(node.orelse[0])
             raise CompileError("`else` after a loop is not supported in kernels")
         self.set_flags(self.flag(RETURNED), *EXITS)
+
+
+def _own_update(place: places.Place, operator: ast.operator) -> Callable[[Statements, Any], None] | None:
+    """How to carry out an augmented assignment that is neither an add to memory nor a read and then a write."""
+    if isinstance(place.type, OwnSyntax):
+        return lambda scope, operand: place.type.update(scope, operator, places.read(scope, place), operand)
+    if not isinstance(place.root, Element):
+        return None
+    if (op := _ATOMIC_BITS.get(type(operator))) and all(dtype.kind in ops.INTEGERS for _, dtype in place.type._leaves_):
+        return lambda scope, operand: places.write(scope, place, operand, op)
+    return place.root.own_update(place, operator)
 
 
 def _holds_numbers_in_memory(place: Any) -> bool:

@@ -72,7 +72,13 @@ class Launch:
         if current.tape is not None and not self.adjoint:
             warn_if_unrecorded("`Launch.launch`", [given for given in self.args if isinstance(given, array)])
         runtime.launching.launch(
-            self.kernel, self.dim, self.args, adj_inputs=self.adjoints, adjoint=self.adjoint, record_tape=False
+            self.kernel,
+            self.dim,
+            self.args,
+            adj_inputs=self.adjoints,
+            adjoint=self.adjoint,
+            record_tape=False,
+            block_dim=self.block_dim,
         )
 
 

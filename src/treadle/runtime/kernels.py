@@ -13,9 +13,10 @@ from weakref import WeakSet, WeakValueDictionary
 from treadle import config
 from treadle.errors import CompileError, Position
 from treadle.frontend.functions import lower_kernel
-from treadle.frontend.objects import captured
+from treadle.frontend.objects import NeedsBlocks, captured
 from treadle.frontend.scope import Compilation
 from treadle.runtime.arguments import ArgumentError, check_count
+from treadle.runtime.blocks import Blocks, Cooperative, for_blocks
 from treadle.runtime.compiled import Compiled, remembered
 from treadle.runtime.host_calls import forget_compiled_calls
 from treadle.runtime.modules import Module, get_module
@@ -114,13 +115,22 @@ class Kernel:
         def make() -> Compiled:
             if self.identity is not None and self.identity != identity(self.definition):
                 self.identity = None
-            compilation = Compilation(is_debug=self.option("mode") == "debug", used=self.functions_used)
-            program, trees = lower_kernel(compilation, self.definition, types)
-            where = self.definition.source.position(self.definition.source.tree)
-            parameters = dict(zip(self.names, trees))
-            return Compiled(program, parameters, where, self.option("enable_backward"), compilation.is_debug)
+            try:
+                return self._compile(types, None)
+            except NeedsBlocks:
+                return cast(Compiled, Cooperative(lambda blocks: self._compile(types, blocks)))
 
         return remembered(self._compiled, tuple(types), make)
+
+    def _compile(self, types: Sequence[Any], blocks: Blocks | None) -> Compiled:
+        compilation = Compilation(is_debug=self.option("mode") == "debug", used=self.functions_used)
+        compilation.block_dim = blocks.block_dim if blocks else None
+        program, trees = lower_kernel(compilation, self.definition, types)
+        where = self.definition.source.position(self.definition.source.tree)
+        parameters = dict(zip(self.names, trees))
+        if blocks:
+            program = for_blocks(program, parameters, blocks)
+        return Compiled(program, parameters, where, self.option("enable_backward"), compilation.is_debug)
 
     def __call__(self, *args: Any, **named: Any) -> Any:
         raise TypeError(f"`{self.__name__}` is a kernel, and cannot be called: use `launch`")

@@ -61,6 +61,8 @@ def admits(pattern: Any, dtype: Any, bound: dict[Any, Any]) -> bool:
         else:
             fits = any(admits(option, dtype, bound) for option in pattern.__constraints__ or [pattern.__bound__ or Any])
         return fits and bound.setdefault(pattern, dtype) is dtype
+    if hasattr(pattern, "_admits_"):
+        return bool(pattern._admits_(dtype, bound))
     if isinstance(pattern, ArrayType | IndexedArrayType):
         has_rank = type(pattern) is type(dtype) and pattern.ndim in (Any, dtype.ndim)
         return has_rank and admits(pattern.dtype, dtype.dtype, bound)
