@@ -184,3 +184,23 @@ def test_only_a_thread_that_reaches_what_is_not_supported_fails():
     for use in (lambda: wp.Volume(out), lambda: wp.Volume.load_from_numpy, lambda: wp.Texture2D(out)):
         with pytest.raises(NotImplementedError, match="not supported"):
             use()
+
+
+def test_a_derivative_cannot_hold_what_is_not_supported(refused):
+    @wp.func_native("return 2.0;")
+    def two() -> float: ...
+
+    @wp.func
+    def double(x: float):
+        return two() * x  # here
+
+    @wp.func
+    def ruled(x: float):
+        return 2.0 * x
+
+    @wp.func_grad(ruled)
+    def _(x: float, seed: float):
+        wp.adjoint[x] += double(seed)
+
+    refused(lambda: print(ruled(1.0)), "snippet of C")
+    refused(lambda: print(wp.grad(double)(1.0)), "snippet of C")

@@ -159,3 +159,18 @@ def test_output_arguments():
     A, U, sigma, V = wp.mat33(1, 2, 3, -4, 5, 6, 7, 8, -9), wp.mat33(), wp.vec3(), wp.mat33()
     wp.svd3(A, U, sigma, V)
     assert (U, sigma, V) == wp.svd3(A)
+
+
+def test_repeated_values_stay_exact_where_their_vectors_are_not_used():
+    @wp.kernel
+    def squares(A: wp.array[wp.mat33d], loss: wp.array[wp.float64]):
+        _, d = wp.eig3(A[0])
+        _, sigma, _ = wp.svd3(A[0])
+        loss[0] = wp.dot(d, d) + wp.dot(sigma, sigma)
+
+    A = wp.array(np.diag([2.0, 2.0, 3.0]), dtype=wp.mat33d, requires_grad=True)
+    loss = wp.zeros(1, wp.float64, requires_grad=True)
+    with wp.Tape() as tape:
+        wp.launch(squares, 1, [A, loss])
+    tape.backward(loss)
+    np.testing.assert_allclose(A.grad.numpy(), 4 * A.numpy(), rtol=1e-14, atol=1e-14)

@@ -12,7 +12,7 @@ from treadle.frontend import places
 from treadle.frontend.constructors import construct
 from treadle.frontend.objects import OwnSyntax, Tree, captured, describe, known, leaves, rebuild, zeros
 from treadle.frontend.overloads import Arguments, NoOverload, choose
-from treadle.frontend.rules import call_with_rules
+from treadle.frontend.rules import call_with_rules, refuse_unsupported
 from treadle.frontend.scope import Scope
 from treadle.ir import calls, ops
 from treadle.ir.core import FALSE, TRUE, Value
@@ -149,6 +149,7 @@ def _call_gradient(scope: Scope, function: Function, args: Sequence[Any], named:
         raise CompileError(
             f"`grad` needs a function that returns one float, but `{function.key}` returns {describe(result)}"
         )
+    refuse_unsupported(block)
     block.yields = result.leaves
     partials = iter(builder.append(ops.GRADIENT, given, [Value(value.type) for value in given], None, (block,)))
     found = tuple(rebuild(value.type, partials) for value in inputs.values())

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from treadle.errors import CompileError
+from treadle.errors import CompileError, UnsupportedError
 from treadle.frontend.objects import OwnSyntax, describe, leaves, rebuild, structure
 from treadle.frontend.overloads import Arguments
 from treadle.frontend.scope import Lowered, Scope
@@ -25,8 +25,11 @@ def call_with_rules(scope: Scope, definition: Definition, arguments: Arguments, 
     if definition.gradient:
         gradient = _gradient(scope, definition, definition.gradient, arguments, lowered)
         receivers = _floats(given)
-    rules = ops.Rules(definition.replay is not None, definition.gradient is not None)
+    refuse_unsupported(replay, gradient)
     results = [Value(value.type) for value in body.yields]
+    items, _ = rebuild(lowered.returns, iter(results))
+    replay_for = tuple(results.index(leaf) for k in definition.replay_for for leaf in leaves(items[k]))
+    rules = ops.Rules(definition.replay is not None, definition.gradient is not None, replay_for)
     builder.append(ops.CUSTOM, receivers, results, rules, (body, replay, gradient))
 
     # What a reference still holds of its first value is not a result, and does not pass through the rules.
@@ -34,6 +37,13 @@ def call_with_rules(scope: Scope, definition: Definition, arguments: Arguments, 
     start = len(results) - len(first)
     outputs = [old if new is old else result for old, new, result in zip(first, body.yields[start:], results[start:])]
     return [*results[:start], *outputs]
+
+
+def refuse_unsupported(*blocks: Block) -> None:
+    """Derivatives leave out checks, so in their code a call that Treadle cannot make must be refused at once."""
+    for inst in (inst for block in blocks for inst in block.walk()):
+        if inst.op is ops.CHECK and inst.attr.error is UnsupportedError:
+            raise CompileError(inst.attr.message, positions=[inst.where] if inst.where else [])
 
 
 def _gradient(scope: Scope, definition: Definition, rule: Definition, arguments: Arguments, lowered: Lowered) -> Block:
