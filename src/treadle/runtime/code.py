@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import config
-from treadle.backends.cpu.frames import LOG_HEADER_SIZE, FrameLayout
-from treadle.backends.cpu.kernel import Variant, emit_kernel
+from treadle.backends.cpu.frames import LOG_HEADER_SIZE
+from treadle.backends.cpu.kernel import Variant, emit_kernel, frame_layout
 from treadle.backends.cpu.pool import Failure
 from treadle.backends.cpu.target import host, link
 from treadle.ir import ops
@@ -39,7 +39,7 @@ class Code:
         self.text, self.sites, _ = emit_kernel(program, variant, host(), offsets, log)
         self.library = link(machine_code(self.text), ["kernel"], thread_pool().support)
         self.address: int = self.library["kernel"]
-        self.log_size = FrameLayout(log, variant.width).sizes[ops.LOG_ROOT]
+        self.log_size = frame_layout(log, variant, host()).sizes[ops.LOG_ROOT]
         """The bytes of log that each vector of threads needs."""
         self.log_has_tables = any(slot.table is not ops.LOG_ROOT for slot in log)
 

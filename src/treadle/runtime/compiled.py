@@ -70,6 +70,9 @@ class Activity(NamedTuple):
 
 
 class Compiled:
+    cooperates = False
+    """Whether this only stands in for a kernel with tiles, which is compiled for the blocks of each launch."""
+
     def __init__(
         self, lowered: Program, parameters: Mapping[str, Tree], where: Position, has_backward: bool, is_debug: bool
     ) -> None:

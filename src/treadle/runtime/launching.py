@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from treadle.passes.accesses import INDIRECT
 from treadle.passes.footprints import Box
 from treadle.runtime.arguments import Arrays, check_count, reachable_arrays
+from treadle.runtime.blocks import Cooperative
 from treadle.runtime.by_hand import launch_adjoint
 from treadle.runtime.commands import Launch
 from treadle.runtime.devices import DeviceLike, get_device
@@ -48,7 +49,7 @@ def launch(
     The kernel's arguments are `inputs` followed by `outputs`. A tape that is open records the launch, unless
     `record_tape` is false. With `adjoint`, the kernel's backward pass runs in its place: `adj_inputs` and `adj_outputs`
     then give the gradient of each argument, where that is not its `.grad`. With `record_cmd` nothing runs, and a
-    `Launch` is returned. `max_blocks` has no effect.
+    `Launch` is returned. `block_dim` threads share each tile. `max_blocks` has no effect.
     """
     args = (*inputs, *outputs)
     try:
@@ -72,6 +73,8 @@ def launch(
         command.set_params(args)
         command.set_params((*adj_inputs, *adj_outputs), adjoint=True)
         return command
+    if compiled.cooperates:
+        compiled, dim, args = cast(Cooperative, compiled).for_launch(dim, block_dim, args)
     if adjoint:
         refuse_in_forward_mode("an adjoint launch")
         return launch_adjoint(compiled, as_extents(dim, "dim"), args, (*adj_inputs, *adj_outputs))

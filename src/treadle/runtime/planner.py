@@ -18,6 +18,7 @@ from treadle.backends.cpu.target import host
 from treadle.ir import ops
 from treadle.ir.core import Block, Value
 from treadle.passes.accesses import INDIRECT
+from treadle.passes.flow import describes_blocks
 from treadle.passes.footprints import Box, Footprints
 from treadle.passes.sharing import Pass, Sharing, Split
 from treadle.runtime.arguments import ArgumentError, Arrays
@@ -46,6 +47,8 @@ class Grid(NamedTuple):
     lane_axis: int
     skew: int = 0
     """Idle lanes at the start of each row, so that the vectors of `a[i + 1]` start where cache lines do."""
+    has_blocks: bool = False
+    """Whether the extents count blocks of threads. Each is a unit, with vectors of its own inside."""
 
     @property
     def outermost(self) -> int:
@@ -61,7 +64,7 @@ class Grid(NamedTuple):
 
     def thread(self, unit: int, lane: int) -> tuple[int, ...]:
         row, position = divmod(unit, self.units_in_a_row)
-        index = [position * self.width + lane - self.skew] * len(self.extents)
+        index = [position * self.width + lane % self.width - self.skew] * len(self.extents)
         for axis in reversed(range(len(self.extents))):
             if axis != self.lane_axis:
                 row, index[axis] = divmod(row, self.extents[axis])
@@ -121,6 +124,7 @@ class Planner:
         self.usage, self.kind, self.code_for = usage, kind, code_for
         self.is_serial = is_serial or config.serial
         self.work = _work(usage.program.block)
+        self.has_blocks = describes_blocks(usage.program.block)
         self.plans: dict[Any, Plan] = {}
         """By the key that `Signature.pack` returns, where that is all that they depend on."""
         self._levels: dict[Any, Knowledge] = {}
@@ -182,8 +186,8 @@ class Planner:
         if isinstance(device, Accelerator):
             return device.plan(self, levels, extents, arrays, packed)  # type: ignore[no-any-return]
         levels += [Knowledge.TABLES] * bool(usage.tables)
-        in_order = Grid(extents, 1, len(extents) - 1)
-        grid = given or (in_order if self.is_serial else _vector_grid(extents, usage))
+        in_order = Grid(extents, 1, len(extents) - 1, has_blocks=self.has_blocks)
+        grid = given or (in_order if self.is_serial or self.has_blocks else _vector_grid(extents, usage))
         sharing, footprints, reached = Sharing(), None, levels[0]
         for level in levels:
             if level is Knowledge.TABLES and not sharing.one_at_a_time:
@@ -200,7 +204,9 @@ class Planner:
         constants = usage.constants(arrays)
         is_adjoint, shared = self.kind is Pass.ADJOINT, (frozenset(sharing.unstable), frozenset(sharing.deferrable))
         code = self.code_for(
-            Variant(grid.width, len(extents), grid.lane_axis, is_adjoint, constants, *shared, grid.skew)
+            Variant(
+                grid.width, len(extents), grid.lane_axis, is_adjoint, constants, *shared, grid.skew, grid.has_blocks
+            )
         )
         return PoolPlan(usage, grid, code, self._schedule(code, grid, sharing, footprints, arrays)), reached
 
@@ -251,6 +257,8 @@ def _work(block: Block) -> int:
             total += _work(inst.blocks[0]) * (limit if limit is not None and 0 <= limit < 2**31 else ASSUMED_TRIPS)
         elif inst.op is ops.PRODUCT:
             total += math.prod(inst.attr)
+        elif inst.op is ops.FOREACH:
+            total += _work(inst.blocks[0]) * -(-math.prod(inst.attr.shape) // host().width)
         elif inst.op is ops.CALL:
             total += _work(inst.attr)
         else:

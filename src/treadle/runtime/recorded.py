@@ -176,7 +176,8 @@ def _plan_adjoint(
 def raise_failure(plan: Plan, arrays: Arrays, report: bytes) -> None:
     failure, signature = read_failure(report), plan.usage.signature
     thread = plan.grid.thread(failure.unit, failure.lane)
+    unit = "block" if plan.grid.has_blocks else "thread"
     stage = "the backward pass of kernel" if plan.code.variant.is_adjoint else "kernel"
     missing = [f"`{p.name}`" for p, given in zip(signature.arrays, arrays) if given is null_array(p.type)]
     advice = f"None was given for {', '.join(missing)}." if missing and failure.size == 0 else ""
-    plan.code.report(failure, f"{stage} `{signature.name}`, thread {thread if thread[1:] else thread[0]}", advice)
+    plan.code.report(failure, f"{stage} `{signature.name}`, {unit} {thread if thread[1:] else thread[0]}", advice)
