@@ -22,7 +22,7 @@ from treadle.ir.core import NULL, Block, Inst, Op, Program, Value, const
 from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
 from treadle.passes.dead_code import remove_dead_code
-from treadle.passes.flow import executed, links, reachable
+from treadle.passes.flow import executed, links, reachable, storage_of
 from treadle.passes.fuse import FUSABLE
 from treadle.types.scalars import UNSIGNED
 
@@ -40,7 +40,8 @@ def tangent_program(
     """
     primal = inline_calls(primal, limit=math.inf)
     forward = _Forward(primal, seeds, {} if slots is None else slots)
-    forward.varied = _find_varied(primal.block, [*seeds, *forward.slots, *forward.buffers], "fp" if passes_on else "p")
+    tiles = [piece for inst in primal.block.walk() if inst.op is ops.SHARED for piece in inst.results]
+    forward.varied = _find_varied(primal.block, [*seeds, *forward.slots, *forward.buffers, *tiles], "fp" if passes_on else "p")
     program = forward.run(primal)
     program.block.params = list(
         dict.fromkeys([*primal.block.params, *(t for t in seeds.values() if t.constant is None)])
@@ -95,11 +96,16 @@ class _Forward(Rewriter):
             return self.split(inst.results, self.builder.branch(operands[0], arms[0], arms[1], inst.attr))
         if op is ops.LOOP:
             return self.loop(inst, operands)
+        if op is ops.FOREACH:
+            sums = self.builder.foreach(inst.attr, lambda *at: self.inline_with_tangents(inst.blocks[0], inst, at))
+            return self.split(inst.results, sums)
         if op is ops.CUSTOM:
             return self.call(inst)
         results = super().rewrite(inst, operands)
         if op in ops.MEMORY:
             self.access(inst, operands, results)
+        elif op is ops.SHARED:
+            self.tangents.update(zip(inst.results, self.builder.shared(inst.attr)))
         elif op is ops.SAVE and inst.attr in self.varied:
             [tangent] = self.tangents_of(inst.operands[1:])
             self.builder.append(ops.SAVE, (operands[0], tangent), (), self.slot(inst.attr))
@@ -153,7 +159,7 @@ class _Forward(Rewriter):
     def call(self, inst: Inst) -> Values:
         """A hand-written gradient gives one row of the Jacobian for each unit cotangent."""
         body, _, gradient = inst.blocks
-        if not inst.attr.gradient:
+        if not inst.attr.gradient or inst.attr.is_exact:
             return self.split(inst.results, self.inline_with_tangents(body, inst))
         self.check_rule(inst)
         results, outputs = self.inline(body), [result for result in inst.results if result.type.kind == "f"]
@@ -178,7 +184,7 @@ class _Forward(Rewriter):
         )
         if is_varied and (touched or used):
             raise CompileError(
-                "forward mode cannot differentiate a function that has a custom gradient and uses arrays",
+                "forward mode cannot differentiate a function that has a custom gradient and uses arrays or tiles",
                 "Pass it the elements instead, or remove its `func_grad`.",
                 [where for where in (inst.where, (used or touched)[0].where) if where],
             )
@@ -196,7 +202,7 @@ class _Forward(Rewriter):
         if base is NULL or not fields:
             return
         mirror = bind(self.mirror, inst, base, fields, operands, results)
-        if inst.operands[0] in self.seeds or inst.operands[0] in self.buffers:
+        if inst.operands[0] in self.seeds or inst.operands[0] in self.buffers or storage_of(inst):
             found = mirror()
         else:
             absent = [zero(results[k].type) for k in fields if results]
