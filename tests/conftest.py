@@ -6,6 +6,7 @@ import tempfile
 import pytest
 
 pytest.register_assert_rewrite("differences", "running")
+pytest_plugins = ["devices"]
 
 
 def pytest_configure(config):

@@ -1,1 +1,1 @@
-"""The CUDA back end: one GPU thread for each thread, through LLVM to PTX. Start with `kernel`."""
+"""The CUDA back end: one GPU thread for each thread, through LLVM to PTX. Start with `emission`."""

@@ -27,11 +27,13 @@ class GpuVariant:
     """The roots for which the kernel finds out whether they do meet at a float, in a way that makes order matter."""
     shared_memory: int = 0
     """The bytes that a block may have."""
+    keeps_order: bool = False
+    """Whether a gradient depends on the launch."""
+    aliased: frozenset[Value] = frozenset()
+    """The roots that overlap another."""
 
 
-def variant_for(
-    target: Gpu, ndim: int, kind: Pass, constants: frozenset[tuple[Value, Value]], sharing: Sharing, shared_memory: int
-) -> GpuVariant:
+def variant_for(target: Gpu, ndim: int, kind: Pass, sharing: Sharing, **rest: Any) -> GpuVariant:
     """The order of integer accesses does not matter to a gradient, because a recorded launch logs what they gave."""
     watched = [
         cluster
@@ -40,8 +42,16 @@ def variant_for(
         and any(access.inst.op is not ops.ACCUMULATE for access in cluster)
         and any(value.type.kind == "f" for access in cluster for value in access.scalars)
     ]
-    roots = [frozenset(access.root for cluster in each for access in cluster) for each in (sharing.contested, watched)]
-    return GpuVariant(target, ndim, kind is Pass.ADJOINT, constants, frozenset(sharing.unstable), *roots, shared_memory)
+    return GpuVariant(
+        target,
+        ndim,
+        is_adjoint=kind is Pass.ADJOINT,
+        unstable=frozenset(sharing.unstable),
+        shared=frozenset(access.root for cluster in sharing.contested for access in cluster),
+        watched=frozenset(access.root for cluster in watched for access in cluster),
+        keeps_order=kind is not Pass.PLAIN,
+        **rest,
+    )
 
 
 class Setup(NamedTuple):

@@ -1,4 +1,4 @@
-"""A kernel for a GPU: a loop that deals the blocks of a launch out to those of the grid, and runs a thread in each.
+"""A kernel for a GPU: a loop that deals the threads of a launch out to those of the grid.
 
 `kernel(args, setup)` takes the launch's block of arguments and its `Setup`. With a grid of one thread it runs the
 launch in order, and an adjoint in reverse. Nothing recurses, so the driver knows the size of each kernel's stack.
@@ -6,25 +6,21 @@ launch in order, and an adjoint in reverse. Nothing recurses, so the driver know
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from treadle.backends.cpu.emitter import Site
 from treadle.backends.cuda.frames import Frames
 from treadle.backends.cuda.interface import MEETING, REPORT_SIZE, TABLE_FULL, GpuVariant, Outcome, Report, Setup
-from treadle.backends.cuda.libm import replace_library_calls
-from treadle.backends.cuda.memory import GpuMemory, Manner
+from treadle.backends.cuda.memory import GpuMemory
 from treadle.backends.cuda.text import GENERIC, GLOBAL, i32
 from treadle.backends.cuda.thread import Thread
-from treadle.backends.llvm.elementary import expand_elementary
 from treadle.backends.llvm.text import Reg, element_type, i64
 from treadle.ir import ops
-from treadle.ir.calls import called, transform_called
+from treadle.ir.calls import called
 from treadle.ir.core import Block, Inst, Program, Value
-from treadle.passes.dead_code import remove_dead_code
-from treadle.passes.hoist import hoist
 from treadle.types.layout import round_up
 from treadle.types.scalars import int64
 
@@ -33,62 +29,25 @@ MAX_BUFFERS_ON_STACK = 256
 _CLAIMS = {ops.LOAD: 1, ops.ACCUMULATE: 2}
 
 
-class Emitted(NamedTuple):
-    text: str
-    entry: str
-    sites: list[Site]
-    manners: dict[Inst, Manner]
-    frames: Frames
-    argument_size: int
-    setup_size: int
-    buffer_size: int
-    """The bytes of scratch that the buffers of one thread need."""
-    grain: int
-    """The bytes for which one claim stands."""
-    is_for_blocks: bool = False
+@dataclass
+class Needs:
+    """What a launch must give a kernel. Sizes are in bytes."""
+
+    arguments: int = 0
+    setup: int = 0
+    buffers: int = 0
+    """The scratch for one thread's buffers."""
+    grain: int = 1
+    """What one claim stands for."""
+    has_blocks: bool = False
     team: int = 1
     """How many of the GPU's threads run each index of the launch."""
-    shared_size: int = 0
+    shared: int = 0
+    tiles_in_scratch: int = 0
+    """The scratch for one block's tiles, where shared memory is too small for them."""
 
 
-def lower(program: Program, variant: GpuVariant) -> Program:
-    """The IR as the emitter takes it."""
-    program = replace_library_calls(expand_elementary(program, True, dict(variant.constants)))
-    program = transform_called(
-        program, lambda f: remove_dead_code(replace_library_calls(expand_elementary(f, True, {})))
-    )
-    return hoist(remove_dead_code(program, keep_checks=not variant.is_adjoint))
-
-
-def emit_kernel(
-    program: Program, variant: GpuVariant, offsets: Mapping[Value, int], log: Sequence[ops.Slot] = ()
-) -> Emitted:
-    """`offsets` says where each parameter lies in the block of arguments."""
-    program = lower(program, variant)
-    kernel, functions = _Kernel(program, variant, log), []
-    for function in kernel.functions:
-        thread = Thread(variant.target, kernel.functions)
-        thread.out.globals = kernel.out.globals
-        functions.append(thread.function_text(function))
-    argument_size = kernel.load_arguments(program.block, offsets)
-    kernel.run_blocks(program.block)
-    entry = f"treadle_{re.sub('[^A-Za-z0-9_]', '_', program.name)}"
-    blocks = f"ptr byval([{argument_size} x i8]) align 8 %args, ptr byval([{len(kernel.words)} x i64]) align 8 %setup"
-    text = "".join([*functions, kernel.out.finish(f"define ptx_kernel void @{entry}({blocks}) nounwind")])
-    return Emitted(
-        text,
-        entry,
-        kernel.sites,
-        kernel.device.manners,
-        kernel.tables,
-        argument_size,
-        8 * len(kernel.words),
-        kernel.buffer_size,
-        kernel.grain,
-    )
-
-
-class _Kernel(Thread):
+class Kernel(Thread):
     def __init__(self, program: Program, variant: GpuVariant, log: Sequence[ops.Slot]) -> None:
         super().__init__(variant.target, {f: f"function{k}" for k, f in enumerate(called(program.block))})
         out, insts, self.variant = self.out, list(program.block.walk()), variant
@@ -104,43 +63,40 @@ class _Kernel(Thread):
 
         self.block_size, self.lane = out.special("ntid.x"), out.special("tid.x")
         self.worker = out.binary("add", out.binary("mul", out.special("ctaid.x"), self.block_size), self.lane)
-        self.buffer_size = self.place_buffers([inst.attr for inst in insts if inst.op is ops.BUFFER])
         self.notes: dict[Outcome, list[Reg]] = {}
         """For each outcome that can arise, the variables of its report. A site of -1 means that it has not."""
         self.stop = out.fresh()
         self.may_spin = not variant.is_adjoint and any(i.op in (ops.EXCHANGE, ops.COMPARE_EXCHANGE) for i in insts)
         self.claimed = {inst: _floats(inst) for inst, roots in self.device.roots.items() if roots & variant.watched}
-        self.grain = min((size for floats in self.claimed.values() for _, size in floats), default=1)
+        grain = min((size for floats in self.claimed.values() for _, size in floats), default=1)
+        self.needs = Needs(setup=8 * len(self.words), grain=grain)
 
-    def load_arguments(self, block: Block, offsets: Mapping[Value, int]) -> int:
-        """Return how many bytes of the block the kernel takes."""
-        params = Block((), block.body).free_values()
+    def emit(self, block: Block, offsets: Mapping[Value, int]) -> None:
+        out, params = self.out, Block((), block.body).free_values()
         for param in params:
-            loaded = self.out.argument(_stored_element(param), "%args", offsets[param])
+            loaded = out.argument(_stored_element(param), "%args", offsets[param])
             self.lanes.define([param], [self.lanes.loaded(loaded, param)])
-        return round_up(max((offsets[param] + param.type._size_ for param in params), default=8), 8)
-
-    def run_blocks(self, block: Block) -> None:
-        out, setup, size = self.out, self.setup, self.block_size
-
-        def run_thread() -> None:
-            position = out.unravel(self.unit, self.extents)
-            self.thread = {axis: out.convert("trunc", index, "i32") for axis, index in enumerate(position)}
-            self.block(block)
-
-        def run_block(start: Reg) -> None:
-            index = out.binary("add", start, self.lane)
-            self.unit = out.binary("sub", last, index) if self.variant.is_adjoint else index
-            out.either(out.binary("icmp ult", index, setup.threads), run_thread)
-
-        last = out.binary("add", setup.threads, -1)
-        first = out.binary("sub", self.worker, self.lane)
-        out.count(first, setup.threads, out.binary("mul", out.special("nctaid.x"), size), run_block)
+        self.needs.arguments = round_up(max((offsets[param] + param.type._size_ for param in params), default=8), 8)
+        self.place_buffers([inst.attr for inst in block.walk() if inst.op is ops.BUFFER])
+        self.run_launch(block)
         out.jump(self.stop)
         out.start(self.stop)
         for outcome, variables in self.notes.items():
-            self.report(outcome, Report(*(out.load("i64", 0, each) for each in variables), setup.launch))
+            self.report(outcome, Report(*(out.load("i64", 0, each) for each in variables), self.setup.launch))
         out.do("ret void")
+
+    def run_launch(self, block: Block) -> None:
+        step = self.out.binary("mul", self.out.special("nctaid.x"), self.block_size)
+        self.out.count(self.worker, self.setup.threads, step, lambda index: self.run_unit(block, index))
+
+    def run_unit(self, block: Block, index: Reg) -> None:
+        out = self.out
+        self.unit = (
+            out.binary("sub", out.binary("sub", self.setup.threads, 1), index) if self.variant.is_adjoint else index
+        )
+        position = out.unravel(self.unit, self.extents)
+        self.thread = {axis: out.convert("trunc", index, "i32") for axis, index in enumerate(position)}
+        self.block(block)
 
     def instruction(self, inst: Inst) -> None:
         if inst.op not in ops.MEMORY:
@@ -187,8 +143,12 @@ class _Kernel(Thread):
         out.branch(condition, leaving, staying, rare=True)
         out.start(leaving)
         before()
+        self.before_stopping()
         out.jump(self.stop)
         out.start(staying)
+
+    def before_stopping(self) -> None:
+        """A thread has nobody to tell."""
 
     def fail_where(self, failed: Reg, inst: Inst, value: Value, size: Value | None = None) -> None:
         def note() -> None:
@@ -211,8 +171,8 @@ class _Kernel(Thread):
         out.globals["claim"] = Path(__file__).with_name("claims.ll").read_text()
         thread, kind = out.binary("add", out.convert("trunc", self.unit, "i32"), 1), i32(_CLAIMS.get(inst.op, 4))
         for at, size in self.claimed[inst]:
-            for piece in range(at, at + size, self.grain):
-                key = out.binary("udiv", out.binary("add", address, piece), self.grain)
+            for piece in range(at, at + size, self.needs.grain):
+                key = out.binary("udiv", out.binary("add", address, piece), self.needs.grain)
                 meets = out.binary(
                     "or", meets, out.call("i32", 0, "claim", setup.claims, setup.claim_groups, key, thread, kind)
                 )
@@ -221,21 +181,27 @@ class _Kernel(Thread):
 
     # Buffers and saved values
 
-    def place_buffers(self, buffers: Sequence[ops.Buffer]) -> int:
-        """Return the bytes of scratch that they take."""
+    def block_scratch(self) -> Reg:
+        """Where the scratch of this block of the grid starts. Its tiles come first, and then each thread's buffers."""
+        out, needs = self.out, self.needs
+        size = out.binary("add", out.binary("mul", self.block_size, needs.buffers), needs.tiles_in_scratch)
+        return out.binary("add", self.setup.buffers, out.binary("mul", out.special("ctaid.x"), size))
+
+    def place_buffers(self, buffers: Sequence[ops.Buffer]) -> None:
         out, offsets, size = self.out, {}, 0
         for buffer in dict.fromkeys(buffers):
             offsets[buffer], size = size, size + round_up(buffer.size, 8)
         if not offsets:
-            return 0
+            return
         if is_on_stack := size <= MAX_BUFFERS_ON_STACK and not self.device.mixes_buffers:
             start = out.convert("ptrtoint", out.alloca(f"[{size} x i8]"), "i64")
         else:
-            start = out.binary("add", self.setup.buffers, out.binary("mul", self.worker, size))
+            self.needs.buffers = size
+            start = out.binary("add", self.block_scratch(), self.needs.tiles_in_scratch)
+            start = out.binary("add", start, out.binary("mul", self.lane, size))
         space = GENERIC if is_on_stack else GLOBAL
         out.count(start, out.binary("add", start, size), 8, lambda at: out.write(i64(0), out.pointer(at, 0, space)))
         self.buffers = {buffer: out.binary("add", start, offset) for buffer, offset in offsets.items()}
-        return 0 if is_on_stack else size
 
     def emit_buffer(self, inst: Inst) -> list[Reg]:
         return [self.buffers[inst.attr]]
@@ -258,8 +224,12 @@ class _Kernel(Thread):
         within = out.binary("add", self.starts.get(slot.table, i64(0)), self.tables.offsets[slot])
         frame = out.binary("mul", self.lanes.scalar(inst.operands[0]), self.tables.sizes[slot.table])
         row = out.binary("add", memory, out.binary("mul", out.binary("add", frame, within), lanes))
-        own = out.binary("mul", self.unit if is_logged else self.worker, slot.type._size_)
+        own = out.binary("mul", self.copy_of_slot(slot.table), slot.type._size_)
         return out.pointer(out.binary("add", row, own))
+
+    def copy_of_slot(self, table: ops.Table) -> Reg:
+        """Which of the copies that lie side by side is this thread's."""
+        return self.unit if table.root is ops.LOG_ROOT else self.worker
 
     def emit_save(self, inst: Inst) -> None:
         self.out.write(self.lanes.stored(self.lanes.scalar(inst.operands[1])), self.slot(inst))

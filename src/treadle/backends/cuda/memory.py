@@ -15,6 +15,7 @@ from treadle.backends.llvm.text import Reg, element_type
 from treadle.ir import ops
 from treadle.ir.core import Inst, Program, Value
 from treadle.passes.accesses import INDIRECT, LOCAL, find_accesses
+from treadle.passes.flow import storage_of
 from treadle.types.scalars import ScalarType, uint8
 
 # For floats, signed integers, and everything else
@@ -52,6 +53,9 @@ class GpuMemory:
         for access in find_accesses(program, {}):
             self.roots[access.inst].add(access.root)
         self.in_warp = analyse_variance(program, ndim - 1)
+        self.met: Collection[Inst] = ()
+        """The ops of the current `foreach` in which its iterations may meet."""
+        self.tile_space = GLOBAL
         self.manners: dict[Inst, Manner] = {}
 
     @property
@@ -59,14 +63,18 @@ class GpuMemory:
         """Whether some pointer may lead to a buffer or to an array. Atomics cannot reach the stack."""
         return any(LOCAL in roots and len(roots) > 1 for roots in self.roots.values())
 
+    @property
+    def threads_talk(self) -> bool:
+        return not self.shared.isdisjoint(self.unstable) or any(inst.op is ops.LOAD for inst in self.met)
+
     def choose(self, inst: Inst) -> Manner:
         roots = self.roots[inst]
         # An array at a raw address may be any other, so the analysis cannot vouch for it.
-        is_shared = INDIRECT in roots or not roots.isdisjoint(self.shared)
+        is_shared = INDIRECT in roots or inst in self.met or not roots.isdisjoint(self.shared)
         if inst.op in (ops.LOAD, ops.STORE):
-            if not roots.isdisjoint(self.shared & self.unstable):
+            if inst in self.met or not roots.isdisjoint(self.shared & self.unstable):
                 return Manner.VOLATILE
-            is_constant = inst.op is ops.LOAD and roots.isdisjoint({LOCAL, INDIRECT, *self.unstable})
+            is_constant = inst.op is ops.LOAD and roots and roots.isdisjoint({LOCAL, INDIRECT, *self.unstable})
             return Manner.CONSTANT if is_constant else Manner.PLAIN
         if not is_shared:
             return Manner.PLAIN
@@ -84,7 +92,7 @@ class GpuMemory:
             adds, *totals = self.sum_over_warp(address, values)
             return out.either(adds, lambda: self.each_scalar(inst, Manner.ATOMIC, address, totals)[:0])
         # Threads that pass data to each other signal by an atomic, which must not overtake that data.
-        is_signal = manner is Manner.ATOMIC and inst.op in ops.ATOMICS and not self.shared.isdisjoint(self.unstable)
+        is_signal = manner is Manner.ATOMIC and inst.op in ops.ATOMICS and self.threads_talk
         if is_signal:
             out.fence()
         old = self.each_scalar(inst, manner, address, values)
@@ -94,9 +102,10 @@ class GpuMemory:
 
     def each_scalar(self, inst: Inst, manner: Manner, address: Reg, values: Sequence[Reg]) -> list[Reg]:
         out, old = self.out, []
+        space = self.tile_space if storage_of(inst) else GENERIC if LOCAL in self.roots[inst] else GLOBAL
         for field, (at, value) in enumerate(zip(inst.attr, inst.results or inst.operands[3:])):
             dtype = uint8 if value.type.kind == "b" else value.type
-            pointer = out.pointer(address, at, GENERIC if LOCAL in self.roots[inst] else GLOBAL)
+            pointer = out.pointer(address, at, space)
             if inst.op is ops.LOAD:
                 old.append(out.read(element_type(dtype), pointer, manner is Manner.VOLATILE, manner is Manner.CONSTANT))
             elif inst.op is ops.STORE:
@@ -145,18 +154,17 @@ class GpuMemory:
         present = out.call("i32", 0, "llvm.nvvm.activemask")
         match = out.call("{i32, i1}", 0, "llvm.nvvm.match.all.sync.i64p", present, address)
         agrees = out.binary("and", out.let("i1", 0, f"extractvalue {match}, 1"), out.binary("icmp eq", present, -1))
-
-        def total(value: Reg) -> Reg:
-            for step in range(WARP.bit_length() - 1):
-                other = self.from_other_lane(value, 1 << step)
-                value = out.binary("add" if value.element[0] == "i" else "fadd", value, other)
-            return value
-
         return out.either(
             agrees,
-            lambda: [out.binary("icmp eq", out.special("laneid"), 0), *map(total, values)],
+            lambda: [out.binary("icmp eq", out.special("laneid"), 0), *map(self.warp_total, values)],
             lambda: [agrees.like(1), *values],
         )
+
+    def warp_total(self, value: Reg) -> Reg:
+        for step in range(WARP.bit_length() - 1):
+            other = self.from_other_lane(value, 1 << step)
+            value = self.out.binary("add" if value.element[0] == "i" else "fadd", value, other)
+        return value
 
     def from_other_lane(self, value: Reg, distance: int) -> Reg:
         """The value of the lane whose number differs from this one's by the bit `distance`."""

@@ -31,9 +31,10 @@ class GpuWriter(Writer):
         return room
 
     def pointer(self, address: Reg, at: int = 0, space: str = GLOBAL) -> Reg:
+        """An address in shared memory counts from its start."""
         address = self.binary("add", address, at) if at else address
         if space == SHARED:
-            return self.convert("addrspacecast", self.convert("inttoptr", address, GENERIC), SHARED)
+            return self.let(SHARED, 0, f"getelementptr i8, {SHARED} @shared, {address}")
         return self.convert("inttoptr", address, space)
 
     def read(self, element: str, pointer: Reg, volatile: bool = False, constant: bool = False) -> Reg:

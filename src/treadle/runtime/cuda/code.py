@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from treadle.backends.cuda.emission import emit_kernel
 from treadle.backends.cuda.interface import GpuVariant
-from treadle.backends.cuda.kernel import emit_kernel
 from treadle.backends.cuda.target import MAX_ARGUMENTS
 from treadle.ir import ops
 from treadle.ir.core import TRUE, Program, Value
@@ -29,8 +29,8 @@ class GpuCode(Code, variant=GpuVariant):
     ) -> None:
         self.program, self.variant, self.emitted = program, variant, emit_kernel(program, variant, offsets, log)
         self.text, self.sites, self.frames = self.emitted.text, self.emitted.sites, self.emitted.frames
-        self.log_size = len(log)
-        if (size := self.emitted.argument_size + self.emitted.setup_size) > MAX_ARGUMENTS:
+        self.needs, self.log_size = self.emitted.needs, len(log)
+        if (size := self.needs.arguments + self.needs.setup) > MAX_ARGUMENTS:
             raise ArgumentError(
                 f"kernel `{program.name}` has {size:,} bytes of arguments, but a GPU takes at most {MAX_ARGUMENTS:,}: "
                 "pass the large ones in arrays"
@@ -42,6 +42,8 @@ class GpuCode(Code, variant=GpuVariant):
         self._filled = [(inst.attr, inst.operands[1]) for inst in reachable(saves, parents) if inst in parents]
         """The tables to which the program saves, each with an iteration that it saves."""
         self._loops = {inst.blocks[0].params[0]: inst for inst in program.block.walk() if inst.op is ops.LOOP}
+        spreads = (inst for inst in program.block.walk() if inst.op is ops.FOREACH)
+        self._rounds = {inst.blocks[0].params[0]: -(-math.prod(inst.attr.shape) // self.needs.team) for inst in spreads}
         self._slice = IndexSlice(program, ())
         sources = reachable([iteration for _, iteration in self._filled], self._slice.sources)
         self.integers = [p for p in sorted(offsets, key=offsets.__getitem__) if p in sources and p.type.kind in "iub"]
@@ -55,8 +57,9 @@ class GpuCode(Code, variant=GpuVariant):
         footprints = Footprints(self._slice, extents, dict(zip(self.integers, integers)))
         least, most = dict.fromkeys(self.sufficed, 1), dict.fromkeys(self.sufficed, 1)
         for table, iteration in self._filled:
-            loop = self._loops.get(iteration)
-            most[table] = max(most[table], footprints.interval(footprints.form(iteration))[1] + 1)
-            if loop and loop.blocks[0].yields[0] is TRUE and footprints.form(loop.operands[0]).exact is not None:
-                least[table] = most[table]
+            loop, rounds = self._loops.get(iteration), self._rounds.get(iteration)
+            count = rounds or footprints.interval(footprints.form(iteration))[1] + 1
+            most[table] = max(most[table], count)
+            if rounds or (loop and loop.blocks[0].yields[0] is TRUE and footprints.form(loop.operands[0]).exact):
+                least[table] = max(least[table], count)
         return least, {table: count if count < 2**31 else math.inf for table, count in most.items()}

@@ -62,7 +62,13 @@ def make_plan(
             break
     device.driver  # noqa: B018  (This refuses a GPU that is too old.)
     variant = variant_for(
-        device.target, len(extents), kind, usage.constants(arrays), sharing, device.max_shared_memory_per_block
+        device.target,
+        len(extents),
+        kind,
+        sharing,
+        constants=usage.constants(arrays),
+        shared_memory=device.max_shared_memory_per_block,
+        aliased=frozenset(usage.roots[k] for pair in usage.overlaps(arrays) for k in pair[:2]),
     )
     code: Any = planner.code_for(variant)  # type: ignore[arg-type]
     return GpuPlan(device, usage, Grid(extents, 1, len(extents) - 1), code, arrays), level
@@ -74,6 +80,7 @@ class GpuLog:
     def __init__(self) -> None:
         self.address = struct.pack("Q", next(_numbers))
         self.memory: Any = None
+        self.lanes = 0
         self.capacities: Capacities = {}
         self.may_move = False
         """Whether each replay of a graph may allocate it anew."""
@@ -88,14 +95,14 @@ class GpuPlan(Plan):
         super().__init__(usage, grid, code)
         self.device, self.number, self.threads = device, next(_numbers), math.prod(grid.extents)
         self.address, self.prefix, self.run = bytes(8), bytes(ARGUMENTS), self._run
-        self.function = device.function(code.text, code.emitted.entry, code.emitted.shared_size)
+        self.function = device.function(code.text, code.emitted.entry, code.needs.shared)
         self.in_order = config.serial or (bool(code.variant.watched) and self.threads >= 2**32 - 1)
         self.needs_arrays = bool(code.variant.watched or code.sufficed)
         self.arrays: Any = [None if given.size else given for given in arrays]
         """Only a copy for one launch holds the arrays. The empty ones serve to describe a failure."""
         self.general, self._read_integers = self, usage.signature.reader(code.integers)
         self._plain: tuple[int, int, bytes] | None = None
-        if not (self.needs_arrays or code.frames.offsets or code.emitted.buffer_size):
+        if not (self.needs_arrays or code.frames.offsets or code.needs.buffers or code.needs.tiles_in_scratch):
             blocks, size = self._shape(0, self.in_order)
             self._plain = blocks, size, self._setup(device.status, [])
 
@@ -183,37 +190,36 @@ class GpuPlan(Plan):
         if chosen != most and math.inf not in most.values():
             sizes = code.frames.place({**given, **most})[1]
             logged = sizes[ops.LOG_ROOT] * (not code.variant.is_adjoint)
-            if (logged + sizes[ops.SCRATCH_ROOT]) * self.threads * code.emitted.team <= SPARE_BYTES:
+            if (logged + sizes[ops.SCRATCH_ROOT]) * self.threads * code.needs.team <= SPARE_BYTES:
                 chosen = most
         return {**given, **chosen}, chosen == most and not code.variant.watched
 
     def _work(self, block: bytes, log: GpuLog | None, capacities: Capacities, status: Any, in_order: bool) -> Work:
-        emitted = self.code.emitted
-        places, sizes = emitted.frames.place(capacities)
-        log_lanes = round_up(self.threads * emitted.team, 8)
+        needs, (places, sizes) = self.code.needs, self.code.frames.place(capacities)
         if log and not self.code.variant.is_adjoint:
-            log.memory = None
-            log.memory, log.capacities = self.device.zeros(sizes[ops.LOG_ROOT] * log_lanes), capacities
-        blocks, size = self._shape(sizes[ops.SCRATCH_ROOT] + emitted.buffer_size, in_order)
-        lanes, arguments = round_up(blocks * size, 8), self._padded(block)
-        frames_size, memory = round_up(sizes[ops.SCRATCH_ROOT] * lanes, 16), log and log.memory
+            log.memory, log.capacities, log.lanes = None, capacities, round_up(self.threads * needs.team, 8)
+            log.memory = self.device.zeros(sizes[ops.LOG_ROOT] * log.lanes)
+        blocks, size = self._shape(
+            sizes[ops.SCRATCH_ROOT] + needs.buffers + needs.tiles_in_scratch // needs.team, in_order
+        )
+        lanes, arguments = round_up(blocks * size, 16), self._padded(block)
+        frames_size, logged = sizes[ops.SCRATCH_ROOT] * lanes, (log.memory.address, log.lanes) if log else (0, 0)
 
         def enqueue(stream: int, scratch: int) -> None:
-            logged = memory.address if memory else 0
-            setup = self._setup(status, places, logged, log_lanes, scratch, lanes, scratch + frames_size)
+            setup = self._setup(status, places, *logged, scratch, lanes, scratch + frames_size)
             self.function.launch(stream, blocks, size, arguments, setup)
 
-        return Work(enqueue, frames_size + emitted.buffer_size * lanes, self)
+        return Work(enqueue, frames_size + blocks * (size * needs.buffers + needs.tiles_in_scratch), self)
 
     def _shape(self, scratch_size: int, in_order: bool) -> tuple[int, int]:
         """Return the number of blocks and their size, given the bytes of scratch that a thread needs."""
-        device, emitted = self.device, self.code.emitted
-        workers = 1 if in_order else self.threads * emitted.team
+        device, needs = self.device, self.code.needs
+        workers = 1 if in_order else self.threads * needs.team
         if scratch_size:
             affordable = int(device.total_memory * SHARE_FOR_SCRATCH) // scratch_size
             workers = max(1, min(workers, device.resident_threads, affordable))
-        if emitted.is_for_blocks:
-            return min(max(workers // emitted.team, 1), MOST_BLOCKS), emitted.team
+        if needs.has_blocks:
+            return min(max(workers // needs.team, 1), MOST_BLOCKS), needs.team
         # Smaller blocks spread a small launch over more of the multiprocessors.
         size = min(BLOCK_SIZE, self.function.largest_block, round_up(-(-workers // device.sm_count), WARP), workers)
         return min(-(-workers // size), MOST_BLOCKS), size
@@ -225,7 +231,7 @@ class GpuPlan(Plan):
         return struct.pack(f"{len(words)}Q", *words)
 
     def _padded(self, block: bytes) -> bytes:
-        return block.ljust(self.code.emitted.argument_size, b"\0")
+        return block.ljust(self.code.needs.arguments, b"\0")
 
 
 def _as_failure(report: Report) -> bytes:

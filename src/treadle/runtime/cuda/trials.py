@@ -14,6 +14,7 @@ from treadle.ir.core import Value
 from treadle.passes.accesses import INDIRECT, Access
 from treadle.runtime.arguments import Arrays
 from treadle.runtime.cuda.status import FLAGS_SIZE, REPORTS_SIZE, read_reports
+from treadle.runtime.handles import arrays_behind_ids
 from treadle.runtime.journal import span
 from treadle.runtime.usage import Knowledge
 from treadle.runtime.views import DeviceView
@@ -62,17 +63,21 @@ class Trial:
     def _views(self, root: Value) -> list[tuple[Any, int]]:
         """Arrays, and how far from each the memory lies that a root reaches."""
         usage = self.plan.usage
-        if root is INDIRECT or root is not usage.parameters[root][1].retained:
+        if root is INDIRECT:
+            named = [each for each in arrays_behind_ids() if each.device is self.plan.device]
+            views = [*usage.views(root, self.arrays), *named, *(each.grad for each in named if each.requires_grad)]
+            return [(view, 0) for view in views]
+        if root is not usage.parameters[root][1].retained:
             return [(view, 0) for view in usage.views(root, self.arrays)]
         grad, [copy] = self.arrays[usage.parameters[root][0]]._grad, usage.signature.reader([root])(self.packed)
         return [(grad, copy - grad._address)]
 
     def _claim_groups(self) -> int:
         """A power of two, with room for twice what the launch can touch. With too few it would only run in order."""
-        plan, grain = self.plan, self.plan.code.emitted.grain
+        plan, grain = self.plan, self.plan.code.needs.grain
         accesses = [access for access in plan.usage.accesses if access.root in plan.code.variant.watched]
         groups = sum((high - low) // (32 * grain) + 2 for low, high in self._ranges(accesses))
-        if not plan.code.emitted.is_for_blocks and not any(access.in_loop for access in accesses):
+        if not plan.code.needs.has_blocks and not any(access.in_loop for access in accesses):
             pieces = sum(value.type._size_ // grain for access in accesses for value in access.scalars)
             groups = min(groups, pieces * math.prod(plan.grid.extents))
         groups = min(2 * groups + 16, plan.device.total_memory // (8 * CLAIM_GROUP_SIZE))

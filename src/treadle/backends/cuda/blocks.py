@@ -1,0 +1,215 @@
+"""A kernel with tiles. A team of threads runs each block of the launch, and its tiles lie in shared memory.
+
+Outside a `foreach` every thread computes the same values, and only the first has effects.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from treadle.backends.cpu.blocks import MAX_BLOCK_MEMORY
+from treadle.backends.cpu.variance import Variance, analyse_foreach
+from treadle.backends.cuda.interface import GpuVariant
+from treadle.backends.cuda.kernel import Kernel
+from treadle.backends.cuda.meetings import groups_that_meet
+from treadle.backends.cuda.target import WARP
+from treadle.backends.cuda.text import SHARED, i32
+from treadle.backends.llvm.text import Reg, element_type, i64, literal
+from treadle.errors import CompileError
+from treadle.ir import ops
+from treadle.ir.core import Block, Inst, Program, Value
+from treadle.passes.accesses import LOCAL
+from treadle.passes.flow import storage_of
+from treadle.passes.storage import place_storage
+from treadle.types.layout import round_up
+
+LARGEST_TEAM = 256
+"""A block of this size fits even if each thread has all 255 registers."""
+_STOPPED, _MAILBOX = 0, 16
+"""Shared memory starts with a flag, and then the words through which threads pass results."""
+
+
+class BlockKernel(Kernel):
+    def __init__(self, program: Program, variant: GpuVariant, log: Sequence[ops.Slot]) -> None:
+        super().__init__(program, variant, log)
+        insts, needs = list(program.block.walk()), self.needs
+        spreads = [inst for inst in insts if inst.op is ops.FOREACH]
+        # A log's layout depends on the team, and an adjoint may have lost the largest `foreach`.
+        largest = LARGEST_TEAM if log else max((math.prod(inst.attr.shape) for inst in spreads), default=1)
+        needs.team, needs.has_blocks = min(LARGEST_TEAM, round_up(largest, WARP)), True
+        words = [len(inst.results) * needs.team // WARP for inst in spreads]
+        words += [len(inst.results) for inst in insts if inst.op in ops.ATOMICS]
+        needs.shared = self.tiles_start = round_up(_MAILBOX + 8 * max(words, default=0), 16)
+        self.placement = place_storage(program.block, alignment=16)
+        if (size := self.placement.size) > MAX_BLOCK_MEMORY:
+            fact = (
+                f"the tiles of `{program.name}` need {size:,} bytes at once, but a block may have {MAX_BLOCK_MEMORY:,}"
+            )
+            raise CompileError(fact, "Use smaller tiles.")
+        if needs.shared + size <= variant.shared_memory:
+            needs.shared += size
+            self.device.tile_space = SHARED
+        else:
+            needs.tiles_in_scratch = size
+        rounds = {inst.blocks[0].params[0] for inst in spreads}
+        self.round_tables = {
+            inst.attr for inst in insts if inst.op is ops.FRAME and not rounds.isdisjoint(inst.operands)
+        }
+        self.iteration: Reg | None = None
+        """The number of the current iteration, within a `foreach`."""
+        self.has_read = True
+        """Whether, since the last barrier, some thread may have read memory that the block writes."""
+
+    def run_launch(self, block: Block) -> None:
+        out, needs = self.out, self.needs
+        out.globals["shared"] = "@shared = external addrspace(3) global [0 x i8], align 16"
+        start = self.block_scratch() if needs.tiles_in_scratch else i64(self.tiles_start)
+        offsets = self.placement.offsets
+        self.lanes.define(list(offsets), [out.binary("add", start, at) for at in offsets.values()])
+        self.as_first(lambda: out.write(i32(0), self.in_shared(i64(_STOPPED))))
+        self.barrier()
+        out.count(
+            out.special("ctaid.x"), self.setup.threads, out.special("nctaid.x"), lambda k: self.run_unit(block, k)
+        )
+
+    def block(self, block: Block, models: Sequence[Value] = ()) -> list[Reg]:
+        self.has_read = True
+        results = super().block(block, models)
+        self.has_read = True
+        return results
+
+    def instruction(self, inst: Inst) -> None:
+        is_own = inst.op in ops.MEMORY and self.device.roots[inst] == {LOCAL}
+        if self.iteration is not None or is_own or not (inst.op in ops.MEMORY or inst.op is ops.PRINT):
+            super().instruction(inst)
+        elif inst.op is ops.LOAD:
+            super().instruction(inst)
+            self.has_read |= bool(storage_of(inst) or self.device.roots[inst] & self.device.unstable)
+        else:
+            self.once(inst)
+
+    def once(self, inst: Inst) -> None:
+        """The first thread has the effect, and passes its results on."""
+        out, lanes = self.out, self.lanes
+
+        def act() -> None:
+            Kernel.instruction(self, inst)
+            for position, result in enumerate(inst.results):
+                out.write(lanes.stored(lanes.scalar(result)), self.mailbox(position))
+
+        self.wait_for_readers()
+        self.as_first(act)
+        self.barrier()
+        elements = ["i8" if result.type.kind == "b" else element_type(result.type) for result in inst.results]
+        passed = [out.read(element, self.mailbox(position)) for position, element in enumerate(elements)]
+        lanes.define(inst.results, list(map(lanes.loaded, passed, inst.results)))
+        self.has_read = bool(passed)
+
+    def emit_foreach(self, inst: Inst) -> list[Reg]:
+        out, [body], shape, team = self.out, inst.blocks, inst.attr.shape, self.needs.team
+        count, sites, in_order = math.prod(shape), len(self.sites), self.choose_manners(inst)
+        sums = [out.variable(literal(element_type(term.type), 0, 0)) for term in body.yields]
+        for term, total in zip(body.yields, sums):
+            out.store(literal(element_type(term.type), 0, 0), total)
+
+        def iterate(number: Reg) -> None:
+            self.iteration = out.binary("sub", i64(count - 1), number) if in_order and inst.attr.descending else number
+            narrow = out.unravel(out.convert("trunc", self.iteration, "i32"), list(map(i32, shape)))
+            indices = [out.convert("zext", index, "i64") for index in narrow]
+            self.lanes.define(body.params, [out.binary("udiv", self.iteration, team), *indices])
+            for term, value, total in zip(body.yields, self.block(body, body.yields), sums):
+                out.store(self.add(term, out.load(value.element, 0, total), value), total)
+            self.iteration = None
+
+        self.wait_for_readers()
+        if in_order:
+            self.as_first(lambda: out.count(i64(0), i64(count), 1, iterate))
+        elif count <= team:
+            out.either(out.binary("icmp ult", self.lane, count), lambda: iterate(self.lane))
+        else:
+            out.count(self.lane, i64(count), team, iterate)
+        self.post_sums([out.load(element_type(term.type), 0, total) for term, total in zip(body.yields, sums)])
+        self.barrier()
+        if any(site.fault.stops for site in self.sites[sites:]) or self.may_spin:
+            # The tiles now hold anything, on which the others must not go on.
+            self.stop_if(out.binary("icmp ne", out.read("i32", self.in_shared(i64(_STOPPED)), volatile=True), 0))
+        self.has_read = bool(sums)
+        return [self.collect_sum(position, term) for position, term in enumerate(body.yields)]
+
+    def choose_manners(self, foreach: Inst) -> bool:
+        """Return whether one thread must run all iterations, because a gradient depends on their order."""
+        device, [body] = self.device, foreach.blocks
+        groups = list(groups_that_meet(foreach, device.roots, self.variant.aliased))
+        in_order = (
+            self.variant.keeps_order
+            and any(_order_matters(group) for group in groups)
+            and not getattr(foreach.attr, "apart", False)
+        )
+        device.met = set() if in_order else {inst for group in groups for inst in group}
+        device.in_warp = Variance()
+        analyse_foreach(body, body.params[-1], device.in_warp)
+        return in_order
+
+    # Between threads
+
+    def as_first(self, act: Callable[[], Any]) -> None:
+        self.out.either(self.out.binary("icmp eq", self.lane, 0), act)
+
+    def barrier(self) -> None:
+        self.out.call("void", 0, "llvm.nvvm.barrier.sync", i32(0))
+        self.has_read = False
+
+    def wait_for_readers(self) -> None:
+        if self.has_read:
+            self.barrier()
+
+    def before_stopping(self) -> None:
+        if self.iteration is not None:
+            self.out.write(i32(1), self.in_shared(i64(_STOPPED)), volatile=True)
+            self.out.fence()
+
+    def in_shared(self, offset: Reg) -> Reg:
+        return self.out.pointer(offset, 0, SHARED)
+
+    def mailbox(self, position: int) -> Reg:
+        return self.in_shared(i64(_MAILBOX + 8 * position))
+
+    def add(self, term: Value, a: Reg, b: Reg) -> Reg:
+        return self.lanes.arithmetic.apply(ops.ADD, term.type, [a, b])
+
+    def post_sums(self, sums: Sequence[Reg]) -> None:
+        out, warps = self.out, self.needs.team // WARP
+        if totals := list(map(self.device.warp_total, sums)):
+            own = out.binary("mul", out.binary("udiv", self.lane, WARP), 8)
+
+            def post() -> None:
+                for position, total in enumerate(totals):
+                    out.write(total, out.pointer(own, _MAILBOX + 8 * warps * position, SHARED))
+
+            out.either(out.binary("icmp eq", out.binary("urem", self.lane, WARP), 0), post)
+
+    def collect_sum(self, position: int, term: Value) -> Reg:
+        warps = self.needs.team // WARP
+        total, *others = (
+            self.out.read(element_type(term.type), self.mailbox(warps * position + k)) for k in range(warps)
+        )
+        for other in others:
+            total = self.add(term, total, other)
+        return total
+
+    def copy_of_slot(self, table: ops.Table) -> Reg:
+        """A slot for each round belongs to an iteration, whichever thread runs that. The log has the others once."""
+        out, team, owner = self.out, self.needs.team, table
+        while owner.parent is not None and owner not in self.round_tables:
+            owner = owner.parent
+        if owner.parent is None or self.iteration is None:
+            return super().copy_of_slot(table)
+        block = self.unit if table.root is ops.LOG_ROOT else out.special("ctaid.x")
+        return out.binary("add", out.binary("mul", block, team), out.binary("urem", self.iteration, team))
+
+
+def _order_matters(group: Sequence[Inst]) -> bool:
+    has_floats = any(value.type.kind == "f" for inst in group for value in inst.results or inst.operands[3:])
+    return has_floats and any(inst.op is not ops.ACCUMULATE for inst in group)

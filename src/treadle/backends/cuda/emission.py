@@ -1,0 +1,59 @@
+"""From a program to the LLVM module of a GPU kernel."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from treadle.backends.cpu.emitter import Site
+from treadle.backends.cuda.blocks import BlockKernel
+from treadle.backends.cuda.frames import Frames
+from treadle.backends.cuda.interface import GpuVariant
+from treadle.backends.cuda.kernel import Kernel, Needs
+from treadle.backends.cuda.libm import replace_library_calls
+from treadle.backends.cuda.memory import Manner
+from treadle.backends.cuda.thread import Thread
+from treadle.backends.llvm.elementary import expand_elementary
+from treadle.ir import ops
+from treadle.ir.calls import transform_called
+from treadle.ir.core import Inst, Program, Value
+from treadle.passes.dead_code import remove_dead_code
+from treadle.passes.flow import describes_blocks
+from treadle.passes.hoist import hoist
+
+
+class Emitted(NamedTuple):
+    text: str
+    entry: str
+    sites: list[Site]
+    manners: dict[Inst, Manner]
+    frames: Frames
+    needs: Needs
+
+
+def lower(program: Program, variant: GpuVariant) -> Program:
+    """The IR as the emitter takes it."""
+    program = transform_called(_expand(program, dict(variant.constants)), lambda f: remove_dead_code(_expand(f, {})))
+    return hoist(remove_dead_code(program, keep_checks=not variant.is_adjoint))
+
+
+def _expand(program: Program, constants: Mapping[Value, Value]) -> Program:
+    return replace_library_calls(expand_elementary(program, True, constants))
+
+
+def emit_kernel(
+    program: Program, variant: GpuVariant, offsets: Mapping[Value, int], log: Sequence[ops.Slot] = ()
+) -> Emitted:
+    """`offsets` says where each parameter lies in the block of arguments."""
+    program = lower(program, variant)
+    kernel, functions = (BlockKernel if describes_blocks(program.block) else Kernel)(program, variant, log), []
+    for function in kernel.functions:
+        thread = Thread(variant.target, kernel.functions)
+        thread.out.globals = kernel.out.globals
+        functions.append(thread.function_text(function))
+    kernel.emit(program.block, offsets)
+    entry, needs = f"treadle_{re.sub('[^A-Za-z0-9_]', '_', program.name)}", kernel.needs
+    blocks = f"ptr byval([{needs.arguments} x i8]) align 8 %args, ptr byval([{needs.setup} x i8]) align 8 %setup"
+    text = "".join([*functions, kernel.out.finish(f"define ptx_kernel void @{entry}({blocks}) nounwind")])
+    return Emitted(text, entry, kernel.sites, kernel.device.manners, kernel.tables, needs)

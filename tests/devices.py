@@ -1,0 +1,86 @@
+"""One suite for every device: `--device cpu`, `--device emulated` or `--device cuda:0`, and several at once.
+
+The tests in `SUITE` make their arrays on the current device, and run once for each. Those in `cuda/` need a GPU: the
+one that is named, or else the emulated one.
+"""
+
+from fnmatch import fnmatch
+
+import pytest
+
+import treadle as wp
+
+SUITE = ("autodiff", "autograd", "frontend", "geometry", "gradients", "library", "optim", "runtime", "tile", "utils")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", action="append", help="cpu (the default), emulated, cuda:0 and so on")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu_only(reason): the test relies on what only the CPU promises")
+    names = config.getoption("device") or []
+    if "emulated" in names and any(name.startswith("cuda") for name in names):
+        raise pytest.UsageError("the emulated GPU stands in for the driver, so it cannot run beside a real one")
+
+
+def pytest_generate_tests(metafunc):
+    names = metafunc.config.getoption("device")
+    if names and metafunc.definition.path.parent.name in SUITE:
+        metafunc.parametrize("current_device", names, indirect=True)
+
+
+def open_gpu(name):
+    if name == "emulated":
+        import emulation
+
+        if reason := emulation.obstacle():
+            pytest.skip(reason)
+        emulation.install()
+        return wp.get_device("cuda:0")
+    if not wp.is_device_available(name):
+        pytest.skip(f"this machine has no device {name}")
+    return wp.get_device(name)
+
+
+@pytest.fixture(autouse=True)
+def current_device(request):
+    """On a GPU each launch is waited for, so that its error is raised where it is on the CPU."""
+    if (name := getattr(request, "param", "cpu")) == "cpu":
+        yield wp.get_device("cpu")
+        return
+    if marker := request.node.get_closest_marker("cpu_only"):
+        pytest.skip(marker.args[0])
+    for reason, patterns in CPU_ONLY.items():
+        if any(fnmatch(f"{request.path.stem}::{request.node.originalname}", pattern) for pattern in patterns):
+            pytest.skip(reason)
+    wp.set_device(device := open_gpu(name))
+    wp.config.verify_cuda = True
+    yield device
+    wp.config.verify_cuda = False
+    wp.set_device("cpu")
+    device.synchronize()
+
+
+def gpu_name(config):
+    return next((name for name in config.getoption("device") or () if name.startswith("cuda")), "emulated")
+
+
+@pytest.fixture
+def gpu(request):
+    """A GPU whose work is queued as it is in use. It is not the current device."""
+    yield (device := open_gpu(gpu_name(request.config)))
+    device.synchronize()
+
+
+@pytest.fixture
+def driver(request, gpu):
+    """The double of the driver, for tests that look inside it."""
+    if gpu_name(request.config) != "emulated":
+        pytest.skip("this test looks inside the emulated GPU")
+    import emulation
+
+    return emulation.install()
+
+
+CPU_ONLY = {}

@@ -1,0 +1,61 @@
+"""Turn the LLVM module of a GPU kernel into code for the host, which calls `machine.c` for what only a GPU has."""
+
+import ctypes
+import re
+from functools import cache
+from typing import Any, NamedTuple
+
+from treadle.backends.cpu.target import host, link, llvm
+
+_POINTER = re.compile(r"\s*(%[\w.]+) = inttoptr (i64 \S+) to (ptr(?: addrspace\(1\))?)$")
+_SHARED = re.compile(r"(%\w+) = getelementptr i8, (ptr addrspace\(3\)) @shared, (i64 \S+)$")
+
+
+class HostKernel(NamedTuple):
+    library: Any
+    entry: str
+    argument_sizes: list[int]
+
+
+def retarget(text, machine):
+    [(entry, parameters)] = re.findall(r"define ptx_kernel void @(\w+)\((.*)\)", text)
+    sizes = [int(count) * int(bits) // 8 for count, bits in re.findall(r"byval\(\[(\d+) x i(\d+)\]\)", parameters)]
+    text = re.sub(r"ptx_kernel |byval\(\[\d+ x i\d+\]\) align 8 ", "", text)
+    text = re.sub(r"@llvm\.nvvm\.([\w.]+)", lambda found: f"@emulated_{found[1].replace('.', '_')}", text)
+    text = text.replace("@vprintf", "@emulated_vprintf").replace("@llvm.fmuladd", "@llvm.fma")
+    lines = list(_with_checked_accesses(text.splitlines()))
+    declarations = dict.fromkeys(line for line in lines if line.startswith("declare"))
+    text = "\n".join([*(line for line in lines if line not in declarations), *declarations])
+    names = set(re.findall(r"@(emulated_\w+)", text))
+    imports = {name: ctypes.cast(getattr(machine, name), ctypes.c_void_p).value for name in names}
+    module = llvm().parse_assembly(text)
+    module.triple, module.data_layout = host().triple, str(_compiler().target_data)
+    module.verify()
+    return HostKernel(link(_compiler().emit_object(module), [entry], imports), entry, sizes)
+
+
+def _with_checked_accesses(lines):
+    """Each access makes its own pointer from an integer, and is the next thing to state an alignment."""
+    yield "declare ptr @emulated_access(i64, i64, i32)"
+    yield "declare ptr @emulated_shared_access(i64, i64)"
+
+    def alignment(number):
+        access = next(lines[k] for k in range(number, len(lines)) if ", align " in lines[k])
+        return re.search(r", align (\d+)", access)[1]
+
+    for number, line in enumerate(lines):
+        if found := _POINTER.match(line):
+            name, address, kind = found.groups()
+            line = (
+                f"{name} = call {kind} @emulated_access({address}, i64 {alignment(number)}, i32 {int(kind != 'ptr')})"
+            )
+        elif found := _SHARED.match(line):
+            line = f"{found[1]} = call {found[2]} @emulated_shared_access({found[3]}, i64 {alignment(number)})"
+        yield line
+
+
+@cache
+def _compiler():
+    """Without optimisation each call stays where it is, as a barrier must, and compiling takes half the time."""
+    target = llvm().Target.from_triple(host().triple)
+    return target.create_target_machine(host().cpu, host().features, opt=0, reloc="pic", codemodel="small")
