@@ -62,12 +62,12 @@ class LogRewriter(Rewriter):
 
 def forward_program(primal: Program, log: Log, keeps_rules: bool = False) -> Program:
     """What a launch runs: the primal program, saving the values in `log`. Only forward mode needs its custom rules."""
-    forward = _Forward(log)
+    forward = Forward(log)
     forward.keeps_rules = keeps_rules
     return forward.run(primal)
 
 
-class _Forward(LogRewriter):
+class Forward(LogRewriter):
     keeps_rules = False
 
     def rewrite(self, inst: Inst, operands: Values) -> Values:

@@ -14,9 +14,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial as bind
+from typing import NoReturn
 
 from treadle.autodiff.activity import find_active
-from treadle.autodiff.log import Log, LogRewriter
+from treadle.autodiff.log import Forward, Log, LogRewriter
 from treadle.autodiff.products import sweep_product
 from treadle.errors import CompileError
 from treadle.ir import ops
@@ -182,6 +183,9 @@ class Reverse(LogRewriter):
         elif op is ops.CUSTOM and inst.attr.gradient:
             self.apply_custom_gradient(inst, seeds, adjoints)
         elif op is ops.CUSTOM:
+            for inner in inst.blocks[0].walk() if inst.attr.replay else ():
+                if inner in self.overwritten and storage_of(inner) in self.depths:
+                    _refuse("a function with a replay reads a tile that the kernel changes afterwards", inst, inner)
             self.differentiate(inst.blocks[0], (), seeds, adjoints)
         elif seeded and op is ops.CALL:
             self.sweep_call(inst, seeds, adjoints)
@@ -296,14 +300,13 @@ class Reverse(LogRewriter):
 
     def apply_custom_gradient(self, inst: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
         given = [seed or zero(result.type) for seed, result in zip(seeds, inst.results) if result.type.kind == "f"]
-        if stale := next(filter(self.overwritten.__contains__, inst.blocks[2].walk()), None):
-            raise CompileError(
-                "a custom gradient reads a tile that the kernel changes after the call",
-                "Give the function a copy of the tile.",
-                [where for where in (inst.where, stale.where) if where],
-            )
-        verbatim = Rewriter(self.builder)
-        verbatim.copies = self.copies
+        for inner in inst.blocks[2].walk():
+            if inner in self.overwritten:
+                _refuse("a custom gradient reads a tile that the kernel changes after the call", inst, inner)
+            if inner.op is not ops.LOAD and storage_of(inner) in self.depths:
+                _refuse("a custom gradient changes a tile that it is given", inst, inner)
+        verbatim = Forward(Log())  # The tile operations in a rule have no need of their own.
+        verbatim.builder, verbatim.copies = self.builder, self.copies
         for operand, term in zip(inst.operands, verbatim.inline(inst.blocks[2], given)):
             self.add(adjoints, operand, term)
 
@@ -363,3 +366,7 @@ class Reverse(LogRewriter):
         else:
             went_in = old.apply(ops.COMBINER[op], new).apply(ops.NE, old)
         return builder.branch(went_in.value, take, leave)
+
+
+def _refuse(fact: str, *culprits: Inst) -> NoReturn:
+    raise CompileError(fact, "Work on a copy of the tile.", [inst.where for inst in culprits if inst.where])

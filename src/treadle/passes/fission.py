@@ -17,8 +17,7 @@ from treadle.ir.builder import Builder, Values, zero
 from treadle.ir.core import NULL, TRUE, Block, Effect, Inst, Op, Program, Value, const
 from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
-from treadle.passes.flow import storage_of
-from treadle.passes.uniformity import COLLECTIVE, Runner, Uniformity, within
+from treadle.passes.uniformity import COLLECTIVE, Runner, Uniformity, memory_of, within
 from treadle.types.scalars import int64
 
 MAX_REPEATED_DEPTH = 24
@@ -79,7 +78,7 @@ class _Splitter(Rewriter):
     # The threads' code
 
     def must_wait(self, inst: Inst) -> bool:
-        touched, pending = _memory_of(inst), self.pending_memory
+        touched, pending = memory_of(inst), self.pending_memory
         return any(place in pending and (writes or pending[place]) for place, writes in touched.items())
 
     def defer(self, inst: Inst) -> None:
@@ -87,7 +86,7 @@ class _Splitter(Rewriter):
         if not written.isdisjoint(self.pending_memory):
             self.flush()
         self.pending.append(inst)
-        for place, writes in _memory_of(inst).items():
+        for place, writes in memory_of(inst).items():
             self.pending_memory[place] = writes or self.pending_memory.get(place, False)
         if _is_index_arithmetic(inst):
             chain = [self.depths.get(operand, math.inf) for operand in inst.operands if operand in self.varying]
@@ -271,12 +270,6 @@ def _count_uses(insts: Iterable[Inst]) -> Counter[Value]:
     return Counter(
         value for inst in insts for values in (inst.operands, *(b.yields for b in inst.blocks)) for value in values
     )
-
-
-def _memory_of(inst: Inst) -> dict[Value | None, bool]:
-    accesses = [each for each in within(inst) if each.op in ops.MEMORY or each.op is ops.PRINT]
-    reads = dict.fromkeys(map(storage_of, accesses), False)
-    return reads | {storage_of(each): True for each in accesses if each.op is not ops.LOAD}
 
 
 def _is_index_arithmetic(inst: Inst) -> bool:

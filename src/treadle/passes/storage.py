@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -49,7 +50,8 @@ def _touched(inst: Inst) -> list[Value]:
 def overwritten_reads(block: Block) -> set[Inst]:
     """The ops that read a block's memory, in the program or in its custom rules, before its last write."""
     found: set[Inst] = set()
-    for inner in (block, *(inner for inst in executed(block) for inner in inst.blocks)):
+    regions = [inst.blocks[:1] if inst.op is ops.CUSTOM else inst.blocks for inst in executed(block)]
+    for inner in itertools.chain([block], *regions):
         if own := {result for inst in inner.body if inst.op is ops.SHARED for result in inst.results}:
             found.update(_reads_before_writes(inner, own, set()))
     return found

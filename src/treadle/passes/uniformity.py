@@ -73,3 +73,10 @@ class Uniformity:
 
 def within(inst: Inst) -> Iterator[Inst]:
     return Block((), [inst]).walk()
+
+
+def memory_of(inst: Inst) -> dict[Value | None, bool]:
+    """Whether an instruction writes, for each piece of the block's memory that it touches. None stands for all else."""
+    accesses = [each for each in within(inst) if each.op in ops.MEMORY or each.op is ops.PRINT]
+    reads = dict.fromkeys(map(storage_of, accesses), False)
+    return reads | {storage_of(each): True for each in accesses if each.op is not ops.LOAD}

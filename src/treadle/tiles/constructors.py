@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
@@ -21,7 +22,7 @@ from treadle.ir.core import const
 from treadle.ir.expr import Expr
 from treadle.library.random import pcg_hash
 from treadle.tiles.core import Tile, block_size, constant_shape, element_type, foreach, option, same
-from treadle.tiles.elementwise import fill
+from treadle.tiles.elementwise import side_by_side
 from treadle.types.composites import Matrix, Quaternion, Vector, matrix, scalar_of, vector
 from treadle.types.functions import BUILTINS, intrinsic
 from treadle.types.generics import type_name
@@ -29,11 +30,14 @@ from treadle.types.scalars import ScalarType, float32, float64, int32, int64, is
 
 
 def _filled(scope: Scope, shape: Any, dtype: Any, storage: Any, element: Any) -> Tree:
+    """`element(k)` gives the scalars of the element at each position, counted row by row."""
     block_size(scope)
     option(storage, "storage", "register", "shared")
-    shape = constant_shape(shape)
-    Tile.new(scope.builder, dtype, shape)  # An error for the size should name this shape.
-    return fill(scope.builder, dtype, (math.prod(shape),), element).reshaped(shape).tree
+    result = Tile.new(scope.builder, dtype, constant_shape(shape))
+    [rows] = side_by_side(result)
+    steps = [math.prod(rows.shape[axis + 1 :]) for axis in range(len(rows.shape))]
+    foreach(scope.builder, rows.shape, lambda *at: rows.store(at, element(sum(map(operator.mul, at, steps)))))
+    return result.tree
 
 
 @intrinsic

@@ -25,6 +25,8 @@ from treadle.types.generics import type_name
 from treadle.types.scalars import int64, is_scalar
 from treadle.types.structs import is_struct
 
+LANES = 8
+"""A run of this many elements fills a vector."""
 TRANSPOSED_AT_ONCE = 4
 
 
@@ -35,11 +37,16 @@ def fill(builder: Builder, dtype: Any, shape: Shape, element: Callable[..., Sequ
     return result
 
 
+def side_by_side(*tiles: Tile) -> tuple[Tile, ...]:
+    """Tiles of one shape, in the shape that is best for a loop over them: as one row, if their own are ragged."""
+    if tiles[0].shape[-1] % LANES and all(tile.is_dense and tile.absent.constant == 0 for tile in tiles):
+        return tuple(tile.reshaped((tile.size,)) for tile in tiles)
+    return tiles
+
+
 def update(target: Tile, function: Callable[..., Tree], *sources: Tile) -> Tile:
     """Set each element of `target` to a function of the elements of `sources` in the same place."""
-    tiles, builder = (target, *sources), target.builder
-    if all(tile.is_dense for tile in tiles) and target.absent.constant == 0:
-        tiles = tuple(tile.reshaped((tile.size,)) for tile in tiles)
+    tiles, builder = side_by_side(target, *sources), target.builder
 
     def body(*at: Expr) -> None:
         def compute() -> Sequence[Value]:

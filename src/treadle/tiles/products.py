@@ -16,14 +16,12 @@ from treadle.ir.builder import Builder, Values, zero
 from treadle.ir.core import Block, Value, const
 from treadle.ir.expr import Expr
 from treadle.tiles.core import MEANINGS, Tile, foreach, is_tile, option, repeat, require_shape, when
-from treadle.tiles.elementwise import apart_from, copy, update
+from treadle.tiles.elementwise import LANES, apart_from, copy, update
 from treadle.types.functions import intrinsic
 from treadle.types.scalars import float32, float64, is_scalar
 
 SUMS_AT_ONCE = 8
 """The entries of a product that one iteration keeps in registers: enough to hide the latency of a multiply-add."""
-LANES = 8
-"""Columns come in runs of at least this many, so that a run fills a vector."""
 UNROLLED = 2
 
 

@@ -15,7 +15,7 @@ from treadle.ir.builder import Values, zero
 from treadle.ir.core import Op, Value
 from treadle.ir.expr import Expr
 from treadle.tiles.core import Tile, constant_axis, dense_strides, foreach, repeat, require_shape, when
-from treadle.tiles.elementwise import apply, copy, fill, flat, summed_leaves, update
+from treadle.tiles.elementwise import apply, copy, fill, flat, side_by_side, summed_leaves, update
 from treadle.types.composites import scalar_of
 from treadle.types.functions import BUILTINS, intrinsic
 from treadle.types.scalars import float32, int32, int64, is_scalar
@@ -41,9 +41,7 @@ def _present(tile: Tile) -> Expr:
 
 def sums(terms: Callable[..., Values], *tiles: Tile) -> list[Value]:
     """Add up what a function gives for the elements in each place. Small types are summed in 32 bits."""
-    builder, types = tiles[0].builder, []
-    if all(tile.is_dense for tile in tiles):
-        tiles = tuple(map(flat, tiles))
+    builder, types, tiles = tiles[0].builder, list[Any](), side_by_side(*tiles)
 
     def body(*at: Expr) -> Values:
         given = terms(*(tile.load(at) for tile in tiles))

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from treadle.errors import CompileError
@@ -14,7 +13,7 @@ from treadle.frontend.objects import Tree, describe, structure
 from treadle.frontend.scope import Scope
 from treadle.ir import ops
 from treadle.ir.builder import Values, zero
-from treadle.ir.core import NULL, TRUE, Op, Value
+from treadle.ir.core import FALSE, NULL, TRUE, Op, Value
 from treadle.ir.expr import Expr
 from treadle.tiles.core import (
     Shape,
@@ -32,9 +31,6 @@ from treadle.types.arrays import ArrayType
 from treadle.types.composites import is_composite, scalar_of
 from treadle.types.functions import intrinsic
 from treadle.types.scalars import int32, int64, is_scalar, uint32
-
-MIN_UNCHECKED = 128
-"""The elements of a tile for which it pays to have code apart for where it lies wholly within the array."""
 
 _OUTSIDE = ops.Fault(IndexError, "this tile does not lie within the array, and `bounds_check` is false")
 
@@ -82,27 +78,23 @@ class Window:
         fits = [(first >= 0) & (first <= size - n) for first, size, n in zip(self.offsets, self.sizes, self.shape)]
         is_whole = reduce(Expr.__and__, fits)
 
-        def run(checks: bool) -> Values:
-            def each(*at: Expr) -> None:
-                body(at, lambda *args: self.access(at, exists, checks, *args))
-
-            return foreach(builder, self.shape, each)
-
         if not option(bounds_check, "bounds_check", True, False):
             is_whole.apply(ops.CHECK, TRUE, attr=_OUTSIDE)
-            run(False)
-        elif self.indices is None and math.prod(self.shape) >= MIN_UNCHECKED:
-            builder.branch(is_whole.value, lambda: run(False), lambda: run(True))
-        else:
-            run(True)
+            is_whole = is_whole.like(TRUE)
+        is_whole &= exists if self.indices is None else FALSE
+
+        def each(*at: Expr) -> None:
+            body(at, partial(self.access, at, exists, is_whole))
+
+        foreach(builder, self.shape, each)
 
     def access(
-        self, at: Sequence[Expr], inside: Expr, checks: bool, op: Op, chosen: Sequence[int], values: Values
+        self, at: Sequence[Expr], inside: Expr, is_whole: Expr, op: Op, chosen: Sequence[int], values: Values
     ) -> Values:
         coordinates = [first + index.cast(int32) for first, index in zip(self.offsets, at)]
         if self.indices is not None:
             coordinates[self.axis] = self.offsets[self.axis] + _as_int32(self.indices[at[self.axis]])
-        for coordinate, size in zip(coordinates, self.sizes) if checks else ():
+        for coordinate, size in zip(coordinates, self.sizes):
             inside &= coordinate.cast(uint32) < size.cast(uint32)
         fields = [self.array.type.dtype._leaves_[position] for position in chosen]
         types = [] if op is ops.STORE else [dtype for _, dtype in fields]
@@ -114,7 +106,8 @@ class Window:
             operands = (*self.array.leaves[:2], place.value, *values)
             return self.builder.effect(op, operands, tuple(at for at, _ in fields), types)
 
-        return self.builder.branch(inside.value, emit, lambda: list(map(zero, types))) if chosen else ()
+        # The first condition implies the second, but lets a back end leave that out for most blocks.
+        return self.builder.branch((is_whole | inside).value, emit, lambda: list(map(zero, types))) if chosen else ()
 
 
 def _as_int32(index: Expr) -> Expr:

@@ -19,6 +19,7 @@ from treadle.backends.cpu.frames import LOG_HEADER_SIZE, FrameLayout
 from treadle.backends.cpu.lanes import Lanes
 from treadle.backends.cpu.memory import Manner
 from treadle.backends.cpu.target import Target
+from treadle.backends.cpu.unswitch import unswitch
 from treadle.backends.cpu.variance import analyse_variance
 from treadle.backends.llvm.elementary import expand_elementary
 from treadle.backends.llvm.text import Reg, integers, literal
@@ -62,7 +63,7 @@ def lower(program: Program, variant: Variant, target: Target) -> Program:
     program = transform_called(
         program, lambda function: remove_dead_code(expand_elementary(function, target.has_fma, {}))
     )
-    program = coalesce(program, variant.unstable, variant.deferrable)
+    program = coalesce(unswitch(program), variant.unstable, variant.deferrable)
     return hoist(remove_dead_code(program, keep_checks=not variant.is_adjoint))
 
 

@@ -1,0 +1,115 @@
+"""Join each `foreach` to the one before it where no iteration needs what another has done.
+
+A chain of operations on elements then becomes one loop, without barriers, and the tiles between them disappear.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from treadle.ir import ops
+from treadle.ir.core import Block, Inst, Program, Value
+from treadle.passes.flow import storage_of
+from treadle.passes.uniformity import memory_of, within
+
+MAX_JOINED = 2_000
+"""Instructions."""
+
+Place = tuple[int, ...]
+"""An offset as a constant and the step along each axis of a `foreach`."""
+
+
+def fuse_foreach(program: Program) -> Program:
+    """Change `program` in place."""
+    for block in [program.block, *(block for inst in program.block.walk() for block in inst.blocks)]:
+        body: list[Inst] = []
+        for inst in block.body:
+            last = body[-1] if body and body[-1].op is ops.FOREACH else None
+            if last is None or not {*last.results}.isdisjoint(Block((), [inst]).free_values()):
+                body.append(inst)
+            elif inst.op is ops.FOREACH and _can_join(last, inst):
+                _join(last, inst)
+            elif inst.blocks or _conflicts(last, inst):
+                body.append(inst)
+            else:
+                body.insert(-1, inst)
+        block.body = body
+    return program
+
+
+def _conflicts(first: Inst, second: Inst) -> list[Value | None]:
+    before = memory_of(first)
+    return [piece for piece, writes in memory_of(second).items() if piece in before and (writes or before[piece])]
+
+
+def _can_join(first: Inst, second: Inst) -> bool:
+    if first.attr != second.attr or sum(1 for inst in (first, second) for _ in within(inst)) > MAX_JOINED:
+        return False
+    for piece in _conflicts(first, second):
+        if piece is None or piece.inst is None:
+            return False
+        place, *others = {_place(each, inst) for inst in (first, second) for each in _accesses(inst, piece)}
+        if others or place is None or not _is_one_to_one(place, first.attr.shape):
+            return False
+    return True
+
+
+def _accesses(foreach: Inst, piece: Value) -> Iterable[Inst]:
+    return (inst for inst in within(foreach) if storage_of(inst) is piece)
+
+
+def _place(access: Inst, foreach: Inst) -> Place | None:
+    """None stands for an offset of another form, and for an access that goes beyond one element."""
+    indices = foreach.blocks[0].params[1:]
+
+    def form(value: Value) -> Place | None:
+        if value.constant is not None or value in indices:
+            return (value.constant or 0, *(int(value is index) for index in indices))
+        if value.inst is None or value.inst.op not in (ops.ADD, ops.MUL) or value.type.bits < 64:
+            return None
+        if None in (parts := list(map(form, value.inst.operands))):
+            return None
+        a, b = filter(None, parts)
+        if value.inst.op is ops.ADD:
+            return tuple(x + y for x, y in zip(a, b))
+        return None if any(b[1:]) else tuple(x * b[0] for x in a)
+
+    declaration = access.operands[0].inst
+    return form(access.operands[2]) if declaration and max(access.attr) < declaration.attr.pitch else None
+
+
+def _is_one_to_one(place: Place, shape: tuple[int, ...]) -> bool:
+    reach = 0
+    for step, extent in sorted((abs(step), extent) for step, extent in zip(place[1:], shape) if extent > 1):
+        if step <= reach:
+            return False
+        reach += step * (extent - 1)
+    return True
+
+
+def _join(first: Inst, second: Inst) -> None:
+    """What the second loads from a tile that only the first writes is taken straight from the store."""
+    [earlier], [later], shared = first.blocks, second.blocks, set(_conflicts(first, second))
+    stored: dict[Value | None, dict[int, Value]] = {}
+    for inst in earlier.body:
+        for piece in (piece for piece, writes in memory_of(inst).items() if writes and piece in shared):
+            stored[piece] = dict(zip(inst.attr, inst.operands[3:])) if inst.op is ops.STORE else {}
+
+    renamed = dict(zip(later.params, earlier.params))
+    for inst in later.body:
+        for piece in (piece for piece, writes in memory_of(inst).items() if writes):
+            stored.pop(piece, None)
+        for each in within(inst):
+            known = stored.get(storage_of(each), {}) if each.op is ops.LOAD else {}
+            renamed.update(
+                (result, known[at]) for at, result in zip(each.attr if known else (), each.results) if at in known
+            )
+    for inst in later.walk():
+        inst.operands = [renamed.get(value, value) for value in inst.operands]
+        for block in inst.blocks:
+            block.yields = [renamed.get(value, value) for value in block.yields]
+    earlier.body += later.body
+    earlier.yields = [*earlier.yields, *(renamed.get(value, value) for value in later.yields)]
+    first.results = [*first.results, *second.results]
+    for result in second.results:
+        result.inst = first
