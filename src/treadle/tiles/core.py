@@ -150,10 +150,13 @@ class Tile:
         return replace(Tile.new(self.builder, dtype or self.dtype, self.shape), absent=self.absent)
 
     def place(self, indices: Indices) -> Value:
-        place = Expr(self.builder, self.offset)
-        for index, stride in zip(indices, self.strides):
-            place += place.like(index) * stride
-        return place.value
+        """Constants are added last, so that the accesses to neighbours share the rest."""
+        place, fixed = Expr(self.builder, self.offset), Expr(self.builder, zero(int64))
+        for index, stride in zip(map(place.like, indices), self.strides):
+            if (sum_ := index.value.made_by(ops.ADD)) and sum_.operands[1].constant is not None:
+                index, fixed = index.like(sum_.operands[0]), fixed + index.like(sum_.operands[1]) * stride
+            place += index * stride
+        return (place + fixed).value
 
     def is_present(self, last: Expr) -> Value:
         """Whether a place along the last axis stands for a thread that is there."""

@@ -247,7 +247,8 @@ def tile_assign(scope: Scope, dst: Any, src: Any, offset: Any = None) -> None:
 def _element(scope: Scope, a: Any, indices: Sequence[Any]) -> Any:
     if len(indices) < len(Tile.view(scope, a).shape) or any(isinstance(x, slice) or is_tile(x) for x in indices):
         raise CompileError(f"an element of a {describe(a)} needs an integer for each axis, not {describe(indices)}")
-    return places.index(scope, a, tuple(indices), (getattr(scope.node, "args", None) or [None])[0])
+    found = places.index(scope, a, tuple(indices), (getattr(scope.node, "args", None) or [None])[0])
+    return places.whole(found, found.type) if isinstance(found, Element) else found
 
 
 def _in_order(given: Sequence[Any], named: dict[str, Any], *names: str) -> list[Any]:

@@ -17,7 +17,7 @@ from treadle.backends.llvm.elementary import RARE
 from treadle.backends.llvm.text import Reg, element_type, i64, integers, literal
 from treadle.errors import Position
 from treadle.ir import ops
-from treadle.ir.core import Block, Effect, Inst, Value
+from treadle.ir.core import TRUE, Block, Effect, Inst, Value
 from treadle.types.layout import round_up
 from treadle.types.scalars import float64, int32, int64
 
@@ -290,7 +290,7 @@ class Emitter:
                 or any(i.op is ops.LOOP for i in body.walk())
             ):
                 self.spend_fuel(sum(1 for _ in body.walk()) + 1)
-            return [out.binary("and", again, go_on), iteration, mask, *following]
+            return [again if body.yields[0] is TRUE else out.binary("and", again, go_on), iteration, mask, *following]
 
         first = out.binary("add", most, -1) if descending else i64(0)
         initial = [literal("i64", lanes.width * diverges, 0), *lanes.like(inst.operands[1:], body.params[1:])]
