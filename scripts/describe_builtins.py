@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
 import treadle
+from treadle import geometry, tiles
 from treadle.library import public
 from treadle.types import named
 from treadle.types.arrays import ArrayType
@@ -32,6 +33,12 @@ from treadle.types.scalars import ScalarValue
 
 _Scalar: TypeAlias = float | ScalarValue | np.generic
 """
+ANNOTATION_STUB = """class {name}(Any):
+    {description!r}
+    def __class_getitem__(cls, key: Any) -> Any: ...
+    def __init__(self, *args: Any, **named: Any) -> None: ...\
+"""
+"""For an object that is both called and subscripted in annotations, as `tile` is."""
 PYTHON_RESULTS = {"float32": "float", "int32": "int", "bool": "_python.bool"}
 Spelling = Callable[[Any], str]
 
@@ -86,7 +93,8 @@ def signature(definition: Definition, spell: Spelling, spell_result: Spelling) -
         if parameter.kind is parameter.KEYWORD_ONLY and not any(text[0] == "*" for text in parameters):
             parameters.append("*")
         default = getattr(parameter.default, "__name__", None) or repr(parameter.default)
-        default = "..." if isinstance(parameter.default, type) and spell is for_checker else default
+        is_named = isinstance(parameter.default, type) or default == "inf"
+        default = "..." if is_named and spell is for_checker else default
         text = f"{stars}{parameter.name}: {spell(definition.annotations.get(parameter.name, Any))}"
         parameters.append(text if parameter.default is parameter.empty else f"{text} = {default}")
     return parameters, spell_result(definition.annotations.get("return", Any))
@@ -97,14 +105,21 @@ def headings(function: Function, spell: Spelling, spell_result: Spelling) -> lis
     return list(dict.fromkeys(f"{function.key}({', '.join(given)}) -> {result}" for given, result in signatures))
 
 
+def on_demand() -> dict[str, Any]:
+    """The names that `treadle` takes from its subpackages when they are first used."""
+    offered = {name: value for package in (geometry, tiles) for name, value in vars(package).items()}
+    return {name: value for name, value in offered.items() if name[0] != "_" and getattr(treadle, name, 0) is value}
+
+
 def reference_page() -> str:
     subjects = defaultdict(list)
-    for _, function in sorted(vars(treadle).items()):
+    for _, function in sorted((vars(treadle) | on_demand()).items()):
         if isinstance(function, Function):
-            subjects[function.__module__].append(function)
+            subjects["library" not in function.__module__, function.__module__].append(function)
     parts = [(ROOT / "scripts/builtins_preface.md").read_text(encoding="utf-8")]
-    for module, functions in sorted(subjects.items()):
-        title = module.rpartition(".")[2].replace("_", " ").capitalize()
+    for (is_extra, module), functions in sorted(subjects.items()):
+        _, package, *_, name = module.split(".")
+        title = (f"{package}: {name}" if is_extra else name).replace("_", " ").capitalize()
         parts.append(f"## {title}\n\n{inspect.getdoc(sys.modules[module]).splitlines()[0]}\n")
         for function in functions:
             listing = "\n".join(headings(function, for_reader, for_reader))
@@ -113,11 +128,15 @@ def reference_page() -> str:
     return "\n".join(parts)
 
 
-def builtins_stub() -> str:
-    exported = {name: value for name, value in sorted(vars(public).items()) if not name.startswith("_")}
+def builtins_stub(names: dict[str, Any]) -> str:
+    exported = {name: value for name, value in sorted(names.items()) if not name.startswith("_")}
     plain = {name: value for name, value in exported.items() if not isinstance(value, Function)}
     lines = [NOTICE + STUB_HEADER]
-    lines += [f"from {value.__module__} import {name} as {name}" for name, value in plain.items()]
+    for name, value in plain.items():
+        if isinstance(value, type | FunctionType):
+            lines.append(f"from {value.__module__} import {name} as {name}")
+        else:
+            lines.append(ANNOTATION_STUB.format(name=name, description=inspect.getdoc(value)))
     for name in [name for name in exported if name not in plain]:
         overloads = headings(exported[name], for_checker, result_for_checker)
         body = "\n" + textwrap.indent(f'"""{inspect.cleandoc(exported[name].__doc__)}"""', "    ")
@@ -143,7 +162,8 @@ def types_stub() -> str:
 def generated_files() -> dict[Path, str]:
     return {
         ROOT / "docs/builtins.md": reference_page(),
-        ROOT / "src/treadle/library/public.pyi": builtins_stub(),
+        ROOT / "src/treadle/library/public.pyi": builtins_stub(vars(public)),
+        ROOT / "src/treadle/on_demand.pyi": builtins_stub(on_demand()),
         ROOT / "src/treadle/types/named.pyi": types_stub(),
     }
 

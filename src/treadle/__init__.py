@@ -148,6 +148,6 @@ __version__ = "0.1.0"
 
 if _typing.TYPE_CHECKING:
     from treadle import autograd, distributed, geometry, optim, render, utils
-    from treadle.geometry import *
+    from treadle.on_demand import *
 else:
     from treadle.on_demand import find as __getattr__

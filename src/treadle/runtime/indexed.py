@@ -91,7 +91,10 @@ class indexedarray(ArrayBase[DType]):
 
 
 if TYPE_CHECKING:
-    indexedarray1d = indexedarray2d = indexedarray3d = indexedarray4d = indexedarray
+    indexedarray1d = indexedarray[DType]
+    indexedarray2d = indexedarray[DType]
+    indexedarray3d = indexedarray[DType]
+    indexedarray4d = indexedarray[DType]
 else:
     indexedarray1d, indexedarray2d, indexedarray3d, indexedarray4d = (
         OfDimensions(indexedarray, n) for n in (1, 2, 3, 4)

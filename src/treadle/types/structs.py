@@ -7,7 +7,7 @@ import re
 import sys
 from collections import ChainMap
 from collections.abc import Iterator
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -18,8 +18,6 @@ from treadle.types.layout import Field, lay_out
 from treadle.types.scalars import is_scalar
 from treadle.types.source import evaluate_annotation
 from treadle.types.values import coerce, numpy_dtype, to_bytes
-
-Class = TypeVar("Class", bound=type)
 
 
 class Struct:
@@ -90,7 +88,7 @@ def _as_field(value: Any, dtype: Any) -> Any:
 _plain_structs: WeakValueDictionary[Any, type] = WeakValueDictionary()
 
 
-def struct(cls: Class) -> Class:
+def struct(cls: type) -> Any:
     """Turn a class of annotated fields into a type that kernels and arrays can hold.
 
     Defining a struct again with the same fields and nothing else, as a factory or a notebook does, gives the same type.
@@ -111,7 +109,7 @@ def struct(cls: Class) -> Class:
     has_members = any(callable(member) or not name.startswith("__") for name, member in vars(cls).items())
     if cls.__bases__ == (object,) and not has_members:
         result = _plain_structs.setdefault((*members.values(), *field_types.items()), result)
-    return cast(Class, result)
+    return result
 
 
 def is_struct(dtype: Any) -> bool:
