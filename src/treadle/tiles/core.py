@@ -66,6 +66,9 @@ class TileType(OwnSyntax):
     def assign(self, scope: Scope, view: Tree, value: Any) -> None:
         MEANINGS["="](scope, view, value)
 
+    def assigned(self, builder: Builder, value: Tree) -> Tree:
+        return MEANINGS["b = a"](builder, value)  # type: ignore[no-any-return]
+
     def update(self, scope: Scope, operator: Any, target: Tree, operand: Any) -> None:
         MEANINGS["+="](scope, operator, target, operand)
 
@@ -106,8 +109,12 @@ class Tile:
         block_size(scope)
         if not is_tile(thing):
             raise CompileError(f"{role} must be a tile, not {describe(thing)}")
-        data, offset, absent, *strides = thing.leaves
-        return Tile(scope.builder, thing.type.dtype, thing.type.shape, data, offset, tuple(strides), absent)
+        return Tile.from_tree(scope.builder, thing)
+
+    @staticmethod
+    def from_tree(builder: Builder, tree: Tree) -> Tile:
+        data, offset, absent, *strides = tree.leaves
+        return Tile(builder, tree.type.dtype, tree.type.shape, data, offset, tuple(strides), absent)
 
     @staticmethod
     def of(scope: Scope, thing: Any, role: str = "this argument") -> Tile:

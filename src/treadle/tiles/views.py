@@ -15,7 +15,7 @@ from treadle.frontend.memory import Element, index_value
 from treadle.frontend.objects import Tree, describe, known, leaves
 from treadle.frontend.scope import Scope
 from treadle.ir import ops
-from treadle.ir.builder import zero
+from treadle.ir.builder import Builder, zero
 from treadle.ir.core import TRUE, Value, const
 from treadle.ir.expr import Expr
 from treadle.tiles.core import (
@@ -27,6 +27,7 @@ from treadle.tiles.core import (
     dense_strides,
     is_tile,
     require_shape,
+    same,
     when,
 )
 from treadle.tiles.elementwise import apart_from, copy, fill, summed_leaves, update
@@ -170,7 +171,15 @@ def _copy_into(scope: Scope, source: Tile, target: Tile) -> None:
     copy(apart_from(scope, source, target), target)
 
 
-MEANINGS.update({"[]": _subscript, "=": _assign, "len": lambda scope, a: a.type.shape[0]})
+def _assigned(builder: Builder, value: Tree) -> Tree:
+    """A whole tile is a value, which `b = a` copies. What is known to be a view stays one."""
+    tile = Tile.from_tree(builder, value)
+    is_part = (made := tile.data.made_by(ops.SHARED)) and made.attr.count != tile.size
+    is_rearranged = None not in [stride.constant for stride in tile.strides] and not tile.is_dense
+    return value if is_part or is_rearranged else copy(replace(tile, offset=same(builder, tile.offset))).tree
+
+
+MEANINGS.update({"[]": _subscript, "=": _assign, "b = a": _assigned, "len": lambda scope, a: a.type.shape[0]})
 
 
 @intrinsic
