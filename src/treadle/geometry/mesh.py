@@ -7,9 +7,9 @@ from typing import Any
 from treadle.geometry.bvh import BvhConstructor, arrange_tree, check_method, empty_tree
 from treadle.geometry.checks import GeometryError, check_array, checked_row
 from treadle.geometry.kernels.common import building
-from treadle.geometry.kernels.meshes import find_face_centres, find_moments, fit_faces
+from treadle.geometry.kernels.meshes import COINS, MOMENTS, find_face_centres, fit_faces
 from treadle.geometry.kernels.trees import fit_parents
-from treadle.geometry.records import MESH, MeshArrays, MeshRecord, Moments
+from treadle.geometry.records import MESH, Coin, MeshArrays, MeshRecord, Moments
 from treadle.runtime.arrays import array
 from treadle.runtime.creation import empty, zeros
 from treadle.runtime.handles import Handle
@@ -49,7 +49,7 @@ class Mesh:
         count = indices.size // 3
         self._tree = empty_tree(count, groups is not None, self.device)
         with building():
-            self._corners = zeros(count, vec4i, self.device)
+            self._corners, self._coins = zeros(count, vec4i, self.device), zeros(2 * count, Coin, self.device)
             self._moments = zeros(2 * count, Moments, self.device) if support_winding_number else None
             centres = empty(count, vec3, self.device)
             launch(find_face_centres, count, [row, indices], [centres])
@@ -58,7 +58,7 @@ class Mesh:
         self._points, self._velocities = points, velocities
         self._handle = Handle(MESH, MeshRecord, self.device)
         arrays = {"points": row, "velocities": self._checked_velocities(velocities), "indices": indices}
-        self._handle.publish(tree=self._tree, corners=self._corners, moments=self._moments, **arrays)
+        self._handle.publish(tree=self._tree, corners=self._corners, coins=self._coins, moments=self._moments, **arrays)
 
     @property
     def id(self) -> int:
@@ -102,8 +102,9 @@ class Mesh:
                 fit_faces, count, [points, self._indices, tree.items], [self._corners, tree.boxes[count : 2 * count]]
             )
             fit_parents(tree.boxes)
-            if self._moments is not None and count:
-                find_moments(points, self._corners, tree.boxes, self._moments)
+            for summary, values in ((COINS, self._coins), (MOMENTS, self._moments)):
+                if values is not None:
+                    summary.find(points, self._corners, tree.boxes, values)
 
     def _checked_velocities(self, velocities: Any) -> array[Any] | None:
         if velocities is None:

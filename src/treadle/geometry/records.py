@@ -2,7 +2,7 @@
 
 from treadle.runtime.arrays import array
 from treadle.types.named import mat33, vec2i, vec3, vec3i, vec4i
-from treadle.types.scalars import float64, int32, uint64
+from treadle.types.scalars import float32, float64, int32, uint64
 from treadle.types.structs import struct
 
 # The kinds of id. Those of a tree and of a mesh differ in one bit, because either will do for a query of a tree.
@@ -49,11 +49,22 @@ class Moments:
 
 
 @struct
+class Coin:
+    """A cylinder around the faces below a node. Its axis runs through the centre of their box, from `low` to `high`."""
+
+    normal: vec3
+    low: float32
+    high: float32
+    radius: float32
+
+
+@struct
 class MeshRecord:
     id: uint64
     tree: TreeRecord
     corners: array[vec4i]
     """For each leaf, the indices of its three points, which have been checked, and of its face."""
+    coins: array[Coin]
     moments: array[Moments]
     points: array[vec3]
     velocities: array[vec3]

@@ -1,16 +1,20 @@
 """What a tree needs to know of a mesh's faces."""
 
+from typing import Any
+
 from treadle.geometry.kernels.common import build_kernel
-from treadle.geometry.kernels.trees import TOP_NODES, levels
-from treadle.geometry.queries.boxes import centre_of
+from treadle.geometry.kernels.trees import levels
+from treadle.geometry.queries.access import peek
+from treadle.geometry.queries.boxes import about_axis, centre_of, furthest_corner
 from treadle.geometry.queries.triangles import Triangle, area_normal
-from treadle.geometry.records import Box, Moments
+from treadle.geometry.records import Box, Coin, Moments
 from treadle.library.definitions import helper
 from treadle.library.intrinsics import require, tid
-from treadle.library.linear_algebra import outer
+from treadle.library.linear_algebra import dot, length, normalize, outer
 from treadle.library.scalar_math import isfinite
 from treadle.runtime.arrays import array
 from treadle.runtime.launching import launch
+from treadle.types.functions import Function
 from treadle.types.named import vec3, vec3i, vec4i
 from treadle.types.scalars import int32, uint32
 
@@ -44,37 +48,76 @@ def fit_faces(
     corners[leaf] = vec4i(own, faces[leaf])
 
 
-@build_kernel
-def weigh_faces(points: array[vec3], corners: array[vec4i], boxes: array[Box], moments: array[Moments]):
-    leaf = tid()
-    triangle = Triangle(*[points[corners[leaf][k]] for k in (0, 1, 2)])
-    normal, centroid = 0.5 * area_normal(triangle), (triangle.a + triangle.b + triangle.c) / 3.0
-    moments[leaf] = Moments(normal, outer(centroid - centre_of(boxes[leaf]), normal))
+class Summary:
+    """The kernels that give each node of a mesh's tree a value: a leaf by its triangle, and a parent by its children."""
+
+    def __init__(self, of_face: Function, of_parent: Function) -> None:
+        @build_kernel
+        def at_leaves(points: array[vec3], corners: array[vec4i], boxes: array[Box], values: array[Any]):
+            leaf = tid()
+            values[leaf] = of_face(Triangle(*[points[uint32(corners[leaf][k])] for k in (0, 1, 2)]), boxes[leaf])
+
+        @build_kernel
+        def at_level(boxes: array[Box], first: int32, children: array[Any], parents: array[Any]):
+            k, node = tid(), first + tid()
+            both = [(peek(boxes, 2 * node + side), peek(children, 2 * k + side)) for side in (0, 1)]
+            parents[k] = of_parent(peek(boxes, node), both)
+
+        self.at_leaves, self.at_level = at_leaves, at_level
+
+    def find(self, points: array, corners: array, boxes: array, values: array) -> None:
+        count = len(corners)
+        launch(self.at_leaves, count, [points, corners, boxes[count:]], [values[count:]])
+        for children, parents in levels(count, 1):
+            launch(
+                self.at_level, parents.stop - parents.start, [boxes, parents.start, values[children]], [values[parents]]
+            )
 
 
 @helper
-def weigh_parent(boxes: array[Box], node: int32, left: Moments, right: Moments) -> Moments:
-    spread = left.spread + right.spread
-    for k, child in enumerate((left, right)):
-        spread += outer(centre_of(boxes[2 * node + k]) - centre_of(boxes[node]), child.normal)
-    return Moments(left.normal + right.normal, spread)
+def unit_or_up(direction: vec3) -> vec3:
+    size = max(abs(direction))
+    return normalize(direction / size) if size > 1e-30 and size < 1e30 else vec3(0.0, 0.0, 1.0)
 
 
-@build_kernel
-def weigh_level(boxes: array[Box], first: int32, children: array[Moments], parents: array[Moments]):
-    k = tid()
-    parents[k] = weigh_parent(boxes, first + k, children[2 * k], children[2 * k + 1])
+@helper
+def coin_of_face(triangle: Triangle, box: Box) -> Coin:
+    normal = unit_or_up(area_normal(triangle))
+    parts = [about_axis(corner - centre_of(box), normal) for corner in (triangle.a, triangle.b, triangle.c)]
+    heights, radii = [vec3([part[k] for part in parts]) for k in (0, 1)]
+    return Coin(normal, min(heights), max(heights), max(radii))
 
 
-@build_kernel
-def weigh_top(boxes: array[Box], count: int32, moments: array[Moments]):
-    for node in range(count - 1, 0, -1):
-        moments[node] = weigh_parent(boxes, node, moments[2 * node], moments[2 * node + 1])
+@helper
+def coin_of_parent(box: Box, children: tuple) -> Coin:
+    """It holds as much of the children's coins as lies within its box."""
+    first, second = [coin.normal * (coin.radius * coin.radius) for _, coin in children]
+    normal = unit_or_up(first + second if dot(first, second) >= 0.0 else first - second)
+    corner = furthest_corner(centre_of(box), box)
+    reach = dot(abs(normal), corner)
+    low, high, radius = reach, -reach, 0.0
+    for own, coin in children:
+        height, aside = about_axis(centre_of(own) - centre_of(box), normal)
+        cosine, sine = about_axis(coin.normal, normal)
+        low = min(low, height + min(cosine * coin.low, cosine * coin.high) - sine * coin.radius)
+        high = max(high, height + max(cosine * coin.low, cosine * coin.high) + sine * coin.radius)
+        radius = max(radius, aside + coin.radius + sine * max(-coin.low, coin.high))
+    rounding = 1e-6 * length(corner)
+    return Coin(
+        normal, max(low, -reach) - rounding, min(high, reach) + rounding, min(radius, length(corner)) + rounding
+    )
 
 
-def find_moments(points: array, corners: array, boxes: array, moments: array) -> None:
-    count = len(corners)
-    launch(weigh_faces, count, [points, corners, boxes[count:]], [moments[count:]])
-    for children, parents in levels(count):
-        launch(weigh_level, parents.stop - parents.start, [boxes, parents.start, moments[children]], [moments[parents]])
-    launch(weigh_top, 1, [boxes, min(count, TOP_NODES)], [moments])
+@helper
+def moments_of_face(triangle: Triangle, box: Box) -> Moments:
+    normal, centroid = 0.5 * area_normal(triangle), (triangle.a + triangle.b + triangle.c) / 3.0
+    return Moments(normal, outer(centroid - centre_of(box), normal))
+
+
+@helper
+def moments_of_parent(box: Box, children: tuple) -> Moments:
+    spreads = [moments.spread + outer(centre_of(own) - centre_of(box), moments.normal) for own, moments in children]
+    return Moments(sum([moments.normal for _, moments in children]), sum(spreads))
+
+
+COINS, MOMENTS = Summary(coin_of_face, coin_of_parent), Summary(moments_of_face, moments_of_parent)

@@ -73,7 +73,7 @@ def count_rights(lists: array2d[int32], goes_right: array[uint8], depth: int32, 
     first, end = [position_of(k << RUN_HEIGHT, len(goes_right), depth) for k in (run, run + 1)]
     total = 0
     for k in range(end - first):
-        total += int32(peek(goes_right, peek(lists, axis * len(goes_right) + first + k)))
+        total += int32(peek(goes_right, peek(lists[axis], first + k)))
     counts[axis, run] = total
 
 
@@ -94,7 +94,7 @@ def split_lists(
         rights = rights_before[axis, run] - rights_before[axis, node << (height - RUN_HEIGHT)]
     middle = position_of((2 * node + 1) << (height - 1), count, depth)
     for k in range(end - first):
-        item = peek(lists, axis * count + first + k)
+        item = peek(lists[axis], first + k)
         is_right = int32(peek(goes_right, item))
         split[axis, uint32(middle + rights if is_right else first + k - rights)] = item
         rights += is_right
@@ -159,16 +159,16 @@ def fit_top(count: int32, boxes: array[Box]):
         boxes[node] = union(boxes[2 * node], boxes[2 * node + 1])
 
 
-def levels(count: int) -> list[tuple[slice, slice]]:
-    """The children and the parents in each level of a tree below its top, from the bottom up."""
-    firsts = [1 << level for level in range(TOP_NODES.bit_length() - 1, (count - 1).bit_length())]
+def levels(count: int, top: int) -> list[tuple[slice, slice]]:
+    """The children and the parents in each level of a tree from the bottom up to the node `top`."""
+    firsts = [1 << level for level in range(top.bit_length() - 1, (count - 1).bit_length())]
     return [(slice(2 * a, 2 * min(2 * a, count)), slice(a, min(2 * a, count))) for a in reversed(firsts)]
 
 
 def fit_parents(boxes: array) -> None:
     """Make each box that is not a leaf's the union of its children's."""
     count = len(boxes) // 2
-    for children, parents in levels(count):
+    for children, parents in levels(count, TOP_NODES):
         launch(fit_level, parents.stop - parents.start, [boxes[children]], [boxes[parents]])
     launch(fit_top, 1, [min(count, TOP_NODES)], [boxes])
 

@@ -7,13 +7,12 @@ from treadle.frontend.scope import Scope
 from treadle.geometry.records import BVH, HASH_GRID, MESH, BvhRecord, GridRecord, MeshRecord
 from treadle.ir import ops
 from treadle.ir.builder import Builder, zero
-from treadle.ir.core import NULL, Value
-from treadle.ir.expr import Expr
+from treadle.ir.core import NULL, Value, const
 from treadle.library.definitions import helper
 from treadle.library.intrinsics import cast, require
 from treadle.runtime.handles import ADDRESS_BITS, KIND_BITS
 from treadle.types.functions import Function
-from treadle.types.scalars import float32, int32, int64, pointer, uint32, uint64
+from treadle.types.scalars import float32, int32, int64, pointer, uint64
 
 KIND_MASK = (1 << KIND_BITS) - 1
 ADDRESS_MASK = (1 << ADDRESS_BITS) - 1 - KIND_MASK
@@ -34,9 +33,9 @@ def _load(builder: Builder, address: Value, offset: Value, dtype: Any) -> Tree:
 def peek(scope: Scope, array: Tree, index: Tree, dtype: Any = None) -> Tree:
     """An element of a contiguous array, with no check of the index and no gradient. `dtype` reinterprets the array."""
     dtype = dtype or array.type.dtype
-    # An unsigned index costs less to widen.
-    offset = Expr(scope.builder, index.leaves[0]).cast(uint32).cast(int64) * dtype._size_
-    return _load(scope.builder, array.leaves[0], offset.value, dtype)
+    size, stride = array.field("shape").leaves[0], const(int64, dtype._size_)
+    offset = scope.builder.apply(ops.INDEX, array.leaves[2], index.leaves[0], size, stride, attr=ops.PROVED)
+    return _load(scope.builder, array.leaves[0], offset, dtype)
 
 
 @private_intrinsic

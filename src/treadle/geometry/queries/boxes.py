@@ -1,10 +1,10 @@
 """Tests of boxes against points, boxes and rays. They avoid infinities, which debug mode would report."""
 
 from treadle.geometry.queries.access import either
-from treadle.geometry.records import Box
+from treadle.geometry.records import Box, Coin
 from treadle.library.definitions import helper
-from treadle.library.linear_algebra import length_sq
-from treadle.library.scalar_math import clamp, copysign
+from treadle.library.linear_algebra import dot, length_sq
+from treadle.library.scalar_math import clamp, copysign, sqrt
 from treadle.types.named import vec3
 from treadle.types.scalars import float32
 from treadle.types.structs import struct
@@ -63,6 +63,20 @@ def beam_meets(beam: Beam, reach: float32, box: Box) -> tuple[bool, float32]:
 def squared_gap(point: vec3, box: Box) -> float32:
     """The squared distance to the nearest point of a box."""
     return length_sq(vec3([greater(0.0, greater(a - x, x - b)) for x, a, b in zip(point, box.lower, box.upper)]))
+
+
+@helper
+def about_axis(offset: vec3, axis: vec3) -> tuple[float32, float32]:
+    """The parts of a vector along a unit vector and across it."""
+    height = dot(offset, axis)
+    return height, sqrt(length_sq(offset - axis * height))
+
+
+@helper
+def squared_gap_to_coin(point: vec3, box: Box, coin: Coin) -> float32:
+    height, aside = about_axis(point - centre_of(box), coin.normal)
+    above, beside = greater(0.0, greater(coin.low - height, height - coin.high)), greater(0.0, aside - coin.radius)
+    return above * above + beside * beside
 
 
 @helper

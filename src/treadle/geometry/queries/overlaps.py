@@ -6,7 +6,7 @@ from typing import Any
 from treadle.geometry.queries.access import mesh_of, peek, tree_of
 from treadle.geometry.queries.boxes import FAR, Beam, beam_along, beam_meets, overlap, squared_gap
 from treadle.geometry.queries.faces import leaf_triangle
-from treadle.geometry.queries.traversal import Cursor, group_root, start_at, walk
+from treadle.geometry.queries.traversal import Cursor, each_child, group_root, start_at, walk
 from treadle.geometry.queries.triangles import nearest_on_triangle
 from treadle.geometry.records import Box, MeshRecord, TreeRecord
 from treadle.library.definitions import helper
@@ -71,6 +71,9 @@ def shape_meets(query: Any, box: Box) -> tuple[bool, float32]:
     return beam_meets(shape.beam, shape.reach, box)
 
 
+shape_meets_children = each_child(shape_meets)
+
+
 @helper
 def meets_item(query: BvhQuery, leaf: int32) -> bool:
     """The leaf may be the root, or have been put aside while a ray was longer."""
@@ -87,7 +90,7 @@ def meets_face(query: MeshQuery, leaf: int32) -> bool:
 
 @helper
 def advance(tree: TreeRecord, query: ref[Any], search: Any, visit: Any, index: ref[int32]) -> bool:
-    leaf = walk(tree, query.cursor, search, shape_meets, visit)
+    leaf = walk(tree, query.cursor, search, shape_meets_children, visit)
     if leaf >= 0:
         index = peek(tree.items, leaf)
     return leaf >= 0

@@ -1,12 +1,20 @@
 """The points of a mesh that are nearest to a point and furthest from it."""
 
-from treadle.geometry.queries.access import mesh_of
-from treadle.geometry.queries.boxes import FAR, furthest_corner, squared_gap
+from treadle.geometry.queries.access import mesh_of, peek
+from treadle.geometry.queries.boxes import (
+    FAR,
+    centre_of,
+    furthest_corner,
+    greater,
+    lesser,
+    squared_gap,
+    squared_gap_to_coin,
+)
 from treadle.geometry.queries.faces import found_triangle, leaf_triangle
 from treadle.geometry.queries.signs import is_inside_by_normal, is_inside_by_parity, is_inside_by_rays, winding_number
-from treadle.geometry.queries.traversal import search_tree
+from treadle.geometry.queries.traversal import Children, each_child, search_tree
 from treadle.geometry.queries.triangles import nearest_on_triangle
-from treadle.geometry.records import Box, MeshRecord
+from treadle.geometry.records import Box, Coin, MeshRecord
 from treadle.library.definitions import helper
 from treadle.library.linear_algebra import length_sq
 from treadle.library.scalar_math import clamp, isfinite
@@ -41,10 +49,24 @@ class Probe:
     corner: int32
 
 
+@struct
+class Coins:
+    left: Coin
+    right: Coin
+
+
 @helper
-def may_be_nearer(probe: Probe, box: Box) -> tuple[bool, float32]:
-    squared = squared_gap(probe.point, box)
-    return squared < probe.best, squared
+def may_be_nearer(probe: Probe, node: int32, children: Children) -> tuple[bool, float32, bool, float32]:
+    left, right = squared_gap(probe.point, children.left), squared_gap(probe.point, children.right)
+    # From afar, hundreds of the boxes around a slanting surface reach nearer than it does. Few of their coins do.
+    nearer = lesser(left, right)
+    if (nearer < probe.best) & (nearer > 0.25 * length_sq(children.left.upper - children.left.lower)):
+        coins = peek(probe.mesh.coins, node, Coins)
+        left = greater(squared_gap_to_coin(probe.point, children.left, coins.left), left)
+        right = greater(squared_gap_to_coin(probe.point, children.right, coins.right), right)
+    # The gaps alone are a poor guide to which child holds the nearest face, since a loose bound makes a small one.
+    to_left, to_right = [length_sq(probe.point - centre_of(box)) for box in (children.left, children.right)]
+    return left < probe.best, left + to_left, right < probe.best, right + to_right
 
 
 @helper
@@ -55,6 +77,7 @@ def keep_nearer(probe: ref[Probe], leaf: int32) -> bool:
     return False
 
 
+@each_child
 @helper
 def may_be_further(probe: Probe, box: Box) -> tuple[bool, float32]:
     squared = length_sq(furthest_corner(probe.point, box))

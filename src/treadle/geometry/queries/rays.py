@@ -5,7 +5,7 @@ from typing import Any
 from treadle.geometry.queries.access import mesh_of, peek
 from treadle.geometry.queries.boxes import FAR, Beam, beam_along, beam_meets, furthest_corner
 from treadle.geometry.queries.faces import found_triangle, leaf_triangle
-from treadle.geometry.queries.traversal import start_at, walk
+from treadle.geometry.queries.traversal import each_child, start_at, walk
 from treadle.geometry.queries.triangles import area_normal, frame_along, ray_through
 from treadle.geometry.records import Box, MeshRecord
 from treadle.library.definitions import helper
@@ -47,6 +47,7 @@ class Cast:
     hits: int32
 
 
+@each_child
 @helper
 def cast_meets(search: Cast, box: Box) -> tuple[bool, float32]:
     return beam_meets(search.beam, search.reach, box)

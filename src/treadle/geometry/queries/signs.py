@@ -6,7 +6,7 @@ from treadle.geometry.queries.access import peek
 from treadle.geometry.queries.boxes import FAR, centre_of, squared_gap
 from treadle.geometry.queries.faces import blend, leaf_triangle
 from treadle.geometry.queries.rays import cast_ray, count_all, keep_nearest
-from treadle.geometry.queries.traversal import next_pending, search_tree
+from treadle.geometry.queries.traversal import each_child, next_pending, search_tree
 from treadle.geometry.queries.triangles import area_normal, nearest_on_triangle, solid_angle
 from treadle.geometry.records import Box, MeshRecord
 from treadle.library.definitions import helper
@@ -52,6 +52,7 @@ class Fan:
     normal: vec3
 
 
+@each_child
 @helper
 def fan_meets(fan: Fan, box: Box) -> tuple[bool, float32]:
     return squared_gap(fan.point, box) <= fan.reach, 0.0

@@ -6,7 +6,7 @@ is still to be visited. A tree is at most 29 levels deep, so an int32 holds them
 
 from typing import Any
 
-from treadle.geometry.queries.access import first_from, highest_bit, peek
+from treadle.geometry.queries.access import either, first_from, highest_bit, peek
 from treadle.geometry.records import SPAN_DEPTH, Box, TreeRecord
 from treadle.ir import ops
 from treadle.library.definitions import helper
@@ -61,34 +61,45 @@ def next_pending(node: int32, trail: int32) -> tuple[int32, int32]:
 
 
 @helper
+def descend(tree: TreeRecord, cursor: Cursor, search: Any, meets: Function, node: int32, trail: int32) -> Any:
+    """The node and the trail that follow a node which is not a leaf."""
+    left, to_left, right, to_right = meets(search, node, peek(tree.boxes, node, Children))
+    if cursor.is_confined:
+        middle = (2 * node + 1) << (SPAN_DEPTH - 1 - highest_bit(node))
+        left, right = left & (cursor.span[0] < middle), right & (cursor.span[1] >= middle)
+    child = 2 * node + int32(right & ((not left) | (to_right < to_left)))
+    return either(left | right, vec2i(child, 2 * trail + int32(left & right)), vec2i(next_pending(node, trail)))
+
+
+@helper
 def walk(tree: TreeRecord, cursor: ref[Cursor], search: ref[Any], meets: Function, visit: Function) -> int32:
     """Go on through the leaves whose boxes a search meets, nearest first. Return the one at which it stops, or -1.
 
-    `meets(search, box)` says whether it meets a box, and how far away that is. `visit(search, leaf)` may change the
-    search, and says whether to stop.
+    `meets(search, node, children)` says of each child's box whether it meets that, and how far away it is.
+    `visit(search, leaf)` may change the search, and says whether to stop.
     """
     count, node, trail, stop = len(tree.items), cursor.node, cursor.trail, -1
     if node > 0:
         while True:
-            is_dead_end = False
             if node < count:
-                children = peek(tree.boxes, node, Children)
-                left, to_left = meets(search, children.left)
-                right, to_right = meets(search, children.right)
-                if cursor.is_confined:
-                    middle = (2 * node + 1) << (SPAN_DEPTH - 1 - highest_bit(node))
-                    left, right = left & (cursor.span[0] < middle), right & (cursor.span[1] >= middle)
-                is_dead_end = not (left | right)
-                node = 2 * node + int32(right & ((not left) | (to_right < to_left)))
-                trail = 2 * trail + int32(left & right)
-            if (node >= count) & (not is_dead_end):
+                node, trail = descend(tree, cursor, search, meets, node, trail)
+            if node >= count:
                 stop = node - count if visit(search, node - count) else -1
-                is_dead_end = True
-            node, trail = next_pending(node, trail) if is_dead_end else (node, trail)
+                node, trail = next_pending(node, trail)
             if (node == 0) | (stop >= 0):
                 break
     cursor.node, cursor.trail = node, trail
     return stop
+
+
+def each_child(meets: Function) -> Function:
+    """What `walk` takes, from a function of a search and one box."""
+
+    @helper
+    def both(search: Any, node: int32, children: Children) -> tuple[bool, float32, bool, float32]:
+        return *meets(search, children.left), *meets(search, children.right)
+
+    return both
 
 
 @helper
