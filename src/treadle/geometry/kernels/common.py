@@ -6,12 +6,28 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+from treadle.runtime.compiled import Compiled
 from treadle.runtime.kernels import Kernel
 from treadle.runtime.recording import current, paused
 
+BATCHES = tuple(tuple(range(size)) for size in (8, 2, 1))
+"""A run is loaded a batch at a time, since some processors let no load pass a store whose address is not yet known."""
 
-def build_kernel(python: Callable[..., None]) -> Kernel:
-    return Kernel(python, options={"mode": "release"}, enable_backward=False)
+
+class _Unvectorised(Kernel):
+    def compiled(self, *args: Any) -> Compiled:
+        compiled = super().compiled(*args)
+        compiled.plain.is_serial = True
+        return compiled
+
+
+def build_kernel(python: Callable[..., None], kind: type[Kernel] = Kernel) -> Kernel:
+    return kind(python, options={"mode": "release"}, enable_backward=False)
+
+
+def run_kernel(python: Callable[..., None]) -> Kernel:
+    """A kernel whose threads each move a run of elements, one by one, for which SIMD lanes are no help."""
+    return build_kernel(python, _Unvectorised)
 
 
 @contextmanager

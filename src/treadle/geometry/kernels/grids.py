@@ -14,7 +14,7 @@ from treadle.runtime.launching import launch
 from treadle.types.named import vec2ui, vec3i
 from treadle.types.scalars import float64, int32, int64, uint32
 
-BLOCK = 64
+BLOCK = 128
 """Cells. A search finds where each block starts, and its cells count from there."""
 
 

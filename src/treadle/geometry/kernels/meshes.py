@@ -49,7 +49,7 @@ def fit_faces(
 
 
 class Summary:
-    """The kernels that give each node of a mesh's tree a value: a leaf by its triangle, and a parent by its children."""
+    """The kernels that give each node a value: a leaf by its triangle, and a parent by its children."""
 
     def __init__(self, of_face: Function, of_parent: Function) -> None:
         @build_kernel

@@ -1,8 +1,10 @@
 """Running sums and a stable radix sort. Each thread goes through one run of consecutive elements."""
 
-from treadle.geometry.kernels.common import build_kernel
+from treadle.geometry.kernels.common import BATCHES, build_kernel, run_kernel
+from treadle.geometry.queries.access import peek
+from treadle.ir import ops
 from treadle.library.definitions import helper
-from treadle.library.intrinsics import cast, tid
+from treadle.library.intrinsics import cast, primitive, tid
 from treadle.runtime.arrays import array, array2d, array3d
 from treadle.runtime.creation import empty, empty_like, zeros
 from treadle.runtime.launching import launch
@@ -28,7 +30,7 @@ def key_of_float(x: float32) -> uint32:
     return key_of_int(bits ^ ((bits >> 31) & 0x7FFFFFFF))
 
 
-@build_kernel
+@run_kernel
 def add_up_runs(values: array[int32], totals: array[int32]):
     run, total = tid(), 0
     for k in range(SUMMED_RUN):
@@ -38,7 +40,7 @@ def add_up_runs(values: array[int32], totals: array[int32]):
     totals[run] = total
 
 
-@build_kernel
+@run_kernel
 def sum_within_runs(values: array[int32], starts: array[int32], sums: array[int32]):
     run = tid()
     total = starts[run]
@@ -60,26 +62,38 @@ def sums_before(values: array) -> array:
     return sums
 
 
-@build_kernel
+@helper
+def digit_of(pair: vec2ui, shift: uint32, table: array3d[int32]) -> uint32:
+    return primitive(ops.SHR, pair[0], shift) & uint32(table.shape[1] - 1)
+
+
+@run_kernel
 def count_digits(pairs: Pairs, shift: uint32, counts: array3d[int32]):
     row, run = tid()
-    for k in range(SORTED_RUN):
-        if run * SORTED_RUN + k >= pairs.shape[1]:
-            break
-        counts[row, (pairs[row, run * SORTED_RUN + k][0] >> shift) & uint32(counts.shape[1] - 1), run] += 1
+    first, end = run * SORTED_RUN, min((run + 1) * SORTED_RUN, pairs.shape[1])
+    for batch in BATCHES:
+        while first + len(batch) <= end:
+            for digit in [digit_of(peek(pairs[row], first + k), shift, counts) for k in batch]:
+                counts[row, digit, run] += 1
+            first += len(batch)
 
 
-@build_kernel
+@helper
+def with_place(pair: vec2ui, shift: uint32, places: array3d[int32], row: int32, run: int32) -> tuple[vec2ui, int32]:
+    place = places[row, digit_of(pair, shift, places), run]
+    places[row, digit_of(pair, shift, places), run] = place + 1
+    return pair, place
+
+
+@run_kernel
 def move_by_digit(pairs: Pairs, shift: uint32, places: array3d[int32], moved: Pairs):
     row, run = tid()
-    for k in range(SORTED_RUN):
-        if run * SORTED_RUN + k >= pairs.shape[1]:
-            break
-        pair = pairs[row, run * SORTED_RUN + k]
-        digit = (pair[0] >> shift) & uint32(places.shape[1] - 1)
-        place = places[row, digit, run]
-        places[row, digit, run] = place + 1
-        moved[row, uint32(place - row * pairs.shape[1])] = pair
+    first, end = run * SORTED_RUN, min((run + 1) * SORTED_RUN, pairs.shape[1])
+    for batch in BATCHES:
+        while first + len(batch) <= end:
+            for pair, place in [with_place(peek(pairs[row], first + k), shift, places, row, run) for k in batch]:
+                moved[row, uint32(place - row * pairs.shape[1])] = pair
+            first += len(batch)
 
 
 def sorted_by_key(pairs: array, bits: int = 32) -> array:

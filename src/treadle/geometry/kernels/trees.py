@@ -7,9 +7,9 @@ their order, level by level, keeps each node's part of them sorted.
 A position counts leaves from left to right. A slot counts the places of the last level, were that full.
 """
 
-from treadle.geometry.kernels.common import build_kernel
+from treadle.geometry.kernels.common import BATCHES, build_kernel, run_kernel
 from treadle.geometry.kernels.sorting import Pairs, key_of_float, sorted_by_group, sorted_by_key, sums_before
-from treadle.geometry.queries.access import first_from, peek
+from treadle.geometry.queries.access import either, first_from, peek
 from treadle.geometry.queries.boxes import centre_of, union
 from treadle.geometry.queries.traversal import Children
 from treadle.geometry.records import SPAN_DEPTH, Box, TreeRecord
@@ -67,7 +67,7 @@ def choose_sides(lists: array2d[int32], axes: array[int32], depth: int32, height
     goes_right[uint32(lists[uint32(peek(axes, child >> 1)), position])] = uint8(child & 1)
 
 
-@build_kernel
+@run_kernel
 def count_rights(lists: array2d[int32], goes_right: array[uint8], depth: int32, counts: array2d[int32]):
     axis, run = tid()
     first, end = [position_of(k << RUN_HEIGHT, len(goes_right), depth) for k in (run, run + 1)]
@@ -77,7 +77,12 @@ def count_rights(lists: array2d[int32], goes_right: array[uint8], depth: int32, 
     counts[axis, run] = total
 
 
-@build_kernel
+@helper
+def with_sides(items: tuple, goes_right: array[uint8]) -> tuple:
+    return [(item, int32(peek(goes_right, item))) for item in items]
+
+
+@run_kernel
 def split_lists(
     lists: array2d[int32],
     goes_right: array[uint8],
@@ -93,11 +98,13 @@ def split_lists(
     if height > RUN_HEIGHT:
         rights = rights_before[axis, run] - rights_before[axis, node << (height - RUN_HEIGHT)]
     middle = position_of((2 * node + 1) << (height - 1), count, depth)
-    for k in range(end - first):
-        item = peek(lists[axis], first + k)
-        is_right = int32(peek(goes_right, item))
-        split[axis, uint32(middle + rights if is_right else first + k - rights)] = item
-        rights += is_right
+    left, right = first - rights, middle + rights
+    for batch in BATCHES:
+        while first + len(batch) <= end:
+            for item, is_right in with_sides([peek(lists[axis], first + k) for k in batch], goes_right):
+                split[axis, uint32(either(is_right != 0, right, left))] = item
+                left, right = left + 1 - is_right, right + is_right
+            first += len(batch)
 
 
 @build_kernel
