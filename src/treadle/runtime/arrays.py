@@ -407,6 +407,9 @@ class _Deleter:
 
 
 if TYPE_CHECKING:
-    array1d = array2d = array3d = array4d = array
+    array1d = array[DType]
+    array2d = array[DType]
+    array3d = array[DType]
+    array4d = array[DType]
 else:
     array1d, array2d, array3d, array4d = (OfDimensions(array, ndim) for ndim in (1, 2, 3, 4))
