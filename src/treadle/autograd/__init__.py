@@ -1,7 +1,8 @@
-"""Jacobians, and checks of gradients against finite differences, for kernels and for functions that launch them."""
+"""Beyond a tape: checkpoints, forward mode, second derivatives, Jacobians and checks against finite differences."""
 
+from treadle.autograd.checkpoints import checkpoint
 from treadle.autograd.checks import gradcheck, gradcheck_tape
 from treadle.autograd.jacobians import jacobian, jacobian_fd
 from treadle.autograd.plots import jacobian_plot
 
-__all__ = ["gradcheck", "gradcheck_tape", "jacobian", "jacobian_fd", "jacobian_plot"]
+__all__ = ["checkpoint", "gradcheck", "gradcheck_tape", "jacobian", "jacobian_fd", "jacobian_plot"]

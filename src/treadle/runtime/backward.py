@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 from treadle.runtime.allocation import Allocation
 from treadle.runtime.arrays import array
 from treadle.runtime.batches import Batch
+from treadle.runtime.hidden_writes import as_scratch, undo_writes
 from treadle.runtime.journal import Clear, Journal, Undo
 from treadle.runtime.recorded import RecordedLaunch
 from treadle.runtime.recording import current, paused
 from treadle.runtime.retention import Retention, retentions_for
-from treadle.runtime.scratch import ScratchGuard
 from treadle.runtime.transfers import before_write, copy
 
 
@@ -43,7 +44,11 @@ class BackwardPass:
             for target, seed in self.seeds.items():
                 if target.grad is not seed:
                     copy(target.grad, seed)
-            self._sweep(steps, retentions)
+            try:
+                Sweep(self.journal, self.gradients, retentions).run(steps)
+            finally:
+                for retention in retentions.values():
+                    retention.finish()
 
     def capture(self, steps: list[Any]) -> None:
         """Add this pass to the current graph: as native steps, unless it has to look at what arrays hold."""
@@ -54,37 +59,53 @@ class BackwardPass:
         else:
             self.run(steps)
 
-    def _sweep(self, steps: list[Any], retentions: Mapping[Allocation, Retention]) -> None:
-        retained = {memory: retention.begin() for memory, retention in retentions.items()}
+
+class Sweep:
+    """Runs the adjoints of some steps, from last to first. A checkpoint among them has it run more, by `unfold`."""
+
+    def __init__(
+        self, journal: Journal, gradients: Collection[array[Any]], retentions: Mapping[Allocation, Retention]
+    ) -> None:
+        self.journal, self.gradients, self.retentions = journal, gradients, retentions
+        self.retained = {memory: retention.begin() for memory, retention in retentions.items()}
+
+    def run(self, steps: list[Any], inner: Journal | None = None) -> None:
+        """`inner` is the journal of the steps, if that is not the tape's."""
         # Python prepares launches faster when no kernel has just pushed it out of the caches.
-        adjoints, undone, guard = Batch(), [], None
+        adjoints, undone, scratch, guard = Batch(), [], None, ExitStack()
         try:
             for step in reversed(steps):
                 if type(step) is RecordedLaunch:
-                    step.backward(retained, adjoints)
+                    step.backward(self.retained, adjoints)
                     continue
                 adjoints.flush()
                 if isinstance(step, Undo):
                     step.swap()
                     undone.append(step)
                 elif isinstance(step, Clear):
-                    if (grad := step.target.grad) is not None:
-                        retention = retentions.get((grad if isinstance(grad, array) else grad.data)._memory)
-                        retention.clear(grad) if retention else grad.zero_()
+                    self._clear(step.target.grad)
                 elif isinstance(step, RecordedFunction):
-                    guard = guard or ScratchGuard(self.journal, self.gradients)
+                    scratch = scratch or guard.enter_context(as_scratch(self._needed(inner)))
                     step.backward()
-                    guard.undo_writes()
+                    undo_writes(scratch)
+                elif hasattr(step, "unfold"):
+                    step.unfold(self)
                 else:
                     step.backward()
             adjoints.flush()
         finally:
-            if guard:
-                guard.release()
+            guard.close()
             for step in reversed(undone):
                 step.swap()
-            for retention in retentions.values():
-                retention.finish()
+
+    def _clear(self, grad: Any) -> None:
+        if grad is not None:
+            retention = self.retentions.get((grad if isinstance(grad, array) else grad.data)._memory)
+            retention.clear(grad) if retention else grad.zero_()
+
+    def _needed(self, inner: Journal | None) -> set[Allocation]:
+        """What a function from `record_func` may write to only as scratch."""
+        return self.journal.watched.union(inner.watched if inner else ()) - {grad._memory for grad in self.gradients}
 
 
 def _needs_python(step: Any) -> bool:

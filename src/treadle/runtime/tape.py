@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from treadle.runtime.backward import BackwardPass, RecordedFunction
 from treadle.runtime.by_hand import Gradients, adjoint_of
 from treadle.runtime.captured_tapes import capture_backward
 from treadle.runtime.cuts import find_cut
-from treadle.runtime.journal import Lease
+from treadle.runtime.journal import Journal, Lease
 from treadle.runtime.recorded import RecordedLaunch
 from treadle.runtime.transfers import clear
 from treadle.types.scalars import is_scalar
@@ -47,6 +48,17 @@ class Tape:
     def __exit__(self, *exception: object) -> None:
         recording.current.tape, self.journal.is_open = None, False
 
+    @contextmanager
+    def diverted(self, journal: Journal) -> Iterator[None]:
+        """Within this block the tape records on another journal, and is afterwards as it was."""
+        own, outer = vars(self).copy(), recording.current.tape
+        self.journal, self.gradients, self.scopes, recording.current.tape = journal, Gradients(), [], self
+        try:
+            yield
+        finally:
+            vars(self).update(own)
+            recording.current.tape = outer
+
     @property
     def launches(self) -> list[Any]:
         """What has been recorded: launches, and the functions given to `record_func`."""
@@ -77,7 +89,7 @@ class Tape:
         self.journal.check()
         seeds = dict(grads or {})
         _check_seeds(loss, seeds)
-        arrays = dict.fromkeys(chain.from_iterable([step.reached for step in self.launches]))
+        arrays = dict.fromkeys(chain.from_iterable([getattr(step, "reached", ()) for step in self.journal.steps]))
         _attach_gradients(seeds)
         seeded = [*seeds, *([] if loss is None else [loss])]
         self.gradients.update({given: grad for given in (*arrays, *seeded) if (grad := given.grad) is not None})
@@ -145,6 +157,8 @@ class Tape:
 
     def reset(self) -> None:
         """Set the gradients to zero, and forget what has been recorded."""
+        if recording.current.tape is self:
+            recording.refuse_in_forward_mode("`reset` of the open tape")
         self.zero()
         self._lease, was_open, self.journal.is_open = Lease(), self.journal.is_open, False
         self.journal = self._lease.journal

@@ -80,6 +80,8 @@ def _describe(step: Any) -> _Step | None:
         return _Step("write from Python", "constants", {}, {"": target})
     if hasattr(step, "reached"):
         arrays = {str(k): given for k, given in enumerate(step.reached)}
+        if hasattr(step, "unfold"):
+            return _Step("checkpoint", "steps that are run again", arrays, arrays)
         return _Step(getattr(step.backward, "__name__", "function"), "from record_func", arrays, arrays)
     return None
 

@@ -1,0 +1,320 @@
+"""A checkpoint gives the gradient of a plain loop, in less memory, or says why it cannot."""
+
+import functools
+import math
+import tracemalloc
+
+import numpy as np
+import pytest
+from gradients.support import Reals, Reals2d, backward_from, blank, check_program, drawn, variable
+
+import treadle as wp
+from treadle.autograd import checkpoint
+from treadle.autograd.schedules import snapshot_points
+from treadle.autograd.snapshots import LazySnapshot
+
+N = 21
+
+
+@wp.kernel
+def mix(x: Reals, k: Reals, amount: wp.float64):
+    i = wp.tid()
+    x[i] += amount * wp.sin(x[i] * k[i])
+
+
+@wp.kernel
+def pull(x: Reals, force: Reals):
+    i = wp.tid()
+    force[(i + 1) % x.shape[0]] += wp.cos(x[i]) * wp.float64(0.1)
+
+
+@wp.kernel
+def shifted(source: Reals, target: Reals):
+    i = wp.tid()
+    target[i] = wp.sin(source[i - 1]) + source[i] * wp.float64(0.5)
+
+
+@wp.kernel
+def note(x: Reals, rows: Reals2d, t: int):
+    i = wp.tid()
+    rows[t, i] = x[i] * x[i]
+
+
+def plain_loop(step, steps):
+    for t in range(steps):
+        step(t)
+
+
+def in_place(loop, x, k):
+    wp.launch(mix, N, [k, x, 0.3])
+    loop(lambda t: wp.launch(mix, N, [x, k, 0.01 * t]), 23)
+    wp.launch(mix, N, [k, x, 0.3])
+    return k
+
+
+def trading_places(loop, x, k):
+    buffers = x, k
+    loop(lambda t: wp.launch(shifted, N, [buffers[t % 2], buffers[1 - t % 2]]), 11)
+    return k
+
+
+def cleared_accumulator(loop, x, k):
+    def step(t):
+        wp.launch(pull, N, [x, k])
+        wp.launch(mix, N, [x, k, 0.2])
+        k[t % 3 :].fill_(t % 2)
+
+    loop(step, 10)
+    return x
+
+
+def temporaries(loop, x, k):
+    kept = {}
+
+    def step(t):
+        force = kept["force"] = wp.clone(k)
+        wp.launch(pull, N, [x, force])
+        wp.launch(mix, N, [force, wp.array(drawn(N, seed=t), dtype=wp.float64), 0.2])
+        wp.launch(mix, N, [x, force, 0.2])
+
+    loop(step, 10)
+    return x
+
+
+def long_output(loop, x, k):
+    rows = blank(500, N)
+
+    def step(t):
+        wp.launch(mix, N, [x, k, 0.1])
+        wp.launch(note, N, [x, rows, 7 * t])
+
+    loop(step, 12)
+    return rows
+
+
+def one_in_another_and_one_after(loop, x, k):
+    loop(lambda t: loop(lambda s: wp.launch(mix, N, [x, k, 0.02 * (t + s)]), 3), 5)
+    loop(lambda t: wp.launch(mix, N, [k, x, 0.1]), 5)
+    return k
+
+
+PROGRAMS = [in_place, trading_places, cleared_accumulator, temporaries, long_output, one_in_another_and_one_after]
+
+
+@pytest.mark.parametrize("snapshots", [None, 1, 2, 100])
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_the_gradient_is_right_twice_and_values_are_left_alone(program, snapshots):
+    loop = functools.partial(checkpoint, snapshots=snapshots)
+    check_program(functools.partial(program, loop), drawn(N), drawn(N, seed=1))
+
+
+def test_writes_after_the_tape_change_nothing():
+    def spoil(*arrays):
+        for each in arrays:
+            each.fill_(7.0)
+
+    check_program(functools.partial(temporaries, checkpoint), drawn(N), drawn(N, seed=1), afterwards=spoil)
+
+
+def controlled(loop, x, k):
+    """Each step sets an input of its own, and a launch that is not recorded changes the state."""
+    controls = blank(6, N)
+
+    def step(t):
+        controls[t].assign(drawn(N, seed=t))
+        wp.launch(mix, N, [x, controls[t], 0.3])
+        wp.launch(mix, N, [x, k, 0.3], record_tape=False)
+
+    loop(step, 6)
+    return x, controls
+
+
+def with_a_recorded_function(loop, x, k):
+    def step(t):
+        before, after = wp.clone(x), variable(x.numpy() ** 2)
+        tape = wp.runtime.recording.current.tape
+        tape.record_func(lambda: before.grad.assign(2 * before.numpy() * after.grad.numpy()), [before, after])
+        wp.launch(mix, N, [x, after, 0.1])
+
+    loop(step, 7)
+    return x, x
+
+
+def retained(loop, x, k):
+    k.retain_grad = True
+    return trading_places(loop, x, k), k
+
+
+@pytest.mark.parametrize("program", [controlled, with_a_recorded_function, retained])
+def test_the_gradient_is_that_of_a_plain_tape(program):
+    gradients = []
+    for loop in (plain_loop, checkpoint):
+        with wp.Tape() as tape:
+            output, subject = program(loop, variable(drawn(N)), variable(drawn(N, seed=1)))
+        backward_from(tape, output)
+        gradients.append(subject.grad.numpy().copy())
+        tape.zero()
+        assert gradients[-1].all() and not subject.grad.numpy().any()
+    np.testing.assert_array_equal(*gradients)
+
+
+def test_a_numpy_array_is_not_written_a_second_time():
+    x, total = variable(drawn(N)), np.zeros(N)
+    with wp.Tape() as tape:
+        checkpoint(lambda t: wp.launch(pull, N, [x, total]), 9)
+    left = total.copy()
+    backward_from(tape, x)
+    np.testing.assert_array_equal(total, left)
+
+
+@pytest.mark.parametrize("snapshots, most_copies", [(None, 70), (4, 20)])
+def test_memory_is_bounded(snapshots, most_copies):
+    size, steps = 50_000, 225
+    x, k, seed = variable(drawn(size)), variable(drawn(size)), variable(np.ones(size))
+
+    def run(steps):
+        with wp.Tape() as tape:
+            wp.launch(shifted, size, [x, k])  # It needs all of `x`, of which each step overwrites a part.
+            checkpoint(lambda t: wp.launch(mix, size - 1, [x, k, 0.01]), steps, snapshots)
+        tape.backward(grads={x: seed})
+
+    run(1)
+    tracemalloc.start()
+    run(steps)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < most_copies * x.capacity
+
+
+def fewest_repeats(segments, snapshots):
+    """By exhaustive search: how many segments must be run without recording, to reverse them all."""
+
+    @functools.cache
+    def cost(n, s):
+        if n == 1 or s == 1:
+            return n * (n - 1) // 2
+        return min(m + cost(n - m, s - 1) + cost(m, s) for m in range(1, n))
+
+    return cost(segments, snapshots)
+
+
+@pytest.mark.parametrize("snapshots", [1, 2, 3, 5, 40])
+def test_the_schedule_is_optimal(snapshots):
+    for segments in range(1, 40):
+        held, repeats = [0], 0
+        for last in reversed(range(segments)):
+            held = [point for point in held if point <= last]
+            repeats += last - held[-1]
+            held += snapshot_points(held[-1], last + 1, snapshots - len(held))
+            assert len(held) <= snapshots
+        assert repeats == fewest_repeats(segments, snapshots)
+
+
+def test_by_default_each_step_runs_twice():
+    x, calls = variable(drawn(N)), []
+    with wp.Tape() as tape:
+        checkpoint(lambda t: calls.append(t) or wp.launch(mix, N, [x, x, 0.1]), 50)
+    assert calls == list(range(50))
+    backward_from(tape, x)
+    assert sorted(calls[50:]) == list(range(50)) and calls[50] >= 50 - math.sqrt(50) - 1
+
+
+def test_a_snapshot_keeps_the_first_content_of_ranges_that_overlap():
+    rng, memory = np.random.default_rng(0), wp.zeros(60, dtype=wp.uint8)._memory
+    for _ in range(50):
+        snapshot, first = LazySnapshot(), memory.bytes.copy()
+        for low, size in rng.integers([0, 1], [50, 11], (8, 2)).tolist():
+            snapshot.save(memory, memory.address + low, memory.address + low + size)
+            assert snapshot.covers(memory, memory.address + low, memory.address + low + size)
+            memory.bytes[low : low + size] = rng.integers(0, 256, size)
+        snapshot.restore()
+        np.testing.assert_array_equal(memory.bytes, first)
+
+
+def fickle_steps(x, k):
+    """Each takes `t`, and whether the backward pass has begun."""
+    state = [x]
+
+    def replace_state(t, again):
+        state.append(wp.clone(state.pop()))
+
+    def through_numpy(t, again):
+        k.numpy()[:] = 1 + again
+        wp.launch(mix, N, [x, k, 0.5])
+
+    return {
+        "other sizes or values": lambda t, again: wp.launch(mix, N, [x, k, 0.1 + again]),
+        "write from Python had other": lambda t, again: k.fill_(1.0 + again),
+        "came to a launch of kernel `pull`": lambda t, again: wp.launch(pull if again else shifted, N, [x, k]),
+        "left out a launch of kernel `pull`": lambda t, again: again or wp.launch(pull, N, [x, k]),
+        "the first time to its end": lambda t, again: again and wp.launch(pull, N, [x, k]),
+        "`pull` had another array": lambda t, again: wp.launch(pull, N, [k, x] if again else [x, k]),
+        "another part": lambda t, again: wp.launch(pull, 5, [x[again:][:5], k[:5]]),
+        "a new array with other values": lambda t, again: x.assign(drawn(N, seed=again)),
+        "`copy_elements` had another array": replace_state,
+        "they left other values": through_numpy,
+    }
+
+
+@pytest.mark.parametrize("difference", fickle_steps(None, None))
+def test_a_step_that_does_something_else_is_an_error(difference):
+    x, k, again = variable(drawn(N)), variable(drawn(N, seed=1)), 0
+    step = fickle_steps(x, k)[difference]
+    with wp.Tape() as tape:
+        checkpoint(lambda t: step(t, again), 9)
+    left, again = x.numpy().copy(), 1
+    with pytest.raises(RuntimeError, match=f"did something else.*{difference}"):
+        backward_from(tape, x)
+    np.testing.assert_array_equal(x.numpy(), left)
+
+
+def test_an_array_that_leaves_its_step_cannot_lose_its_gradient_silently():
+    x, frames = variable(drawn(N)), []
+    with wp.Tape() as tape:
+        checkpoint(lambda t: frames.append(wp.clone(x)), 4)
+    with pytest.raises(RuntimeError, match=r"step 1 .* gradient of the first one"):
+        backward_from(tape, frames[1])
+
+
+def test_a_backward_pass_can_follow_one_that_was_interrupted():
+    x, k, calls = variable(drawn(N)), variable(drawn(N, seed=1)), []
+
+    def step(t):
+        wp.launch(mix, N, [x, k, 0.1])
+        calls.append(t)
+        if len(calls) == 30:
+            raise KeyboardInterrupt
+
+    with wp.Tape() as tape:
+        checkpoint(step, 20, snapshots=3)
+    with pytest.raises(KeyboardInterrupt):
+        backward_from(tape, x)
+    tape.zero()
+    backward_from(tape, x)
+    found, x, k = k.grad.numpy(), variable(drawn(N)), variable(k.numpy())
+    with wp.Tape() as tape:
+        plain_loop(step, 20)
+    backward_from(tape, x)
+    np.testing.assert_array_equal(found, k.grad.numpy())
+
+
+def test_a_cut_within_the_steps_is_warned_of():
+    x, between = variable(drawn(N)), wp.zeros(N, dtype=wp.float64)
+    with wp.Tape() as tape:
+        checkpoint(lambda t: wp.launch(shifted, N, [between, x] if t % 2 else [x, between]), 4)
+    with pytest.warns(wp.GradientWarning, match="`target` has no `requires_grad`"):
+        backward_from(tape, x)
+
+
+def test_mistakes():
+    x = variable(drawn(N))
+    with pytest.raises(ValueError, match="`snapshots` must be at least 1"):
+        checkpoint(print, 5, 0)
+    with pytest.raises(TypeError, match="`steps` must be an integer"):
+        checkpoint(print, 2.5)
+    with wp.Tape(), pytest.raises(RuntimeError, match="cannot write to the gradients"):
+        checkpoint(lambda t: wp.launch(pull, N, [x, x.grad]), 2)
+    with wp.Tape() as tape, pytest.raises(RuntimeError, match="inside the steps of a checkpoint"):
+        checkpoint(lambda t: wp.capture_begin(), 2)
+    with pytest.raises(RuntimeError, match="ended with an error"):
+        backward_from(tape, x)
