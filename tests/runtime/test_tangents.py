@@ -141,6 +141,32 @@ def test_tangents_match_differences_and_adjoints(name):
     assert np.vdot(weights, tangents) == pytest.approx(np.vdot(stacked(p.grad for p in primals), direction), 1e-11)
 
 
+@wp.kernel
+def measure(x: Doubles, y: Doubles, loss: Doubles):
+    loss[0] += wp.sin(x[wp.tid()]) * y[wp.tid()] + wp.sin(y[wp.tid()])
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_second_derivatives_match_differences_of_gradients(name):
+    values, direction = np.random.default_rng(1).uniform(0.6, 1.4, (2, 2, N))
+
+    def run(x, y):
+        PROGRAMS[name](x, y)
+        wp.launch(measure, N, [x, y, loss := wp.zeros(1, f64, requires_grad=True)])
+        return loss
+
+    def gradient(given):
+        primals = arrays(given, requires_grad=True)
+        with wp.Tape() as tape:
+            loss = run(*primals)
+        tape.backward(loss)
+        return stacked(primal.grad for primal in primals)
+
+    expected = (gradient(values + 1e-7 * direction) - gradient(values - 1e-7 * direction)) / 2e-7
+    found = stacked(wp.autograd.hvp(run, arrays(values), arrays(direction)))
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6 * abs(expected).max())
+
+
 @wp.func
 def swirl(a: f64, b: f64):
     return a + b, a - b

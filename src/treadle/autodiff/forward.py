@@ -40,13 +40,29 @@ def tangent_program(
     """
     primal = inline_calls(primal, limit=math.inf)
     forward = _Forward(primal, seeds, {} if slots is None else slots)
-    tiles = [piece for inst in primal.block.walk() if inst.op is ops.SHARED for piece in inst.results]
-    forward.varied = _find_varied(primal.block, [*seeds, *forward.slots, *forward.buffers, *tiles], "fp" if passes_on else "p")
+    sources = [*seeds, *forward.slots, *_own_memory(primal.block)]
+    forward.varied = _find_varied(primal.block, sources, "fp" if passes_on else "p")
     program = forward.run(primal)
     program.block.params = list(
         dict.fromkeys([*primal.block.params, *(t for t in seeds.values() if t.constant is None)])
     )
     return remove_dead_code(program)
+
+
+def refuse_second_order(primal: Program, seeds: Iterable[Value]) -> None:
+    """Raise if the adjoint of a program has no derivative that can be trusted."""
+    varied = _find_varied(primal.block, [*seeds, *_own_memory(primal.block)], "fp")
+    for inst in executed(primal.block):
+        if inst.op is ops.CUSTOM and inst.attr.replay_for and not varied.isdisjoint(inst.operands):
+            fact = "the gradient of a singular value or eigenvalue decomposition cannot be differentiated again"
+            raise CompileError(
+                fact, "Use invariants, such as traces and determinants.", [inst.where] if inst.where else []
+            )
+
+
+def _own_memory(block: Block) -> list[Value]:
+    """The pointers to local arrays and to tiles."""
+    return [result for inst in block.walk() if inst.op in (ops.BUFFER, ops.SHARED) for result in inst.results]
 
 
 def _find_varied(block: Block, seeds: Iterable[Any], kinds: str) -> set[Any]:
@@ -158,10 +174,12 @@ class _Forward(Rewriter):
 
     def call(self, inst: Inst) -> Values:
         """A hand-written gradient gives one row of the Jacobian for each unit cotangent."""
-        body, _, gradient = inst.blocks
+        body, replay, gradient = inst.blocks
         if not inst.attr.gradient or inst.attr.is_exact:
             return self.split(inst.results, self.inline_with_tangents(body, inst))
         self.check_rule(inst)
+        if inst.attr.replay and inst.attr.replay_for and not self.varied.isdisjoint(inst.results):
+            body = replay  # Its rule gives the derivative at the nearby point that the replay returns.
         results, outputs = self.inline(body), [result for result in inst.results if result.type.kind == "f"]
         tangents = [Expr(self.builder, tangent) for tangent in self.tangents_of(inst.operands)]
         for output in filter(self.varied.__contains__, outputs):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from weakref import ref
@@ -22,18 +22,18 @@ from treadle.autograd.scripts import ADVICE, Script
 from treadle.autograd.snapshots import LazySnapshot
 from treadle.passes.accesses import INDIRECT
 from treadle.runtime.allocation import Allocation
-from treadle.runtime.arguments import Arrays, reachable_arrays
+from treadle.runtime.arguments import Arrays, Signature, reachable_arrays
 from treadle.runtime.arrays import array
 from treadle.runtime.backward import Sweep
 from treadle.runtime.compiled import Compiled
 from treadle.runtime.cuts import Cuts
 from treadle.runtime.float_fields import float_fields
+from treadle.runtime.handles import Named
 from treadle.runtime.hidden_writes import unwatched
 from treadle.runtime.journal import Journal, span
 from treadle.runtime.planner import Plan
 from treadle.runtime.recording import current
 from treadle.runtime.tape import Tape
-from treadle.runtime.usage import Knowledge
 from treadle.runtime.visits import Visits
 from treadle.types.scalars import pointer
 from treadle.types.values import describe
@@ -100,8 +100,7 @@ class Checkpoint:
             journal.is_open, follower.was_met_before = True, None
             journal.add(self)
         self.reached, self.results, seen = follower.recorded.arrays(), follower.written.arrays(), follower.seen.arrays()
-        for given in seen:
-            journal.watch(self, given)
+        journal.watch(self, seen)
         follower.lasting = {given._memory for given in seen}
         if any(given.grad is not None and follower.written.meets(given.grad) for given in self.reached):
             self._is_complete = False
@@ -214,25 +213,29 @@ class _Follower:
         self.lasting: set[Allocation] | None = None
         """The memory that outlived the first run, once that has ended. Any other is some step's own."""
         self._borrowed: set[Allocation] = set()
-        self._scalars: dict[Any, list[Any]] = {}
+        self._scalars: dict[Signature, Callable[[bytes], Any]] = {}
+        """For each kernel, what reads the sizes and the values from a launch's arguments."""
 
     def takes(
         self, kernel: Any, compiled: Compiled, plan: Plan, arrays: Arrays, packed: bytes, is_recorded: bool
     ) -> bool:
         signature, usage, extents = compiled.signature, plan.usage, plan.grid.extents
         if signature not in self._scalars:
-            self._scalars[signature] = [value for value in signature.offsets if value.type is not pointer]
-        details = extents, is_recorded, compiled.where, repr(signature.integers(self._scalars[signature], packed))
+            scalars = [value for value in signature.offsets if value.type is not pointer]
+            self._scalars[signature] = signature.reader(sorted(scalars, key=signature.offsets.__getitem__))
+        details = extents, is_recorded, compiled.where, repr(self._scalars[signature](packed))
         self.script.note(f"a launch of kernel `{compiled.name}`", details, arrays, plan.read, plan.written)
-        if self.lasting is None:
-            for given in (*arrays, *reachable_arrays(arrays)) if plan.moves_arrays else arrays:
-                self.seen.add(given)
-        indirect = reachable_arrays(arrays) if INDIRECT in usage.written else []
+        stored = (
+            [*reachable_arrays(arrays), *Named(usage.possible_ids(arrays, packed)).arrays] if plan.moves_arrays else []
+        )
+        for given in (*arrays, *stored) if self.lasting is None else ():
+            self.seen.add(given)
+        indirect = [given for given in stored if given._layout.is_writable and INDIRECT in usage.written]
         for target in (*(arrays[position] for position in plan.written), *indirect):
             if self._must_save(target):
                 low, high = span(target)
                 if high - low > SAVED_WHOLE:
-                    box = usage.box(usage.footprints(Knowledge.INTEGERS, extents, arrays, packed), target, arrays, True)
+                    box = plan.box(usage, target, arrays, packed, writes=True)
                     first, end = (low, low) if box is None else span(target, box)
                     low, high = (first, end) if 2 * (end - first) < high - low else (low, high)
                 self._save(target._memory, low, high)
@@ -273,7 +276,7 @@ class _SegmentJournal(Journal):
             self.note_visits()
             return self.follower.recorded.meets(target) or self.follower.was_met_before(target)
 
-        return self.follower.script.recall("a write of constants", ask)
+        return self.follower.script.recall(ask)
 
     def note_visits(self) -> None:
         for step in self.steps[self._steps_noted :]:
@@ -286,7 +289,7 @@ class _SegmentJournal(Journal):
 class _Draft(_SegmentJournal):
     """For steps that are only run. Their launches are recorded all the same, so that threads keep to the same order."""
 
-    def watch(self, launch: Any, given: array[Any]) -> None:
+    def watch(self, launch: Any, arrays: Arrays, positions: Iterable[int] | None = None) -> None:
         pass
 
     def forget(self) -> None:

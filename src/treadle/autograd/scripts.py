@@ -7,6 +7,7 @@ by what they hold when a launch first reads them.
 from __future__ import annotations
 
 import gc
+import operator
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -40,7 +41,7 @@ class _Role:
 class _Event(NamedTuple):
     subject: str
     details: Any
-    places: tuple[tuple[_Role, int], ...] = ()
+    places: tuple[tuple[_Role, int], ...]
     """The allocation of each array, and the array's offset from the first one that was met in it."""
 
 
@@ -49,6 +50,7 @@ class Script:
         self._steps: list[list[_Event]] = []
         self._roles: WeakKeyDictionary[Allocation, tuple[_Role, int]] = WeakKeyDictionary()
         self._distinct: dict[_Event, _Event] = {}
+        self._denials: set[tuple[int, int]] = set()
         self._step = 0
         self._expected: Iterator[_Event] | None = None
         """What is left of the present step, if it has run before."""
@@ -85,11 +87,15 @@ class Script:
         if expected.details != details:
             self._refuse(f"{subject} had other sizes or values")
 
-    def recall(self, subject: str, ask: Callable[[], bool]) -> bool:
-        """Return what `ask` answered at this point of the first run."""
+    def recall(self, ask: Callable[[], bool]) -> bool:
+        """Return what `ask` answered at this point of the first run, or true if it was not asked."""
         if self._expected is not None:
-            return bool(self._next(subject).details)
-        self.note(subject, answer := ask(), ())
+            return (
+                self._step,
+                len(self._steps[self._step]) - operator.length_hint(self._expected),
+            ) not in self._denials
+        if not (answer := ask()):
+            self._denials.add((self._step, len(self._steps[-1])))
         return answer
 
     def _next(self, subject: str) -> _Event:

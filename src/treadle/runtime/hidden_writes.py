@@ -30,7 +30,8 @@ def as_scratch(memories: Collection[Allocation]) -> Iterator[Journal]:
     journal.is_open, journal.watched = True, set(memories)
     with unwatched(memories):
         for memory in memories:
-            memory.watchers[journal] = Need(-math.inf, math.inf)
+            need = memory.watchers[journal] = Need()
+            need.low, need.high = -math.inf, math.inf
         try:
             yield journal
         finally:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from treadle.runtime.allocation import Allocation, allocate
 from treadle.runtime.arrays import array
@@ -11,9 +12,14 @@ from treadle.runtime.layout import layout_of
 
 
 class Shadows:
-    def __init__(self) -> None:
-        self._blocks: dict[Allocation, tuple[int, Allocation]] = {}
+    """A shadow goes when its memory does."""
+
+    def __init__(self, may_move: bool = True) -> None:
+        self._may_move = may_move
+        self._blocks: WeakKeyDictionary[Allocation, tuple[int, Allocation]] = WeakKeyDictionary()
         """For each allocation, the address that its shadow stands for, and the shadow."""
+        self._borrowed: list[Allocation] = []
+        """A NumPy array or a tensor lasts, although the array that borrows it may not."""
 
     def __contains__(self, primal: array[Any]) -> bool:
         return primal._memory in self._blocks
@@ -24,15 +30,17 @@ class Shadows:
         start, block = self._blocks.get(memory, (0, None))
         if block is None or block.bytes.size != memory.bytes.size:
             # Borrowed memory grows when a larger view of it comes along.
-            earlier, block = block, allocate(memory.bytes.size)
+            if block is not None and not self._may_move:
+                raise RuntimeError(
+                    f"{primal!r} overlaps borrowed memory that has a derivative already: borrow all of it beforehand"
+                )
+            earlier, block = block, allocate(memory.bytes.size, primal.device)
             if earlier is not None:
                 block.bytes[start - memory.address :][: earlier.bytes.size] = earlier.bytes
             start, _ = self._blocks[memory] = memory.address, block
-        shadow: array[Any] = object.__new__(array)
-        shadow._place(
-            layout_of(primal.dtype, primal.shape, primal.strides), block, block.address + primal._address - start
-        )
-        return shadow
+            self._borrowed += [memory] * bool(memory.owners)
+        layout = layout_of(primal.dtype, primal.shape, primal.strides)
+        return array._on(layout, block, block.address + primal._address - start)
 
 
 @cache

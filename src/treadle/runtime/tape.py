@@ -66,6 +66,8 @@ class Tape:
 
     def record_func(self, backward: Callable[[], Any], arrays: Sequence[array[Any]]) -> None:
         """Have backward passes call a function at this point. It will find `arrays` holding what they hold now."""
+        if recording.current.tangents is not None:
+            recording.refuse_in_forward_mode("`record_func`")
         for given in arrays:
             if not isinstance(given, array) or not given.requires_grad:
                 raise RuntimeError(f"`record_func` takes arrays with `requires_grad`, but was given {describe(given)}")
