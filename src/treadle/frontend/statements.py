@@ -165,17 +165,30 @@ class Statements(Expressions):
         self.after_loop(node)
 
     def iterate(self, node: ast.For, iterator: Any) -> None:
-        """Loop over a struct whose function `_next_` returns it advanced, whether it had an item, and that item."""
-        name = f"$iterator{len(self.loops)}"
+        """Loop over a struct whose function `_next_` returns it advanced, whether it had an item, and that item.
+
+        In place of an item it may return a range of positions, at each of which the function `_at_` finds one.
+        """
+        name, has_left = f"$iterator{len(self.loops)}", f"$left{len(self.loops)}"
+
+        def body(item: Any) -> None:
+            self.assign(node.target, item)
+            self.execute(node.body)
+
+        def go_through(positions: Range) -> None:
+            def inner_step(iteration: Value) -> None:
+                position = Expr(self.builder, iteration).cast(positions.start.type) + positions.start
+                body(call(self, iterator.type._at_, [self.variables[name], scalar(position.value)]))
+                self.variables[has_left] = self.variables[BROKE]
+
+            self.set_flags(FALSE, has_left)
+            run_loop(self, node, trip_limit(self.builder, positions), inner_step, has_left)
+            self.variables[BROKE] = self.variables.pop(has_left)
 
         def step(iteration: Value) -> None:
             self.variables[name], found, item = call(self, iterator.type._next_, [self.variables[name]])
-
-            def body() -> None:
-                self.assign(node.target, item)
-                self.execute(node.body)
-
-            self.fork(self.truth(found), body, lambda: self.set_flags(TRUE, BROKE), node)
+            take = go_through if isinstance(item, Range) else body
+            self.fork(self.truth(found), lambda: take(item), lambda: self.set_flags(TRUE, BROKE), node)
 
         self.variables[name] = iterator
         run_loop(self, node, const(int64, 2**62), step, name)
