@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from differences import check_gradient
 
 import treadle as wp
 
@@ -118,3 +119,23 @@ def test_an_array_is_none_at_run_time(results):
         out[0] = -1.0 if a is None else a[0]
 
     assert results(compute, 1, None) + results(compute, 1, wp.ones(1)) == [-1, 1]
+
+
+def test_a_variable_lasts_from_the_iteration_that_first_assigns_it():
+    @wp.kernel
+    def compute(x: wp.array[float], y: wp.array[float], first: int):
+        for k in range(first, len(x)):
+            if k % 3 == 0:
+                kept = x[k] * x[k]
+            for _ in range(k % 2 + 1):
+                y[0] += kept * x[k]
+
+    def program(x, first=0):
+        y = wp.zeros(1, requires_grad=True)
+        wp.launch(compute, 1, [x, y, first])
+        return y
+
+    x = wp.array([1.0, 2.0, 3.0, 4.0, 5.0], dtype=float, requires_grad=True)
+    check_gradient(program, lambda x: sum(x[k - k % 3] ** 2 * x[k] * (k % 2 + 1) for k in range(5)), x)
+    with pytest.raises(UnboundLocalError, match="`kept`"):
+        program(x, first=1)

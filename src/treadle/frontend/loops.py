@@ -26,6 +26,7 @@ def run_loop(scope: Scope, node: ast.stmt, limit: Value, step: Callable[[Value],
     before = {name: value for name, value in scope.variables.items() if name.lstrip("?") not in stale}
     while True:
         carried = {name: value for name, value in before.items() if name.lstrip("?") in names}
+        reads = len(scope.doubtful_reads)
         block, ending = _lower_body(scope, node, before, carried, step)
         # A call that takes a reference changes a variable in a way that the syntax does not show.
         missed = {
@@ -33,9 +34,19 @@ def run_loop(scope: Scope, node: ast.stmt, limit: Value, step: Callable[[Value],
             for name in before
             if name[0] not in "$?" and name not in names and _changed(before[name], ending.get(name))
         }
-        if not missed:
+        # What the loop is the first to assign, and only on some paths, a later iteration may still read.
+        lasting = {
+            name: value
+            for name, value in scope.doubtful_reads[reads:]
+            if name not in before
+            and structure(ending.get(name)) == structure(value)
+            and not _holds_buffer_of(block, value)
+        }
+        if not missed and not lasting:
             break
-        names |= missed
+        names |= missed | lasting.keys()
+        for name, value in lasting.items():
+            before |= {name: placeholder(value), set_flag(name): scalar(FALSE)}
     scope.focus(node)
 
     final = {name: ending.get(name, scalar(TRUE) if name[0] == "?" else value) for name, value in carried.items()}

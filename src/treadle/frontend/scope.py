@@ -86,6 +86,8 @@ class Scope(ABC):
         self.outputs: list[str] = []
         """The variables whose final values go back to the caller."""
         self.loops: list[ast.stmt] = []
+        self.doubtful_reads: list[tuple[str, Any]] = []
+        """The variables that were read where a thread may not have assigned them, with their values."""
         self._last_reads: dict[str, tuple[int, int]] | None = None
 
     @abstractmethod
@@ -107,6 +109,7 @@ class Scope(ABC):
         if isinstance(value, Conflict):
             raise CompileError(value.message, "A variable keeps one type. Convert the value, or use another name.")
         if flag := self.variables.pop(set_flag(name), None):
+            self.doubtful_reads.append((name, value))
             fault = ops.Fault(UnboundLocalError, f"`{name}` is read before this thread has assigned it")
             self.builder.apply(ops.CHECK, flag.leaves[0], TRUE, attr=fault)
         return value
