@@ -80,7 +80,7 @@ def relabel(capsule: Any, device: tuple[int, ...]) -> Any:
 def check_device(device: tuple[int, ...]) -> None:
     if device[0] not in (1, 3):  # The CPU's memory, plain or pinned for CUDA.
         raise TypeError(
-            f"expected memory of the CPU, but got DLPack's device type {int(device[0])}, number {device[1]}"
+            f"expected memory of the CPU or of CUDA, but got DLPack's device type {int(device[0])}, number {device[1]}"
         )
 
 

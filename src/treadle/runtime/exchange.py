@@ -90,7 +90,8 @@ def dlpack(given: array[Any], stream: Any = None, **options: Any) -> Any:
         return to_capsule(given.numpy(), scalar, **options)
     view: Any = given._stored().copy() if must_copy else given._stored()
     outline = view.outline() if isinstance(view, DeviceView) else view
-    outline.flags.writeable = bool(must_copy) or given._layout.is_writable
+    if not (must_copy or given._layout.is_writable):
+        outline.flags.writeable = False
     if stream != -1:
         device.order(stream or _LEGACY_STREAM, device.stream.cuda_stream)
     relabel(capsule := to_capsule(outline, scalar, **options), dlpack_device(device))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from treadle.autodiff.log import Log
@@ -14,21 +14,31 @@ from treadle.ir.core import Program, const
 from treadle.ir.printer import show
 from treadle.passes.pipeline import PASSES
 from treadle.passes.sharing import Pass, Sharing, Split
+from treadle.runtime.blocks import DEFAULT_BLOCK_DIM, Cooperative
 from treadle.runtime.compiled import Activity, Compiled, compiling
 from treadle.runtime.kernels import Kernel
 from treadle.runtime.usage import Knowledge, Usage
 from treadle.types.scalars import int64
 
 _EARLY_STAGES = ["frontend", *dict.fromkeys(run.__name__ for run in PASSES)]
-STAGES = [*_EARLY_STAGES, "ir", "lowered", "llvm", "asm", "report"]
+STAGES = [*_EARLY_STAGES, "ir", "lowered", "llvm", "asm", "ptx", "report"]
 
 
-def explain(kernel: Kernel, stage: str = "report", adjoint: bool = False, arch: str | None = None) -> str:
+def explain(
+    kernel: Kernel,
+    stage: str = "report",
+    adjoint: bool = False,
+    arch: str | None = None,
+    dim: int | Sequence[int] | None = None,
+    block_dim: int = DEFAULT_BLOCK_DIM,
+) -> str:
     """Return, as text, what a kernel or its adjoint is at some stage of its compilation.
 
-    The main stages are "ir", "llvm", "asm" and "report". The report says what the adjoint saves and how each access to
-    memory is done. There are also "frontend", the name of any pass, and "lowered", the IR that the back end emits.
-    `arch` is "avx512", "avx2", "x86-64" or "neon", and by default this machine.
+    The main stages are "ir", "llvm", "asm", "ptx" and "report". The report says what the adjoint saves and how each
+    access to memory is done. There are also "frontend", the name of any pass, and "lowered", the IR that the back end
+    emits. `arch` is "avx512", "avx2", "x86-64", "neon", or a GPU such as "sm_90". By default it is this machine, or
+    "sm_75" for PTX. A kernel with tiles is compiled for `dim` and `block_dim` as `launch` takes them, and by default
+    as for `launch_tiled`.
 
     The text is for contiguous arrays that do not overlap, all with gradients. A launch can do better with what it
     knows of sizes and integer arguments.
@@ -41,14 +51,19 @@ def explain(kernel: Kernel, stage: str = "report", adjoint: bool = False, arch: 
         )
     if adjoint and stage in _EARLY_STAGES:
         raise ValueError(f"the stage {stage!r} comes before there is an adjoint")
-    compiled, target = kernel.compiled(kernel.types), named_target(arch)
+    arch = "sm_75" if arch is None and stage == "ptx" else arch
+    is_gpu = stage == "ptx" or str(arch).startswith("sm_")
+    compiled, target = kernel.compiled(kernel.types), named_target(None if is_gpu else arch)
+    if isinstance(compiled, Cooperative):
+        compiled = compiled.for_launch((1, 1, 1, block_dim) if dim is None else dim, block_dim, ())[0]
     with compiling():
         if stage in _EARLY_STAGES:
             return show(_after(compiled.lowered, stage))
         ndim = 1 + max((inst.attr for inst in compiled.primal.block.walk() if inst.op is ops.TID), default=0)
         sharing = _sharing(compiled.usage, Pass.RECORDED if adjoint else Pass.PLAIN, ndim)
         usage, program, log = compiled.usage, compiled.forward(Log()), Log()
-        width = 1 if sharing.one_at_a_time else target.width
+        has_blocks = compiled.plain.has_blocks
+        width = 1 if sharing.one_at_a_time or has_blocks else target.width
         if adjoint:
             derivative = compiled.derivative(frozenset(sharing.unstable))
             log = derivative.log
@@ -58,9 +73,13 @@ def explain(kernel: Kernel, stage: str = "report", adjoint: bool = False, arch: 
         if stage == "ir":
             return show(program)
         dense = frozenset((p.strides[-1], const(int64, p.type.dtype._size_)) for p in compiled.signature.arrays)
-        variant = Variant(
-            width, ndim, ndim - 1, adjoint, dense, frozenset(sharing.unstable), frozenset(sharing.deferrable)
-        )
+        if is_gpu:
+            from treadle.runtime.cuda.explain import explain_for_gpu
+
+            lines = explain_for_gpu(usage, program, log, stage, str(arch), ndim, adjoint, sharing, dense)
+            return "\n".join([*lines, *(_saved(compiled, usage, log) if adjoint and stage == "report" else ())])
+        shared = frozenset(sharing.unstable), frozenset(sharing.deferrable)
+        variant = Variant(width, ndim, ndim - 1, adjoint, dense, *shared, has_blocks=has_blocks)
         if stage == "lowered":
             return show(lower(program, variant, target))
         emitted = emit_kernel(program, variant, target, compiled.signature.offsets, list(log.slots.values()))
@@ -92,7 +111,7 @@ def _schedule(sharing: Sharing, width: int) -> str:
     return f"{lanes}, {workers[sharing.split]}"
 
 
-def _line(where: Position | None, fact: str) -> str:
+def fact_at(where: Position | None, fact: str) -> str:
     return f"  line {where.line}: {fact}\n      {where.text.strip()}" if where else f"  {fact}"
 
 
@@ -103,7 +122,7 @@ def _accesses(emitted: Emitted, sharing: Sharing) -> Iterator[str]:
         root = inst.operands[0]
         private = ", into a private buffer for each core" * (inst.op is ops.ACCUMULATE and root in sharing.private)
         lines[
-            _line(inst.where, f"{inst.op.name} {root.name or 'an array chosen at run time'}: {manner.value}{private}")
+            fact_at(inst.where, f"{inst.op.name} {root.name or 'an array chosen at run time'}: {manner.value}{private}")
         ] = None
     yield from lines
 
@@ -116,7 +135,7 @@ def _saved(compiled: Compiled, adjoint: Usage, log: Log) -> Iterator[str]:
     for place in places:
         facts[place] = facts.get(place, 0) + 1
     for (where, how), count in facts.items():
-        yield _line(where, f"{count} value{'s' * (count > 1)} {how}")
+        yield fact_at(where, f"{count} value{'s' * (count > 1)} {how}")
     read = [parameter.name for parameter in compiled.signature.arrays if parameter.data in adjoint.read]
     if read:
         yield f"  {', '.join(read)}: read again, and so saved if something overwrites them later"

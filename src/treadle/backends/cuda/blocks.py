@@ -142,11 +142,8 @@ class BlockKernel(Kernel):
         """Return whether one thread must run all iterations, because a gradient depends on their order."""
         device, [body] = self.device, foreach.blocks
         groups = list(groups_that_meet(foreach, device.roots, self.variant.aliased))
-        in_order = (
-            self.variant.keeps_order
-            and any(_order_matters(group) for group in groups)
-            and not getattr(foreach.attr, "apart", False)
-        )
+        in_order = self.variant.keeps_order and any(map(_order_matters, groups))
+        self.ordered += [foreach] * in_order
         device.met = set() if in_order else {inst for group in groups for inst in group}
         device.in_warp = Variance()
         analyse_foreach(body, body.params[-1], device.in_warp)

@@ -30,6 +30,7 @@ class Emitted(NamedTuple):
     manners: dict[Inst, Manner]
     frames: Frames
     needs: Needs
+    ordered: list[Inst]
 
 
 def lower(program: Program, variant: GpuVariant) -> Program:
@@ -56,4 +57,4 @@ def emit_kernel(
     entry, needs = f"treadle_{re.sub('[^A-Za-z0-9_]', '_', program.name)}", kernel.needs
     blocks = f"ptr byval([{needs.arguments} x i8]) align 8 %args, ptr byval([{needs.setup} x i8]) align 8 %setup"
     text = "".join([*functions, kernel.out.finish(f"define ptx_kernel void @{entry}({blocks}) nounwind")])
-    return Emitted(text, entry, kernel.sites, kernel.device.manners, kernel.tables, needs)
+    return Emitted(text, entry, kernel.sites, kernel.device.manners, kernel.tables, needs, kernel.ordered)

@@ -66,6 +66,8 @@ class Kernel(Thread):
         self.notes: dict[Outcome, list[Reg]] = {}
         """For each outcome that can arise, the variables of its report. A site of -1 means that it has not."""
         self.stop = out.fresh()
+        self.ordered: list[Inst] = []
+        """Each `foreach` that one thread runs alone."""
         self.may_spin = not variant.is_adjoint and any(i.op in (ops.EXCHANGE, ops.COMPARE_EXCHANGE) for i in insts)
         self.claimed = {inst: _floats(inst) for inst, roots in self.device.roots.items() if roots & variant.watched}
         grain = min((size for floats in self.claimed.values() for _, size in floats), default=1)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 from treadle.backends.cpu.target import Target
 
 OLDEST = 70
@@ -13,7 +11,9 @@ OLDEST_DRIVER = 12_010
 MAX_ARGUMENTS = 32_764
 WARP = 32
 
-_PTX_VERSIONS = {**dict.fromkeys((70, 72, 75, 80, 86, 87, 89, 90), 81), 100: 86, 120: 87}
+_PTX_VERSIONS = {**dict.fromkeys((70, 75, 80, 86, 87, 89, 90), 81), 100: 86, 120: 87}
+SHARED_MEMORY = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+"""The KiB that a block can have, for compiling with no device to ask."""
 ARCHITECTURES = [f"sm_{number}" for number in _PTX_VERSIONS]
 
 
@@ -30,10 +30,6 @@ def gpu(capability: int) -> Gpu:
 def gpu_for_device(capability: int) -> Gpu:
     """The driver compiles PTX for any later GPU, and Treadle uses no instruction that is newer than sm_90."""
     return gpu(max(known for known in _PTX_VERSIONS if known <= min(capability, 90)))
-
-
-def is_gpu_name(name: str | None) -> bool:
-    return isinstance(name, str) and re.fullmatch(r"sm_\d+", name) is not None
 
 
 def named_gpu(name: str) -> Gpu:

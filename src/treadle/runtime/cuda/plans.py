@@ -71,7 +71,9 @@ def make_plan(
         aliased=frozenset(usage.roots[k] for pair in usage.overlaps(arrays) for k in pair[:2]),
     )
     code: Any = planner.code_for(variant)  # type: ignore[arg-type]
-    return GpuPlan(device, usage, Grid(extents, 1, len(extents) - 1), code, arrays), level
+    return GpuPlan(
+        device, usage, Grid(extents, 1, len(extents) - 1, has_blocks=planner.has_blocks), code, arrays
+    ), level
 
 
 class GpuLog:
