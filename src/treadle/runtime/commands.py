@@ -36,6 +36,7 @@ class Launch:
         adjoint: bool = False,
     ) -> None:
         self.kernel, self.device, self.adjoint = kernel, get_device(device), adjoint
+        self._named_device = device
         self.max_blocks, self.block_dim = max_blocks, block_dim
         self.dim: tuple[int, ...] = (0,)
         self.args: list[Any] = list(map(_zero, kernel.types))
@@ -76,6 +77,8 @@ class Launch:
             self.dim,
             self.args,
             adj_inputs=self.adjoints,
+            device=self._named_device,
+            stream=stream,
             adjoint=self.adjoint,
             record_tape=False,
             block_dim=self.block_dim,

@@ -108,6 +108,7 @@ class _Call:
         keywords = dict(zip(named, arguments[len(args) :]))
         result = typed(call(scope, function, arguments[: len(args)], keywords, origins))
         self.writes = any(inst.op in ops.MEMORY and inst.op is not ops.LOAD for inst in scope.builder.block.walk())
+        self.touches_memory = any(inst.op in ops.MEMORY for inst in scope.builder.block.walk())
         self.result_size = 0
         self.read = self._store(scope.builder, out, result)
         self.changed = {
@@ -137,12 +138,18 @@ class _Call:
             return lambda buffer: dtype.from_buffer_copy(buffer, start)
         return lambda buffer: from_bytes(dtype, buffer, start)
 
+    def _prepare(self, arrays: Sequence[array[Any]]) -> None:
+        for each in arrays:
+            if each.size and not each.device.is_cpu:
+                raise TypeError(f"`{self.name}` runs on the CPU when Python calls it, and cannot take {each!r}")
+            if self.writes:
+                preserve(each)
+
     def run(self, values: Sequence[Any]) -> Any:
-        if self.writes:
-            for value, shape in zip(values, self.shapes):
-                for each in arrays_in(value, shape):
-                    if isinstance(each, array):
-                        preserve(each)
+        if self.touches_memory:
+            self._prepare(
+                [each for pair in zip(values, self.shapes) for each in arrays_in(*pair) if isinstance(each, array)]
+            )
         buffer = self.buffer_type()
         pieces = [pack(value) for pack, value in zip(self.packers, values)]
         if report := self.launch(b"".join([self.prefix, _pack_address(ctypes.addressof(buffer)), *pieces])):

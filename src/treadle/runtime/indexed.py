@@ -37,6 +37,8 @@ class indexedarray(ArrayBase[DType]):
         if data is not None and not isinstance(data, array):
             raise TypeError(f"the data of an indexed array must be an array, not {describe(data)}")
         self.data: Any = data
+        if data is not None:
+            self.device = data.device
         self.dtype, self.ndim = (as_type(dtype or Any), ndim or 1) if data is None else (data.dtype, data.ndim)
         self._kernel_type_ = indexed_array_type(self.dtype, self.ndim)
         given = [indices] if isinstance(indices, array) else list(indices or ())

@@ -58,11 +58,11 @@ def map(
     list of them if the function returns several values: new ones, unless `out` gives them. A tape records the launch.
     With `return_kernel`, nothing runs, and the kernel is returned. It takes the inputs and then the outputs.
     """
-    get_device(device)
     arrays: list[Any] = [given for given in inputs if isinstance(given, ArrayBase)]
     if not arrays:
         raise ValueError("`map` needs at least one array among its inputs")
     shape = _common_shape([given.shape for given in arrays])
+    device = arrays[0].device if device is None else get_device(device)
     function = as_function(func)
     described, results = _signature(function, tuple(_describe(given, shape) for given in inputs))
     if out is None:
@@ -75,7 +75,7 @@ def map(
         return kernel
     if outputs is None:
         is_active = any(given.requires_grad for given in arrays)
-        outputs = [empty(shape, dtype, requires_grad=is_active and _holds_floats(dtype)) for dtype in results]
+        outputs = [empty(shape, dtype, device, requires_grad=is_active and _holds_floats(dtype)) for dtype in results]
     launch(kernel, shape, inputs, outputs)
     return out if out is not None else outputs if outputs[1:] else outputs[0]
 

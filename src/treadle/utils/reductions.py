@@ -83,7 +83,7 @@ def _reduce(
         raise IndexError(f"{name}() axis {axis} is out of bounds for an array of {first.ndim} dimension(s)")
     count = checked_count(count, first.size if axis is None else first.shape[axis])
     shape = (1,) if axis is None else tuple(1 if k == axis % first.ndim else n for k, n in enumerate(first.shape))
-    result = empty(shape, dtype, requires_grad=any(given.requires_grad for given in inputs)) if out is None else out
+    result = empty(shape, dtype, first.device, any(given.requires_grad for given in inputs)) if out is None else out
     check_arrays(out=result)
     check_dtype("out", result, dtype)
     if result.shape != shape:

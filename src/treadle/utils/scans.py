@@ -60,7 +60,7 @@ def runlength_encode(
 
     The number of runs is returned, or else is stored in `run_count`, which is returned.
     """
-    counter = empty(1, int32) if run_count is None else run_count
+    counter = empty(1, int32, getattr(values, "device", None)) if run_count is None else run_count
     check_arrays(values=values, run_values=run_values, run_lengths=run_lengths, run_count=counter)
     if not is_scalar(values.dtype) or values.dtype.kind not in "iu":
         raise RuntimeError(f"`values` must hold integers, but is {values!r}")

@@ -59,7 +59,7 @@ def segmented_sort_pairs(
         ends = _bounds("segment_end_indices", segment_end_indices)
     if len(starts) != len(ends):
         raise RuntimeError(f"there are {len(starts)} starts of segments, but {len(ends)} ends")
-    _reorder(keys, values, lambda: _order_in_segments(keys, starts, ends))
+    _reorder(keys, values, lambda: _order_in_segments(keys, starts.numpy(), ends.numpy()))
 
 
 def _pairs(keys: array[Any], values: array[Any], count: int) -> tuple[array[Any], array[Any]]:
@@ -70,18 +70,18 @@ def _pairs(keys: array[Any], values: array[Any], count: int) -> tuple[array[Any]
     return as_row(keys, is_output=True)[:count], as_row(values, is_output=True)[:count]
 
 
-def _bounds(name: str, given: array[Any]) -> NDArray[Any]:
+def _bounds(name: str, given: array[Any]) -> array[Any]:
     check_arrays(**{name: given})
     check_dtype(name, given, int32)
     if given.ndim != 1:
         raise RuntimeError(f"`{name}` must have one dimension, not {given.ndim}")
-    return given.numpy()
+    return given
 
 
 def _reorder(keys: array[Any], values: array[Any], find_order: Callable[[], NDArray[Any]]) -> None:
-    order = empty(len(keys), int32)
+    order = empty(len(keys), int32, keys.device)
     before_write(order)
-    now_or_at_replay(lambda: np.copyto(order.numpy(), find_order(), casting="unsafe"))
+    now_or_at_replay(lambda: np.copyto(order._stored(), find_order().astype(np.int32)))
     for target, source in [(keys, clone(keys)), (values, clone(values))]:
         launch(gather, len(order), [source, order], [target])
 
