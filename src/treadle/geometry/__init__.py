@@ -1,5 +1,8 @@
 """Meshes, bounding volume hierarchies, hash grids and isosurfaces. `records` says what they hold in memory."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from treadle.geometry.bvh import Bvh, BvhConstructor, is_cubql_available
 from treadle.geometry.hash_grid import HashGrid
 from treadle.geometry.isosurfaces import IsoSurfaceBase, IsoSurfaceMarchingCubes
@@ -48,3 +51,13 @@ from treadle.geometry.queries.rays import (
 )
 
 MarchingCubes, MeshQueryAABB = IsoSurfaceMarchingCubes, MeshQuery
+
+if TYPE_CHECKING:
+    from treadle.geometry.queries.tiled import *
+else:
+
+    def __getattr__(name: str) -> Any:
+        """Only the programs that use the queries of blocks wait for tiles to be imported."""
+        if "tile" in name.lower() and hasattr(tiled := import_module("treadle.geometry.queries.tiled"), name):
+            return getattr(tiled, name)
+        raise AttributeError(f"module 'treadle.geometry' has no attribute {name!r}", name=name)

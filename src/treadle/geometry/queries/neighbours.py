@@ -3,7 +3,6 @@
 from typing import Any
 
 from treadle.geometry.queries.access import either, first_from, grid_of, peek
-from treadle.geometry.queries.overlaps import iterate_with
 from treadle.geometry.records import GridRecord
 from treadle.library.annotations import Vec3
 from treadle.library.definitions import helper
@@ -102,15 +101,22 @@ def next_range(query: HashGridQuery, done: ref[vec3i]) -> tuple[int32, int32]:
     return position, end
 
 
-@builtin
-def hash_grid_query_next(query: ref[HashGridQuery], index: ref[int32]) -> bool:
-    """Set ``index`` to the next point of a query, and return whether there was one."""
+@helper
+def next_points(query: HashGridQuery) -> tuple[int32, int32, vec3i]:
+    """The `position`, `end` and `done` of a query once it has points left in its range, or has no range left."""
     position, end, done = query.position, query.end, query.done
     if (position == end) & (done[2] < query.size[2]):
         while True:
             position, end = next_range(query, done)
             if (position < end) | (done[2] == query.size[2]):
                 break
+    return position, end, done
+
+
+@builtin
+def hash_grid_query_next(query: ref[HashGridQuery], index: ref[int32]) -> bool:
+    """Set ``index`` to the next point of a query, and return whether there was one."""
+    position, end, done = next_points(query)
     is_found = position < end
     if is_found:
         index = peek(query.grid.order, position)
@@ -131,4 +137,17 @@ def hash_grid_point_id(id: uint64, index: int32) -> int32:
     return peek(grid.order, require(exists, index, IndexError, "the grid has no point at position {value}"))
 
 
-iterate_with(HashGridQuery, hash_grid_query_next)
+@helper
+def take_points(query: HashGridQuery) -> Any:
+    position, end, query.done = next_points(query)
+    query.position, query.end = 0, 0
+    return query, position < end, range(position, end)
+
+
+@helper
+def point_at(query: HashGridQuery, position: int32) -> int32:
+    return peek(query.grid.order, position)
+
+
+# A `for` loop goes range by range. The lanes of a vector then look for their next cells together, and not in turn.
+HashGridQuery._next_, HashGridQuery._at_ = take_points, point_at
