@@ -26,7 +26,9 @@ class Builder:
 
     def apply(self, op: Op, *operands: Value, attr: Any = None) -> Value:
         """Emit an op that has one result and does not touch memory."""
-        key: tuple[Any, ...] = (op, attr, (op is ops.RESTORE or op is ops.BUFFER) and self._memory_version, *operands)
+        version = (op is ops.RESTORE or op is ops.BUFFER) and self._memory_version
+        # Of two checks of one index, the second cannot fail, whatever it would have said.
+        key: tuple[Any, ...] = (op, op is ops.INDEX or attr, version, *operands)
         if known := self._computed.get(key):
             return known[0]
         if op is ops.CAST or op is ops.BITCAST:

@@ -1,31 +1,39 @@
 """Move out of each loop the work that is the same in every iteration."""
 
+from collections.abc import Collection
+
 from treadle.ir import ops
+from treadle.ir.builder import zero
 from treadle.ir.core import Block, Effect, Inst, Program, Value
+from treadle.types import scalars
 
 
-def hoist(program: Program) -> Program:
-    """Change `program` in place."""
-    _hoist_within(program.block)
+def hoist(program: Program, steady: Collection[Value] = (), deferrable: Collection[Value] = ()) -> Program:
+    """Change `program` in place. Nothing changes what is loaded from the `steady` roots, or sees the `deferrable`."""
+    _hoist_within(program.block, steady, deferrable)
     return program
 
 
-def _hoist_within(block: Block) -> None:
+def _hoist_within(block: Block, steady: Collection[Value], deferrable: Collection[Value]) -> None:
     body: list[Inst] = []
     for inst in block.body:
         for inner in inst.blocks:
-            _hoist_within(inner)
+            _hoist_within(inner, steady, deferrable)
         if inst.op is ops.LOOP or inst.op is ops.FOREACH:
             _extract(inst.blocks[0], set(), body)
-        body.append(inst)
+        body += _with_accesses_outside(inst, steady, deferrable) if inst.op is ops.LOOP else [inst]
     block.body = body
+
+
+def _is_pure(inst: Inst) -> bool:
+    return not inst.blocks and (inst.op.effect is Effect.NONE or inst.attr is ops.PROVED)
 
 
 def _extract(block: Block, changing: set[Value], before_loop: list[Inst]) -> None:
     changing.update(block.params)
     kept = []
     for inst in block.body:
-        if not inst.blocks and inst.op.effect is Effect.NONE and changing.isdisjoint(inst.operands):
+        if _is_pure(inst) and changing.isdisjoint(inst.operands):
             before_loop.append(inst)
             continue
         if inst.op is ops.IF:
@@ -34,3 +42,41 @@ def _extract(block: Block, changing: set[Value], before_loop: list[Inst]) -> Non
         changing.update(inst.results)
         kept.append(inst)
     block.body = kept
+
+
+def _with_accesses_outside(loop: Inst, steady: Collection[Value], deferrable: Collection[Value]) -> list[Inst]:
+    """Checks and loads go before the loop, and adds to one place after it. They happen only if it runs at all."""
+    [block], limit = loop.blocks, loop.operands[0]
+    changing, before, kept, after = set(block.params), list[Inst](), list[Inst](), list[Inst]()
+    for inst in block.body:
+        op, operands = inst.op, inst.operands
+        may_move = _is_pure(inst) or op is ops.INDEX or (op is ops.LOAD and operands[0] in steady)
+        if may_move and changing.isdisjoint(operands):
+            before.append(inst)
+        elif op is ops.ACCUMULATE and operands[0] in deferrable and operands[2] not in changing and _is_wide(inst):
+            after.append(inst)
+        else:
+            changing.update(inst.results)
+            kept.append(inst)
+    block.body, results, initial = kept, loop.results, [zero(scalars.int64), *loop.operands[1:]]
+    for add in after:
+        add.operands = [*add.operands[:3], *(_sum_in(loop, term) for term in add.operands[3:])]
+    if not (before or after) or (limit.constant or 0) > 0:
+        return [*before, loop, *after]
+    own, runs = [Value(result.type, natural=result.natural) for result in results], Value(scalars.bool)
+    loop = Inst(ops.LOOP, loop.operands, [*own, *loop.results[len(own) :]], loop.attr, loop.blocks, loop.where)
+    arms = Block((), [*before, loop, *after], own), Block((), [], initial)
+    return [Inst(ops.LT, (initial[0], limit), (runs,)), Inst(ops.IF, (runs,), results, None, arms, loop.where)]
+
+
+def _is_wide(add: Inst) -> bool:
+    return all(term.type.bits >= 32 for term in add.operands[3:])
+
+
+def _sum_in(loop: Inst, term: Value) -> Value:
+    """Have a loop carry the sum of a value over its iterations, and return that."""
+    [block], (so_far, following, total) = loop.blocks, (Value(term.type) for _ in range(3))
+    block.body.append(Inst(ops.ADD, (so_far, term), (following,)))
+    block.params, block.yields = [*block.params, so_far], [*block.yields, following]
+    loop.operands, loop.results, total.inst = [*loop.operands, zero(term.type)], [*loop.results, total], loop
+    return total

@@ -22,6 +22,7 @@ from treadle.passes.flow import describes_blocks
 from treadle.passes.footprints import Box, Footprints
 from treadle.passes.sharing import Pass, Sharing, Split
 from treadle.runtime.arguments import ArgumentError, Arrays
+from treadle.runtime.assumptions import Assumptions
 from treadle.runtime.cache import thread_pool
 from treadle.runtime.code import Code, LaunchLog
 from treadle.runtime.devices import CPU, Accelerator, Device, accelerators
@@ -123,6 +124,7 @@ class Planner:
     def __init__(self, usage: Usage, kind: Pass, code_for: Callable[[Variant], Code], is_serial: bool = False) -> None:
         self.usage, self.kind, self.code_for = usage, kind, code_for
         self.is_serial = is_serial or config.serial
+        self.assumptions = Assumptions(usage)
         self.work = _work(usage.program.block)
         self.has_blocks = describes_blocks(usage.program.block)
         self.plans: dict[Any, Plan] = {}
@@ -187,13 +189,15 @@ class Planner:
             return device.plan(self, levels, extents, arrays, packed)  # type: ignore[no-any-return]
         levels += [Knowledge.TABLES] * bool(usage.tables)
         in_order = Grid(extents, 1, len(extents) - 1, has_blocks=self.has_blocks)
-        grid = given or (in_order if self.is_serial or self.has_blocks else _vector_grid(extents, usage))
+        grid = given or (in_order if self.is_serial or self.has_blocks else _vector_grid(extents, self.assumptions))
         sharing, footprints, reached = Sharing(), None, levels[0]
         for level in levels:
             if level is Knowledge.TABLES and not sharing.one_at_a_time:
                 break
             sharing, footprints = usage.sharing(reached := level, self.kind, grid.outermost, extents, arrays, packed)
-            is_small = grid.units * self.work < 2 * WORK_FOR_A_WORKER or worker_count() == 1
+            is_small = (
+                grid.units * self.work * -(-grid.width // host().width) < 2 * WORK_FOR_A_WORKER or worker_count() == 1
+            )
             if not sharing.one_at_a_time and not (sharing.unstable and self.kind is Pass.RECORDED):
                 if is_small or sharing.is_independent:
                     break
@@ -201,18 +205,26 @@ class Planner:
             grid = in_order
             sharing, footprints = usage.sharing(reached, self.kind, grid.outermost, extents, arrays, packed)
 
-        constants = usage.constants(arrays)
-        is_adjoint, shared = self.kind is Pass.ADJOINT, (frozenset(sharing.unstable), frozenset(sharing.deferrable))
-        code = self.code_for(
-            Variant(
-                grid.width, len(extents), grid.lane_axis, is_adjoint, constants, *shared, grid.skew, grid.has_blocks
-            )
+        respected, equal = self.assumptions.about_sizes(extents, arrays)
+        variant = Variant(
+            grid.width,
+            len(extents),
+            grid.lane_axis,
+            is_adjoint=self.kind is Pass.ADJOINT,
+            constants=frozenset((dict(equal) | dict(usage.constants(arrays))).items()),
+            unstable=frozenset(sharing.unstable),
+            deferrable=frozenset(sharing.deferrable),
+            skew=grid.skew,
+            has_blocks=grid.has_blocks,
+            respected=respected,
+            short=self.assumptions.short_roots(arrays),
         )
+        code = self.code_for(variant)
         return PoolPlan(usage, grid, code, self._schedule(code, grid, sharing, footprints, arrays)), reached
 
     def _schedule(self, code: Code, grid: Grid, sharing: Sharing, footprints: Footprints | None, arrays: Arrays) -> Any:
         usage, units = self.usage, grid.units
-        work = units * self.work
+        work = units * self.work * -(-grid.width // host().width)
         workers = max(1, min(worker_count(), units, work // WORK_FOR_A_WORKER))
         if sharing.split is Split.NOWHERE or config.serial or (sharing.private and footprints is None):
             workers = 1
@@ -240,13 +252,18 @@ class Planner:
         return thread_pool().plan(code.address, units, grain * grains, workers, phases, grid.extents, size, private)
 
 
-def _vector_grid(extents: tuple[int, ...], usage: Usage) -> Grid:
+def _vector_grid(extents: tuple[int, ...], assumptions: Assumptions) -> Grid:
     """Vectors run along the last axis, where memory is usually contiguous, unless that leaves most lanes idle."""
-    width = host().width if math.prod(extents) > 1 else 1
-    fullness = [extent / (width * -(-extent // width) or 1) for extent in extents]
-    last = len(extents) - 1
-    axis = last if fullness[last] >= 0.5 else max(reversed(range(last + 1)), key=fullness.__getitem__)
-    return Grid(extents, width, axis, usage.shift(axis) % width if extents[axis] >= 4 * width else 0)
+    last, native = len(extents) - 1, host().width
+    if math.prod(extents) == 1:
+        return Grid(extents, 1, last)
+
+    def fullness(axis: int, width: int = native) -> float:
+        return extents[axis] / (width * -(-extents[axis] // width) or 1)
+
+    axis = last if fullness(last) >= 0.5 else max(reversed(range(last + 1)), key=fullness)
+    width = next((width for width in assumptions.widths(native, axis) if fullness(axis, width) >= 0.85), native)
+    return Grid(extents, width, axis, assumptions.usage.shift(axis) % width if extents[axis] >= 4 * width else 0)
 
 
 def _work(block: Block) -> int:

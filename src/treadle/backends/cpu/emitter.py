@@ -6,13 +6,13 @@ lane takes it. `kernel` wraps this in the loops over a launch.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from treadle.backends.cpu.blocks import Foreach
 from treadle.backends.cpu.frames import FrameLayout
 from treadle.backends.cpu.lanes import Lanes
-from treadle.backends.cpu.memory import Memory, Wrap
+from treadle.backends.cpu.memory import Memory
 from treadle.backends.llvm.elementary import RARE
 from treadle.backends.llvm.text import Reg, element_type, i64, integers, literal
 from treadle.errors import Position
@@ -38,6 +38,7 @@ class Emitter:
     def __init__(self, lanes: Lanes, frames: FrameLayout, is_adjoint: bool) -> None:
         self.lanes, self.out, self.variance, self.frames = lanes, lanes.out, lanes.variance, frames
         self.memory = Memory(lanes, is_adjoint)
+        self.offsets = self.memory.offsets
         self.sites: list[Site] = []
         self.thread: dict[int, Reg] = {}
         """The index of lane 0 along each axis."""
@@ -47,8 +48,6 @@ class Emitter:
         """Where this worker adds, for each pointer parameter."""
         self.root_frames: dict[ops.Table, Reg] = {}
         self.buffers: dict[ops.Buffer, Reg] = {}
-        self.proved: Collection[Inst] = ()
-        """The indices that are known to be within bounds."""
         self.functions: Mapping[Block, str] = {}
         self.call_rooms: dict[int, Reg] = {}
         self.log = Reg("ptr", 0, "null")
@@ -56,8 +55,9 @@ class Emitter:
         self.fault_numbers = [self.out.alloca(f"[{max(lanes.width, frames.width)} x i64]") for _ in ("value", "size")]
 
     def block(self, block: Block, models: Sequence[Value] = ()) -> list[Reg]:
-        for inst in block.body:
-            self.instruction(inst)
+        with self.offsets.scope():
+            for inst in block.body:
+                self.instruction(inst)
         return self.lanes.like(block.yields, models)
 
     def instruction(self, inst: Inst) -> None:
@@ -178,40 +178,7 @@ class Emitter:
         return [self.lanes.get(value, self.variance[value] is None)]
 
     def emit_index(self, inst: Inst) -> list[Reg]:
-        lanes, out, variance = self.lanes, self.out, self.variance
-        [result], (offset, index, size, stride) = inst.results, inst.operands
-
-        def position(as_vector: bool) -> tuple[Reg, Reg | None]:
-            """The index as it is once checked and wrapped, and where it was negative."""
-            given = lanes.get(index, as_vector)
-            if inst in self.proved or inst.attr is ops.PROVED:
-                return out.convert("zext", given, "i64"), None
-            extent, negative = out.convert("sext", lanes.get(size, as_vector), given.element), None
-            # A product that overflows is negative too, so `natural` is trusted only of a thread's own index.
-            if index.type.kind == "i" and not (index.natural and (variance[index] or index.constant is not None)):
-                negative = out.binary("icmp slt", given, 0)
-                given = out.select(negative, out.binary("add", given, extent), given)
-            self.fail_where(out.binary("icmp uge", given, extent), inst, index, size)
-            return out.convert("zext", given, "i64"), negative
-
-        checked, negative = position(not variance.uniform(index, size))
-        if variance[result] is None and not checked.lanes:
-            checked = out.splat(checked, lanes.width)
-        if variance[result] != 0:
-            whole = checked if checked.lanes else out.splat(checked, lanes.width)
-            lanes.define(
-                [result], [out.binary("add", lanes.vector(offset), out.binary("mul", whole, lanes.vector(stride)))]
-            )
-        if variance[result] is None:
-            return []
-        if checked.lanes:
-            checked = out.convert("sext", lanes.scalar(index), "i64")
-        if negative and negative.lanes:
-            shift = out.binary("mul", out.convert("sext", lanes.scalar(size), "i64"), lanes.scalar(stride))
-            self.memory.wraps[result] = Wrap(negative, shift)
-        elif offset in self.memory.wraps:
-            self.memory.wraps[result] = self.memory.wraps[offset]
-        return [out.binary("add", lanes.scalar(offset), out.binary("mul", checked, lanes.scalar(stride)))]
+        return self.offsets.emit(inst, lambda failed: self.fail_where(failed, inst, *inst.operands[1:3]))
 
     def spend_fuel(self, work: Reg | int) -> None:
         """Now and then, let Ctrl-C and the failures of other workers end the launch."""

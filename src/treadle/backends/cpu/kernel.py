@@ -20,7 +20,7 @@ from treadle.backends.cpu.lanes import Lanes
 from treadle.backends.cpu.memory import Manner
 from treadle.backends.cpu.target import Target
 from treadle.backends.cpu.unswitch import unswitch
-from treadle.backends.cpu.variance import analyse_variance
+from treadle.backends.cpu.variance import analyse_variance, likely_step
 from treadle.backends.llvm.elementary import expand_elementary
 from treadle.backends.llvm.text import Reg, integers, literal
 from treadle.ir import ops
@@ -29,6 +29,7 @@ from treadle.ir.core import Block, Effect, Inst, Program, Value
 from treadle.passes.coalesce import coalesce
 from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.hoist import hoist
+from treadle.passes.specialise import specialise
 from treadle.types.scalars import int64
 
 MAX_COPIED = 300
@@ -43,12 +44,16 @@ class Variant:
     lane_axis: int
     is_adjoint: bool = False
     constants: frozenset[tuple[Value, Value]] = frozenset()
-    """Parameters whose values are known, such as the last stride of a contiguous array."""
+    """Parameters whose values are known, such as the last stride of a contiguous array, or equal to another's."""
     unstable: frozenset[Value] = frozenset()
     deferrable: frozenset[Value] = frozenset()
     skew: int = 0
     """The idle lanes that come before the first thread of each row."""
     has_blocks: bool = False
+    respected: frozenset[Value] = frozenset()
+    """The sizes of arrays that no index leaves."""
+    short: frozenset[Value] = frozenset()
+    """The pointers to arrays within which offsets fit in 32 bits."""
 
 
 class Emitted(NamedTuple):
@@ -59,12 +64,13 @@ class Emitted(NamedTuple):
 
 def lower(program: Program, variant: Variant, target: Target) -> Program:
     """The IR as the emitter takes it."""
-    program = expand_elementary(program, target.has_fma, dict(variant.constants))
+    program = expand_elementary(specialise(program, dict(variant.constants), variant.respected), target.has_fma, {})
     program = transform_called(
         program, lambda function: remove_dead_code(expand_elementary(function, target.has_fma, {}))
     )
     program = coalesce(unswitch(program), variant.unstable, variant.deferrable)
-    return hoist(remove_dead_code(program, keep_checks=not variant.is_adjoint))
+    steady = set(program.block.params) - variant.unstable
+    return hoist(remove_dead_code(program, keep_checks=not variant.is_adjoint), steady, variant.deferrable)
 
 
 def emit_kernel(
@@ -109,7 +115,7 @@ def _function_text(function: Block, caller: Emitter) -> str:
 class _Kernel(Emitter):
     def __init__(self, lanes: Lanes, frames: FrameLayout, variant: Variant) -> None:
         super().__init__(lanes, frames, variant.is_adjoint)
-        self.variant = variant
+        self.variant, self.memory.short = variant, variant.short
         self.extents: list[Reg] = []
 
     def load_arguments(self, program: Program, offsets: Mapping[Value, int]) -> None:
@@ -168,8 +174,8 @@ class _Kernel(Emitter):
         )
 
         def run_body(unit: Reg, is_full: bool) -> None:
-            self.proved, self.memory.wraps = proved if is_full else (), {}
-            with lanes.for_now():
+            self.offsets.proved = proved if is_full else ()
+            with lanes.for_now(), self.offsets.scope():
                 self.enter_unit(unit, origin, is_full)
                 for inst in block.body:
                     if inst in deferred:
@@ -197,7 +203,9 @@ class _Kernel(Emitter):
     def is_worth_two_copies(self, block: Block) -> bool:
         """In a short kernel that streams through memory, masks and bounds checks are much of the work."""
         insts = list(block.walk())
-        streams = all(self.variance[inst.operands[2]] is not None for inst in insts if inst.op in ops.MEMORY)
+        streams = all(
+            likely_step(inst.operands[2], self.variance) is not None for inst in insts if inst.op in ops.MEMORY
+        )
         return (
             streams
             and sum(len(inst.results) + 1 for inst in insts) <= MAX_COPIED

@@ -7,15 +7,17 @@ order. Adds are plain: the launch's schedule keeps other workers away, or gives 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from treadle.backends.cpu.lanes import Lanes
+from treadle.backends.cpu.offsets import Offsets
 from treadle.backends.cpu.rooms import Rooms
-from treadle.backends.cpu.shuffles import deinterleave, interleave, to_columns, to_rows
+from treadle.backends.cpu.shuffles import deinterleave, from_fours, interleave, to_columns, to_fours, to_rows
 from treadle.backends.llvm.arithmetic import HALVES
-from treadle.backends.llvm.text import Reg, element_type, i64, literal, suffix
+from treadle.backends.llvm.text import Reg, element_type, i64, integers, literal, suffix
 from treadle.ir import ops
 from treadle.ir.core import Inst, Value
 from treadle.types.layout import round_up
@@ -25,8 +27,8 @@ MAX_ROW = 4
 MAX_UNROLLED = 36
 """The scalars of an element. A longer one is moved by a loop."""
 MAX_STRIDE = 512
-LANES_AT_ONCE = 4
 STRIDED = (ops.LOAD, ops.STORE, ops.ACCUMULATE, ops.EXCHANGE)
+UNORDERED = (ops.LOAD, ops.ACCUMULATE)
 CACHE_LINE = 64
 PREFETCH_DISTANCE = 1024
 """Bytes."""
@@ -37,6 +39,7 @@ class Manner(enum.Enum):
 
     SCALAR = "scalar"
     WIDE = "wide"
+    MOSTLY_WIDE = "wide, except where the index is clamped or wraps around"
     STRIDED = "strided"
     GATHERED = "gathered"
     SCATTERED = "scattered"
@@ -56,13 +59,6 @@ class Row(NamedTuple):
     @property
     def element(self) -> str:
         return element_type(self.type)
-
-
-class Wrap(NamedTuple):
-    """The lanes in which a linear index is negative, and how many bytes further on their elements are."""
-
-    lanes: Reg
-    shift: Reg
 
 
 def rows_of(inst: Inst, longest: int) -> list[Row]:
@@ -96,7 +92,8 @@ class Memory:
         self.streams: set[tuple[object, ...]] = set()
         """The rows of arrays that are prefetched already."""
         self.manners: dict[Inst, Manner] = {}
-        self.wraps: dict[Value, Wrap] = {}
+        self.offsets = Offsets(lanes)
+        self.short: Collection[Value] = ()
         self.rooms = Rooms(lanes)
         self.prefetches = True
 
@@ -118,7 +115,16 @@ class Memory:
             return Manner.REDUCED
         if len(rows) == 1 and step == len(inst.attr) * rows[0].type._size_:
             return Manner.WIDE
-        if step and 0 < step <= MAX_STRIDE and offset not in self.wraps and inst.op in STRIDED and not is_long(inst):
+        run = self.offsets.runs.get(offset) if self.lanes.variance.uniform(base) else None
+        if run and len(rows) == 1 and run.stride == len(inst.attr) * rows[0].type._size_ and inst.op in UNORDERED:
+            return Manner.MOSTLY_WIDE
+        if (
+            step
+            and 0 < step <= MAX_STRIDE
+            and offset not in self.offsets.wraps
+            and inst.op in STRIDED
+            and not is_long(inst)
+        ):
             return Manner.STRIDED
         return Manner.GATHERED if inst.op is ops.LOAD else Manner.SCATTERED
 
@@ -130,26 +136,37 @@ class Memory:
         if manner in (Manner.GATHERED, Manner.SCATTERED) and is_long(inst):
             return self.in_loop(inst, rows, self.address(base, offset, True))
         values = [lanes.stored(lanes.get(value, in_vectors)) for value in inst.operands[3:]]
-        address = self.address(
-            base, offset, in_vectors and manner in (Manner.ATOMIC, Manner.GATHERED, Manner.SCATTERED)
-        )
+        is_spread = manner in (Manner.ATOMIC, Manner.MOSTLY_WIDE, Manner.GATHERED, Manner.SCATTERED)
+        near = self.offsets.low_half(offset) if in_vectors and is_spread and inst.operands[0] in self.short else None
+        if near:
+            address = self.out.binary("add", self.out.splat(base, lanes.width), self.out.convert("sext", near, "i64"))
+        else:
+            address = self.address(base, offset, in_vectors and is_spread)
 
         def one_lane(address: Reg, *scalars: Reg) -> list[Reg]:
             return self.update_scalars(inst, address, scalars, manner is Manner.ATOMIC)
 
+        def lane_by_lane() -> list[Reg]:
+            elements = [row.element for row in rows_of(inst, 1) if inst.results]
+            return lanes.map_lanes([address, *values], elements, one_lane)
+
         match manner:
             case Manner.ATOMIC if in_vectors:
-                old = lanes.map_lanes([address, *values], [row.element for row in rows_of(inst, 1)], one_lane)
+                old = lane_by_lane()
             case Manner.ATOMIC | Manner.SCALAR:
                 old = one_lane(address, *values)
             case Manner.REDUCED:
                 old = self.add_across_lanes(inst, address, values)
             case Manner.WIDE:
                 old = self.side_by_side(inst, rows[0], address, values)
+            case Manner.MOSTLY_WIDE:
+                run = self.offsets.runs[offset]
+                wide = partial(self.side_by_side, inst, rows[0], self.out.binary("add", base, run.start), values)
+                old = self.out.either(lanes.any(lanes.among(run.strays)), lane_by_lane, wide, rare=True)
             case Manner.STRIDED:
                 old = self.strided(inst, rows, address, lanes.variance[offset] or 0, values)
             case Manner.GATHERED:
-                old = self.gather(rows, address)
+                old = self.gather_near(rows, base, near) if near else self.gather(rows, address)
             case _:
                 old = self.scatter(inst, rows, address, values)
         return [lanes.loaded(reg, result) for reg, result in zip(old, inst.results)]
@@ -262,7 +279,7 @@ class Memory:
                 return some()
             return list(lanes.if_some_are_idle(mask, some, every))
 
-        if (wrap := self.wraps.get(inst.operands[2])) is None:
+        if (wrap := self.offsets.wraps.get(inst.operands[2])) is None:
             return access(lanes.mask, address)
         wrapped = lanes.among(wrap.lanes)
         nothing = [literal(row.element, lanes.width, 0)] * len(inst.results)
@@ -362,45 +379,59 @@ class Memory:
         return lanes.spill(out.select(lanes.mask, addresses, out.splat(idle, lanes.width)))
 
     def gather(self, rows: list[Row], addresses: Reg) -> list[Reg]:
-        lanes, out = self.lanes, self.out
-        table = self.table(rows, addresses)
+        out, table = self.out, self.table(rows, addresses)
+        # Volatile, or LLVM would extract each address from the vector, which is slower than loading it.
+        return self.load_rows(rows, lambda lane: out.load("ptr", 0, out.offset(table, 8 * lane), volatile=True))
+
+    def gather_near(self, rows: list[Row], base: Reg, offsets: Reg) -> list[Reg]:
+        """An idle lane takes the array's first element."""
+        out, start = self.out, self.pointer(base)
+        table = self.lanes.spill(out.select(self.lanes.mask, offsets, offsets.like(0)))
+        return self.load_rows(
+            rows, lambda lane: out.offset(start, out.load("i32", 0, out.offset(table, 4 * lane), volatile=True))
+        )
+
+    def load_rows(self, rows: list[Row], element: Callable[[int], Reg]) -> list[Reg]:
         columns = []
         for row in rows:
-            # Volatile, or LLVM would extract each address from the vector, which is slower than loading it.
-            pointers = (out.load("ptr", 0, out.offset(table, 8 * lane), volatile=True) for lane in range(lanes.width))
-            columns += self.columns(
-                [out.load(row.element, len(row.fields), out.offset(each, row.at)) for each in pointers]
-            )
+            pointers = (self.out.offset(element(lane), row.at) for lane in range(self.lanes.width))
+            columns += self.columns([self.load_row(row, each) for each in pointers])[: len(row.fields)]
         return columns
 
+    def load_row(self, row: Row, pointer: Reg) -> Reg:
+        """Three scalars would take two loads and a shuffle, but for a mask."""
+        if len(row.fields) != 3 or row.type.bits != 32 or not self.lanes.target.has("avx2"):
+            return self.out.load(row.element, len(row.fields), pointer)
+        nothing, mask = literal(row.element, 4, 0), integers("i1", [1, 1, 1, 0])
+        name = f"llvm.masked.load.{suffix(nothing)}.p0"
+        return self.out.call(row.element, 4, name, pointer, literal("i32", 0, 1), mask, nothing)
+
     def scatter(self, inst: Inst, rows: list[Row], addresses: Reg, values: Sequence[Reg]) -> list[Reg]:
-        lanes, out = self.lanes, self.out
-        table, pitches = self.table(rows, addresses), [4 if len(row.fields) == 3 else len(row.fields) for row in rows]
-        padded = [
-            [values[field] for field in (*row.fields, row.fields[0])[:pitch]] for row, pitch in zip(rows, pitches)
-        ]
-        rooms = [lanes.spill(interleave(out, columns)) for columns in padded]
+        lanes, out, table = self.lanes, self.out, self.table(rows, addresses)
+        rooms = [list(map(lanes.spill, to_fours(out, [values[field] for field in row.fields]))) for row in rows]
+        direction = -1 if self.is_adjoint else 1
 
-        group, direction = min(lanes.width, LANES_AT_ONCE), -1 if self.is_adjoint else 1
-
-        def some_lanes(first: Reg) -> list[Reg]:
+        def four_lanes(first: Reg) -> list[Reg]:
             # All the addresses first: some processors let no load pass a store whose address is not yet known.
-            entries, order = out.offset(table, first, "i64"), range(group)[::direction]
+            entries, order = out.offset(table, first, "i64"), range(4)[::direction]
             elements = [out.load("ptr", 0, out.offset(entries, 8 * lane), volatile=True) for lane in order]
-            for row, room, pitch in zip(rows, rooms, pitches):
-                own = out.offset(room, first, f"[{pitch} x {row.element}]")
+            for row, vectors in zip(rows, rooms):
+                size, count = row.type._size_, len(row.fields)
                 for lane, element in zip(order, elements):
-                    place = out.offset(own, lane * pitch * row.type._size_)
-                    old = self.update_at(
-                        inst, row, out.offset(element, row.at), out.load(row.element, len(row.fields), place)
-                    )
-                    if inst.results:
-                        out.store(old, place)
-            first = out.binary("add", first, direction * group)
+                    vector, at = divmod(lane * len(vectors), 4)
+                    own = out.offset(vectors[vector], first, row.element)
+                    for start, length in ((0, 2), (2, 1)) if count == 3 else ((0, count),):
+                        place, target = out.offset(own, (at + start) * size), out.offset(element, row.at + start * size)
+                        old = self.update_at(inst, row, target, out.load(row.element, length, place))
+                        if inst.results:
+                            out.store(old, place)
+            first = out.binary("add", first, 4 * direction)
             return [out.binary("icmp ult", first, lanes.width), first]
 
-        out.repeat([i64(lanes.width - group if self.is_adjoint else 0)], some_lanes)
+        out.repeat([i64(lanes.width - 4 if self.is_adjoint else 0)], four_lanes)
         columns = []
-        for row, room, pitch in zip(rows, rooms, pitches) if inst.results else ():
-            columns += deinterleave(out, out.load(row.element, pitch * lanes.width, room), pitch)[: len(row.fields)]
+        for row, vectors in zip(rows, rooms) if inst.results else ():
+            columns += from_fours(out, [out.load(row.element, lanes.width, room) for room in vectors])[
+                : len(row.fields)
+            ]
         return columns

@@ -54,6 +54,26 @@ def to_rows(out: Writer, columns: Sequence[Reg]) -> list[Reg]:
     ]
 
 
+def to_fours(out: Writer, columns: Sequence[Reg]) -> list[Reg]:
+    """Rows by the cheapest shuffles. Those of each four lanes, end to end, fill these lanes of each vector in turn.
+
+    A row of three is padded to four.
+    """
+    if len(columns) > 2:
+        return _transpose_fours(out, [*columns, columns[-1]][:4])
+    return _within_both(out, columns, (0, 4, 1, 5), (2, 6, 3, 7))
+
+
+def from_fours(out: Writer, vectors: Sequence[Reg]) -> list[Reg]:
+    return (
+        _transpose_fours(out, vectors) if len(vectors) == 4 else _within_both(out, vectors, (0, 2, 4, 6), (1, 3, 5, 7))
+    )
+
+
+def _within_both(out: Writer, vectors: Sequence[Reg], *orders: Sequence[int]) -> list[Reg]:
+    return [_within_fours(out, vectors[0], vectors[1], order) for order in orders] if vectors[1:] else [*vectors]
+
+
 def _transpose_fours(out: Writer, vectors: Sequence[Reg]) -> list[Reg]:
     """Transpose each 4 x 4 block of four vectors."""
     a, b, c, d = vectors

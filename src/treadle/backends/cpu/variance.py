@@ -8,6 +8,7 @@ from treadle.ir.core import Block, Inst, Program, Value
 UNIFORM = 0
 VARYING = None
 MAX_STEP = 1 << 12
+MIN_PERIOD = 15
 
 
 class Variance(dict[Value | ops.Slot, int | None]):
@@ -105,6 +106,27 @@ def _step(inst: Inst, steps: list[int | None]) -> int | None:
     elif op is ops.CAST and (inst.attr.bits == 32 or (inst.attr.bits == 64 and _cannot_have_wrapped(operands[0]))):
         step = known[0]
     return step if step and abs(step) <= MAX_STEP else VARYING
+
+
+def likely_step(value: Value, variance: Variance, depth: int = 8) -> int | None:
+    """The step that a value has in most vectors, if it is a linear one that was clamped or wrapped around."""
+    inst = value.inst
+    if variance[value] is not None or inst is None or depth == 0:
+        return variance[value]
+    op, operands = inst.op, inst.operands
+    if op is ops.IF:
+        operands = [arm.yields[inst.results.index(value)] for arm in inst.blocks]
+    elif op is ops.INDEX:
+        return _step(inst, [likely_step(each, variance, depth) for each in operands])
+    elif op not in (ops.ADD, ops.SUB, ops.CAST, ops.CHECK, ops.SELECT, ops.MIN, ops.MAX, ops.REM, ops.AND):
+        return VARYING
+    steps = [likely_step(each, variance, depth - 1) for each in operands[-2:]]
+    if op in (ops.REM, ops.AND):
+        is_long = operands[1].constant is None or operands[1].constant >= MIN_PERIOD
+        return steps[0] if steps[1] == UNIFORM and is_long else VARYING
+    if op in (ops.IF, ops.SELECT, ops.MIN, ops.MAX):
+        return (steps[0] or steps[1]) if None not in steps and (UNIFORM in steps or steps[0] == steps[1]) else VARYING
+    return _step(inst, steps)
 
 
 def _cannot_have_wrapped(value: Value) -> bool:

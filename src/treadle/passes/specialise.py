@@ -1,0 +1,24 @@
+"""Make use of what is known about the parameters of some launches."""
+
+from collections.abc import Collection, Mapping
+
+from treadle.ir import ops
+from treadle.ir.builder import Values
+from treadle.ir.core import Inst, Program, Value
+from treadle.ir.rewriter import Rewriter
+
+
+def specialise(program: Program, known: Mapping[Value, Value], respected: Collection[Value]) -> Program:
+    """`known` gives a constant or another parameter for some. `respected` holds the sizes that no index leaves."""
+    return _Specialiser(known, respected).run(program)
+
+
+class _Specialiser(Rewriter):
+    def __init__(self, known: Mapping[Value, Value], respected: Collection[Value]) -> None:
+        super().__init__(copies=known)
+        self.respected = respected
+
+    def rewrite(self, inst: Inst, operands: Values) -> Values:
+        if inst.op is ops.INDEX and inst.operands[2] in self.respected:
+            return (self.builder.apply(ops.INDEX, *operands, attr=ops.PROVED),)
+        return super().rewrite(inst, operands)
