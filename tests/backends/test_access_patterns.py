@@ -1,0 +1,158 @@
+"""Each way in which the CPU moves memory, against NumPy. Sums are of whole numbers, so they are exact in any order."""
+
+import numpy as np
+import pytest
+
+import treadle as wp
+
+
+def whole_numbers(*shape):
+    return np.random.default_rng(shape).integers(-4, 5, shape).astype(np.float32)
+
+
+def differentiate(kernel, dim, inputs, out):
+    seed = whole_numbers(*out.numpy().shape)
+    with wp.Tape() as tape:
+        wp.launch(kernel, dim, inputs, [out])
+    tape.backward(grads={out: wp.array(seed, dtype=out.dtype)})
+    return seed
+
+
+@wp.func
+def clamped(i: int, n: int):
+    return wp.clamp(i, 0, n - 1)
+
+
+@wp.func
+def periodic(i: int, n: int):
+    return (i + 3 * n) % n
+
+
+@wp.func
+def mirrored(i: int, n: int):
+    if i >= n:
+        return wp.max(2 * n - 1 - i, 0)
+    return wp.where(i < 0, wp.min(-i, n - 1), i)
+
+
+@pytest.mark.parametrize("dtype", [float, wp.vec3], ids=["float", "vec3"])
+@pytest.mark.parametrize(
+    "neighbour, expected",
+    [
+        (clamped, lambda i, n: np.clip(i, 0, n - 1)),
+        (periodic, np.mod),
+        (mirrored, lambda i, n: np.clip(np.where(i >= n, 2 * n - 1 - i, abs(i)), 0, n - 1)),
+    ],
+    ids=["clamped", "periodic", "mirrored"],
+)
+def test_a_stencil_with_edges(neighbour, expected, dtype):
+    @wp.kernel
+    def stencil(x: wp.array2d[dtype], out: wp.array2d[dtype]):
+        i, j = wp.tid()
+        out[i, j] = x[i, neighbour(j - 2, x.shape[1])] + 3.0 * x[i, neighbour(j + 1, x.shape[1])]
+
+    for n in (9, 16, 37, 64):
+        values = whole_numbers(3, n, *getattr(dtype, "_shape_", ()))
+        x, out = (wp.array(values, dtype=dtype, requires_grad=True) for _ in range(2))
+        seed, gradient = differentiate(stencil, (3, n), [x], out), np.zeros_like(values)
+        left, right = (expected(np.arange(n) + shift, n) for shift in (-2, 1))
+        np.add.at(gradient, (slice(None), left), seed)
+        np.add.at(gradient, (slice(None), right), 3 * seed)
+        np.testing.assert_array_equal(out.numpy(), values[:, left] + 3 * values[:, right])
+        np.testing.assert_array_equal(x.grad.numpy(), gradient)
+
+
+@wp.kernel
+def shifted(x: wp.array[float], out: wp.array[float]):
+    i = wp.tid()
+    out[i + 3] = x[i] + 2.0 * x[i + 1] + 3.0 * x[i + 3]
+
+
+@pytest.mark.parametrize("count", [5, 16, 67, 128, 1001])
+def test_neighbouring_adds_of_an_adjoint_and_a_shifted_store(count):
+    values = whole_numbers(count + 3)
+    x, out = wp.array(values, requires_grad=True), wp.zeros(count + 3, requires_grad=True)
+    seed = differentiate(shifted, count, [x], out)
+    np.testing.assert_array_equal(out.numpy()[3:], np.correlate(values, [1, 2, 0, 3]))
+    np.testing.assert_array_equal(x.grad.numpy(), np.convolve(seed[3:], [1, 2, 0, 3]))
+
+
+@pytest.mark.parametrize("length", [1, 2, 3, 4, 7])
+@pytest.mark.parametrize("step", [1, -2])
+def test_gathers_and_scatters_of_rows(length, step):
+    row = wp.types.vector(length, float)
+
+    @wp.kernel
+    def move(x: wp.array[row], source: wp.array[int], target: wp.array[int], out: wp.array[row]):
+        i = wp.tid()
+        if i % 5 != 0:
+            out[target[i]] = x[source[i]]
+
+    values, random = whole_numbers(46, length), np.random.default_rng(length)
+    whole, out = wp.array(values, dtype=row, requires_grad=True), wp.zeros(70, dtype=row, requires_grad=True)
+    source, target = random.integers(-23, 23, 70, np.int32), random.permutation(70).astype(np.int32)
+    seed = differentiate(move, 70, [whole[::step], wp.array(source), wp.array(target)], out)
+    moved, gradient = np.arange(70) % 5 != 0, np.zeros_like(values)
+    np.add.at(gradient[::step], source[moved], seed[target[moved]])
+    np.testing.assert_array_equal(out.numpy()[target], values[::step][source] * moved[:, None])
+    np.testing.assert_array_equal(whole.grad.numpy(), gradient)
+
+
+@wp.kernel
+def repeated(x: wp.array[float], source: wp.array[int], trips: wp.array[int], out: wp.array[float]):
+    i = wp.tid()
+    for k in range(trips[i]):
+        wp.atomic_add(out, source[i], x[source[i]] * float(k))
+
+
+def test_an_access_that_leaves_a_loop_happens_only_if_the_loop_runs():
+    trips = np.arange(50, dtype=np.int32) % 7 - 2
+    source = np.where(trips > 0, np.arange(50) % 4, 99).astype(np.int32)
+    x, out = wp.array(whole_numbers(4), requires_grad=True), wp.zeros(4, requires_grad=True)
+    seed = differentiate(repeated, 50, [x, wp.array(source), wp.array(trips)], out)
+    weights = np.bincount(source, trips * (trips - 1) / 2)[:4]
+    np.testing.assert_array_equal(out.numpy(), weights * x.numpy())
+    np.testing.assert_array_equal(x.grad.numpy(), weights * seed)
+
+
+@wp.kernel
+def product(a: wp.array2d[float], b: wp.array2d[float], out: wp.array2d[float]):
+    i, j = wp.tid()
+    total = float(0.0)
+    for k in range(a.shape[1]):
+        total += a[i, k] * b[k, j]
+    out[i, j] = total
+
+
+@pytest.mark.parametrize("columns", [7, 31, 48, 64])
+def test_a_short_loop_runs_several_vectors_at_once(columns):
+    a, b = (wp.array(whole_numbers(*shape), requires_grad=True) for shape in ((5, 19), (19, columns)))
+    seed = differentiate(product, (5, columns), [a, b], out := wp.zeros((5, columns), requires_grad=True))
+    np.testing.assert_array_equal(out.numpy(), a.numpy() @ b.numpy())
+    np.testing.assert_array_equal(a.grad.numpy(), seed @ b.numpy().T)
+    np.testing.assert_array_equal(b.grad.numpy(), a.numpy().T @ seed)
+
+
+@pytest.mark.parametrize("short, culprit", [((18, 32), "18"), ((19, 31), "31")])
+def test_bounds_proved_for_one_shape_are_checked_for_another(short, culprit):
+    a, out = wp.ones((5, 19)), wp.zeros((5, 32))
+    wp.launch(product, out.shape, [a, wp.ones((19, 32))], [out])
+    with pytest.raises(IndexError, match=rf"{culprit}.*`b`"):
+        wp.launch(product, out.shape, [a, wp.ones(short)], [out])
+
+
+@wp.kernel
+def either(a: wp.array[float], b: wp.array[float], index: wp.array[int], out: wp.array[float]):
+    i = wp.tid()
+    k = index[i]
+    if i < 10:
+        out[i] = a[k]
+    else:
+        out[i] = b[k] + a[k]
+
+
+@pytest.mark.parametrize("sizes, culprit", [((4, 4), "b"), ((4, 5), "a"), ((5, 4), "b")])
+def test_arrays_of_one_size_share_a_check_but_not_the_blame(sizes, culprit):
+    index = wp.array([0] * 19 + [4], dtype=int)
+    with pytest.raises(IndexError, match=f"`{culprit}`"):
+        wp.launch(either, 20, [*map(wp.ones, sizes), index], [wp.zeros(20)])
