@@ -16,6 +16,8 @@ _UNSUPPORTED = {
     r"sparse": "sparse matrices",
     r"address_of|breakpoint": "addresses and breakpoints in kernels",
     r"(?i).*(cuda|mempool|peer_?access|ipc_|allocator).*|timing_.*": "CUDA devices and their tools",
+    r".*paddle": "Paddle's tensors",
+    r"(Scoped|get_|set_)?[lL]og(ger|Level)": "loggers",
     r".*fabricarray.*": "Fabric arrays",
     r"capture_(save|load.*)|.*_aot_module": "saved graphs and modules",
 }

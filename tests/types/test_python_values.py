@@ -96,3 +96,17 @@ def test_questions_about_types():
 @pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.4.0", reason="NumPy reads `__numpy_dtype__` from 2.4")
 def test_scalar_types_are_numpy_dtypes():
     assert [np.dtype(dtype).name for dtype in (wp.bool, wp.uint8, wp.float16)] == ["bool", "uint8", "float16"]
+
+
+def test_tiles_are_told_from_other_types():
+    things = (wp.tile, wp.tile[float, 8], wp.array[float], wp.vec3)
+    assert [wp.types.type_is_tile(thing) for thing in things] == [True, False, False, False]
+    assert [wp.types.is_tile(thing) for thing in things] == [False, True, False, False]
+
+
+def test_a_struct_may_name_a_module():
+    @wp.struct(module="unique")
+    class Pair:
+        first: int
+
+    assert Pair(3).first == 3

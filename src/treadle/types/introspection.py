@@ -78,6 +78,16 @@ def is_array(x: Any) -> bool:
     return not isinstance(x, type) and isinstance(as_type(x), ArrayType | IndexedArrayType)
 
 
+def type_is_tile(t: Any) -> bool:
+    """Whether `t` is `tile` itself. For `tile[float, 8]`, see `is_tile`."""
+    return getattr(t, "__name__", None) == "tile" and not isinstance(t, type)
+
+
+def is_tile(x: Any) -> bool:
+    """Whether `x` is an annotation that stands for a tile."""
+    return hasattr(x, "_admits_") and type_name(x).startswith("tile[")
+
+
 def is_int(x: Any) -> bool:
     """Whether `x` is an integer of Python's or of a kernel type."""
     return type_is_int(type(x))

@@ -88,11 +88,14 @@ def _as_field(value: Any, dtype: Any) -> Any:
 _plain_structs: WeakValueDictionary[Any, type] = WeakValueDictionary()
 
 
-def struct(cls: type) -> Any:
+def struct(cls: type | None = None, *, module: Any = None) -> Any:
     """Turn a class of annotated fields into a type that kernels and arrays can hold.
 
     Defining a struct again with the same fields and nothing else, as a factory or a notebook does, gives the same type.
+    A struct belongs to no `module`, so that has no effect.
     """
+    if cls is None:
+        return struct
     if any(map(is_struct, cls.__bases__)):
         raise RuntimeError(f"struct {cls.__name__} cannot inherit from another struct")
     frame = sys._getframe(1)
