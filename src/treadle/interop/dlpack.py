@@ -6,8 +6,9 @@ from typing import Any
 
 from treadle.interop.foreign import Foreign, check_shareable
 from treadle.runtime.arrays import array
-from treadle.runtime.capsules import check_device, from_capsule, to_capsule
-from treadle.types.composites import scalar_of
+from treadle.runtime.capsules import CUDA, check_device, device_in, from_capsule
+from treadle.runtime.devices import get_device
+from treadle.runtime.exchange import from_gpu_capsule
 
 
 def from_dlpack(source: Any, dtype: Any = None) -> array[Any]:
@@ -16,11 +17,19 @@ def from_dlpack(source: Any, dtype: Any = None) -> array[Any]:
     With a vector or a matrix as `dtype`, the last axes are its components.
     """
     if hasattr(source, "__dlpack__"):
-        check_device(source.__dlpack_device__())
+        kind, ordinal = label = source.__dlpack_device__()
+        if kind != CUDA:
+            check_device(label)
+        order = {"stream": get_device(f"cuda:{ordinal}").stream.cuda_stream} if kind == CUDA else {}
         try:
-            source = source.__dlpack__(max_version=(1, 0))
+            source = source.__dlpack__(max_version=(1, 0), **order)
         except TypeError:  # It predates the versions of DLPack.
-            source = source.__dlpack__()
+            source = source.__dlpack__(**order)
+    if device_in(source)[0] == CUDA:
+        memory, scalar, is_writable, device = from_gpu_capsule(source)
+        return Foreign(memory.address, scalar, memory.shape, memory.strides, memory, device).as_array(
+            dtype, is_writable
+        )
     host, scalar, is_writable = from_capsule(source)
     return Foreign.of(host, scalar).as_array(dtype, is_writable)
 
@@ -28,4 +37,4 @@ def from_dlpack(source: Any, dtype: Any = None) -> array[Any]:
 def to_dlpack(wp_array: array[Any]) -> Any:
     """Return a DLPack capsule for an array's memory, which one consumer can use."""
     check_shareable(wp_array, "to_dlpack")
-    return to_capsule(wp_array.numpy(), scalar_of(wp_array.dtype))
+    return wp_array.__dlpack__()

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from treadle.runtime.allocation import adopt, allocate
 from treadle.runtime.arguments import ArgumentError
 from treadle.runtime.arrays import array
+from treadle.runtime.devices import CPU, Device
 from treadle.runtime.layout import as_extents, dense_strides, layout_of
 from treadle.types.composites import scalar_of
 from treadle.types.generics import as_type, type_name
@@ -25,6 +26,7 @@ class Foreign(NamedTuple):
     shape: Sequence[int]
     strides: Sequence[int]
     owner: Any
+    device: Device = CPU
 
     @staticmethod
     def of(host: NDArray[Any], scalar: ScalarType) -> Foreign:
@@ -41,7 +43,11 @@ class Foreign(NamedTuple):
                 f"but got strides of {tuple(self.strides)}: make a contiguous copy"
             )
         layout = layout_of(dtype, as_extents(shape, "shape"), self.strides[:depth] or None, is_writable)
-        memory = adopt(self.ptr + layout.low, self.ptr + layout.high, self.owner) if layout.size else allocate(0)
+        memory = (
+            adopt(self.ptr + layout.low, self.ptr + layout.high, self.owner, self.device)
+            if layout.size
+            else allocate(0, self.device)
+        )
         borrowed: array[Any] = object.__new__(array)
         borrowed._place(layout, memory, self.ptr if layout.size else memory.address)
         return borrowed
