@@ -279,6 +279,8 @@ class Spread(NamedTuple):
     """Whether a back end that keeps to an order, among iterations that touch one element, takes the reverse."""
     serial: bool = False
     """Whether iterations must not run in lockstep, because one may wait for another."""
+    threads: bool = False
+    """Whether the iterations are the user's threads. Any others meet in a tile only to add."""
 
 
 FOREACH = Op("foreach", 0, effect=Effect.READS)

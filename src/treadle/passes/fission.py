@@ -114,7 +114,7 @@ class _Splitter(Rewriter):
 
         loops = [inst for inst in piece.walk() if inst.op is ops.LOOP]
         may_spin = any(each.op in (ops.EXCHANGE, ops.COMPARE_EXCHANGE) for loop in loops for each in within(loop))
-        self.builder.foreach(ops.Spread((self.block_dim,), serial=may_spin), body)
+        self.builder.foreach(ops.Spread((self.block_dim,), serial=may_spin, threads=True), body)
 
     def new_slot(self, like: Value) -> Values:
         return self.builder.shared(ops.Storage(self.block_dim, like.type._size_, ((0, like.type),)))
