@@ -213,7 +213,7 @@ class Emitter:
 
             if _is_cheap(arm):
                 return run()
-            mask = lanes.among(taken)
+            mask = out.lasting(lanes.among(taken))
             skipped = others or [literal(element_type(result.type), lanes.width, 0) for result in inst.results]
             return out.either(lanes.any(mask), lambda: lanes.masked(mask, run), lambda: skipped, rare and arm is then)
 

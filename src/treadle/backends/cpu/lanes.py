@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from treadle.backends.cpu.masks import MaskWriter
 from treadle.backends.cpu.target import Target
 from treadle.backends.cpu.variance import Variance
 from treadle.backends.llvm.arithmetic import Arithmetic
-from treadle.backends.llvm.text import Reg, Writer, constant, element_type, integers, literal
+from treadle.backends.llvm.text import Reg, constant, element_type, integers, literal
 from treadle.ir.core import Value
 
 
@@ -21,7 +22,7 @@ class Lanes:
 
     def __init__(self, target: Target, width: int, variance: Variance) -> None:
         self.target, self.width, self.variance = target, width, variance
-        self.out = Writer()
+        self.out = MaskWriter(target.has("avx512f"))
         self.arithmetic = Arithmetic(self.out, target.converts_halves)
         self.everyone = self.mask = literal("i1", width, 1)
         self._scalars: dict[Value, Reg] = {}
@@ -33,7 +34,7 @@ class Lanes:
     def define(self, values: Sequence[Value], regs: Sequence[Reg]) -> None:
         gap = self.out.gap() if any(not reg.lanes for reg in regs) else []
         for value, reg in zip(values, regs):
-            (self._vectors if reg.lanes else self._scalars)[value] = reg
+            (self._vectors if reg.lanes else self._scalars)[value] = self.out.lasting(reg)
             self._gaps[value] = gap
 
     @contextmanager

@@ -13,7 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 from treadle.backends.cpu.lanes import Lanes
-from treadle.backends.cpu.offsets import Offsets
+from treadle.backends.cpu.offsets import Offsets, Scaled
 from treadle.backends.cpu.rooms import Rooms
 from treadle.backends.cpu.shuffles import deinterleave, from_fours, interleave, to_columns, to_fours, to_rows
 from treadle.backends.llvm.arithmetic import HALVES
@@ -166,7 +166,8 @@ class Memory:
             case Manner.STRIDED:
                 old = self.strided(inst, rows, address, lanes.variance[offset] or 0, values)
             case Manner.GATHERED:
-                old = self.gather_near(rows, base, near) if near else self.gather(rows, address)
+                scaled = Scaled(i64(0), near, i64(1)) if near else not base.lanes and self.offsets.scaled.get(offset)
+                old = self.gather_scaled(rows, base, scaled) if scaled else self.gather(rows, address)
             case _:
                 old = self.scatter(inst, rows, address, values)
         return [lanes.loaded(reg, result) for reg, result in zip(old, inst.results)]
@@ -383,13 +384,16 @@ class Memory:
         # Volatile, or LLVM would extract each address from the vector, which is slower than loading it.
         return self.load_rows(rows, lambda lane: out.load("ptr", 0, out.offset(table, 8 * lane), volatile=True))
 
-    def gather_near(self, rows: list[Row], base: Reg, offsets: Reg) -> list[Reg]:
-        """An idle lane takes the array's first element."""
-        out, start = self.out, self.pointer(base)
-        table = self.lanes.spill(out.select(self.lanes.mask, offsets, offsets.like(0)))
-        return self.load_rows(
-            rows, lambda lane: out.offset(start, out.load("i32", 0, out.offset(table, 4 * lane), volatile=True))
-        )
+    def gather_scaled(self, rows: list[Row], base: Reg, offsets: Scaled) -> list[Reg]:
+        """This spares the vectors of addresses, which are twice as wide. An idle lane takes the first element."""
+        out, start = self.out, self.pointer(self.out.binary("add", base, offsets.start))
+        table = self.lanes.spill(out.select(self.lanes.mask, offsets.indices, offsets.indices.like(0)))
+
+        def element(lane: int) -> Reg:
+            index = out.convert("sext", out.load("i32", 0, out.offset(table, 4 * lane), volatile=True), "i64")
+            return out.offset(start, out.binary("mul", index, offsets.stride))
+
+        return self.load_rows(rows, element)
 
     def load_rows(self, rows: list[Row], element: Callable[[int], Reg]) -> list[Reg]:
         columns = []

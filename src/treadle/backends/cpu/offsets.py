@@ -29,6 +29,14 @@ class Run(NamedTuple):
     stride: int
 
 
+class Scaled(NamedTuple):
+    """The offsets `start + indices * stride`. Only the indices vary. They have 32 bits, and 0 is within bounds."""
+
+    start: Reg
+    indices: Reg
+    stride: Reg
+
+
 class Offsets:
     def __init__(self, lanes: Lanes) -> None:
         self.lanes, self.out, self.variance = lanes, lanes.out, lanes.variance
@@ -38,6 +46,7 @@ class Offsets:
         self.runs: dict[Value, Run] = {}
         self.low_halves: dict[Value, Reg] = {}
         """The low 32 bits of varying offsets. They cost half as much, and within a small array they are enough."""
+        self.scaled: dict[Value, Scaled] = {}
         self._checked: dict[tuple[Value, Value], tuple[Reg, Reg | None]] = {}
         self._in_line: dict[Reg, tuple[Reg, Reg]] = {}
 
@@ -63,7 +72,9 @@ class Offsets:
             product = out.binary("mul", narrow, self.low_half(stride))
             self.low_halves[result] = out.binary("add", self.low_half(offset), product)
             if variance[result] is None:
-                self._look_for_run(inst, checked)
+                if variance.uniform(offset, size, stride):
+                    self.scaled[result] = Scaled(lanes.scalar(offset), narrow, lanes.scalar(stride))
+                    self._look_for_run(inst, checked)
                 return []
         if position.lanes:
             position = out.convert("sext", lanes.scalar(index), "i64")
@@ -99,7 +110,7 @@ class Offsets:
 
     def _look_for_run(self, inst: Inst, checked: Reg) -> None:
         lanes, out, (offset, index, _, stride) = self.lanes, self.out, inst.operands
-        if not (self.variance.uniform(offset) and stride.constant and likely_step(index, self.variance) == 1):
+        if not (stride.constant and likely_step(index, self.variance) == 1):
             return
         if checked not in self._in_line:
             firsts = out.binary("sub", checked, integers(checked.element, range(lanes.width)))
