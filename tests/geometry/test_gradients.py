@@ -279,6 +279,28 @@ def test_a_tree_may_be_rebuilt_between_recorded_loops_over_its_items():
     check_gradient(program, twin, variable(soup(7)[0]))
 
 
+def test_the_steps_of_a_checkpoint_may_build_a_grid_and_refit_a_mesh():
+    def gradients(run):
+        x, points = variable(0.4 * QUERIES), variable(POINTS)
+        moved, grid, mesh = wp.zeros_like(x), wp.HashGrid(4, 4, 4), wp.Mesh(points, ints(FACES))
+
+        def step(t):
+            grid.build(x, 0.5 + 0.1 * t)
+            wp.launch(repel, len(x), [grid.id, x], [moved])
+            wp.launch(project, len(x), [mesh.id, moved], [x])
+            wp.launch(twist, len(points), [points])
+            mesh.refit()
+
+        with wp.Tape() as tape:
+            run(step, 5)
+        tape.backward(grads={x: wp.ones_like(x)})
+        return np.concatenate([x.grad.numpy(), points.grad.numpy()])
+
+    expected = gradients(lambda step, steps: list(map(step, range(steps))))
+    assert abs(expected).max() > 0.1
+    np.testing.assert_allclose(gradients(wp.autograd.checkpoint), expected, atol=1e-4)
+
+
 def test_a_graph_replays_a_refit_with_its_tape():
     points = variable(twisted(POINTS))
     mesh, queries = wp.Mesh(points, ints(FACES)), vec3s(QUERIES)

@@ -168,7 +168,7 @@ def fit_top(count: int32, boxes: array[Box]):
 
 def levels(count: int, top: int) -> list[tuple[slice, slice]]:
     """The children and the parents in each level of a tree from the bottom up to the node `top`."""
-    firsts = [1 << level for level in range(top.bit_length() - 1, (count - 1).bit_length())]
+    firsts = [1 << level for level in range(top.bit_length() - 1, max(count - 1, 0).bit_length())]
     return [(slice(2 * a, 2 * min(2 * a, count)), slice(a, min(2 * a, count))) for a in reversed(firsts)]
 
 

@@ -44,7 +44,8 @@ def beam_along(start: vec3, direction: vec3, radius: float32) -> Beam:
     pace = max(abs(direction))
     slopes = direction / pace if pace > 0.0 else vec3()
     steepness = vec3([copysign(1.0 / max(abs(slope), FLATTEST), slope) for slope in slopes])
-    return Beam(start, steepness, min(abs(steepness) * clamp(radius, THINNEST, 1e13), vec3(1e37)), pace)
+    # Slightly wider than asked, so that a beam which only grazes a box along its whole length meets it.
+    return Beam(start, steepness, abs(steepness) * (clamp(radius, 0.0, 1e13) * 1.0000002 + THINNEST), pace)
 
 
 @helper

@@ -160,7 +160,7 @@ def mesh_query_point_sign_parity(
 def mesh_query_point_sign_normal(id: uint64, point: vec3, max_dist: float32, epsilon: float32 = 1e-3) -> MeshQueryPoint:
     """Find the nearest point of a mesh, with a sign from the normals of the faces that meet there.
 
-    Those are the faces within ``epsilon`` times the mean length of the nearest one's edges.
+    Those are the faces within ``epsilon`` times the length of the nearest one's shortest edge.
     """
     mesh = mesh_of(id)
     found, leaf = nearest_point(mesh, point, max_dist)

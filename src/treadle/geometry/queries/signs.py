@@ -79,9 +79,9 @@ def is_inside_by_normal(mesh: MeshRecord, point: vec3, leaf: int32, epsilon: flo
     weights, _ = nearest_on_triangle(point, triangle)
     nearest, normal = blend(triangle, weights[0], weights[1]), area_normal(triangle)
     a, b, c = triangle.a, triangle.b, triangle.c
-    mean_edge = (length(b - a) + length(c - b) + length(a - c)) / 3.0
-    if min(weights) <= epsilon or length(normal) <= epsilon * mean_edge * mean_edge:
-        tolerance = epsilon * mean_edge + 1e-6 * max(abs(nearest))
+    edges = vec3(length(b - a), length(c - b), length(a - c))
+    if min(weights) <= epsilon or length(normal) <= epsilon * length_sq(edges):
+        tolerance = epsilon * min(edges) + 1e-6 * max(max(max(abs(a), abs(b)), abs(c)))
         normal = search_tree(mesh.tree, -1, Fan(mesh, nearest, tolerance * tolerance), fan_meets, add_to_fan).normal
     return dot(point - nearest, normal) < 0.0
 
