@@ -6,11 +6,12 @@ stand on the runtime's arrays. Tapes, adjoints and the undo log are the runtime'
 
 from __future__ import annotations
 
-from typing import Any
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from treadle.errors import CompileError
 from treadle.runtime.arguments import ArgumentError
-from treadle.taichi import ad, algorithms, bulk, creation, math, tools, types
+from treadle.taichi import ad, algorithms, bulk, creation, math, types
 from treadle.taichi.creation import field, ndarray
 from treadle.taichi.decompositions import polar_decompose, solve, svd, sym_eig
 from treadle.taichi.fields import Field, MatrixField, MatrixNdarray, Ndarray, ScalarField, ScalarNdarray, VectorNdarray
@@ -63,7 +64,6 @@ from treadle.taichi.functions import (
     tanh,
     zero,
 )
-from treadle.taichi.gui import GUI, hex_to_rgb, rgb_to_hex
 from treadle.taichi.kernels import data_oriented, func, kernel, pyfunc
 from treadle.taichi.matrices import Matrix, Vector
 from treadle.taichi.settings import Arch, Layout, cfg, cpu, gpu, init, reset, sync
@@ -98,6 +98,10 @@ from treadle.taichi.types import (
     uint32,
     uint64,
 )
+
+if TYPE_CHECKING:
+    from treadle.taichi import tools
+    from treadle.taichi.gui import GUI, hex_to_rgb, rgb_to_hex
 
 __version__ = (1, 7, 4)
 """The release of Taichi that this follows."""
@@ -139,6 +143,10 @@ class NotSupported(NotImplementedError, AttributeError):
 
 
 def __getattr__(name: str) -> Any:
+    if name == "tools":
+        return importlib.import_module("treadle.taichi.tools")
+    if name in ("GUI", "hex_to_rgb", "rgb_to_hex"):
+        return getattr(importlib.import_module("treadle.taichi.gui"), name)
     if name in _UNSUPPORTED:
         raise NotSupported(f"`ti.{name}` is not supported by Treadle. {_UNSUPPORTED[name]}".strip())
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -16,6 +16,7 @@ from treadle.ir.builder import Values
 from treadle.ir.core import Inst, Program, Value
 from treadle.ir.rewriter import Rewriter
 from treadle.passes.footprints import boxes_meet
+from treadle.runtime.arguments import Arrays
 from treadle.runtime.compiled import Activity, Compiled, remembered
 from treadle.runtime.journal import overlap
 from treadle.runtime.launching import launch
@@ -24,65 +25,89 @@ from treadle.taichi.stages import Arguments, Stage
 from treadle.taichi.storage import KernelCompilation
 
 
-class _Needs(NamedTuple):
-    """What a backward pass reads, for one choice of the arrays that have gradients."""
+class _Hazard(NamedTuple):
+    """A backward pass reads an array for one stage, and another stage may have overwritten it."""
 
-    readers: list[tuple[int, Usage, int]]
-    """For each program that it runs: its stage, its use of memory, and the first stage whose writes would spoil it."""
+    stage: int
+    reader: Usage
+    read: Value
+    later: int
+    written: Value
+
+
+class _Needs(NamedTuple):
+    """What a backward pass relies on, for one choice of the arrays that have gradients."""
+
     replays: list[Stage]
+    hazards: list[_Hazard]
+    draws: bool
 
 
 class Backward:
     def __init__(self, stages: Sequence[Stage], compilation: KernelCompilation, where: Position) -> None:
         self.stages, self.where, self.seed = stages, where, compilation.seed
         self.hidden = {tree.leaves[0] for tree in compilation.hidden}
+        self.arguments = {tree.leaves[0] for tree in compilation.parameters.values()}
+        self.fields = [field.array for field in compilation.fields]
         self.is_simple = len(stages) == 1 and not (self.hidden or compilation.draws)
         self._needs: dict[Any, _Needs] = {}
 
-    def run(self, args: Arguments) -> None:
+    def run(self, args: Arguments, knows_seed: bool) -> None:
         if not self.is_simple:
-            self._prepare(args)
+            self._prepare(args, knows_seed)
         for stage in reversed(self.stages):
             launch(stage, stage.extents or stage.measure(args), stage.fields + args, adjoint=True)  # type: ignore[arg-type]
 
-    def _prepare(self, args: Arguments) -> None:
-        signatures = [stage.only.signature for stage in self.stages]
-        packs = [s.pack(1, *s.convert(stage.fields + args))[1:] for s, stage in zip(signatures, self.stages)]
-        active = tuple(tuple(given._grad is not None for given in arrays) for arrays, _ in packs)
-        needs = remembered(self._needs, active, lambda: self._find_needs(active))
+    def _prepare(self, args: Arguments, knows_seed: bool) -> None:
+        key = tuple([getattr(given, "_grad", None) is None for given in (*self.fields, *args)])
+        needs = self._needs.get(key) or remembered(self._needs, key, lambda: self._find_needs(args))
+        if needs.draws and not knows_seed:
+            self._refuse("the random numbers of a call with these arguments")
         for replay in needs.replays:
             launch(replay, replay.measure(args), replay.fields + args, record_tape=False)  # type: ignore[arg-type]
+        packs = [self._packed(stage, args) for stage in self.stages] if needs.hazards else []
 
-        def box(k: int, usage: Usage, root: Value, writes: bool) -> Any:
-            arrays, packed = packs[k]
-            footprints = usage.footprints(Knowledge.TABLES, self.stages[k].measure(args), arrays, packed)
-            return usage.box(footprints, usage.array_of(root, arrays), arrays, writes)
+        def box(k: int, usage: Usage, target: Any, writes: bool) -> Any:
+            footprints = usage.footprints(Knowledge.TABLES, self.stages[k].measure(args), *packs[k])
+            return usage.box(footprints, target, packs[k][0], writes)
 
-        for k, reader, first in needs.readers:
-            for read in (p.data for p in reader.signature.arrays if p.data in reader.read - self.hidden):
-                source = reader.array_of(read, packs[k][0])
-                for later in range(first, len(self.stages)):
-                    writer = self.stages[later].only.usage
-                    for written in writer.written:
-                        target = writer.array_of(written, packs[later][0])
-                        if target is not None and overlap(source, target):
-                            boxes = box(k, reader, read, False), box(later, writer, written, True)
-                            if None not in boxes and (source is not target or boxes_meet(*boxes)):
-                                self._refuse(f"values of `{read.name}` that the kernel overwrites")
+        for k, reader, read, later, written in needs.hazards:
+            writer = self.stages[later].only.usage
+            source, target = reader.array_of(read, packs[k][0]), writer.array_of(written, packs[later][0])
+            if source is target or overlap(source, target):
+                boxes = box(k, reader, source, False), box(later, writer, target, True)
+                if None not in boxes and (source is not target or boxes_meet(*boxes)):
+                    self._refuse(f"values of `{read.name}` that the kernel overwrites")
 
-    def _find_needs(self, active: Sequence[tuple[bool, ...]]) -> _Needs:
-        readers, replays = [], []
+    @staticmethod
+    def _packed(stage: Stage, args: Arguments) -> tuple[Arrays, bytes]:
+        signature = stage.only.signature
+        return signature.pack(1, *signature.convert(stage.fields + args))[1:]
+
+    def _find_needs(self, args: Arguments) -> _Needs:
+        readers, replays = (
+            [],
+            [],
+        )  # Each program that runs: its stage, its usage, and the first stage that can spoil it.
         for k, stage in enumerate(self.stages):
-            readers.append((k, stage.only.derivative(frozenset()).planner(Activity(active[k], ()), False).usage, k + 1))
+            activity = Activity(tuple(given._grad is not None for given in self._packed(stage, args)[0]), ())
+            readers.append((k, stage.only.derivative(frozenset()).planner(activity, False).usage, k + 1))
         is_measured = any(stage.is_measured_in_memory for stage in self.stages)
         if is_measured or any(usage.read & self.hidden for _, usage, _ in readers):
             for k, stage in enumerate(self.stages):
                 if stage.only.usage.written & self.hidden:
                     replays.append(self._replay(stage))
                     readers.append((k, replays[-1].only.usage, k))
-        if any(self.seed in inst.operands for _, usage, _ in readers for inst in usage.program.block.walk()):
-            self._refuse("the random numbers that the kernel drew")
-        return _Needs(readers, replays)
+        hazards = [
+            _Hazard(k, reader, read, later, written)
+            for k, reader, first in readers
+            for read in (p.data for p in reader.signature.arrays if p.data in reader.read - self.hidden)
+            for later in range(first, len(self.stages))
+            for written in self.stages[later].only.usage.written
+            if written is read or {read, written} <= self.arguments
+        ]
+        draws = any(self.seed in inst.operands for _, usage, _ in readers for inst in usage.program.block.walk())
+        return _Needs(replays, hazards, draws)
 
     def _replay(self, stage: Stage) -> Stage:
         program: Program = _OnlyHidden(self.hidden).run(stage.only.primal)

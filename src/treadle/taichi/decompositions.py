@@ -55,8 +55,8 @@ def sym_eig(A: Any, dt: Any = None) -> Any:
     """
     A = _prepared("sym_eig", A, dt)
     if A.n == 3:
-        vectors, values = _builtin(eig3, A)
-        return values.zyx, vectors[:, ::-1]
+        vectors, negated = _builtin(eig3, -A)
+        return -negated, vectors
     mean, offset = A.trace() / 2, Vector([A[0, 0] - A[1, 1], A[0, 1] + A[1, 0]]) / 2
     radius = offset.norm()
     return Vector([mean + radius, mean - radius]), Matrix.rotation2d(atan2(offset.y, offset.x) / 2)

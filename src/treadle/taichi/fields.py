@@ -198,7 +198,9 @@ class DenseField(Field):
 
     def from_numpy(self, arr: Any) -> None:
         values, shape = np.asarray(arr), (*self.shape, *self.element_shape)
-        if values.shape not in (shape, (*shape, 1) if len(self.element_shape) == 1 else shape):
+        if values.shape[: len(self.shape)] != self.shape or np.squeeze(values).shape != tuple(
+            n for n in shape if n != 1
+        ):
             raise ValueError(f"the field has the shape {shape}, but the array has {values.shape}")
         values = values.astype(dtype_to_numpy(self.dtype), order="C", copy=False)
         self.array.assign(values.reshape((*self.array.shape, *self.element_shape)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Mapping
+from itertools import compress
 from typing import Any
 
 from treadle.errors import CompileError
@@ -14,6 +15,7 @@ from treadle.ir.builder import Builder
 from treadle.runtime.arrays import array
 from treadle.runtime.launching import launch
 from treadle.runtime.recording import current
+from treadle.runtime.transfers import clone, copy
 from treadle.taichi.by_hand import Backward
 from treadle.taichi.parameters import ArrayKey, Parameter
 from treadle.taichi.settings import cfg
@@ -22,6 +24,8 @@ from treadle.taichi.statements import TaichiScope
 from treadle.taichi.storage import KernelCompilation
 from treadle.taichi.values import assembled
 from treadle.types.functions import Definition
+
+MAX_SEEDS = 65536
 
 
 class Instance:
@@ -52,6 +56,9 @@ class Instance:
         splitter = Splitter(compilation, where, leaves(result))
         self.stages, self.read_result = splitter.stages(), splitter.result_reader()
         self.hidden_types = [tree.type.dtype for tree in compilation.hidden]
+        written = {root for stage in self.stages for root in stage.only.usage.written}
+        self.is_written = [tree.leaves[0] in written for tree in compilation.parameters.values()]
+        self.names_gradients = any(p.grad in s.only.usage.roots for s in self.stages for p in s.only.signature.arrays)
         self.draws = bool(compilation.draws)
         self.prints = any(inst.op is ops.PRINT for inst in builder.block.walk())
         self.is_plain = result is None and not (self.hidden_types or self.draws or self.prints)
@@ -59,14 +66,16 @@ class Instance:
         self.templates = given
         """Kept alive, because instances are found by their identities."""
         self._spare: list[Arguments] = []
+        self._seeds: dict[Any, int] = {}
+        """The seed of the latest call with each list of arguments, until `grad` has used it."""
 
     def run(self, args: Arguments) -> Any:
         if self.is_plain:
             for stage in self.stages:
                 launch(stage, stage.extents or stage.measure(args), stage.fields + args)  # type: ignore[arg-type]
             return None
-        hidden = self._hidden_arrays()
-        args += hidden + ((next(cfg.seeds),) if self.draws else ())
+        hidden, seed = self._hidden_arrays(), (self._new_seed(args),) if self.draws else ()
+        args += hidden + seed
         if self.prints:
             sys.stdout.flush()
         for stage in self.stages:
@@ -77,9 +86,34 @@ class Instance:
         return result
 
     def run_backward(self, args: Arguments) -> None:
-        hidden = self._hidden_arrays()
-        self.backward.run(args + hidden + (0,) * self.draws)
+        hidden, seed = self._hidden_arrays(), self._seeds.pop(_identity(args), None) if self.draws else None
+        self.backward.run(args + hidden + (seed or 0,) * self.draws, seed is not None)
         self._spare.append(hidden)
+
+    def run_across(self, args: Arguments, is_backward: bool) -> Any:
+        """Run on copies of the arrays that lie on another device than the fields, and bring back what has changed."""
+        keys = _identity(args)
+        near = {key: x for key, x in zip(keys, args) if isinstance(x, array) and x.device is not cfg.device}
+        far = {key: clone(given, cfg.device) for key, given in near.items()}
+        carried = tuple(far.get(key, given) for key, given in zip(keys, args))
+        has_gradients = is_backward or self.names_gradients
+        gradients = [
+            (given.grad, far[key].grad) for key, given in near.items() if has_gradients and given.requires_grad
+        ]
+        for own, other in gradients:
+            copy(other, own)
+        result = self.run_backward(carried) if is_backward else self.run(carried)
+        for own, other in gradients:
+            copy(own, other)
+        for key in () if is_backward else near.keys() & compress(keys, self.is_written):
+            copy(near[key], far[key])
+        return result
+
+    def _new_seed(self, args: Arguments) -> int:
+        if len(self._seeds) >= MAX_SEEDS:
+            self._seeds.clear()
+        seed = self._seeds[_identity(args)] = next(cfg.seeds)
+        return seed
 
     def _hidden_arrays(self) -> Arguments:
         try:
@@ -88,6 +122,10 @@ class Instance:
             return tuple(
                 array(dtype=dtype, shape=1, requires_grad=True, device=cfg.device) for dtype in self.hidden_types
             )
+
+
+def _identity(args: Arguments) -> tuple[Any, ...]:
+    return tuple([(x._address, x._layout) if isinstance(x, array) else repr(x) for x in args])
 
 
 def _built(shape: Any, numbers: Iterator[Any]) -> Any:

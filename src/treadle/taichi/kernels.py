@@ -12,10 +12,9 @@ from treadle.runtime.compiled import remembered
 from treadle.taichi import types
 from treadle.taichi.instances import Instance
 from treadle.taichi.parameters import Parameter, template_key
-from treadle.taichi.settings import kernels, lowering
+from treadle.taichi.settings import cfg, kernels, lowering
 from treadle.taichi.values import from_python, to_python
 from treadle.types.functions import Definition
-from treadle.types.scalars import is_scalar
 
 Class = TypeVar("Class", bound=type)
 
@@ -44,6 +43,8 @@ class _Decorated:
 
 class Bound:
     """A kernel or a function as a method of an object, which is its first argument and a template."""
+
+    __slots__ = ("function", "owner")
 
     def __init__(self, function: Any, owner: Any) -> None:
         self.function, self.owner = function, owner
@@ -97,40 +98,43 @@ class Kernel(_Decorated):
     def __call__(self, *args: Any, **named: Any) -> Any:
         instance = self._only
         if instance is None or named or len(args) != self.count or lowering.scope is not None:
-            instance, args = self._select(args, named)
+            instance, args, is_remote = self._select(args, named)
+            if is_remote:
+                return instance.run_across(args, is_backward=False)
         return instance.run(args)
 
     def grad(self, *args: Any, **named: Any) -> None:
         """Add to the gradients of what the kernel reads, and take those of what it stores, with no tape."""
-        instance, args = self._select(args, named)
-        instance.run_backward(args)
+        instance, args, is_remote = self._select(args, named)
+        instance.run_across(args, is_backward=True) if is_remote else instance.run_backward(args)
 
-    def _select(self, args: Sequence[Any], named: dict[str, Any]) -> tuple[Instance, tuple[Any, ...]]:
-        """The instance for these arguments, and those of them that its launches take."""
+    def _select(self, args: Sequence[Any], named: dict[str, Any]) -> tuple[Instance, tuple[Any, ...], bool]:
+        """The instance for these arguments, those of them that its launches take, and if any is on another device."""
         if lowering.scope is not None:
             raise CompileError(f"a kernel cannot call the kernel `{self.definition.name}`", "Make that a `ti.func`.")
         if named or len(args) != self.count:
             args = list(self.bind(args, named).values())
         parameters = self._parameters = self._parameters or self._read_parameters()
-        key, passed, given = [], [], {}
+        key, passed, given, is_remote = [], [], {}, False
         for parameter, arg in zip(parameters, args):
             try:
                 if parameter.is_template:
                     given[parameter.name] = arg
                     key.append(template_key(arg))
                 elif parameter.dtype is not None:
-                    passed.append(parameter.value(arg))
+                    passed.append(arg if parameter.is_scalar else parameter.value(arg))
                 else:
                     given[parameter.name], shared = parameter.shared(arg)
                     key.append(given[parameter.name])
                     passed.append(shared)
+                    is_remote |= shared.device is not cfg.device
             except (TypeError, ValueError) as error:
                 fact = f"kernel `{self.definition.name}` cannot take its argument `{parameter.name}`"
                 raise ArgumentError(f"{fact}: {error}") from None
         if (instance := self._instances.get(tuple(key))) is None:
             instance = remembered(self._instances, tuple(key), lambda: Instance(self.definition, parameters, given))
-            self._only = instance if all(is_scalar(parameter.dtype) for parameter in parameters) else None
-        return instance, tuple(passed)
+            self._only = instance if all(parameter.is_scalar for parameter in parameters) else None
+        return instance, tuple(passed), is_remote
 
     def _read_parameters(self) -> list[Parameter]:
         code, annotations = self.definition.source.code, self.definition.annotations

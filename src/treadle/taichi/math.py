@@ -29,12 +29,13 @@ from treadle.taichi.functions import (  # noqa: F401
     zero,
 )
 from treadle.taichi.matrices import Matrix, Vector, each
+from treadle.taichi.settings import UNSIGNED_DEFAULT
 from treadle.taichi.symbols import lift
-from treadle.taichi.types import matrix, u32, vector
+from treadle.taichi.types import matrix, vector
 
 vec2, vec3, vec4 = (vector(n, float) for n in (2, 3, 4))
 ivec2, ivec3, ivec4 = (vector(n, int) for n in (2, 3, 4))
-uvec2, uvec3, uvec4 = (vector(n, u32) for n in (2, 3, 4))
+uvec2, uvec3, uvec4 = (vector(n, UNSIGNED_DEFAULT) for n in (2, 3, 4))
 mat2, mat3, mat4 = (matrix(n, n, float) for n in (2, 3, 4))
 
 dot, cross, length, normalize = Matrix.dot, Matrix.cross, Matrix.norm, Matrix.normalized

@@ -1,7 +1,8 @@
 """Make the inner loop of a parallel loop another axis of its launch, where the order of iterations cannot matter.
 
 `for i: for j:` over a grid then runs along `j`, where memory is contiguous. Only the order of writes is examined here:
-if threads may load what others write, the planner runs them in order, which is the order of the loops.
+if threads may load what others write, the CPU's planner runs them in order, which is the order of the loops. A GPU
+makes no such promise, so there an iteration must load, of what the loop writes, only its own elements.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from treadle.ir import ops
 from treadle.ir.builder import Builder, Values
 from treadle.ir.core import TRUE, Block, Effect, Inst, Op, Value
 from treadle.ir.rewriter import Rewriter
+from treadle.taichi.settings import cfg
 from treadle.types.arrays import MAX_DIMENSIONS
 from treadle.types.scalars import int32, int64
 
@@ -113,6 +115,8 @@ def _are_apart(writes: list[Inst], group: list[Inst], counter: Value, varying: s
     axis = next((k for k, index in enumerate(first) if _follows(index, counter, varying)), None)
     if axis is None or any(_indices(write)[axis : axis + 1] != [first[axis]] for write in writes):
         return False
+    if not cfg.device.is_cpu:
+        return all(inst.operands[0] is writes[0].operands[0] and _indices(inst)[axis] is first[axis] for inst in group)
     for indices in (_indices(inst) for inst in group if inst.operands[0] is writes[0].operands[0]):
         if [k for k, (a, b) in enumerate(zip(indices, first)) if a is not b] == [axis]:
             return False

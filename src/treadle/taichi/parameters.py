@@ -21,6 +21,9 @@ from treadle.types.composites import scalar_of
 from treadle.types.scalars import dtype_from_numpy, is_scalar
 from treadle.types.values import from_bytes
 
+_SEQUENCES = (tuple, list, Matrix)
+_BY_VALUE = (*_SEQUENCES, int, float, str, np.generic)
+
 
 class ArrayKey(NamedTuple):
     dtype: Any
@@ -36,12 +39,11 @@ class Parameter:
         self.name, self.is_template = name, types.is_template(annotation)
         self.array = annotation() if annotation is types.ndarray else annotation
         self.dtype = None if self.is_template or isinstance(self.array, types.ndarray) else kernel_type(annotation)
+        self.is_scalar = is_scalar(self.dtype)
         self._key = lru_cache(maxsize=256)(self._find_key)
 
     def value(self, given: Any) -> Any:
         """A vector, a matrix or a struct as the runtime takes it."""
-        if is_scalar(self.dtype):
-            return given
         packed = bytearray(self.dtype._size_)
         for (at, leaf), number in zip(self.dtype._leaves_, scalars_for(self.dtype, given)):
             if leaf.kind != "f" and isinstance(number, float | np.floating):
@@ -100,8 +102,6 @@ def _has_gradient(tensor: Any) -> bool:
 
 def template_key(given: Any) -> Any:
     """Numbers, strings and sequences of them count by their values, and other objects by their identities."""
-    if isinstance(given, Field):
-        return given
-    if isinstance(given, tuple | list | Matrix):
-        return type(given), *map(template_key, given)
-    return (type(given), given) if isinstance(given, int | float | str | np.generic) else id(given)
+    if not isinstance(given, _BY_VALUE):
+        return id(given)
+    return (type(given), *map(template_key, given)) if isinstance(given, _SEQUENCES) else (type(given), given)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -38,6 +39,8 @@ class Layout(enum.Enum):
 
 
 cpu, gpu = Arch.x64, [arch for arch in Arch if arch not in (Arch.x64, Arch.arm64)]
+UNSIGNED_DEFAULT = object()
+"""As a `dtype`, the unsigned type that is as wide as `default_ip`."""
 
 
 class Config:
@@ -48,6 +51,7 @@ class Config:
     default_fp: ScalarType = scalars.float32
     default_ip: ScalarType = scalars.int32
     debug = fast_math = False
+    check_out_of_bound = True
     seeds: Iterator[int] = itertools.count()
     """One for each call of a kernel that draws random numbers."""
 
@@ -67,11 +71,16 @@ def init(
     default_ip: Any = None,
     *,
     debug: bool = False,
+    check_out_of_bound: bool | None = None,
     random_seed: int = 0,
     enable_fallback: bool = True,
     **tuning: Any,
 ) -> None:
-    """Start afresh: earlier fields are released, and kernels are compiled again. Tuning options are ignored."""
+    """Start afresh: earlier fields are released, and kernels are compiled again. Tuning options are ignored.
+
+    An index out of bounds is an error. With `check_out_of_bound=False`, or `TI_CHECK_OUT_OF_BOUND=0` in the
+    environment, it reads zero and writes nothing.
+    """
     wanted = list(arch) if isinstance(arch, list | tuple) else [arch or cpu]
     if not all(isinstance(each, Arch) for each in wanted):
         raise TypeError(f"`arch` must be `ti.cpu`, `ti.gpu` or the like, not {arch!r}")
@@ -86,6 +95,10 @@ def init(
     reset()
     cfg.arch, cfg.device = (Arch.cuda, gpus[0]) if gpus else (cpu, CPU)
     cfg.default_fp, cfg.default_ip, cfg.debug = floats, integers, debug
+    is_unchecked = (
+        os.environ.get("TI_CHECK_OUT_OF_BOUND") == "0" if check_out_of_bound is None else not check_out_of_bound
+    )
+    cfg.check_out_of_bound = not is_unchecked
     cfg.seeds = itertools.count(random_seed % 2**24 << 40)
 
 
@@ -113,6 +126,8 @@ def scalar_type(dtype: Any) -> ScalarType:
         return dtype  # type: ignore[no-any-return]
     if dtype is float or dtype is int or dtype is bool:
         return cfg.default_fp if dtype is float else cfg.default_ip if dtype is int else scalars.bool
+    if dtype is UNSIGNED_DEFAULT:
+        return scalars.UNSIGNED[cfg.default_ip.bits]
     if isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic)):
         return scalars.dtype_from_numpy(dtype)
     raise TypeError(f"expected a scalar type such as `ti.f32`, not {dtype!r}")

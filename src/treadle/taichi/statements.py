@@ -26,6 +26,7 @@ from treadle.taichi.settings import kernel_type, lowering
 from treadle.taichi.symbols import lift, promoted
 from treadle.taichi.values import as_variable, from_python
 from treadle.types.arrays import MAX_DIMENSIONS
+from treadle.types.composites import is_composite
 from treadle.types.scalars import int32, int64, is_scalar
 
 MAX_DEPTH = 64
@@ -73,7 +74,7 @@ class TaichiScope(Expressions):
         for name, value in given.items():
             annotation = definition.annotations.get(name)
             if not (types.is_template(annotation) or (name == "self" and annotation is None)):
-                value = self.as_annotated(from_python(places.read(self, value)), annotation)
+                value = self.as_annotated(from_python(places.read(self, value)), annotation, may_be_matrix=True)
             elif isinstance(value, Place) and isinstance(value.root, str | Tree):
                 references |= {name: value} if isinstance(value.root, str) else {}
                 value = places.read(self, value)
@@ -87,18 +88,20 @@ class TaichiScope(Expressions):
                 self.write(place, value)
         return result
 
-    def as_annotated(self, value: Any, annotation: Any) -> Any:
+    def as_annotated(self, value: Any, annotation: Any, may_be_matrix: bool = False) -> Any:
         if parts := annotation if isinstance(annotation, tuple | list) else getattr(annotation, "__args__", ()):
             return tuple(map(self.as_annotated, self.unpacked(value, len(parts)), parts))
         try:
             dtype = kernel_type(annotation)
         except TypeError:
             return as_variable(value)
+        if is_scalar(dtype) and is_composite(structure(value)) and may_be_matrix:
+            dtype = composite_type(value.type._shape_, dtype)  # In a function, a scalar type converts each component.
         return self.conformed(value, dtype)
 
     def leave(self, value: Any) -> None:
         if value is not None:
-            value = self.as_annotated(value, self.definition.annotations.get("return"))
+            value = self.as_annotated(value, self.definition.annotations.get("return"), len(self.compilation.stack) > 1)
         if self.returned is not None and structure(value) != (earlier := structure(self.returned[0])):
             if not (is_scalar(earlier) and is_scalar(structure(value)) and promoted(earlier, value.type) is earlier):
                 fact = f"this returns {describe(value)}, but an earlier `return` gives {describe(self.returned[0])}"
@@ -260,6 +263,7 @@ class TaichiScope(Expressions):
                 raise CompileError(f"this loop has {len(indices)} indices", advice)
             compilation.iterations += counters
             self.execute(node.body)
+            self.forget(names_in(node.target))
             del compilation.iterations[len(compilation.iterations) - len(counters) :]
 
         serializes, compilation.serializes = compilation.serializes, False

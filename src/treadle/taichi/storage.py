@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 from treadle.errors import CompileError
@@ -18,7 +20,7 @@ from treadle.ir.expr import Expr
 from treadle.taichi.fields import DenseField, Field
 from treadle.taichi.settings import cfg, lowering
 from treadle.taichi.struct_fields import StructField
-from treadle.taichi.symbols import Symbol
+from treadle.taichi.symbols import Symbol, lift
 from treadle.types.arrays import MAX_DIMENSIONS, array_type
 from treadle.types.composites import scalar_of
 from treadle.types.scalars import UNSIGNED, int32, uint64
@@ -49,11 +51,19 @@ class Storage:
         if self.clamps:
             lasts = [Expr(builder, size.value) - 1 for size in self.shape]
             indices = [index.apply(ops.MIN, last).apply(ops.MAX, 0) for index, last in zip(indices, lasts)]
+        if not cfg.check_out_of_bound and indices:
+            inside = reduce(operator.and_, [(k >= 0) & (k < lift(size)) for k, size in zip(indices, self.shape)])
+            guarded = Guarded(*self._element([inside.where(index, 0) for index in indices]))
+            guarded.is_inside = inside.value
+            return guarded
         for axis, index in enumerate(indices):
             if cfg.debug or self.offset[axis]:  # Otherwise a negative index counts from the end.
                 fault = ops.Fault(IndexError, f"index {{value}} is below the start of axis {axis} of `{self.name}`")
                 given = (index >= 0).apply(ops.CHECK, index + self.offset[axis], attr=fault)
                 indices[axis] = given - self.offset[axis]
+        return self._element(indices)
+
+    def _element(self, indices: list[Expr]) -> Element:
         for axis in range(MAX_DIMENSIONS, len(indices)):
             index, size = indices.pop(MAX_DIMENSIONS), self.shape[axis]
             fault = ops.Fault(IndexError, f"index {{value}} is out of bounds for axis {axis} of `{self.name}`")
@@ -84,8 +94,22 @@ class Record(Element):
         return [results[position] for position in positions if results]
 
 
+class Guarded(Element):
+    """An element that may lie outside its array. There it reads as zero, and cannot be written."""
+
+    is_inside: Value
+
+    def access(self, builder: Builder, op: Op, positions: Sequence[int], values: Values = ()) -> Values:
+        zeros = [zero(self.type._leaves_[k][1]) for k in positions if op not in (ops.STORE, ops.ACCUMULATE)]
+        return builder.branch(
+            self.is_inside, lambda: Element.access(self, builder, op, positions, values), lambda: zeros
+        )
+
+
 class Detached(Element):
     """An element whose value counts as a constant. No derivative passes through its bits."""
+
+    inner: Element
 
     def access(self, builder: Builder, op: Op, positions: Sequence[int], values: Values = ()) -> Values:
         def detach(value: Value) -> Value:
@@ -93,7 +117,7 @@ class Detached(Element):
 
         return [
             detach(value) if value.type.kind == "f" else value
-            for value in super().access(builder, op, positions, values)
+            for value in self.inner.access(builder, op, positions, values)
         ]
 
 
@@ -132,7 +156,11 @@ class KernelCompilation(Compilation):
             leaves[3 : 3 + array.array.ndim] = [const(int32, size) for size in array.array.shape]
             self.fields[array] = tree, Storage(array.name or name, Tree(tree.type, leaves), array.shape, array.offset)
         element = self.fields[array][1].element(builder, key)
-        return Detached(*element) if array in self.detached else element
+        if array not in self.detached:
+            return element
+        detached = Detached(*element)
+        detached.inner = element
+        return detached
 
     def ndarray(self, name: str, dtype: Any, ndim: int, clamps: bool, has_gradient: bool) -> Storage:
         tree = self.parameters[name] = parameter_tree(name, array_type(dtype, ndim or 1))
