@@ -187,3 +187,57 @@ def test_a_tape_with_a_launch_that_failed_is_refused():
         wp.launch(add_square, 2, [x, loss])
     with pytest.raises(RuntimeError, match=r"add_square.*did not finish"):
         tape.backward(loss)
+
+
+@wp.kernel
+def product(a: Reals, b: Reals, out: Reals):
+    if wp.tid() < out.shape[0]:
+        out[wp.tid()] = a[wp.tid()] * b[wp.tid()]
+
+
+def test_an_output_that_is_absent_cuts_nothing():
+    x, out = variable([3]), blank(1)
+    with wp.Tape() as tape:
+        wp.launch(product, 1, [x, x, None])
+        wp.launch(product, 1, [x, x, out])
+    out.grad.fill_(1.0)
+    tape.backward()
+    assert_grad(x, [6])
+
+
+@pytest.mark.parametrize("has_gradient", [False, True])
+@pytest.mark.parametrize("is_written", [False, True])
+def test_memory_that_is_met_under_two_gradients_is_warned_of(has_gradient, is_written):
+    x, between, out = variable([3]), blank(1), blank(1)
+    alias = wp.array(ptr=between.ptr, shape=1, dtype=wp.float64, requires_grad=has_gradient)
+    with wp.Tape() as tape:
+        wp.launch(product, 1, [x, x, between])
+        wp.launch(product, 1, [constants(1), constants(1), alias] if is_written else [alias, x, out])
+    with pytest.warns(wp.GradientWarning, match="do not share their `grad`"):
+        tape.backward(between if is_written else out)
+
+
+def test_an_input_may_be_read_with_and_without_its_gradient():
+    x, out = variable([3]), blank(1)
+    with wp.Tape() as tape:
+        wp.launch(product, 1, [x, wp.array(ptr=x.ptr, shape=1, dtype=wp.float64), out])
+    tape.backward(out)
+    assert_grad(x, [3])
+
+
+def test_a_gradient_whose_values_the_backward_pass_needs_is_refused():
+    x, out = variable([3]), blank(1)
+    with wp.Tape() as tape:
+        wp.launch(product, 1, [x, x.grad, out])
+    with pytest.raises(RuntimeError, match=r"`product` reads .* the `grad` of another array"):
+        tape.backward(out)
+
+
+def test_one_seed_serves_several_outputs_without_gradients_and_several_passes():
+    x, first, second, seed = variable([3]), constants(0), constants(0), constants(1)
+    with wp.Tape() as tape:
+        wp.copy(first, x)
+        wp.copy(second, x)
+    for _ in range(2):
+        tape.backward(grads={first: seed, second: seed})
+    assert_grad(x, [4])

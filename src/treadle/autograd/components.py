@@ -37,7 +37,7 @@ def as_matrix(block: array[Any]) -> Numbers:
 
 def as_block(matrix: Numbers, of_input: array[Any]) -> array[Any]:
     """A Jacobian with one column for each element of its input."""
-    block: array[Any] = array(dtype=of_input.dtype, shape=(len(matrix), of_input.size))
+    block: array[Any] = array(dtype=of_input.dtype, shape=(len(matrix), of_input.size), device=of_input.device)
     write(block, matrix)
     return block
 

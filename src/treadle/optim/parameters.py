@@ -35,7 +35,7 @@ def state_for(optimiser: str, params: Arrays | None, earlier: Arrays) -> list[ar
         scalar = float64 if scalar_of(param.dtype) is float64 else float32
         dtype = with_scalar(param.dtype, scalar) if is_composite(param.dtype) else scalar
         fits = position < len(earlier) and (earlier[position].shape, earlier[position].dtype) == (param.shape, dtype)
-        buffers.append(earlier[position] if fits else zeros(param.shape, dtype))
+        buffers.append(earlier[position] if fits else zeros(param.shape, dtype, param.device))
     return buffers
 
 

@@ -60,11 +60,11 @@ class Cuts:
             self._loaded[usage] = usage.positions({a.root for a in usage.accesses if a.inst.op is ops.LOAD})
         stored = list(step.reached[len(step.arrays) :])
         inputs = [step.arrays[k] for k in self._loaded[usage]] + stored * (INDIRECT in usage.read)
-        inputs = [given for given in inputs if holds_floats(given.dtype)]
+        inputs = [given for given in inputs if given.size and holds_floats(given.dtype)]
         inherited = self._inherited(inputs)
         for k in step.plan.written:
             target, fact = step.arrays[k], inherited
-            if not holds_floats(target.dtype):
+            if not (target.size and holds_floats(target.dtype)):
                 continue
             if target._grad is not None and compiled.has_backward:
                 self.first = self.first or fact

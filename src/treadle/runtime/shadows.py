@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from treadle.runtime.allocation import Allocation, allocate
 from treadle.runtime.arrays import array
+from treadle.runtime.journal import span
 from treadle.runtime.layout import layout_of
 
 
@@ -28,7 +29,8 @@ class Shadows:
         """Return an array's shadow, which holds zeros at first."""
         memory = primal._memory
         start, block = self._blocks.get(memory, (0, None))
-        if block is None or block.bytes.size != memory.bytes.size:
+        low, high = span(primal)
+        if block is None or (low < high and not start <= low < high <= start + block.bytes.size):
             # Borrowed memory grows when a larger view of it comes along.
             if block is not None and not self._may_move:
                 raise RuntimeError(

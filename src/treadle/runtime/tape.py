@@ -17,6 +17,7 @@ from treadle.runtime.by_hand import Gradients, adjoint_of
 from treadle.runtime.captured_tapes import capture_backward
 from treadle.runtime.cuts import find_cut
 from treadle.runtime.journal import Journal, Lease
+from treadle.runtime.mixups import find_split_gradient, refuse_gradients_as_values
 from treadle.runtime.recorded import RecordedLaunch
 from treadle.runtime.transfers import clear
 from treadle.types.scalars import is_scalar
@@ -92,12 +93,15 @@ class Tape:
         seeds = dict(grads or {})
         _check_seeds(loss, seeds)
         arrays = dict.fromkeys(chain.from_iterable([getattr(step, "reached", ()) for step in self.journal.steps]))
-        _attach_gradients(seeds)
+        for target in seeds:
+            if target.grad is None:
+                (target if target._base is None else target._base).requires_grad = True
         seeded = [*seeds, *([] if loss is None else [loss])]
         self.gradients.update({given: grad for given in (*arrays, *seeded) if (grad := given.grad) is not None})
+        refuse_gradients_as_values(self.journal, self.gradients.values())
         if not self._has_looked_for_cuts:
             self._has_looked_for_cuts = True
-            if cut := find_cut(self.journal.steps, seeded):
+            if cut := find_cut(self.journal.steps, seeded) or find_split_gradient(self.journal.steps, arrays):
                 warnings.warn(cut, GradientWarning, stacklevel=2)
         backward = BackwardPass(self.journal, loss, seeds, arrays, list(self.gradients.values()))
         if recording.current.graph is None:
@@ -182,11 +186,3 @@ def _check_seeds(loss: Any, seeds: Mapping[Any, Any]) -> None:
             raise TypeError(f"`grads` maps arrays to arrays, not {describe(target)} to {describe(seed)}")
         if seed.size != target.size or seed.dtype is not target.dtype:
             raise RuntimeError(f"a seed must have the shape and the dtype of its array, {target!r}, but is {seed!r}")
-
-
-def _attach_gradients(seeds: Mapping[Any, Any]) -> None:
-    for target, seed in seeds.items():
-        if target.grad is None and target._base is None and seed.strides == target.strides:
-            target.grad = seed
-        else:
-            (target if target._base is None else target._base).requires_grad = True
