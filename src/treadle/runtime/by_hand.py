@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -11,11 +12,12 @@ from treadle.errors import GradientWarning
 from treadle.ir import ops
 from treadle.ir.core import Inst
 from treadle.passes.flow import executed
-from treadle.runtime.arguments import ArgumentError
+from treadle.runtime.arguments import ArgumentError, Arrays
 from treadle.runtime.arrays import array
 from treadle.runtime.compiled import Activity, Compiled, Derivative, compiling
 from treadle.runtime.handles import Named
 from treadle.runtime.indexed import indexedarray
+from treadle.runtime.planner import Plan
 from treadle.runtime.recorded import run_adjoint
 from treadle.runtime.retention import retentions_for
 from treadle.types.structs import Struct, array_fields, arrays_in
@@ -31,34 +33,45 @@ def launch_adjoint(compiled: Compiled, extents: tuple[int, ...], args: Sequence[
         raise ArgumentError(
             f"kernel `{compiled.name}` takes {len(args)} arguments, but was given {len(adjoints)} adjoints"
         )
-    key, given, packed = signature.pack(extents, *signature.convert(args))
+    try:
+        key, given, packed = signature.pack(extents, *args)
+    except (AttributeError, TypeError, OverflowError, struct.error):
+        key, given, packed = signature.pack(extents, *signature.convert(args))
     if 0 in extents:
         return
-    padded = [*adjoints, *[None] * (len(args) - len(adjoints))]
-    grads = [grad for adjoint, dtype in zip(padded, signature.types) for grad in _gradients_in(adjoint, dtype)]
-    grads = [each.grad if grad is None or not grad.size else grad for each, grad in zip(given, grads)]
     forward = compiled.recorded.plans.get(key) or compiled.recorded.find(
         key, extents, given, packed, key[1] < len(given)
     )
+    grads = [each.grad for each in given]
+    if not adjoints:
+        _run(compiled, forward, given, packed)
+        return
+    padded = [*adjoints, *[None] * (len(args) - len(adjoints))]
+    named = [grad for adjoint, dtype in zip(padded, signature.types) for grad in _gradients_in(adjoint, dtype)]
+    grads = [own if grad is None or not grad.size else grad for own, grad in zip(grads, named)]
     # A store takes its gradient. The caller's own seed for a pure output must survive: PyTorch may use it again.
     memories = [getattr(grad, "_memory", None) for grad in grads]
     outputs = {k for k in forward.written if k not in forward.read and grads[k] is not given[k].grad}
     seeds = {k for k in outputs if memories.count(memories[k]) == 1}
     arrays = [each._with_grad(_staged(each, grad, k in seeds)) for k, (each, grad) in enumerate(zip(given, grads))]
+    _run(compiled, forward, arrays, packed)
+    for k, (each, grad) in enumerate(zip(arrays, grads)):
+        if each._grad is not grad and k not in seeds:
+            runtime.transfers.copy(grad, each._grad)
+
+
+def _run(compiled: Compiled, forward: Plan, arrays: Arrays, packed: bytes) -> None:
     derivative = compiled.derivative(forward.unstable)
     if derivative.log.values:
         _check_overwrites(derivative, Activity(tuple(each._grad is not None for each in arrays), ()))
     if forward.moves_arrays:
-        Named(forward.usage.possible_ids(given, packed)).attach_gradients()
+        Named(forward.usage.possible_ids(arrays, packed)).attach_gradients()
     retentions = retentions_for(arrays)
     try:
         run_adjoint(compiled, forward, arrays, packed, {at: each.begin() for at, each in retentions.items()}, None)
     finally:
         for retention in retentions.values():
             retention.finish()
-    for k, (each, grad) in enumerate(zip(arrays, grads)):
-        if each._grad is not grad and k not in seeds:
-            runtime.transfers.copy(grad, each._grad)
 
 
 def _staged(primal: array[Any], grad: Any, is_seed: bool) -> Any:
@@ -124,7 +137,7 @@ def _check_overwrites(derivative: Derivative, activity: Activity) -> None:
     if needed:
         fact = "reads an array that the kernel writes, and is wrong if a value was overwritten after its use"
         message = f"the adjoint of kernel `{name}` {fact}\n{needed[0].where}\n{advice}"
-        warnings.warn(message, GradientWarning, stacklevel=4)
+        warnings.warn(message, GradientWarning, stacklevel=5)
 
 
 def _overwrites(write: Inst, load: Inst) -> bool:
