@@ -319,6 +319,8 @@ ABSENT = Op("absent", 0, result=scalars.int64)
 """How many threads the block lacks, because it is the last of a launch."""
 SAME = Op("same", 1, effect=Effect.FAILS)
 """Pass on an integer, or report the `Fault` in `attr` if the threads of the block do not all have the same."""
+BARRIER = Op("barrier", 0, effect=Effect.WRITES)
+"""Wait for the other threads of the block."""
 GRAD_OF = Op("grad_of", 1)
 """The `grad` that goes with the `data` of a `shared`, even after it has passed through regions. Null for a `grad`."""
 

@@ -1,7 +1,7 @@
 """Remove what has no effect and no use: instructions, carried values, loaded scalars, saved values and tiles."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import compress
 from typing import Any
 
@@ -25,19 +25,27 @@ def remove_dead_code(program: Program, keep_checks: bool = True) -> Program:
                 needs[inst.attr].append(inst)
             elif storage := storage_of(inst):
                 # A write to a block's memory matters only if something that matters reads that memory.
-                # A read counts for the `grad` too, to which a custom gradient may add.
                 needs[storage] += [inst] * (op is not ops.LOAD)
             elif op.effect is Effect.WRITES or (_may_fail(inst) and (keep_checks or not inst.attr.stops)):
                 roots.append(inst)
             if inst.blocks:
                 for source, target in links(inst):
                     needs[target].append(source)
+                if op is ops.CUSTOM:
+                    roots.extend(_tiles_given_gradients(inst))
                 for inner in inst.blocks:
                     scan(inner, inst)
 
     scan(program.block, None)
     _sweep(program.block, reachable(roots, needs))
     return program
+
+
+def _tiles_given_gradients(custom: Inst) -> Iterator[Value]:
+    """What a custom gradient adds to a tile's `grad` goes back through the writes to its `data`, read or not."""
+    for inst in custom.blocks[2].walk():
+        if inst.op is not ops.LOAD and (piece := storage_of(inst)) and piece.inst and piece is piece.inst.results[1]:
+            yield from piece.inst.results
 
 
 def _may_fail(inst: Inst) -> bool:

@@ -17,7 +17,7 @@ from treadle.ir.builder import Builder, Values, zero
 from treadle.ir.core import NULL, TRUE, Block, Effect, Inst, Op, Program, Value, const
 from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
-from treadle.passes.uniformity import COLLECTIVE, Runner, Uniformity, memory_of, within
+from treadle.passes.uniformity import COLLECTIVE, Runner, Uniformity, may_spin, memory_of, within
 from treadle.types.scalars import int64
 
 MAX_REPEATED_DEPTH = 24
@@ -68,11 +68,11 @@ class _Splitter(Rewriter):
             if runner is Runner.THREADS:
                 self.defer(inst)
                 continue
-            if runner is Runner.TOGETHER or inst.op is ops.FOREACH or self.must_wait(inst):
+            if runner is Runner.TOGETHER or inst.op in (ops.FOREACH, ops.BARRIER) or self.must_wait(inst):
                 self.flush()
             if runner is Runner.TOGETHER or inst.op in (ops.FOREACH, ops.SAME):
                 self.copies.update(getattr(self, f"split_{inst.op.name}")(inst))
-            else:
+            elif inst.op is not ops.BARRIER:
                 self.copies.update(zip(inst.results, self.rewrite(inst, self.current(inst.operands))))
 
     # The threads' code
@@ -83,6 +83,8 @@ class _Splitter(Rewriter):
 
     def defer(self, inst: Inst) -> None:
         written = {write.operands[0] for write in self.analysis.tile_writes(inst)}
+        if written and may_spin(Block((), [*self.pending, inst])):
+            written.clear()  # A barrier would part a lock from its release.
         if not written.isdisjoint(self.pending_memory):
             self.flush()
         self.pending.append(inst)
@@ -112,9 +114,7 @@ class _Splitter(Rewriter):
             is_present = TRUE if self.present.constant else self.builder.apply(ops.LT, lane, self.present)
             return self.builder.branch(is_present, lambda: _Thread(self, lane).perform(piece))
 
-        loops = [inst for inst in piece.walk() if inst.op is ops.LOOP]
-        may_spin = any(each.op in (ops.EXCHANGE, ops.COMPARE_EXCHANGE) for loop in loops for each in within(loop))
-        self.builder.foreach(ops.Spread((self.block_dim,), serial=may_spin, threads=True), body)
+        self.builder.foreach(ops.Spread((self.block_dim,), serial=may_spin(piece), threads=True), body)
 
     def new_slot(self, like: Value) -> Values:
         return self.builder.shared(ops.Storage(self.block_dim, like.type._size_, ((0, like.type),)))

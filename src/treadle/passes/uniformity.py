@@ -9,7 +9,7 @@ from treadle.ir import ops
 from treadle.ir.core import Block, Inst, Value
 from treadle.passes.flow import links, storage_of
 
-COLLECTIVE = (ops.FOREACH, ops.SHARED, ops.SAME)
+COLLECTIVE = (ops.FOREACH, ops.SHARED, ops.SAME, ops.BARRIER)
 """All the threads of a block must reach these together."""
 _PER_THREAD = {ops.LANE, ops.BUFFER, ops.PRODUCT, ops.CUSTOM, ops.PRINT, ops.ACCUMULATE, *ops.ATOMICS}
 """These count once for each thread, whatever their operands. A store of one value to one place does not."""
@@ -28,6 +28,8 @@ class Uniformity:
         """The pieces of the block's memory in which each thread keeps to a part of its own."""
         self.varying: set[Value] = set()
         self.runners: dict[Inst, Runner] = {}
+        self.per_thread = _PER_THREAD | (ops.MEMORY if may_spin(block) else set())
+        """Under a lock, each thread must see what the one before it has left."""
         self._visit(block)
 
     def tile_writes(self, inst: Inst) -> Iterator[Inst]:
@@ -52,7 +54,7 @@ class Uniformity:
             controls = [*inst.operands[:1], *(inst.blocks[0].yields[:1] if inst.op is ops.LOOP else ())]
             return Runner.TOGETHER if is_collective or self.varying.isdisjoint(controls) else Runner.THREADS
         used = Block((), [inst]).free_values() if inst.blocks else inst.operands
-        is_uniform = self.varying.isdisjoint(used) and not any(each.op in _PER_THREAD for each in within(inst))
+        is_uniform = self.varying.isdisjoint(used) and not any(each.op in self.per_thread for each in within(inst))
         return Runner.BLOCK if is_uniform else Runner.THREADS
 
     def _visit_region(self, inst: Inst) -> None:
@@ -69,6 +71,12 @@ class Uniformity:
             self.varying |= (found := newly_varying())
             if not any(found.intersection(inner.params) for inner in inst.blocks):
                 break
+
+
+def may_spin(block: Block) -> bool:
+    """Whether a thread may wait in a loop for another to release a lock."""
+    loops = (inst for inst in block.walk() if inst.op is ops.LOOP)
+    return any(each.op in (ops.EXCHANGE, ops.COMPARE_EXCHANGE) for loop in loops for each in within(loop))
 
 
 def within(inst: Inst) -> Iterator[Inst]:

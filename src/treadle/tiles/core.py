@@ -37,6 +37,7 @@ _NOT_SHARED = ops.Fault(RuntimeError, "the threads of a block give this tile ope
 class TileType(OwnSyntax):
     """The leaves of a tile are its `data`, `offset`, `absent` and `strides`. Only an annotation may leave out parts."""
 
+    stem = "tile"
     storage = "register"
     """Warp's name for where a tile is kept. All are kept alike here."""
 
@@ -267,3 +268,10 @@ def element_type(dtype: Any) -> Any:
 def require_shape(tile: Tile, shape: Shape, role: str) -> None:
     if tile.shape != shape:
         raise CompileError(f"the shapes do not match: {role} must have the shape {shape}, but has {tile.shape}")
+
+
+def barrier(scope: Scope) -> None:
+    """Make every thread of the block wait for the others."""
+    block_size(scope)
+    scope.builder.forget_memory()
+    scope.builder.append(ops.BARRIER, (), ())
