@@ -43,7 +43,8 @@ def _conflicts(first: Inst, second: Inst) -> list[Value | None]:
 
 
 def _can_join(first: Inst, second: Inst) -> bool:
-    if first.attr != second.attr or sum(1 for inst in (first, second) for _ in within(inst)) > MAX_JOINED:
+    are_alike = first.attr == second.attr._replace(threads=first.attr.threads)
+    if not are_alike or sum(1 for inst in (first, second) for _ in within(inst)) > MAX_JOINED:
         return False
     for piece in _conflicts(first, second):
         if piece is None or piece.inst is None:
@@ -110,6 +111,7 @@ def _join(first: Inst, second: Inst) -> None:
             block.yields = [renamed.get(value, value) for value in block.yields]
     earlier.body += later.body
     earlier.yields = [*earlier.yields, *(renamed.get(value, value) for value in later.yields)]
+    first.attr = first.attr._replace(threads=first.attr.threads or second.attr.threads)
     first.results = [*first.results, *second.results]
     for result in second.results:
         result.inst = first

@@ -37,7 +37,6 @@ _NOT_SHARED = ops.Fault(RuntimeError, "the threads of a block give this tile ope
 class TileType(OwnSyntax):
     """The leaves of a tile are its `data`, `offset`, `absent` and `strides`. Only an annotation may leave out parts."""
 
-    stem = "tile"
     storage = "register"
     """Warp's name for where a tile is kept. All are kept alike here."""
 
