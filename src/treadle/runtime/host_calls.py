@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,6 +15,7 @@ from treadle.autodiff.gradients import expand_gradients
 from treadle.autodiff.log import Log, forward_program
 from treadle.backends.cpu.kernel import Variant
 from treadle.backends.cpu.pool import ARGUMENTS
+from treadle.errors import GradientWarning
 from treadle.frontend.calls import call
 from treadle.frontend.functions import FunctionScope, parameter_tree
 from treadle.frontend.objects import Fixed, Tree, default_type, is_literal, structure, typed
@@ -29,6 +31,7 @@ from treadle.runtime.cache import thread_pool
 from treadle.runtime.code import Code, read_failure
 from treadle.runtime.compiled import remembered
 from treadle.runtime.journal import preserve
+from treadle.runtime.recording import current, refuse_in_forward_mode
 from treadle.types.composites import is_composite
 from treadle.types.functions import Definition, Function
 from treadle.types.layout import round_up
@@ -144,6 +147,11 @@ class _Call:
                 raise TypeError(f"`{self.name}` runs on the CPU when Python calls it, and cannot take {each!r}")
             if self.writes:
                 preserve(each)
+        if self.writes:
+            refuse_in_forward_mode(f"`{self.name}`, called from Python to write to an array,")
+            if current.tape is not None and any(each.requires_grad for each in arrays):
+                fact = f"the open tape does not record what `{self.name}` writes when it is called from Python"
+                warnings.warn(f"{fact}: call it in a kernel", GradientWarning, stacklevel=5)
 
     def run(self, values: Sequence[Any]) -> Any:
         if self.touches_memory:
