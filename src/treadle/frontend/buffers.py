@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.errors import CompileError, Position
 from treadle.frontend.memory import Element
-from treadle.frontend.objects import Tree, structure
+from treadle.frontend.objects import OwnSyntax, Tree, structure
 from treadle.ir import ops
 from treadle.ir.builder import Builder, Values, zero
 from treadle.ir.core import TRUE, Block, Value, const
@@ -53,6 +53,8 @@ def _check_size(size: int, where: Sequence[Position]) -> None:
 
 def copy_if_local(builder: Builder, value: Any) -> Any:
     """A whole local array is a value, which assignment copies. Any other array is a view."""
+    if isinstance(structure(value), OwnSyntax):
+        return value.type.assigned(builder, value)
     if not isinstance(structure(value), ArrayType) or not (buffer := value.leaves[0].made_by(ops.BUFFER)):
         return value
     dtype, extents = value.type.dtype, value.field("shape").leaves

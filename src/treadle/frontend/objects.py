@@ -66,6 +66,10 @@ class OwnSyntax(ABC):
         """`view = value`, where the view is a subscript."""
 
     @abstractmethod
+    def assigned(self, builder: Any, value: Tree) -> Tree:
+        """What `b` is after `b = a`."""
+
+    @abstractmethod
     def update(self, scope: Any, operator: Any, target: Tree, operand: Any) -> None:
         """`target += operand`, and its like."""
 
