@@ -12,6 +12,9 @@ mode: str = "release"
 verify_fp: bool = False
 """Raise `FloatingPointError` after a launch, forward or backward, in which a NaN or an infinity arose."""
 
+verify_cuda: bool = False
+"""Wait for each launch on a GPU, so that its error is raised by `launch` and not by whatever waits next."""
+
 serial: bool = False
 """Run the threads of every launch one at a time and in order."""
 
@@ -45,7 +48,6 @@ verbose: bool = False
 verbose_warnings: bool = False
 print_launches: bool = False
 cache_kernels: bool = True
-verify_cuda: bool = False
 verify_autograd_array_access: bool = False
 launch_array_access_mode: LaunchArrayAccessMode = LaunchArrayAccessMode.RELAXED
 optimization_level: int | None = None
