@@ -12,6 +12,7 @@ from treadle.errors import Position
 from treadle.ir import ops
 from treadle.ir.core import Program, const
 from treadle.ir.printer import show
+from treadle.passes.flow import storage_of
 from treadle.passes.pipeline import PASSES
 from treadle.passes.sharing import Pass, Sharing, Split
 from treadle.runtime.blocks import DEFAULT_BLOCK_DIM, Cooperative
@@ -85,7 +86,7 @@ def explain(
         emitted = emit_kernel(program, variant, target, compiled.signature.offsets, list(log.slots.values()))
         if stage == "report":
             saved = _saved(compiled, usage, log) if adjoint else ()
-            return "\n".join([f"{program.name}: {_schedule(sharing, width)}", *_accesses(emitted, sharing), *saved])
+            return "\n".join([f"{program.name}: {_schedule(sharing, variant)}", *_accesses(emitted, sharing), *saved])
         return emitted.text if stage == "llvm" else str(compile_text(emitted.text, target, assembly=True))
 
 
@@ -101,8 +102,10 @@ def _sharing(usage: Usage, kind: Pass, ndim: int) -> Sharing:
     return usage.sharing(Knowledge.NOTHING, kind, 0, [1] * ndim, (), b"")[0]
 
 
-def _schedule(sharing: Sharing, width: int) -> str:
+def _schedule(sharing: Sharing, variant: Variant) -> str:
+    width = variant.width
     lanes = f"{width} threads to a vector" if width > 1 else "one thread at a time, as one may load what another writes"
+    lanes = "a block at a time, with its tiles in vectors" if variant.has_blocks else lanes
     workers = {
         Split.ANYWHERE: "on all cores",
         Split.BETWEEN_ROWS: f"on all cores, in bands of rows{' that take turns' if sharing.halo else ''}",
@@ -121,9 +124,8 @@ def _accesses(emitted: Emitted, sharing: Sharing) -> Iterator[str]:
     for inst, manner in emitted.manners.items():
         root = inst.operands[0]
         private = ", into a private buffer for each core" * (inst.op is ops.ACCUMULATE and root in sharing.private)
-        lines[
-            fact_at(inst.where, f"{inst.op.name} {root.name or 'an array chosen at run time'}: {manner.value}{private}")
-        ] = None
+        name = "a tile" if storage_of(inst) else root.name or "an array chosen at run time"
+        lines[fact_at(inst.where, f"{inst.op.name} {name}: {manner.value}{private}")] = None
     yield from lines
 
 
