@@ -10,11 +10,12 @@ import pytest
 
 import treadle as wp
 
-SUITE = ("autodiff", "autograd", "frontend", "geometry", "gradients", "library", "optim", "runtime", "tile", "utils")
+SUITE = ("autodiff", "autograd", "frontend", "geometry", "gradients", "library", "optim", "runtime", "tiles", "utils")
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", action="append", help="cpu (the default), emulated, cuda:0 and so on")
+    parser.addoption("--all-kernels", action="store_true", help="assemble every test kernel's PTX, and not a sample")
 
 
 def pytest_configure(config):
@@ -52,7 +53,7 @@ def current_device(request):
     if marker := request.node.get_closest_marker("cpu_only"):
         pytest.skip(marker.args[0])
     for reason, patterns in CPU_ONLY.items():
-        if any(fnmatch(f"{request.path.stem}::{request.node.originalname}", pattern) for pattern in patterns):
+        if any(fnmatch(f"{request.path.stem}::{request.node.name}", f"{pattern}*") for pattern in patterns):
             pytest.skip(reason)
     wp.set_device(device := open_gpu(name))
     wp.config.verify_cuda = True
@@ -83,4 +84,22 @@ def driver(request, gpu):
     return emulation.install()
 
 
-CPU_ONLY = {}
+CPU_ONLY = {
+    "a launch that is not recorded keeps to the order of its threads only on the CPU": [
+        "test_graphs::test_a_replay_does_not_rely_on_the_indices_of_the_capture",
+        "test_tangents::test_tangents_match_differences_and_adjoints*recurrence*",
+        "test_tangents::test_tangents_match_differences_and_adjoints*scatter*",
+        "test_tangents::test_tangents_match_differences_and_adjoints*atomics*",
+    ],
+    "only on the CPU does an array share its memory with NumPy": [
+        "test_arrays::test_data_is_copied_unless_it_is_borrowed",
+        "test_diagnostics::test_debug_mode_notices_a_write_through_numpy",
+        "test_overwritten_memory::test_offsets_past_two_gibibytes",
+        "test_tangents::test_tangent_outlives_the_arrays_that_borrow_memory",
+    ],
+    "this measures Python's memory, calls or stack": [
+        "test_graphs::test_a_replay_calls_no_python_for_each_launch",
+        "test_large_values::test_matrices_that_outgrow_the_stack_are_refused",
+        "test_overwritten_memory::test_a_state_that_is_overwritten_costs_at_most_two_copies_for_each_step",
+    ],
+}

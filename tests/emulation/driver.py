@@ -31,7 +31,7 @@ from emulation.hardware import (
 from emulation.retarget import retarget
 
 PROCESSORS, THREADS_PER_PROCESSOR, MAJOR, MINOR, SHARED_OPT_IN, HAS_POOLS = 16, 39, 75, 76, 97, 115
-_NOT_INITIALIZED, _INVALID_DEVICE, _INVALID_PTX, _NOT_FOUND, _OUT_OF_RESOURCES = 3, 101, 218, 500, 701
+_NOT_INITIALIZED, _NO_DEVICE, _INVALID_DEVICE, _INVALID_PTX, _NOT_FOUND, _OUT_OF_RESOURCES = 3, 100, 101, 218, 500, 701
 
 
 def put(address, value, kind=Word):
@@ -91,6 +91,7 @@ class Driver:
 
     def cuInit(self, flags: Unsigned):
         require(flags == 0)
+        require(self.gpus, _NO_DEVICE)
         self.is_started = True
 
     def cuDeviceGetCount(self, count: Word):

@@ -1,6 +1,6 @@
 /* A stand-in for libcuda.so.1, for tests: the entry point that cuda-bindings looks for, and a GPU made of fibres.
  *
- * The threads of a warp take turns at every access to memory, so that an update which should be atomic gets lost.
+ * The threads of a warp take turns before every write to memory, so that an update which should be atomic gets lost.
  * Each warp runs as far as it can before the next one starts, so that a missing barrier shows.
  */
 #undef _FORTIFY_SOURCE
@@ -128,10 +128,11 @@ unsigned run_grid(void *entry, void **given, unsigned grid, unsigned threads, un
 
 static int within(uint64_t address, void *start, uint64_t size) { return address - (uint64_t)start < size; }
 
+void emulated_pause(void) { pause_as(RUNNING); }
+
 void *emulated_access(uint64_t address, uint64_t alignment, int is_global) {
     if (address % alignment) crash(MISALIGNED_ADDRESS);
     if (!is_global && within(address, self->stack, STACK)) return (void *)address;
-    pause_as(RUNNING);
     if (!is_global && within(address, shared, shared_size)) return (void *)address;
     if (within(address, device, device_size) && owners[(address - (uint64_t)device) / GRANULE] == gpu)
         return backing + (address - (uint64_t)device);

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from treadle.backends.cpu.target import host, link, llvm
 
 _POINTER = re.compile(r"\s*(%[\w.]+) = inttoptr (i64 \S+) to (ptr(?: addrspace\(1\))?)$")
+_WRITE = re.compile(r"(store|atomicrmw|cmpxchg|load volatile) .*ptr addrspace")
 _SHARED = re.compile(r"(%\w+) = getelementptr i8, (ptr addrspace\(3\)) @shared, (i64 \S+)$")
 
 
@@ -37,6 +38,7 @@ def retarget(text, machine):
 def _with_checked_accesses(lines):
     """Each access makes its own pointer from an integer, and is the next thing to state an alignment."""
     yield "declare ptr @emulated_access(i64, i64, i32)"
+    yield "declare void @emulated_pause()"
     yield "declare ptr @emulated_shared_access(i64, i64)"
 
     def alignment(number):
@@ -51,6 +53,8 @@ def _with_checked_accesses(lines):
             )
         elif found := _SHARED.match(line):
             line = f"{found[1]} = call {found[2]} @emulated_shared_access({found[3]}, i64 {alignment(number)})"
+        elif _WRITE.search(line):
+            yield "call void @emulated_pause()"
         yield line
 
 

@@ -18,7 +18,7 @@ from treadle.frontend.objects import Tree
 from treadle.ir.core import Value
 from treadle.runtime.allocation import allocate
 from treadle.runtime.arrays import array
-from treadle.runtime.devices import CPU, Device, get_device
+from treadle.runtime.devices import CPU
 from treadle.runtime.exchange import borrow
 from treadle.runtime.indexed import indexedarray
 from treadle.types.arrays import ArrayType, IndexedArrayType
@@ -134,21 +134,6 @@ class Signature:
                 )
                 fact = f"expected {wanted}, but got {got}"
                 raise ArgumentError(f"kernel `{self.name}` cannot take its argument `{parameter.name}`: {fact}")
-
-    def device_for(self, arrays: Arrays, named: Device | None, is_indirect: bool) -> Device:
-        """Where a launch runs: on the device that it names, or else on that of its arrays, or else the current one."""
-        placed = [(f"its argument `{p.name}`", given) for p, given in zip(self.arrays, arrays) if given.size]
-        for name, holder in list(placed) * is_indirect:
-            placed += [(f"an array within {name}", each) for each in reachable_arrays([holder]) if each.size]
-        device = named or (placed[0][1].device if placed else get_device())
-        for name, given in placed:
-            if given.device is not device:
-                reason = "as it was told to" if named else f"where {placed[0][0]} is"
-                raise ArgumentError(
-                    f"kernel `{self.name}` runs on {device!r}, {reason}, but {name} is on {given.device!r}: "
-                    f"copy that with `.to({device!r})`"
-                )
-        return device
 
     def reader(self, params: Sequence[Value]) -> Callable[[bytes], tuple[Any, ...]]:
         """A function from a block to the values that it holds for some parameters, given in the order of the block."""

@@ -16,12 +16,12 @@ from treadle.runtime.allocation import Allocation, adopt, allocate
 from treadle.runtime.array_base import ArrayBase, DType, OfDimensions
 from treadle.runtime.devices import CPU, Device, DeviceLike, get_device
 from treadle.runtime.host_data import arrays_within, as_elements, bfloat16_in_numpy, infer_dtype
-from treadle.runtime.layout import Layout, as_extents, dense_strides, layout_of
+from treadle.runtime.layout import Layout, as_extents, dense_strides, layout_of, reinterpreted, selected
 from treadle.runtime.recording import current
 from treadle.types.arrays import ArrayType, array_type
-from treadle.types.composites import is_composite, scalar_of
+from treadle.types.composites import scalar_of
 from treadle.types.generics import as_type, is_concrete, type_name
-from treadle.types.scalars import bfloat16, is_scalar
+from treadle.types.scalars import bfloat16
 from treadle.types.values import numpy_dtype
 
 
@@ -340,21 +340,7 @@ class array(ArrayBase[DType]):
         view.fill_(value) if is_one_element else view.assign(value)
 
     def _select(self, parts: Sequence[Any]) -> array[Any]:
-        if len(parts) > self.ndim:
-            raise IndexError(f"the array has {self.ndim} dimension(s), but was given {len(parts)} indices")
-        shape, strides, offset = [], [], 0
-        for axis, (size, stride) in enumerate(zip(self.shape, self.strides)):
-            part = parts[axis] if axis < len(parts) else slice(None)
-            if isinstance(part, slice):
-                chosen = range(size)[part]
-                shape.append(len(chosen))
-                strides.append(stride * chosen.step)
-                offset += stride * chosen.start * bool(chosen)
-            elif -size <= operator.index(part) < size:
-                offset += stride * (operator.index(part) % size)
-            else:
-                raise IndexError(f"index {part} is out of bounds for axis {axis}, whose size is {size}")
-        return self._view(shape or [1], strides or None, offset)
+        return self._view(*selected(self._layout, parts))
 
     def reshape(self, shape: int | Sequence[int]) -> array[DType]:
         """Return a view of a contiguous array in another shape. One extent may be -1."""
@@ -381,19 +367,7 @@ class array(ArrayBase[DType]):
     def view(self, dtype: Any) -> array[Any]:
         """Return the same bytes as another type: one of the same size, or between vectors and their components."""
         dtype, own = as_type(dtype), self.dtype
-        shape, strides = self.shape, self.strides
-        if is_composite(own) and is_scalar(dtype) and dtype._size_ == scalar_of(own)._size_:
-            shape, strides = (*shape, *own._shape_), (*strides, *dense_strides(own._shape_, dtype._size_))
-        elif dtype._size_ == own._size_:
-            pass
-        elif is_composite(dtype) and is_scalar(own) and own._size_ == scalar_of(dtype)._size_:
-            depth = len(dtype._shape_)
-            if (shape[-depth:], strides[-depth:]) != (dtype._shape_, dense_strides(dtype._shape_, own._size_)):
-                raise TypeError(f"the last axes of {self!r} are not those of a contiguous {type_name(dtype)}")
-            shape, strides = shape[:-depth] or (1,), strides[:-depth] or (dtype._size_,)
-        else:
-            raise TypeError(f"cannot view {type_name(own)} as {type_name(dtype)}, which has another size")
-        view = self._view(shape, strides, dtype=dtype)
+        view = self._view(*reinterpreted(self._layout, dtype), dtype=dtype)
         if {leaf for _, leaf in dtype._leaves_} != {leaf for _, leaf in own._leaves_}:
             view.grad = None  # The bits of a gradient mean nothing as another type.
         return view

@@ -11,6 +11,9 @@ from typing import Any
 from treadle.runtime.allocation import byte_range
 from treadle.runtime.views import dense_strides as dense_strides
 from treadle.types.arrays import MAX_DIMENSIONS, array_type
+from treadle.types.composites import is_composite, scalar_of
+from treadle.types.generics import type_name
+from treadle.types.scalars import is_scalar
 
 MAX_EXTENT = 2**31 - 1
 
@@ -74,6 +77,40 @@ def layout_of(
     return _layouts(
         dtype, tuple(shape), None if strides == dense_strides(shape, dtype._size_) else strides, is_writable
     )
+
+
+def selected(layout: Layout, parts: Sequence[Any]) -> tuple[list[int], list[int] | None, int]:
+    """The shape, the strides and the offset that some indices and slices choose."""
+    if len(parts) > len(layout.shape):
+        raise IndexError(f"the array has {len(layout.shape)} dimension(s), but was given {len(parts)} indices")
+    shape, strides, offset = [], [], 0
+    for axis, (size, stride) in enumerate(zip(layout.shape, layout.strides)):
+        part = parts[axis] if axis < len(parts) else slice(None)
+        if isinstance(part, slice):
+            chosen = range(size)[part]
+            shape.append(len(chosen))
+            strides.append(stride * chosen.step)
+            offset += stride * chosen.start * bool(chosen)
+        elif -size <= operator.index(part) < size:
+            offset += stride * (operator.index(part) % size)
+        else:
+            raise IndexError(f"index {part} is out of bounds for axis {axis}, whose size is {size}")
+    return shape or [1], strides or None, offset
+
+
+def reinterpreted(layout: Layout, dtype: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape and the strides of the same bytes as another type."""
+    own, shape, strides = layout.type.dtype, layout.shape, layout.strides
+    if is_composite(own) and is_scalar(dtype) and dtype._size_ == scalar_of(own)._size_:
+        return (*shape, *own._shape_), (*strides, *dense_strides(own._shape_, dtype._size_))
+    if dtype._size_ == own._size_:
+        return shape, strides
+    if not (is_composite(dtype) and is_scalar(own) and own._size_ == scalar_of(dtype)._size_):
+        raise TypeError(f"cannot view {type_name(own)} as {type_name(dtype)}, which has another size")
+    depth = len(dtype._shape_)
+    if (shape[-depth:], strides[-depth:]) != (dtype._shape_, dense_strides(dtype._shape_, own._size_)):
+        raise TypeError(f"the last axes of an array of shape {shape} are not those of a contiguous {type_name(dtype)}")
+    return shape[:-depth] or (1,), strides[:-depth] or (dtype._size_,)
 
 
 def as_extents(given: Any, name: str) -> tuple[int, ...]:

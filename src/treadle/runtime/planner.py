@@ -27,6 +27,7 @@ from treadle.runtime.cache import thread_pool
 from treadle.runtime.code import Code, LaunchLog
 from treadle.runtime.devices import CPU, Accelerator, Device, accelerators
 from treadle.runtime.journal import span
+from treadle.runtime.placement import device_for
 from treadle.runtime.usage import Knowledge, Usage
 
 MAX_PLANS = 4096
@@ -145,7 +146,7 @@ class Planner:
         """`grid` is given for an adjoint."""
         usage = self.usage
         may_overlap |= usage.is_indirect
-        device = usage.signature.device_for(arrays, device, usage.is_indirect) if accelerators else CPU
+        device = device_for(usage, arrays, packed, device) if accelerators else CPU
         if device is not CPU and not any(given.size for given in arrays):
             key = key, device  # Otherwise the arrays' layouts say where the launch runs.
         if key not in self._levels:

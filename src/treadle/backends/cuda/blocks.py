@@ -142,9 +142,14 @@ class BlockKernel(Kernel):
         """Return whether one thread must run all iterations, because a gradient depends on their order."""
         device, [body] = self.device, foreach.blocks
         groups = list(groups_that_meet(foreach, device.roots, self.variant.aliased))
-        in_order = self.variant.keeps_order and any(map(_order_matters, groups))
+        unruly = [group for group in groups if foreach.attr.threads or not storage_of(group[0])]
+        in_order = self.variant.keeps_order and any(map(_order_matters, unruly))
         self.ordered += [foreach] * in_order
-        device.met = set() if in_order else {inst for group in groups for inst in group}
+        device.met = (
+            set()
+            if in_order
+            else {inst for group in groups for inst in group if group in unruly or inst.op not in (ops.LOAD, ops.STORE)}
+        )
         device.in_warp = Variance()
         analyse_foreach(body, body.params[-1], device.in_warp)
         return in_order

@@ -1,60 +1,115 @@
-"""Whether the iterations of one `foreach` may meet at an element. `sharing` only speaks of different blocks."""
+"""Whether the iterations of one `foreach` may meet at an element. `sharing` only speaks of different blocks.
+
+The shape is fixed, so the places that the iterations touch can be listed. What is not known of an index is a multiple
+of some number, and places are compared modulo that.
+"""
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
 
 from treadle.ir import ops
 from treadle.ir.core import Inst, Value
 from treadle.passes.accesses import LOCAL
 
+MAX_PLACES = 1 << 18
+Sum = dict[Value | None, int]
+"""The factor of each value. That of None is the constant term."""
+
 
 def groups_that_meet(
     foreach: Inst, roots: Mapping[Inst, Collection[Value]], aliased: Collection[Value]
 ) -> Iterator[list[Inst]]:
-    """The memory ops on one tile or array, not all loads, for each where that cannot be ruled out."""
-    [body], groups = foreach.blocks, defaultdict(list)
-    for inst in body.walk():
+    """The memory ops on one tile or array, not all loads, for each where a meeting cannot be ruled out."""
+    groups, places = defaultdict(list), _Places(foreach)
+    for inst in foreach.blocks[0].walk():
         if inst.op in ops.MEMORY:
             for root in set(roots.get(inst) or inst.operands[:1]) - {LOCAL}:
                 groups[None if root in aliased else root].append(inst)
-    outer = set(body.free_values())
-    moving = {index for index, extent in zip(body.params[1:], foreach.attr.shape) if extent > 1}
     for group in groups.values():
-        if any(inst.op is not ops.LOAD for inst in group):
-            common = set.intersection(*(set(_steps(inst, outer)) for inst in group))
-            if not moving <= {_source(index, outer) for _, _, index in common}:
-                yield group
+        if math.prod(foreach.attr.shape) > 1 and any(inst.op is not ops.LOAD for inst in group) and places.meet(group):
+            yield group
 
 
-def _steps(inst: Inst, outer: Collection[Value]) -> Iterator[tuple[Value, Value, Value]]:
-    """The base, the stride and the index of each axis along which an op is indexed."""
-    base, _, offset = inst.operands[:3]
-    while (base in outer or base.inst is None) and offset not in outer and (step := offset.made_by(ops.INDEX)):
-        if step.operands[3] in outer or step.operands[3].constant:
-            yield base, step.operands[3], step.operands[1]
-        offset = step.operands[0]
+class _Places:
+    def __init__(self, foreach: Inst) -> None:
+        [body] = foreach.blocks
+        self.indices, self.shape = body.params[1:], foreach.attr.shape
+        self.inner = {*body.params, *(value for inst in body.walk() for value in inst.results)}
+        self.inner |= {param for inst in body.walk() for block in inst.blocks for param in block.params}
+        loops = (inst for inst in body.walk() if inst.op is ops.LOOP)
+        self.trips = {loop.blocks[0].params[0]: loop.operands[0].constant for loop in loops}
 
-
-def _source(index: Value, outer: Collection[Value]) -> Value:
-    """The value of which an index is a one-to-one function."""
-    while inst := index.inst:
-        moving = [operand for operand in inst.operands if operand.constant is None and operand not in outer]
-        if inst.op is ops.CHECK:
-            moving = list(inst.operands[1:])
-        elif not (
-            inst.op in (ops.ADD, ops.SUB, ops.NEG)
-            or (
-                inst.op is ops.CAST
-                and inst.attr.bits >= 32
-                and inst.operands[0].type.kind in "iu"
-                and inst.attr.kind in "iu"
+    def meet(self, group: Sequence[Inst]) -> bool:
+        bases, axes = {inst.operands[0] for inst in group}, [self.axes(inst.operands[2]) for inst in group]
+        if len(bases) > 1 or bases & self.inner or len({tuple(each) for each in axes}) > 1:
+            return True
+        iterations = np.indices(self.shape).reshape(len(self.shape), -1, 1)
+        rows, budget = [], MAX_PLACES // (len(group) * iterations.shape[1])
+        unknown = [self.unknown([each[stride] for each in axes], budget) for stride in axes[0]]
+        for inst, own in zip(group, axes):
+            loops = [v for v in self.trips if any(v in s and v not in u for s, (u, _) in zip(own.values(), unknown))]
+            counts = [*(self.trips[loop] for loop in loops), len(inst.attr)]
+            if math.prod(counts) > 16 * budget:
+                return True
+            *turns, fields = np.indices(counts).reshape(len(counts), 1, -1)
+            known: dict[Any, Any] = {None: 1, **dict(zip(self.indices, iterations)), **dict(zip(loops, turns))}
+            columns = [sum(factor * known[v] for v, factor in terms.items() if v in known) for terms in own.values()]
+            columns[-1] = columns[-1] + np.array(inst.attr)[fields]
+            columns = [column % modulus if modulus else column for column, (_, modulus) in zip(columns, unknown)]
+            owners = np.arange(iterations.shape[1])[:, np.newaxis]
+            rows.append(
+                np.stack(np.broadcast_arrays(*columns, owners, inst.op is not ops.LOAD), -1).reshape(-1, len(own) + 2)
             )
-            or (inst.op is ops.MUL and any(operand.constant for operand in inst.operands))
-        ):
-            break
-        if len(moving) != 1:
-            break
-        [index] = moving
-    return index
+        return _has_meeting(np.concatenate(rows))
+
+    def unknown(self, sums: Sequence[Sum], budget: int) -> tuple[set[Value], int]:
+        """The values along one axis that can be neither listed nor left out, and the number that divides their part."""
+        found, modulus = set[Value](), 0
+        for value in {value for terms in sums for value in terms if value and value not in self.indices}:
+            factors = [terms.get(value, 0) for terms in sums]
+            is_common = value not in self.inner and len(set(factors)) == 1
+            if not is_common and not 0 < (self.trips.get(value) or 0) <= budget:
+                found.add(value)
+                modulus = math.gcd(modulus, *factors)
+        return found, modulus
+
+    def axes(self, offset: Value) -> dict[Any, Sum]:
+        """The index along each axis of an array, by its position and stride, and last the rest, in bytes."""
+        found: dict[Any, Sum] = {}
+        while (step := offset.made_by(ops.INDEX)) and step.operands[3] not in self.inner:
+            if step.operands[3].constant != 0:
+                found[len(found), step.operands[3]] = self.as_sum(step.operands[1])
+            offset = step.operands[0]
+        return found | {None: self.as_sum(offset)}
+
+    def as_sum(self, value: Value) -> Sum:
+        total: Sum = defaultdict(int)
+        pending = [(value, 1)]
+        while pending:
+            value, factor = pending.pop()
+            op, operands = (value.inst.op, value.inst.operands) if value.inst else (None, ())
+            if value.constant is not None:
+                total[None] += factor * value.constant
+            elif op in (ops.ADD, ops.SUB):
+                pending += (operands[0], factor), (operands[1], factor if op is ops.ADD else -factor)
+            elif op is ops.MUL and operands[1].constant is not None:
+                pending.append((operands[0], factor * operands[1].constant))
+            elif op is ops.CHECK or (op is ops.CAST and value.type.bits >= 32 and operands[0].type.kind in "iu"):
+                pending.append((operands[-1], factor))
+            else:
+                total[value] += factor
+        return total
+
+
+def _has_meeting(rows: Any) -> bool:
+    """Each row is a place, an iteration, and whether that writes."""
+    rows = rows[np.lexsort(rows.T[::-1])]
+    starts = np.flatnonzero(np.r_[True, (rows[1:, :-2] != rows[:-1, :-2]).any(1)])
+    is_shared = np.maximum.reduceat(rows[:, -2], starts) != rows[starts, -2]
+    return bool((is_shared & (np.maximum.reduceat(rows[:, -1], starts) > 0)).any())

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from treadle.backends.llvm.text import Reg, Writer
+from treadle.backends.cpu.masks import MaskWriter
+from treadle.backends.llvm.text import Reg
 
 GENERIC, GLOBAL, SHARED = "ptr", "ptr addrspace(1)", "ptr addrspace(3)"
 ORDER = 'syncscope("device") monotonic'
@@ -18,8 +19,11 @@ def i32(number: int) -> Reg:
     return Reg("i32", 0, str(number))
 
 
-class GpuWriter(Writer):
+class GpuWriter(MaskWriter):
     """Every access states its alignment. One that is not aligned would be done a byte at a time."""
+
+    def __init__(self) -> None:
+        super().__init__(has_mask_registers=True)
 
     def limit_block(self) -> None:
         """The trick that ends a block needs the stack, and LLVM has little to do for a GPU anyway."""

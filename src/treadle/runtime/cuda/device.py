@@ -121,7 +121,7 @@ class CudaDevice(Accelerator):
 
     def synchronize(self) -> None:
         if self.has_context:
-            self.driver.call("cuCtxSynchronize")
+            self.driver.synchronize()
             self.status.check()
 
     def verify(self, launch: int = 0) -> Any:

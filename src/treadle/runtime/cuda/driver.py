@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
+import threading
 import weakref
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -21,6 +24,7 @@ _SPOILED = (
 )
 _UPDATE = "Update the NVIDIA driver."
 _ADVICE = {
+    OUT_OF_MEMORY: "Drop the arrays, tapes and graphs that are no longer needed.",
     3: "CUDA cannot be used in a process that was forked after it started: use the `spawn` method.",
     34: "The `libcuda` that was found is the toolkit's stub, not the driver.",
     35: _UPDATE,
@@ -50,7 +54,10 @@ def bindings() -> Any:
 
 def call(name: str, *args: Any) -> Any:
     """Return the call's one result, or a list of several."""
-    status, *results = getattr(bindings(), name)(*args)
+    try:
+        status, *results = getattr(bindings(), name)(*args)
+    except RuntimeError as error:  # The bindings are for a later CUDA than the driver, and do not find the function.
+        raise CudaError(f"cannot call `{name}`: {error}. {_UPDATE} Or install an earlier `cuda-bindings`.") from error
     if code := int(status):
         raise CudaError(f"`{name}` failed with {status.name} ({code}). {_ADVICE.get(code, '')}".rstrip(), code)
     return results[0] if len(results) == 1 else results
@@ -78,6 +85,23 @@ class Context:
 
     def __init__(self, device: Any) -> None:
         self.handle = int(call("cuDevicePrimaryCtxRetain", device))
+        self._capture_lock = threading.RLock()
+
+    def synchronize(self) -> None:
+        with self._capture_lock:
+            self.call("cuCtxSynchronize")
+
+    @contextlib.contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """Waiting for the context spoils a capture, so neither another thread nor a finaliser may do so meanwhile."""
+        with self._capture_lock:
+            was_collecting = gc.isenabled()
+            gc.disable()
+            try:
+                yield
+            finally:
+                if was_collecting:
+                    gc.enable()
 
     def call(self, name: str, *args: Any) -> Any:
         """Another library takes its device from the thread's context, so one that is current stays so."""

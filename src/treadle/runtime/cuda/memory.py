@@ -28,7 +28,7 @@ class Block:
         address = self._allocate(padded) if padded <= device.total_memory else 0
         if not address:
             gc.collect()
-            device.driver.call("cuCtxSynchronize")  # The pool takes back only what the GPU has finished with.
+            device.driver.synchronize()  # The pool takes back only what the GPU has finished with.
             address = self._allocate(padded) if padded <= device.total_memory else 0
         if not address:
             raise MemoryError(
@@ -60,7 +60,7 @@ def _free(device: CudaDevice, address: int, is_pooled: bool) -> None:
         device.stream.leave()
         device.driver.call("cuMemFreeAsync", address, LEGACY_STREAM)
     else:
-        device.driver.call("cuCtxSynchronize")
+        device.driver.synchronize()
         device.driver.call("cuMemFree", address)
 
 

@@ -50,7 +50,7 @@ class Status:
         if not any(self._launches.tolist()):
             return None
         with self._lock:
-            self.device.driver.call("cuCtxSynchronize")
+            self.device.driver.synchronize()
             reports = read_reports(self._reports.tobytes())
             self._reset()
         report = next(iter(reports.values()), None)
@@ -61,4 +61,4 @@ class Status:
     def _reset(self) -> None:
         self._reports[...] = 0
         self.device.driver.call("cuMemsetD8Async", self.flags, 0, FLAGS_SIZE, self.device.stream.cuda_stream)
-        self.device.driver.call("cuCtxSynchronize")
+        self.device.driver.synchronize()

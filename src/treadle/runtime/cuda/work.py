@@ -69,22 +69,28 @@ class CudaGraph:
         self.plans = [work.plan for work in works if work.plan is not None]
         self.scratch = Block(device, max(work.scratch for work in works))
         device.driver.call("cuStreamSynchronize", device.stream.cuda_stream)  # Any stream may use the scratch now.
-        # Other threads, and the freeing of arrays, go on meanwhile: hence the stream's flag and the capture's mode.
-        stream = int(driver.call("cuStreamCreateWithPriority", NON_BLOCKING, 0))
-        try:
-            driver.call("cuStreamBeginCapture", stream, bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-            try:
-                for work in works:
-                    work.enqueue(stream, self.scratch.address)
-            finally:
-                graph = driver.call("cuStreamEndCapture", stream)
-        finally:
-            driver.call("cuStreamDestroy", stream)
+        with driver.undisturbed():
+            graph = self._capture()
         try:
             self.handle = int(driver.call("cuGraphInstantiate", graph, 0))
         finally:
             driver.call("cuGraphDestroy", graph)
         driver.destroy_with(self, "cuGraphExecDestroy", self.handle)
+
+    def _capture(self) -> Any:
+        """Other threads go on using the default stream meanwhile: hence this stream's flag and the capture's mode."""
+        driver = self.device.driver
+        stream = int(driver.call("cuStreamCreateWithPriority", NON_BLOCKING, 0))
+        try:
+            driver.call("cuStreamBeginCapture", stream, bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+            try:
+                for work in self.works:
+                    work.enqueue(stream, self.scratch.address)
+            finally:
+                graph = driver.call("cuStreamEndCapture", stream)
+        finally:
+            driver.call("cuStreamDestroy", stream)
+        return graph
 
     def __call__(self) -> None:
         self.device.status.expect(self.plans)

@@ -1,0 +1,158 @@
+"""NVIDIA's assembler accepts the PTX, and reports the stack that it needs. No test here needs a driver."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+import treadle as wp
+
+ARCHITECTURES = ("sm_75", "sm_90", "sm_120")
+TESTS = Path(__file__).parents[1]
+
+
+@cache
+def find_ptxas():
+    spec = importlib.util.find_spec("nvidia")
+    found = [
+        path for folder in (spec and spec.submodule_search_locations) or () for path in Path(folder).glob("*/bin/ptxas")
+    ]
+    return found[0] if found else pytest.skip("ptxas is not installed: it comes with the package nvidia-cuda-nvcc")
+
+
+def stack_size(ptx, arch):
+    """Assemble PTX, and return the bytes of stack that the kernel needs with all that it calls."""
+    command = [find_ptxas(), "-v", f"-arch={arch}", "-o", os.devnull, "--input-as-string", ptx]
+    if len(ptx) > 100_000:
+        command[-2:] = ["-"]
+    done = subprocess.run(command, input=ptx, capture_output=True, text=True)
+    assert done.returncode == 0 and "cannot be statically determined" not in done.stderr, done.stderr
+    return max(map(int, re.findall(r"(\d+) bytes (?:stack frame|cumulative stack size)", done.stderr)))
+
+
+def stack_sizes(kernel, adjoint, **options):
+    return [stack_size(wp.explain(kernel, "ptx", adjoint, arch, **options), arch) for arch in ARCHITECTURES]
+
+
+@wp.kernel
+def saxpy(a: float, x: wp.array[wp.vec3], y: wp.array[wp.vec3]):
+    i = wp.tid()
+    y[i] = a * x[i] + y[i]
+
+
+@wp.kernel
+def iterate(x: wp.array2d[float], steps: int, loss: wp.array[float]):
+    i, j = wp.tid()
+    v = x[i, j]
+    for _ in range(steps):
+        v = wp.sin(v) * wp.exp(-v)
+    loss[0] += v
+
+
+@wp.kernel
+def sort_large(x: wp.array2d[float], out: wp.array[float]):
+    own = wp.zeros(shape=100, dtype=float)
+    for k in range(100):
+        own[k] = x[wp.tid(), k]
+    out[wp.tid()] = own[int(own[0])] * own[1]
+
+
+@pytest.mark.parametrize("adjoint", [False, True])
+@pytest.mark.parametrize("kernel", [saxpy, iterate, sort_large])
+def test_loops_and_local_arrays_need_no_stack(kernel, adjoint):
+    assert stack_sizes(kernel, adjoint) == [0, 0, 0]
+
+
+@wp.struct
+class Particle:
+    position: wp.vec3
+    stress: wp.mat33
+    mass: float
+
+
+@wp.func
+def heavier(particle: Particle):
+    result = Particle()
+    result.position = particle.position * particle.mass
+    result.stress = particle.stress * particle.stress
+    result.mass = wp.length(particle.position)
+    return result
+
+
+@wp.kernel(module="unique", module_options={"mode": "debug"})
+def struct_tiles(particles: wp.array[Particle], out: wp.array[Particle]):
+    tile = wp.tile_load(particles, shape=64, offset=wp.tid() * 64, storage="shared")
+    wp.tile_store(out, wp.tile_map(heavier, wp.tile_map(heavier, tile)), offset=wp.tid() * 64)
+
+
+def test_the_adjoint_of_struct_tiles_in_debug_mode_needs_no_stack():
+    assert stack_sizes(struct_tiles, adjoint=True, block_dim=64) == [0, 0, 0]
+
+
+def test_floats_are_rounded_as_written():
+    """The assembler may fuse only a `mul` and an `add` that state no rounding."""
+    ptx = wp.explain(iterate, "ptx", adjoint=True)
+    operations = set(re.findall(r"\b(?:add|sub|mul|div|fma|sqrt|rcp)\.[\w.]*f(?:32|64)", ptx)) - {"add.f32"}
+    assert "fma.rn.f32" in operations and all(re.fullmatch(r"\w+\.rn\.f\d+", each) for each in operations)
+    assert not re.search(r"\tadd\.f32", ptx)
+
+
+def test_no_kernel_changes_the_code_of_another():
+    script = "import treadle as wp, test_ptx; print(wp.explain(test_ptx.iterate, 'ptx', True, 'sm_90'))"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])}
+    alone = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True)
+    wp.explain(struct_tiles, "ptx", True), wp.explain(sort_large, "ptx", True)
+    texts = wp.explain(iterate, "ptx", True, "sm_90"), alone.stdout
+    assert len({re.sub("//.*", "", text).strip() for text in texts}) == 1
+
+
+def test_explain_names_the_architectures():
+    assert ".target sm_75" in wp.explain(saxpy, "ptx") and ".target sm_120" in wp.explain(saxpy, "asm", arch="sm_120")
+    with pytest.raises(ValueError, match="no GPU architecture 'avx2': choose from sm_70"):
+        wp.explain(saxpy, "ptx", arch="avx2")
+
+
+def kernels_in(path):
+    spec = importlib.util.spec_from_file_location(f"for_ptx_{path.stem}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(path.parent)
+        try:
+            spec.loader.exec_module(module)
+        except ModuleNotFoundError as error:
+            pytest.skip(f"{path.name} needs {error.name}")
+    return [each for each in vars(module).values() if isinstance(each, wp.Kernel) and not each.is_generic]
+
+
+def assemble_everywhere(kernel):
+    """The driver compiles the PTX for the oldest of these for any later GPU, as the assembler does here."""
+    for adjoint in (False, True)[: 1 + bool(kernel.option("enable_backward"))]:
+        ptx = wp.explain(kernel, "ptx", adjoint, ARCHITECTURES[0])
+        for arch in ARCHITECTURES:
+            stack_size(ptx, arch)
+
+
+def sources(*patterns):
+    paths = sorted(path for pattern in patterns for path in TESTS.parent.glob(pattern))
+    return pytest.mark.parametrize("path", [p for p in paths if "\n@wp.kernel" in p.read_text()], ids=lambda p: p.stem)
+
+
+@sources("examples/*.py", "src/treadle/demo/*.py")
+def test_every_example_assembles(path):
+    for kernel in kernels_in(path):
+        assemble_everywhere(kernel)
+
+
+@sources(*(f"tests/{folder}/test_*.py" for folder in ("autodiff", "geometry", "gradients", "library", "tiles")))
+def test_a_sample_of_the_test_kernels_assembles(path, request):
+    kernels = kernels_in(path)
+    for kernel in kernels if request.config.getoption("all_kernels") else kernels[-1::-8]:
+        try:
+            assemble_everywhere(kernel)
+        except wp.CompileError:
+            continue  # Some are there to be refused, on any device.

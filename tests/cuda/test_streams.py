@@ -1,0 +1,149 @@
+"""Streams, events, CUDA graphs, and sharing memory with other libraries in the right order."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import treadle as wp
+
+
+@wp.kernel
+def double(x: wp.array[float]):
+    x[wp.tid()] *= 2.0
+
+
+@wp.kernel
+def scatter_powers(x: wp.array[float], places: wp.array[int], y: wp.array[float]):
+    i = wp.tid()
+    for _ in range(places[i]):
+        x[i] *= 1.01
+    y[places[i]] = x[i] * x[i]
+
+
+def test_streams_wait_for_events(gpu):
+    x, first, second = wp.ones(4, device=gpu), wp.Stream(gpu), wp.Stream(gpu, priority=-1)
+    first.wait_stream(gpu.stream)
+    start = first.record_event(wp.Event(gpu, enable_timing=True))
+    wp.launch(double, 4, [x], stream=first)
+    second.wait_event(end := first.record_event(wp.Event(gpu, enable_timing=True)))
+    wp.copy(host := wp.zeros(4), x, stream=second)
+    assert host.list() == [2] * 4 and end.is_complete and wp.get_event_elapsed_time(start, end) >= 0
+    with pytest.raises(RuntimeError, match="enable_timing"):
+        wp.get_event_elapsed_time(start, first.record_event())
+    with pytest.raises(RuntimeError, match="cannot record an event of 'cpu'"):
+        first.record_event(wp.Event("cpu"))
+
+
+def test_the_double_notices_a_missing_wait(gpu, driver):
+    x, other = wp.ones(4, device=gpu), wp.Stream(gpu)
+    wp.synchronize()
+    wp.launch(double, 4, [x], stream=other)
+    assert x.list() == [1] * 4
+    assert not other.is_complete
+    wp.synchronize_stream(other)
+    assert x.list() == [2] * 4
+
+
+def test_a_scoped_stream_chooses_its_device_too(gpu):
+    x, stream, before = wp.ones(4, device=gpu), wp.Stream(gpu), gpu.stream
+    with wp.ScopedStream(stream, sync_exit=True):
+        assert wp.get_stream() is stream and wp.get_device() is gpu
+        wp.launch(double, 4, [x])
+    assert gpu.stream is before and wp.get_device().is_cpu and x.list() == [2] * 4
+
+
+def test_other_python_threads_get_the_context(gpu):
+    x = wp.ones(4, device=gpu)
+    (thread := threading.Thread(target=wp.launch, args=(double, 4, [x]))).start()
+    thread.join()
+    assert x.list() == [2] * 4
+
+
+def test_a_forward_and_a_backward_pass_are_one_cuda_graph(gpu, driver):
+    x, y = (wp.ones(4, device=gpu, requires_grad=True) for _ in range(2))
+    with wp.ScopedCapture(gpu) as capture:
+        with wp.Tape() as tape:
+            wp.copy(y, x * x)
+            wp.launch(double, 4, [x])
+        tape.backward(grads={y: wp.full(4, 1.0, device=gpu)})
+    driver.calls.clear()
+    wp.capture_launch(capture.graph)
+    assert set(driver.calls) == {"cuCtxGetCurrent", "cuGraphLaunch"} and driver.calls["cuGraphLaunch"] == 1
+    assert (x.list(), x.grad.list(), capture.graph.device) == ([2] * 4, [2] * 4, gpu)
+
+
+def test_a_graph_holds_trials_and_copies_from_the_host(gpu):
+    places, results = wp.zeros(3, int), []
+    for device in ("cpu", gpu):
+        x, y = (wp.zeros(50, device=device, requires_grad=True) for _ in range(2))
+        with wp.ScopedCapture() as capture:
+            x.fill_(1.5), x.grad.zero_(), y.zero_()
+            there = wp.clone(places, device)
+            with wp.Tape() as tape:
+                wp.launch(scatter_powers, 3, [x, there, y])
+            tape.backward(grads={y: wp.ones(50, device=device)})
+        for chosen in ([0, 1, 2], [45, 3, 45], [2, 2, 1]):
+            places.assign(chosen)
+            wp.capture_launch(capture.graph)
+            results.append([y.list(), x.grad.list()])
+    np.testing.assert_allclose(results[3:], results[:3], rtol=1e-6)
+
+
+class Foreign:
+    """Another library's array, whose values a stream of its own is still computing."""
+
+    def __init__(self, gpu):
+        self.stream, self.array = wp.Stream(gpu), wp.ones((2, 3), device=gpu)
+        with wp.ScopedStream(self.stream):
+            wp.launch(double, 6, [self.array.flatten()])
+
+
+def test_the_cuda_array_interface_is_taken_after_its_stream(gpu):
+    class Offer(Foreign):
+        @property
+        def __cuda_array_interface__(self):
+            with wp.ScopedStream(self.stream, sync_enter=False):
+                return self.array.__cuda_array_interface__
+
+    shared = wp.array(offer := Offer(gpu), wp.vec3, copy=False)
+    assert (shared.ptr, shared.device, shared.numpy().tolist()) == (offer.array.ptr, gpu, [[2] * 3] * 2)
+    assert offer.__cuda_array_interface__ == {
+        "shape": (2, 3),
+        "typestr": "<f4",
+        "data": (shared.ptr, False),
+        "strides": (12, 4),
+        "stream": offer.stream.cuda_stream,
+        "version": 3,
+    }
+
+    @wp.kernel
+    def corner(x: wp.array2d[float], out: wp.array[float]):
+        out[0] = x[1, 2]
+
+    wp.launch(corner, 1, [Offer(gpu), out := wp.zeros(1, device=gpu)])
+    assert out.list() == [2]
+    with pytest.raises(TypeError, match="expected elements of vec2f"):
+        wp.array(offer, wp.vec2)
+    assert not hasattr(shared, "__array_interface__") and not hasattr(wp.zeros(1), "__cuda_array_interface__")
+
+
+def test_dlpack_orders_the_consumer_after_the_producer(gpu):
+    class Offer(Foreign):
+        def __dlpack_device__(self):
+            return self.array.__dlpack_device__()
+
+        def __dlpack__(self, **options):
+            with wp.ScopedStream(self.stream, sync_enter=False):
+                return self.array[:, ::2].__dlpack__(**options)
+
+    shared = wp.from_dlpack(offer := Offer(gpu))
+    assert (shared.ptr, shared.device, shared.strides) == (offer.array.ptr, gpu, (12, 8))
+    assert offer.__dlpack_device__() == (2, gpu.ordinal)
+    del offer
+    assert shared.list() == [2] * 4
+    assert wp.from_dlpack(wp.to_dlpack(wp.ones(2, wp.bfloat16, gpu))).dtype is wp.bfloat16
+    assert wp.from_dlpack(shared.__dlpack__(dl_device=(1, 0))).device.is_cpu
+    assert wp.from_dlpack(shared.__dlpack__(copy=True)).ptr != shared.ptr
+    with pytest.raises(TypeError, match="handle of a CUDA stream"):
+        shared.__dlpack__(stream="default")
