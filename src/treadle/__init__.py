@@ -93,6 +93,18 @@ from treadle.runtime.kernels import Kernel, constant, func, func_grad, func_nati
 from treadle.runtime.launching import launch
 from treadle.runtime.mapping import map
 from treadle.runtime.modules import Module, force_load, get_module, get_module_options, load_module, set_module_options
+from treadle.runtime.profiling import (
+    TIMING_ALL,
+    TIMING_GRAPH,
+    TIMING_KERNEL,
+    TIMING_KERNEL_BUILTIN,
+    TIMING_MEMCPY,
+    TIMING_MEMSET,
+    TimingResult,
+    timing_begin,
+    timing_end,
+    timing_print,
+)
 from treadle.runtime.streams import (
     Event,
     ScopedStream,
@@ -107,15 +119,7 @@ from treadle.runtime.streams import (
     wait_stream,
 )
 from treadle.runtime.tape import Tape
-from treadle.runtime.timer import (
-    TIMING_ALL,
-    TIMING_GRAPH,
-    TIMING_KERNEL,
-    TIMING_KERNEL_BUILTIN,
-    TIMING_MEMCPY,
-    TIMING_MEMSET,
-    ScopedTimer,
-)
+from treadle.runtime.timer import ScopedTimer
 from treadle.runtime.transfers import clone, copy
 from treadle.types.functions import Function
 from treadle.types.generics import Float, Int, Scalar, ref

@@ -15,7 +15,7 @@ _UNSUPPORTED = {
     r"fem": "finite elements",
     r"sparse": "sparse matrices",
     r"address_of|breakpoint": "addresses and breakpoints in kernels",
-    r"(?i).*(cuda|mempool|peer_?access|ipc_|allocator).*|timing_.*": "these tools for CUDA",
+    r"(?i).*(cuda|mempool|peer_?access|ipc_|allocator).*": "these tools for CUDA",
     r".*paddle": "Paddle's tensors",
     r"(Scoped|get_|set_)?[lL]og(ger|Level)": "loggers",
     r".*fabricarray.*": "Fabric arrays",

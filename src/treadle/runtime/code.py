@@ -19,6 +19,7 @@ from treadle.backends.cpu.target import host, link
 from treadle.ir import ops
 from treadle.ir.core import Program, Value
 from treadle.runtime.cache import machine_code, thread_pool
+from treadle.runtime.profiling import name_code
 
 
 class Code:
@@ -37,8 +38,9 @@ class Code:
     ) -> None:
         self.program, self.variant = program, variant
         self.text, self.sites, _ = emit_kernel(program, variant, host(), offsets, log)
-        self.library = link(machine_code(self.text), ["kernel"], thread_pool().support)
+        self.library = link(code := machine_code(self.text), ["kernel"], thread_pool().support)
         self.address: int = self.library["kernel"]
+        name_code(self.address, code, program.name, variant.is_adjoint)
         self.log_size = frame_layout(log, variant, host()).sizes[ops.LOG_ROOT]
         """The bytes of log that each vector of threads needs."""
         self.log_has_tables = any(slot.table is not ops.LOG_ROOT for slot in log)

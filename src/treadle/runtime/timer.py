@@ -9,11 +9,8 @@ from collections.abc import MutableMapping
 from typing import Any
 
 from treadle.runtime import devices
+from treadle.runtime.profiling import TimingResult, timing_begin, timing_end, timing_print
 from treadle.runtime.recording import current
-
-TIMING_KERNEL, TIMING_KERNEL_BUILTIN, TIMING_MEMCPY, TIMING_MEMSET, TIMING_GRAPH = 1, 2, 4, 8, 16
-TIMING_ALL = 2**32 - 1
-"""Values for a timer's `cuda_filter`."""
 
 
 class _Nesting(threading.local):
@@ -27,8 +24,8 @@ class ScopedTimer:
     """Measures a `with` block as `elapsed`, in milliseconds, and prints that followed by `extra_msg`.
 
     Each time is also appended to the list `dict[name]`. `detailed` prints a Python profile too. Unless `skip_tape`
-    is set, the block is a scope of the open tape. `synchronize` waits for GPUs at both ends. The remaining options
-    have no effect.
+    is set, the block is a scope of the open tape. `synchronize` waits for GPUs at both ends. A `cuda_filter` such as
+    `TIMING_ALL` keeps each launch's time in `timing_results`, and prints them by `report_func` or as a table.
     """
 
     enabled = True
@@ -51,7 +48,8 @@ class ScopedTimer:
         self.name, self.active, self.print, self.detailed = name, active and self.enabled, print, detailed
         self.dict, self.elapsed, self.extra_msg = dict, 0.0, ""
         self.skip_tape, self.synchronize = skip_tape, synchronize
-        self.timing_results: list[Any] = []
+        self.cuda_filter, self.report_func = cuda_filter, report_func or timing_print
+        self.timing_results: list[TimingResult] = []
         if dict is not None:
             dict.setdefault(name, [])
 
@@ -68,6 +66,8 @@ class ScopedTimer:
 
                 self._profile = cProfile.Profile()
                 self._profile.enable()
+            if self.cuda_filter:
+                timing_begin(self.cuda_filter)
             self._start = time.perf_counter()
         return self
 
@@ -79,6 +79,8 @@ class ScopedTimer:
         if self.synchronize:
             devices.synchronize()
         self.elapsed = 1000 * (time.perf_counter() - self._start)
+        if self.cuda_filter:
+            self.timing_results = timing_end()
         _nesting.depth -= self.print
         if self.detailed:
             self._profile.disable()
@@ -86,4 +88,6 @@ class ScopedTimer:
         if self.dict is not None:
             self.dict.setdefault(self.name, []).append(self.elapsed)
         if self.print:
+            if self.timing_results:
+                self.report_func(self.timing_results, indent="    " * _nesting.depth)
             builtins.print(f"{'    ' * _nesting.depth}{self.name} took {self.elapsed:.2f} ms {self.extra_msg}".rstrip())

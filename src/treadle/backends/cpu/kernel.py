@@ -87,7 +87,7 @@ def emit_kernel(
     reserve_storage(kernel, program.name, program.block)
     kernel.run_rows(program.block)
     heading = "define void @kernel(ptr %args, ptr %sums, ptr %worker, i64 %first, i64 %last) nounwind"
-    return Emitted("".join([*functions, lanes.out.finish(heading)]), kernel.sites, kernel.memory.manners)
+    return Emitted("".join([lanes.out.finish(heading), *functions]), kernel.sites, kernel.memory.manners)
 
 
 def frame_layout(slots: Sequence[ops.Slot], variant: Variant, target: Target) -> FrameLayout:

@@ -1,4 +1,6 @@
-; Whether a short launch is worth sharing out. That depends on how far apart the cores are and on what else they are
+; Timing launches.
+;
+; Whether a short launch is worth sharing out depends on how far apart the cores are and on what else they are
 ; doing, which no model knows and which changes while a program runs. So each plan is timed, shared and alone, in
 ; windows of a few launches. It keeps to the faster way, and tries the other when it can afford to.
 
@@ -56,6 +58,38 @@ judge:
 change:
   %fresh = insertvalue [5 x i64] zeroinitializer, i64 %other_way, 0
   store [5 x i64] %fresh, ptr %pace
+  br label %done
+done:
+  ret void
+}
+
+; For a profile: the capacity, which is 0 unless one is being taken, the count, and the code and ticks of each launch.
+@timings = global { i64, i64, ptr } zeroinitializer
+
+define internal void @run_timed(ptr %job, ptr %args) {
+entry:
+  %capacity = load atomic i64, ptr @timings monotonic, align 8
+  %is_wanted = icmp ne i64 %capacity, 0
+  br i1 %is_wanted, label %timed, label %plain
+plain:
+  call void @run_plan(ptr %job, ptr %args)
+  ret void
+timed:
+  %start = call i64 @ticks()
+  call void @run_plan(ptr %job, ptr %args)
+  %end = call i64 @ticks()
+  %position = atomicrmw add ptr getelementptr (i64, ptr @timings, i64 1), i64 1 monotonic
+  %fits = icmp ult i64 %position, %capacity
+  br i1 %fits, label %note, label %done
+note:
+  %plan = load ptr, ptr %args
+  %code = load i64, ptr %plan
+  %elapsed = sub i64 %end, %start
+  %half = insertvalue [2 x i64] poison, i64 %code, 0
+  %whole = insertvalue [2 x i64] %half, i64 %elapsed, 1
+  %entries = load ptr, ptr getelementptr (i64, ptr @timings, i64 2)
+  %place = getelementptr [2 x i64], ptr %entries, i64 %position
+  store [2 x i64] %whole, ptr %place
   br label %done
 done:
   ret void

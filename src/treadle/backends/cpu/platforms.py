@@ -11,7 +11,7 @@ define internal void @relax() {
   call void @llvm.x86.sse2.pause()
   ret void
 }
-define internal i64 @ticks() {
+define i64 @ticks() {
   %now = call i64 @llvm.readcyclecounter()
   ret i64 %now
 }
@@ -42,7 +42,7 @@ done:
 _ANY_PROCESSOR = """
 declare i32 @clock_gettime(i32, ptr)
 define internal void @relax() { ret void }
-define internal i64 @ticks() {
+define i64 @ticks() {
   %room = alloca [2 x i64]
   call i32 @clock_gettime(i32 0, ptr %room)
   %time = load [2 x i64], ptr %room

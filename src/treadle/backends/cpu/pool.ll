@@ -91,7 +91,7 @@ run:
   %position_at = getelementptr %Job, ptr %job, i32 0, i32 11
   store i64 %position, ptr %position_at
   %args = call ptr @PyBytes_AsString(ptr %bytes)
-  call void @run_plan(ptr %job, ptr %args)
+  call void @run_timed(ptr %job, ptr %args)
   %following = add i64 %position, 1
   br label %next
 done:

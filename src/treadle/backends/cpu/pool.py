@@ -137,6 +137,8 @@ class Pool:
             "launch",
             "launch_all",
             "move",
+            "ticks",
+            "timings",
             "forget_threads",
             "free_blocks",
             *SUPPORT,
@@ -145,6 +147,7 @@ class Pool:
         self.library = link(code, exports, api)
         self.support = {name: self.library[name] for name in SUPPORT}
         self.free_blocks = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.library["free_blocks"])
+        self.ticks: Callable[[], int] = ctypes.PYFUNCTYPE(ctypes.c_int64)(self.library["ticks"])
         self._methods: list[_MethodDefinition] = []
         self.run, self._run_all = self._function("launch"), self._function("launch_all")
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # The threads run this code until the process ends.

@@ -115,6 +115,11 @@ def compile_text(text: str, target: Target, assembly: bool = False) -> Any:
         return machine.emit_assembly(module) if assembly else machine.emit_object(module)
 
 
+def text_size(code: bytes) -> int:
+    """The bytes of instructions in some object code."""
+    return sum(section.size() for section in llvm().ObjectFileRef.from_data(code).sections() if section.is_text())
+
+
 @cache
 def _linker() -> Any:
     return llvm().create_lljit_compiler(use_jit_link=sys.platform == "linux")
