@@ -11,6 +11,7 @@ from treadle.autograd import components
 from treadle.runtime import recording
 from treadle.runtime.arguments import reachable_arrays
 from treadle.runtime.arrays import array
+from treadle.runtime.blocks import Cooperative
 from treadle.runtime.kernels import Kernel
 from treadle.runtime.launching import launch
 from treadle.types.structs import array_fields, arrays_in
@@ -51,7 +52,10 @@ class Subject:
             if dim is None:
                 raise ValueError(f"`dim` is needed to launch kernel `{self.name}`")
             compiled = function.compiled_for([*inputs, *outputs])
-            self.args = compiled.signature.convert([*inputs, *outputs])
+            given, count = [*inputs, *outputs], len(inputs) + len(outputs)
+            if isinstance(compiled, Cooperative):
+                compiled, _, given = compiled.for_launch(dim, self.launch_options.get("block_dim"), given)
+            self.args = compiled.signature.convert(given)[:count]
             self.inputs = _variables(input_names, self.args)
             self.outputs = _variables(output_names, self.args[len(inputs) :])
             if not outputs:
