@@ -1,6 +1,7 @@
 """Tensors as arrays, and kernels as operations of PyTorch. Expected gradients are PyTorch's own."""
 
 import gc
+from functools import partial
 
 import pytest
 from shared_kernels import Floats, add_squares, restart, simulate, simulate_twin, spin, spin_twin, step
@@ -93,7 +94,24 @@ def test_kernel_passes_gradcheck():
         copied[i] = index[i]
 
     function, index = wp.torch_function(blend, 2), torch.tensor([2, 0, 2], dtype=torch.int32)
-    assert torch.autograd.gradcheck(lambda m: function(m, index), random((3, 2, 2), dtype=torch.float64))
+    inputs = random((3, 2, 2), dtype=torch.float64)
+    assert torch.autograd.gradcheck(lambda m: function(m, index), inputs, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(lambda m: function(m, index)[0], inputs, check_fwd_over_rev=True)
+
+
+def test_second_derivatives_of_functions_and_of_shared_inputs():
+    simulated, spun = wp.torch_function(simulate, output_dims=1), wp.torch_function(spin, 2)
+
+    def derivatives(simulate, spin):
+        def energy(x):
+            return simulate(x, x, 2).square().sum() + spin(x.expand(3, 3), x, 2.0)[0].square().sum()
+
+        [x] = random(3)
+        [force] = torch.autograd.grad(energy(x), x, create_graph=True)
+        return torch.autograd.grad(force.square().sum(), x), torch.func.hessian(energy)(x), torch.func.jacfwd(energy)(x)
+
+    twins = partial(simulate_twin, torch), partial(spin_twin, torch)
+    torch.testing.assert_close(derivatives(simulated, spun), derivatives(*twins), rtol=1e-4, atol=1e-5)
 
 
 def test_operations_match_their_twins():
@@ -186,8 +204,9 @@ def test_what_has_no_gradient_is_an_error():
     with pytest.raises(TypeError, match="no gradient for `scale`"):
         function(v, w, scale)
     [gradient] = torch.autograd.grad(function(v, w, 1.0)[1].sum(), v, create_graph=True)
-    with pytest.raises(RuntimeError, match="second derivatives"):
-        (gradient * v).sum().backward()
+    [second] = torch.autograd.grad(gradient.square().sum(), v, create_graph=True)
+    with pytest.raises(RuntimeError, match="third derivatives"):
+        (second * v).sum().backward()
     with pytest.raises(TypeError, match="`step` writes to `state`, whose memory is read-only"):
         wp.torch_function(overwrite_input)(w)
     with pytest.raises(TypeError, match=r"3 inputs \(v, w, scale\)"):

@@ -17,6 +17,8 @@ from treadle.interop.torch import (
     dtype_to_torch,
     from_torch,
     is_tensor,
+    stream_from_torch,
+    stream_to_torch,
     to_torch,
 )
 
@@ -38,6 +40,8 @@ __all__ = [
     "is_tensor",
     "jax_callable",
     "jax_kernel",
+    "stream_from_torch",
+    "stream_to_torch",
     "to_dlpack",
     "to_jax",
     "to_torch",

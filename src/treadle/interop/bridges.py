@@ -14,7 +14,7 @@ OutputDims = Dims | Mapping[str, Dims]
 
 
 class JaxCallableGraphMode(enum.IntEnum):
-    """Warp's ways to capture a callable in a CUDA graph. On the CPU they all run it as it is."""
+    """Warp's ways to capture a callable in a CUDA graph. Here they all run it as it is."""
 
     NONE, JAX, WARP, WARP_STAGED, WARP_STAGED_EX = range(5)
 

@@ -10,6 +10,7 @@ from treadle.interop.dlpack import from_dlpack
 from treadle.interop.foreign import check_shareable
 from treadle.runtime.arrays import array
 from treadle.runtime.devices import Device, DeviceLike, get_device
+from treadle.types.composites import scalar_of
 from treadle.types.generics import as_type, type_name
 from treadle.types.scalars import ScalarType, dtype_from_numpy, is_scalar
 from treadle.types.values import describe
@@ -36,7 +37,8 @@ def to_jax(warp_array: array[Any]) -> Any:
     layout = warp_array._layout
     if layout.is_contiguous and layout.is_writable and layout.size and warp_array.ptr % _ALIGNMENT == 0:
         return jax.dlpack.from_dlpack(warp_array)
-    return jax.numpy.array(warp_array.numpy().view(dtype_to_jax(warp_array.dtype._leaves_[0][1])))
+    host = warp_array.numpy().view(dtype_to_jax(scalar_of(warp_array.dtype))).copy()
+    return jax.device_put(host, device_to_jax(warp_array.device))
 
 
 def dtype_from_jax(jax_dtype: Any) -> ScalarType:
@@ -62,4 +64,5 @@ def device_to_jax(warp_device: DeviceLike) -> Any:
     """Return JAX's counterpart of a device."""
     import jax
 
-    return jax.local_devices(backend=get_device(warp_device).alias)[0]
+    device = get_device(warp_device)
+    return jax.local_devices(backend="cuda")[device.ordinal] if device.is_cuda else jax.local_devices(backend="cpu")[0]

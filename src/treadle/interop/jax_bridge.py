@@ -19,6 +19,8 @@ from treadle.interop.foreign import Foreign, element_shape
 from treadle.interop.jax import dtype_from_jax, dtype_to_jax
 from treadle.interop.operation import Operation, Parameter, Shape, Sizes
 from treadle.runtime import recording
+from treadle.runtime.capsules import CPU_DEVICE
+from treadle.runtime.devices import CPU, ScopedDevice
 from treadle.types.scalars import is_scalar
 from treadle.types.values import describe, from_bytes
 
@@ -94,8 +96,7 @@ class JaxFunction:
 
     def _run(self, grid: Shape, results: Sequence[Any], operands: Sequence[Any]) -> None:
         operation = self.operation
-        with recording.paused():
-            operation.run(self._inputs(operands), list(map(_shared, operation.outputs, results)), grid)
+        operation.run(self._inputs(operands), list(map(_shared, operation.outputs, results)), grid)
 
     def _run_backward(
         self, sizes: Sizes, wanted: list[int], seeded: list[int], results: Sequence[Any], operands: Sequence[Any]
@@ -129,11 +130,14 @@ def _call_back(
     ranks = [each.ndim for each in (*results, *operands)]
 
     def callback(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
+        if outputs[0].__dlpack_device__()[0] != CPU_DEVICE[0]:
+            raise TypeError('a kernel as an operation of JAX runs only on the device "cpu"')
         buffers = [np.asarray(buffer) for buffer in (*outputs, *inputs)]
         for output in buffers[: len(outputs)]:
             output[...] = 0
-        for members in _members(buffers, buffers[0].ndim - ranks[0]):
-            run(members[: len(outputs)], members[len(outputs) :])
+        with recording.paused(), ScopedDevice(CPU):
+            for members in _members(buffers, buffers[0].ndim - ranks[0]):
+                run(members[: len(outputs)], members[len(outputs) :])
 
     return list(
         buffer_callback(callback, results, has_side_effect=has_side_effect, vmap_method="expand_dims")(*operands)

@@ -179,6 +179,9 @@ class Operation:
 
         return Sizes(grid or (), tuple(map(shape_of, self.outputs)))
 
+    def new_outputs(self, sizes: Sizes) -> list[array[Any]]:
+        return [zeros(shape[: p.type.ndim], p.dtype) for p, shape in zip(self.outputs, sizes.outputs)]
+
     def run(self, inputs: Sequence[Any], outputs: Sequence[array[Any]], grid: Shape) -> list[array[Any]]:
         """Fill `outputs`, which hold zeros, and return them, or else copies of the arrays that a function returns."""
         args = [*inputs, *self.blanks]
@@ -205,8 +208,7 @@ class Operation:
     @contextmanager
     def recorded_again(self, inputs: Sequence[Any], sizes: Sizes) -> Iterator[Recording]:
         """A fresh run, for a backward pass that has no tape from the forward one."""
-        blanks = [zeros(shape[: p.type.ndim], p.dtype) for p, shape in zip(self.outputs, sizes.outputs)]
-        run = self.record(inputs, blanks, sizes.launch)
+        run = self.record(inputs, self.new_outputs(sizes), sizes.launch)
         try:
             yield run
         finally:

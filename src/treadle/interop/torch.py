@@ -13,6 +13,7 @@ from treadle.runtime import arguments, recording
 from treadle.runtime.arguments import ArgumentError
 from treadle.runtime.arrays import array
 from treadle.runtime.devices import Device, DeviceLike, get_device
+from treadle.runtime.streams import Stream, get_stream
 from treadle.types.arrays import ArrayType
 from treadle.types.composites import scalar_of
 from treadle.types.generics import as_type, type_name
@@ -77,7 +78,8 @@ def borrow(tensor: Any, dtype: Any = None, is_writable: bool = True) -> array[An
         raise ArgumentError("expected a tensor that holds its values, but this one negates them: use `.resolve_neg()`")
     owner, size = tensor.detach(), tensor.element_size()
     strides = [size * stride for stride in tensor.stride()]
-    foreign = Foreign(tensor.data_ptr(), dtype_from_torch(tensor.dtype), tensor.shape, strides, owner)
+    scalar, device = dtype_from_torch(tensor.dtype), device_from_torch(tensor.device)
+    foreign = Foreign(tensor.data_ptr(), scalar, tensor.shape, strides, owner, device)
     shared = foreign.as_array(dtype, is_writable)
     _follow_versions(shared, owner)
     return shared
@@ -86,8 +88,8 @@ def borrow(tensor: Any, dtype: Any = None, is_writable: bool = True) -> array[An
 def check_tensor(tensor: Any) -> None:
     if not is_tensor(tensor):
         raise ArgumentError(f"expected a tensor, but got {describe(tensor)}")
-    if not tensor.is_cpu:
-        raise ArgumentError(f'expected a tensor on the device "cpu", but got one on "{tensor.device}"')
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise ArgumentError(f'expected a tensor on the device "cpu" or "cuda", but got one on "{tensor.device}"')
     if tensor.layout is not sys.modules["torch"].strided:
         raise ArgumentError(f"expected a dense tensor, but got one with the layout {tensor.layout}")
 
@@ -115,10 +117,13 @@ def to_torch(a: array[Any], requires_grad: bool | None = None) -> Any:
     check_shareable(a, "to_torch")
     if any(stride < 0 for stride in a.strides):
         raise ArgumentError(f"a tensor cannot have the negative strides {a.strides}: use `.contiguous()`")
-    host, scalar = a.numpy(), scalar_of(a.dtype)
-    tensor = (
-        torch.from_numpy(host.view(np.int16)).view(torch.bfloat16) if scalar is bfloat16 else torch.from_numpy(host)
-    )
+    scalar = scalar_of(a.dtype)
+    if a.device.is_cuda:
+        tensor = torch.from_dlpack(a)
+    elif scalar is bfloat16:
+        tensor = torch.from_numpy(a.numpy().view(np.int16)).view(torch.bfloat16)
+    else:
+        tensor = torch.from_numpy(a.numpy())
     _follow_versions(a, tensor.detach())
     if a.requires_grad and scalar.kind == "f" if requires_grad is None else requires_grad:
         tensor.requires_grad = True
@@ -145,13 +150,35 @@ def dtype_to_torch(warp_dtype: Any) -> Any:
 
 def device_from_torch(torch_device: Any) -> Device:
     """Return the device that corresponds to one of PyTorch's."""
-    name = str(torch_device)
+    if (name := str(torch_device)) == "cuda":
+        name = f"cuda:{sys.modules['torch'].cuda.current_device()}" if "torch" in sys.modules else name
     return get_device("cpu" if name.partition(":")[0] == "cpu" else name)
 
 
 def device_to_torch(warp_device: DeviceLike) -> str:
     """Return PyTorch's name for a device."""
     return get_device(warp_device).alias
+
+
+def stream_from_torch(stream_or_device: Any = None) -> Stream:
+    """Return a stream that stands for one of PyTorch's, or for its current one on a CUDA device."""
+    import torch
+
+    is_stream = isinstance(stream_or_device, torch.cuda.Stream)
+    theirs = stream_or_device if is_stream else torch.cuda.current_stream(stream_or_device)
+    return Stream(device_from_torch(theirs.device), cuda_stream=theirs.cuda_stream)
+
+
+def stream_to_torch(stream_or_device: Stream | DeviceLike = None) -> Any:
+    """Return PyTorch's counterpart of a stream, or of the current one on a CUDA device."""
+    import torch
+
+    stream = stream_or_device if isinstance(stream_or_device, Stream) else get_stream(stream_or_device)
+    if not stream.device.is_cuda:
+        raise ValueError(f"PyTorch has streams only for CUDA devices, not for {stream.device!r}")
+    theirs = torch.cuda.ExternalStream(stream.cuda_stream, device=stream.device.alias)
+    theirs.owner = stream  # The handle lasts only as long as the stream.
+    return theirs
 
 
 def _as_argument(value: Any, wanted: ArrayType) -> Any:
