@@ -1,0 +1,27 @@
+site_name: Treadle
+site_description: A differentiable kernel compiler
+site_dir: build/site
+use_directory_urls: false
+theme:
+  font: false
+  features: [content.code.copy, navigation.sections]
+markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences]
+validation:
+  anchors: warn
+nav:
+  - Home: index.md
+  - First steps: first-steps.md
+  - Examples: examples.md
+  - Guide:
+      - language.md
+      - runtime.md
+      - gradients.md
+      - long-runs.md
+      - forward-mode.md
+      - interop.md
+      - distributed.md
+  - Porting:
+      - coming-from-warp.md
+  - Reference:
+      - builtins.md
+      - limits.md
