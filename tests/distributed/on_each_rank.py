@@ -100,6 +100,24 @@ def halos():
     assert_matches(lambda x: distributed.exchange_halo(x, axis=-1, periodic=True), periodic)
 
 
+def checkpoints():
+    def gradient(repeat):
+        x = wp.array(np.random.default_rng(RANK).uniform(-0.3, 0, (3, 2, 2)), wp.vec2d, requires_grad=True)
+
+        def step(_):
+            distributed.exchange_halo(x)
+            wp.launch(bend, x.shape, [x])
+            distributed.broadcast(x[1:2, :1])
+
+        with wp.Tape() as tape:
+            repeat(step, 9)
+        tape.backward(grads={x: wp.ones_like(x)})
+        return x.grad.numpy()
+
+    expected = gradient(lambda step, steps: list(map(step, range(steps))))
+    np.testing.assert_allclose(gradient(wp.autograd.checkpoint), expected)
+
+
 def other_types():
     counts, particles = wp.array([RANK, 1], dtype=int), wp.array([Particle(RANK, RANK + 0.5)], Particle)
     with wp.Tape():

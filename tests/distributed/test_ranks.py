@@ -30,7 +30,7 @@ def run(ranks, *arguments, program=HERE / "on_each_rank.py"):
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_values_and_derivatives_are_those_of_one_process(ranks):
-    checks = "collectives messages halos other_types losses bad_arguments shared_machine wave_gradient"
+    checks = "collectives messages halos checkpoints other_types losses bad_arguments shared_machine wave_gradient"
     job = run(ranks, *checks.split())
     assert (job.returncode, job.stdout.count("passed")) == (0, ranks), job.stderr
 
