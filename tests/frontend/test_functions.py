@@ -204,3 +204,19 @@ def test_a_derivative_cannot_hold_what_is_not_supported(refused):
 
     refused(lambda: print(ruled(1.0)), "snippet of C")
     refused(lambda: print(wp.grad(double)(1.0)), "snippet of C")
+
+
+def test_a_snippet_that_is_only_a_barrier_works():
+    @wp.func_native("#if defined(__CUDA_ARCH__)\n__syncthreads();\n#endif\n")
+    def wait(): ...
+
+    @wp.kernel
+    def reverse(scratch: wp.array[int], out: wp.array[int]):
+        _, lane = wp.tid()
+        scratch[lane] = lane + 1
+        wait()
+        out[lane] = scratch[39 - lane]
+
+    out = wp.zeros(40, int)
+    wp.launch_tiled(reverse, [1], [wp.zeros(40, int), out], block_dim=40)
+    assert out.list() == list(range(40, 0, -1))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from differences import check_gradient
 
 import treadle as wp
 from treadle.backends.cpu import rooms
@@ -102,3 +103,70 @@ def test_matrices_that_outgrow_the_stack_are_refused(monkeypatch):
     with pytest.raises(wp.CompileError, match="bytes of stack") as caught:
         wp.map(lambda x: x @ x @ x @ x, wp.zeros(2, Square))
     assert caught.value.positions
+
+
+Long, Table = wp.types.vector(130, f64), wp.types.matrix((10, 13), f64)
+
+
+@wp.struct
+class Tagged:
+    tag: int
+    table: Table
+
+
+@wp.func
+def swap_ends(v: wp.ref[Long], k: int):
+    v[k], v[-1 - k] = v[-1 - k] * v[k], v[k]
+
+
+@wp.kernel
+def shuffle(x: wp.array[Long], tables: wp.array[Table], out: wp.array[Long]):
+    t = wp.tid()
+    v = x[t]
+    before = v
+    swap_ends(v, t)
+    s = Tagged(t, tables[t])
+    for k in range(t + 2):
+        s.table[k, t] *= v[k]
+        v[k + 1] += s.table[k][t] * tables[t][k + 1, -k]
+        if k == 1:
+            v = v + before
+    out[t] = v
+    out[t][t] = wp.length_sq(s.table[t])
+
+
+def shuffle_in_numpy(x, tables):
+    out = x.copy()
+    for t, (v, table) in enumerate(zip(out, tables.copy())):
+        v[t], v[-1 - t] = v[-1 - t] * v[t], v[t]
+        for k in range(t + 2):
+            table[k, t] *= v[k]
+            v[k + 1] += table[k, t] * tables[t, k + 1, -k]
+            if k == 1:
+                v += x[t]
+        v[t] = table[t] @ table[t]
+    return out
+
+
+def test_indices_known_only_at_run_time():
+    def program(x, tables):
+        out = wp.zeros_like(x)
+        wp.launch(shuffle, 3, [x, tables, out])
+        return out
+
+    rng = np.random.default_rng(3)
+    check_gradient(program, shuffle_in_numpy, random_array(rng, 3, Long), random_array(rng, 3, Table))
+    assert wp.explain(shuffle, "ir").count("select") < 130
+
+
+def test_a_large_variable_is_checked_as_a_small_one_is():
+    @wp.kernel
+    def compute(k: int, out: wp.array[f64]):
+        if k > 0:
+            v = Long(2.0)
+        out[0] = v[k]
+
+    with pytest.raises(IndexError, match="index 130 is out of bounds for `vec130d`"):
+        wp.launch(compute, 1, [130, wp.zeros(1, f64)])
+    with pytest.raises(UnboundLocalError, match="`v`"):
+        wp.launch(compute, 1, [0, wp.zeros(1, f64)])

@@ -23,9 +23,7 @@ def local_array(builder: Builder, dtype: Any, shape: Sequence[int], element: Cal
     count = math.prod(shape)
     if min(shape) < 0:
         raise CompileError(f"an array cannot have the shape {shape}")
-    _check_size(count * dtype._size_, [])
-    data, grad = (builder.apply(ops.BUFFER, attr=ops.Buffer(max(count, 1) * dtype._size_)) for _ in range(2))
-    array = dense_array(builder, dtype, (data, grad, zero(int64)), [const(int32, size) for size in shape])
+    array = _allocated(builder, dtype, shape)
 
     def fill(iteration: Value) -> Values:
         position = builder.cast(iteration, int32)
@@ -34,6 +32,17 @@ def local_array(builder: Builder, dtype: Any, shape: Sequence[int], element: Cal
 
     builder.loop(const(int64, count), [], fill)
     return array
+
+
+def local_element(builder: Builder, dtype: Any, name: str) -> Element:
+    """Make room for one value, which is not set."""
+    return Element(_allocated(builder, dtype, [1]), [zero(int32)], name)
+
+
+def _allocated(builder: Builder, dtype: Any, shape: Sequence[int]) -> Tree:
+    _check_size(size := max(math.prod(shape), 1) * dtype._size_, [])
+    data, grad = (builder.apply(ops.BUFFER, attr=ops.Buffer(size)) for _ in range(2))
+    return dense_array(builder, dtype, (data, grad, zero(int64)), [const(int32, extent) for extent in shape])
 
 
 def check_local_memory(kernel: Block) -> None:

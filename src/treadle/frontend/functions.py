@@ -6,9 +6,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from treadle.errors import CompileError
-from treadle.frontend.buffers import check_local_memory
+from treadle.frontend.buffers import check_local_memory, local_element
 from treadle.frontend.objects import OwnSyntax, Tree, describe, leaves, rebuild, structure
-from treadle.frontend.scope import RESULT, RETURNED, Compilation, Lowered, adjoint_of, placeholder
+from treadle.frontend.scope import (
+    RESULT,
+    RETURNED,
+    Compilation,
+    InMemory,
+    Lowered,
+    NeedsMemory,
+    adjoint_of,
+    placeholder,
+)
 from treadle.frontend.statements import Statements
 from treadle.ir import ops
 from treadle.ir.builder import Builder
@@ -60,9 +69,35 @@ def lower_function(
             f"`{definition.name}` calls itself, and recursion is not supported in kernels", "Use a loop."
         )
 
+    in_memory: list[NeedsMemory] = []
+    unrolled = compilation.unrolled
+    compilation.stack.append((definition, key))
+    try:
+        while key not in cache:
+            scope = _enter(compilation, definition, arguments, in_rule, adjoints)
+            try:
+                _move_to_memory(scope, in_memory)
+                returned = scope.run()
+                cache[key] = Lowered(scope.builder.finish(leaves(returned)), structure(returned))
+            except NeedsMemory as variable:
+                in_memory.append(variable)
+                compilation.unrolled = unrolled
+    except CompileError as error:
+        if not definition.is_builtin:
+            error.positions.insert(0, definition.source.position(scope.node))
+        raise
+    finally:
+        compilation.stack.pop()
+    return cache[key]
+
+
+def _enter(
+    compilation: Compilation, definition: Definition, arguments: dict[str, Any], in_rule: bool, adjoints: int
+) -> FunctionScope:
+    """A scope in which the parameters are set, and the adjoints of the first few."""
     params = [Value(leaf.type) for leaf in leaves(tuple(arguments.values()))]
     scope: FunctionScope = (definition.dialect or FunctionScope)(compilation, definition, Builder(params), in_rule)
-    scope.variables.update(zip(arguments, rebuild(shapes, iter(params))))
+    scope.variables.update(zip(arguments, rebuild(structure(tuple(arguments.values())), iter(params))))
     scope.outputs = definition.references
     for name in list(arguments)[:adjoints]:
         # A reference is also a result, so its adjoint starts as that result's. Those follow the other parameters.
@@ -74,16 +109,15 @@ def lower_function(
         if isinstance(structure(value), OwnSyntax):
             scope.variables[adjoint_of(name)] = value.type.adjoint(scope.builder, value)
         scope.outputs = [*scope.outputs, adjoint_of(name)]
-    compilation.stack.append((definition, key))
-    try:
-        returned = scope.run()
-    except CompileError as error:
-        if not definition.is_builtin:
-            error.positions.insert(0, definition.source.position(scope.node))
-        raise
-    finally:
-        compilation.stack.pop()
-    return cache.setdefault(key, Lowered(scope.builder.finish(leaves(returned)), structure(returned)))
+    return scope
+
+
+def _move_to_memory(scope: FunctionScope, variables: Sequence[NeedsMemory]) -> None:
+    for variable in variables:
+        scope.focus(scope.node)
+        scope.homes[variable.name, variable.type] = InMemory(local_element(scope.builder, variable.type, variable.name))
+        if structure(scope.variables.get(variable.name)) is variable.type:
+            scope.bind(variable.name, scope.variables[variable.name])
 
 
 def _with_gradients_of_arrays(adjoint: Any, value: Any) -> Any:

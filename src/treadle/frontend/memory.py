@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
@@ -35,6 +36,12 @@ class Element(NamedTuple):
         """A function `(scope, operand)` for an augmented assignment to this element, if it has its own meaning."""
         return None
 
+    def offset(self, builder: Builder) -> Value:
+        offset = self.array.leaves[2]
+        for axis, index in enumerate(self.indices):
+            offset = _step(builder, self.array, axis, offset, index, self.name)
+        return offset
+
     def access(self, builder: Builder, op: Op, positions: Sequence[int], values: Values = ()) -> Values:
         """Emit a memory op on the element's scalars at `positions`."""
         if op in (ops.FETCH_MIN, ops.FETCH_MAX) and len(positions) > 1:  # Each scalar may have another winner.
@@ -44,10 +51,7 @@ class Element(NamedTuple):
         types = [] if op in (ops.STORE, ops.ACCUMULATE) else [dtype for _, dtype in fields]
 
         def emit() -> Values:
-            offset = self.array.leaves[2]
-            for axis, index in enumerate(self.indices):
-                offset = _step(builder, self.array, axis, offset, index, self.name)
-            return builder.effect(op, (data, grad, offset, *values), tuple(at for at, _ in fields), types)
+            return builder.effect(op, (data, grad, self.offset(builder), *values), tuple(at for at, _ in fields), types)
 
         if not self.array.type.may_be_absent:
             return emit()
@@ -64,6 +68,17 @@ def subscript(builder: Builder, array: Tree, key: Sequence[Any], name: str) -> E
     if isinstance(array.type, IndexedArrayType):
         return _through_indices(builder, array, key, name, whole)
     return Element(array, key, name) if whole else _view(builder, array, key, name)
+
+
+def component(builder: Builder, element: Element, first: int, dtype: Any, indices: Sequence[Value]) -> Element:
+    """A scalar or a row of the vector or matrix `dtype`, which starts at the scalar `first` of an element."""
+    shape, size = dtype._shape_, dtype.dtype._size_
+    start = Expr(builder, element.offset(builder)) + element.type._leaves_[first][0]
+    extents = [const(int32, extent) for extent in shape[: len(indices)]]
+    strides = [const(int64, size * math.prod(shape[axis + 1 :])) for axis in range(len(indices))]
+    part = dtype.dtype if len(indices) == len(shape) else vector(shape[1], dtype.dtype)
+    array = Tree(array_type(part, len(indices)), [*element.array.leaves[:2], start.value, *extents, *strides])
+    return Element(array, indices, type_name(dtype))
 
 
 def index_value(thing: Any) -> Value:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.errors import CompileError, UnsupportedError
-from treadle.frontend.memory import ARRAY_TYPES, Element, array_attribute, index_value, subscript
+from treadle.frontend.memory import ARRAY_TYPES, Element, array_attribute, component, index_value, subscript
 from treadle.frontend.objects import (
     OwnSyntax,
     Shape,
@@ -27,7 +27,7 @@ from treadle.frontend.objects import (
     structure,
     typed,
 )
-from treadle.frontend.scope import Scope, adjoint_of
+from treadle.frontend.scope import InMemory, NeedsMemory, Scope, adjoint_of
 from treadle.ir import ops
 from treadle.ir.builder import Builder, Values
 from treadle.ir.core import TRUE, Op, Value
@@ -38,6 +38,9 @@ from treadle.types.functions import BUILTINS
 from treadle.types.generics import as_type, is_concrete, type_name
 from treadle.types.scalars import int32
 from treadle.types.structs import is_struct
+
+MAX_CHOSEN_FROM = 128
+"""The most scalars among which an index that is not constant chooses by selects. More are reached by an address."""
 
 Choice = tuple[Value, Sequence[int]]
 """A condition, and the positions of the root's scalars that are meant when it holds."""
@@ -132,6 +135,8 @@ def resolve(scope: Scope, node: ast.expr, in_adjoint: bool = False) -> Any:
             raise CompileError("`adjoint[...]` takes a parameter of a function that is decorated with `func_grad`")
         if isinstance(variable := scope.variables.get(name), Tree):
             return whole(name, variable.type)
+        if isinstance(variable, InMemory):
+            return _as_place(scope.assigned(name).element)
     if not isinstance(node, ast.Attribute | ast.Subscript):
         return _as_place(scope.evaluate(node))
     base = resolve(scope, node.value, in_adjoint)
@@ -160,7 +165,24 @@ def index(scope: Scope, base: Any, key: Any, name: ast.expr | None = None) -> An
         raise CompileError(f"cannot index a value of type {type_name(base.type)}")
     if _is_absent_axis(scope, base, key):
         return 0
+    if _is_worth_an_address(scope, base, parts):
+        if isinstance(base.root, Element):
+            first = base.choices[0][1][0]
+            return component(builder, base.root, first, base.type, list(map(index_value, parts)))
+        if isinstance(base.root, str) and base.root.isidentifier():
+            raise NeedsMemory(base.root, scope.variables[base.root].type)
     return _components(builder, base, parts)
+
+
+def _is_worth_an_address(scope: Scope, base: Place, parts: Sequence[Any]) -> bool:
+    positions = base.choices[0][1]
+    if len(positions) <= MAX_CHOSEN_FROM or base.choices[1:] or scope.definition.dialect:
+        return False
+    if isinstance(base.root, Element) and (type(base.root) is not Element or base.root.array.type.may_be_absent):
+        return False
+    is_whole = list(positions) == list(range(positions[0], positions[0] + len(positions)))
+    are_indices = len(parts) <= len(base.type._shape_) and not any(isinstance(part, slice) for part in parts)
+    return is_whole and are_indices and any(index_value(part).constant is None for part in parts)
 
 
 def _is_absent_axis(scope: Scope, base: Place, key: Any) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from treadle.errors import CompileError
+from treadle.frontend.memory import Element
 from treadle.frontend.objects import (
     Rounded,
     Tree,
@@ -54,6 +55,20 @@ class Conflict:
     message: str
 
 
+@dataclass(frozen=True, eq=False)
+class InMemory:
+    """What a variable holds whose value lies in a buffer, where an index can reach a part of it at little cost."""
+
+    element: Element
+
+
+class NeedsMemory(Exception):
+    """A large variable is given an index that is not constant. Its function is lowered again with it in memory."""
+
+    def __init__(self, name: str, dtype: Any) -> None:
+        self.name, self.type = name, dtype
+
+
 class Lowered(NamedTuple):
     """A function for one signature. The block yields the leaves of the pair (result, final values of the outputs)."""
 
@@ -83,6 +98,8 @@ class Scope(ABC):
         self.node: ast.AST = definition.source.tree
         """The syntax that an error would be about."""
         self.variables: Variables = dict.fromkeys(EXITS, scalar(FALSE))
+        self.homes: dict[tuple[str, Any], InMemory] = {}
+        """By name and type, the variables that live in memory."""
         self.outputs: list[str] = []
         """The variables whose final values go back to the caller."""
         self.loops: list[ast.stmt] = []
@@ -105,6 +122,14 @@ class Scope(ABC):
     def read(self, name: str) -> Any:
         if name not in self.variables:
             return self.read_outer(name)
+        value = self.assigned(name)
+        if not isinstance(value, InMemory):
+            return value
+        dtype = value.element.type
+        return Tree(dtype, value.element.access(self.builder, ops.LOAD, range(len(dtype._leaves_))))
+
+    def assigned(self, name: str) -> Any:
+        """What a variable holds, with a check that this thread has assigned it."""
         value = self.variables[name]
         if isinstance(value, Conflict):
             raise CompileError(value.message, "A variable keeps one type. Convert the value, or use another name.")
@@ -127,6 +152,9 @@ class Scope(ABC):
 
     def bind(self, name: str, value: Any) -> None:
         tree = typed(value, structure(self.variables.get(name)))
+        if self.homes and (home := self.homes.get((name, structure(tree)))):
+            home.element.access(self.builder, ops.STORE, range(len(tree.leaves)), tree.leaves)
+            tree = home
         self.variables[name] = Rounded(tree, value) if type(value) is float else tree
         self.variables.pop(set_flag(name), None)
 

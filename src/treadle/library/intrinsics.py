@@ -10,7 +10,18 @@ from treadle.frontend.calls import COMPILE_TIME, GradientOf
 from treadle.frontend.constructors import reinterpreted
 from treadle.frontend.loops import trip_limit
 from treadle.frontend.memory import ARRAY_TYPES, array_attribute, index_value
-from treadle.frontend.objects import Range, ThreadIndex, Tree, describe, leaves, rebuild, scalar, structure, typed
+from treadle.frontend.objects import (
+    NeedsBlocks,
+    Range,
+    ThreadIndex,
+    Tree,
+    describe,
+    leaves,
+    rebuild,
+    scalar,
+    structure,
+    typed,
+)
 from treadle.frontend.overloads import NoOverload
 from treadle.frontend.scope import Scope
 from treadle.ir import ops, products
@@ -39,6 +50,15 @@ def tid(scope: Scope) -> Any:
 def thread_indices(scope: Scope, array: Tree) -> Any:
     """Return this thread's index along as many axes as an array has, as a tuple."""
     return tuple(scalar(scope.builder.apply(ops.TID, attr=axis)) for axis in builtins.range(array.type.ndim))
+
+
+@intrinsic
+def wait_for_block(scope: Scope) -> None:
+    """Wait until every thread of the block has got here."""
+    if scope.compilation.block_dim is None:
+        raise NeedsBlocks("a barrier needs a launch in blocks")
+    scope.builder.forget_memory()
+    scope.builder.append(ops.BARRIER, (), ())
 
 
 @intrinsic

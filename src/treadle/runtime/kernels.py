@@ -15,6 +15,7 @@ from treadle.errors import CompileError, Position
 from treadle.frontend.functions import lower_kernel
 from treadle.frontend.objects import NeedsBlocks, captured
 from treadle.frontend.scope import Compilation
+from treadle.library.intrinsics import wait_for_block
 from treadle.runtime.arguments import ArgumentError, check_count
 from treadle.runtime.blocks import Blocks, Cooperative, for_blocks
 from treadle.runtime.compiled import Compiled, remembered
@@ -27,6 +28,8 @@ from treadle.types.values import describe, type_of
 
 Python = TypeVar("Python", bound=Callable[..., Any])
 Constant = TypeVar("Constant")
+
+_BARRIER = re.compile(r"\s*(#if.*__CUDA_ARCH__.*\n)?\s*(WP_TILE_SYNC|__syncthreads)\(\);\s*(#endif\s*)?")
 
 _kernels: WeakSet[Kernel] = WeakSet()
 _unique_kernels: WeakValueDictionary[Hashable, Kernel] = WeakValueDictionary()
@@ -238,9 +241,14 @@ def func(
 def func_native(
     snippet: str, adj_snippet: str | None = None, replay_snippet: str | None = None
 ) -> Callable[[Python], Python]:
-    """Accept a function whose body is C++, so that its module can be imported. A thread that calls it raises."""
+    """Accept a function whose body is C++, so that its module can be imported. A thread that calls it raises.
+
+    A snippet that is nothing but a barrier does work, since kernels have no other way to write one.
+    """
 
     def define(python: Python) -> Python:
+        if _BARRIER.fullmatch(snippet):
+            return cast(Python, wait_for_block)
         definition = Definition(python)
         definition.refusal = f"`{definition.name}` is a snippet of C++ (`func_native`), which Treadle does not support"
         return cast(Python, Function(definition))
