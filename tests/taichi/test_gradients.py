@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from differences import finite_differences
 
+import treadle as wp
 import treadle.taichi as ti
 from treadle.taichi.math import vec3, vec4
 
@@ -287,3 +288,17 @@ def test_lazy_grad_reaches_the_members_of_structs():
     with ti.ad.Tape(loss):
         energy()
     assert_close(springs.grad.length, 2 * np.arange(N) * START)
+
+
+def test_kernels_of_both_dialects_share_a_tape():
+    x, y, loss = variable(START), variable(), variable(shape=())
+
+    @wp.kernel
+    def cube(x: wp.array[float], y: wp.array[float]):
+        i = wp.tid()
+        y[i] = x[i] * x[i] * x[i]
+
+    with ti.ad.Tape(loss):
+        wp.launch(cube, N, [x.array, y.array])
+        add_squares(y, loss)
+    assert_close(x.grad, 6 * START**5)
