@@ -54,6 +54,9 @@ def ndarray(dtype: Any, shape: Any, needs_grad: bool = False) -> Ndarray:
         raise TypeError("an ndarray cannot hold structs: use a field")
     result = (ScalarNdarray, VectorNdarray, MatrixNdarray)[dtype.ndim if isinstance(dtype, MatrixType) else 0](dtype)
     result.place(as_shape(shape))
+    if needs_grad and result.dtype.kind != "f":
+        raise TypeError("only an ndarray of floats can have `needs_grad`")
     if needs_grad:
+        result.grad = result.companion("grad")
         result.add_companion("grad")
     return result

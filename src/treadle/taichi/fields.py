@@ -123,13 +123,13 @@ class DenseField(Field):
 
     @cached_property
     def grad(self) -> Any:
-        return self._companion("grad")
+        return self.companion("grad")
 
     @cached_property
     def dual(self) -> Any:
-        return self._companion("dual")
+        return self.companion("dual")
 
-    def _companion(self, role: str) -> DenseField | None:
+    def companion(self, role: str) -> DenseField | None:
         if self.dtype.kind != "f" or self.role != "primal":
             return None
         companion = type(self)(self.declared, f"{self.name}.{role}" if self.name else "", role)
@@ -227,6 +227,10 @@ class MatrixField(DenseField):
 
 class Ndarray(DenseField):
     """An array that kernels take as an argument, so that one compiled kernel serves arrays of any size."""
+
+    def __init__(self, dtype: Any, name: str = "", role: str = "primal") -> None:
+        super().__init__(dtype, name, role)
+        self.grad = self.dual = None
 
     def __deepcopy__(self, memo: Any) -> Ndarray:
         twin = type(self)(self.declared)
