@@ -10,7 +10,7 @@ import pytest
 
 import treadle as wp
 
-SUITE = ("autodiff", "autograd", "frontend", "geometry", "gradients", "library", "optim", "runtime", "tiles", "utils")
+SUITE = "autodiff autograd frontend geometry gradients library optim runtime taichi tiles utils"
 
 
 def pytest_addoption(parser):
@@ -27,7 +27,7 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     names = metafunc.config.getoption("device")
-    if names and metafunc.definition.path.parent.name in SUITE:
+    if names and metafunc.definition.path.parent.name in SUITE.split():
         metafunc.parametrize("current_device", names, indirect=True)
 
 

@@ -65,10 +65,26 @@ def test_threads_that_keep_apart_run_at_once(gpu, driver):
     assert shapes_of(driver, "scatter") == shapes_of(driver, "scatter_adj") == [(12, 256)]
 
 
+@pytest.mark.parametrize(("kernel", "runs"), [(scatter, (2, 2)), (least, (2, 1))])
+def test_threads_that_only_store_or_take_a_minimum_run_at_once_too(gpu, driver, kernel, runs):
+    rng = np.random.default_rng(0)
+    driver.launches.clear()
+    assert_as_on_the_cpu(kernel, gpu, 3000, rng.normal(size=3000), wp.array(rng.integers(40, size=3000), int))
+    for name, count in zip((kernel.key, f"{kernel.key}_adj"), runs):
+        assert shapes_of(driver, name) == [(12, 256)] * count
+
+
+def test_threads_that_tie_for_a_minimum_share_one_gradient(gpu):
+    x = np.array([1, 3, np.nan, -3, 2, 3] * 20, float)
+    values, grad = gradient(least, gpu, 120, x, wp.zeros(120, int))
+    [winner] = np.flatnonzero(np.nan_to_num(grad))
+    assert values[0] == -9 and abs(x[winner]) == 3 and grad[winner] == -2 * x[winner]
+
+
 def test_a_large_launch_in_order_warns_once(gpu):
-    with pytest.warns(RuntimeWarning, match=r"`scatter` runs one thread at a time(.|\n)*y\[places\[i\]\] =") as caught:
-        values, grad = gradient(scatter, gpu, 1024, np.arange(1024.0), wp.zeros(1024, int))
-    assert len(caught) == 1 and values[0] == 1023**2 and np.flatnonzero(grad).tolist() == [1023]
+    with pytest.warns(RuntimeWarning, match=r"`chain` runs one thread at a time(.|\n)*y\[i\] = wp.sin") as caught:
+        assert_as_on_the_cpu(chain, gpu, 1024, np.ones(1024), wp.array(np.arange(1024) - 1, int))
+    assert len(caught) == 1
 
 
 def test_a_trial_takes_back_what_it_added(gpu):

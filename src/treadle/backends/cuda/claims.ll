@@ -1,16 +1,18 @@
-; Finding out whether the threads of a launch meet at any element.
+; The table of claims, which returns a `Verdict`: see claims.py.
 ;
-; A hash table has an entry {i64 key, i32 first thread, i32 flags} for each scalar that has been touched. The flags are
-; the kinds of access so far (1 load, 2 add, 4 any other), and 8 once a second thread has come. Loads commute with
-; each other and so do adds. The last thread to set a flag sees all of them, so the answer does not depend on timing.
-; Neighbouring keys stay neighbours in groups of 32, for the sake of the cache. A full table counts as a meeting.
+; A hash table has an entry {i64 key, i32 first thread, i32 flags, i64 best bid} for each scalar that has been touched.
+; The flags are the kinds of access so far, and 64 once a second thread has come. Loads commute with each other, and so
+; do adds. The last thread to set a flag sees all of them, so whether a meeting is found does not depend on timing.
+; Neighbouring keys stay neighbours in groups of 32, for the sake of the cache. A full table counts as a meeting, and
+; with no table nothing is claimed.
 
-define internal i32 @claim(i64 %table, i64 %groups, i64 %key, i32 %thread, i32 %kind) nounwind {
+define internal i32 @claim(i64 %table, i64 %groups, i64 %key, i32 %thread, i32 %kind, i64 %bid) nounwind {
 entry:
   %group = lshr i64 %key, 5
   %within = and i64 %key, 31
   %mask = sub i64 %groups, 1
-  br label %probe
+  %has_no_table = icmp eq i64 %groups, 0
+  br i1 %has_no_table, label %apart, label %probe
 probe:
   %attempt = phi i32 [0, %entry], [%attempts, %taken]
   %state = phi i64 [%group, %entry], [%mixed, %taken]
@@ -20,7 +22,7 @@ probe:
   %chosen = and i64 %mixed, %mask
   %first = shl i64 %chosen, 5
   %slot = or i64 %first, %within
-  %offset = shl i64 %slot, 4
+  %offset = mul i64 %slot, 24
   %address = add i64 %table, %offset
   %key_at = inttoptr i64 %address to ptr addrspace(1)
   %swap = cmpxchg ptr addrspace(1) %key_at, i64 0, i64 %key syncscope("device") monotonic monotonic, align 8
@@ -32,9 +34,7 @@ probe:
 taken:
   %attempts = add i32 %attempt, 1
   %is_full = icmp eq i32 %attempts, 200
-  br i1 %is_full, label %full, label %probe
-full:
-  ret i32 1
+  br i1 %is_full, label %met, label %probe
 found:
   %thread_at = getelementptr i8, ptr addrspace(1) %key_at, i64 8
   %flags_at = getelementptr i8, ptr addrspace(1) %key_at, i64 12
@@ -43,11 +43,28 @@ found:
   %was_visited = icmp ne i32 %earlier, 0
   %is_other = icmp ne i32 %earlier, %thread
   %is_second = and i1 %was_visited, %is_other
-  %second = select i1 %is_second, i32 8, i32 0
+  %second = select i1 %is_second, i32 64, i32 0
   %own = or i32 %kind, %second
   %others = atomicrmw or ptr addrspace(1) %flags_at, i32 %own syncscope("device") monotonic, align 4
   %flags = or i32 %others, %own
-  %meets = icmp ugt i32 %flags, 10
-  %answer = zext i1 %meets to i32
-  ret i32 %answer
+  %bid_at = getelementptr i8, ptr addrspace(1) %key_at, i64 16
+  %best = atomicrmw umax ptr addrspace(1) %bid_at, i64 %bid syncscope("device") monotonic, align 8
+  %is_alone = icmp ult i32 %flags, 64
+  br i1 %is_alone, label %apart, label %together
+together:
+  switch i32 %flags, label %met [
+    i32 65, label %apart
+    i32 66, label %apart
+    i32 68, label %contested
+    i32 72, label %contested
+    i32 80, label %contested
+  ]
+contested:
+  %is_outbid = icmp ugt i64 %best, %bid
+  %verdict = select i1 %is_outbid, i32 6, i32 2
+  ret i32 %verdict
+met:
+  ret i32 1
+apart:
+  ret i32 0
 }

@@ -79,6 +79,8 @@ class Outcome(enum.IntEnum):
     WARNED = 1
     MET = 2
     """Two threads have met at a watched element."""
+    CONTESTED = 3
+    """They have met only in ways that bids settle: see `claims`."""
 
 
 class Report(NamedTuple):
@@ -92,7 +94,7 @@ class Report(NamedTuple):
 
 
 REPORT_SIZE = 8 * len(Report._fields)
-CLAIM_GROUP_SIZE = 32 * 16
+CLAIM_GROUP_SIZE = 32 * 24
 
 TABLE_FULL = ops.Fault(MemoryError, "a loop reached iteration {size}, for which no room had been set aside")
 """Its value is the number of the table."""

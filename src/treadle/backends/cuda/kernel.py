@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial, reduce
 from typing import Any
 
 from treadle.backends.cpu.emitter import Site
+from treadle.backends.cuda.claims import Claims, Verdict
 from treadle.backends.cuda.frames import Frames
 from treadle.backends.cuda.interface import MEETING, REPORT_SIZE, TABLE_FULL, GpuVariant, Outcome, Report, Setup
 from treadle.backends.cuda.memory import GpuMemory
@@ -26,7 +27,6 @@ from treadle.types.scalars import int64
 
 MAX_BUFFERS_ON_STACK = 256
 """Bytes. The driver reserves a stack for every thread that the GPU can hold, so larger buffers go in the scratch."""
-_CLAIMS = {ops.LOAD: 1, ops.ACCUMULATE: 2}
 
 
 @dataclass
@@ -69,9 +69,8 @@ class Kernel(Thread):
         self.ordered: list[Inst] = []
         """Each `foreach` that one thread runs alone."""
         self.may_spin = not variant.is_adjoint and any(i.op in (ops.EXCHANGE, ops.COMPARE_EXCHANGE) for i in insts)
-        self.claimed = {inst: _floats(inst) for inst, roots in self.device.roots.items() if roots & variant.watched}
-        grain = min((size for floats in self.claimed.values() for _, size in floats), default=1)
-        self.needs = Needs(setup=8 * len(self.words), grain=grain)
+        self.claims = Claims(self.device, program, variant.watched, variant.is_adjoint)
+        self.needs = Needs(setup=8 * len(self.words), grain=self.claims.grain)
 
     def emit(self, block: Block, offsets: Mapping[Value, int]) -> None:
         out, params = self.out, Block((), block.body).free_values()
@@ -104,9 +103,8 @@ class Kernel(Thread):
         if inst.op not in ops.MEMORY:
             return super().instruction(inst)
         address = self.device.address(inst)
-        if self.claimed.get(inst):
-            self.claim(inst, address)
-        return self.lanes.define(inst.results, self.device.emit(inst, address))
+        outbid = self.claim(inst, address) if inst in self.claims.kinds else {}
+        return self.lanes.define(inst.results, self.device.emit(inst, address, outbid))
 
     # Outcomes
 
@@ -168,18 +166,21 @@ class Kernel(Thread):
             flag = self.out.read("i32", self.out.pointer(self.setup.flags, 4 * Outcome.STOPPED), volatile=True)
             self.stop_if(self.out.binary("icmp ne", flag, 0))
 
-    def claim(self, inst: Inst, address: Reg) -> None:
-        out, setup, meets = self.out, self.setup, i32(0)
-        out.globals["claim"] = Path(__file__).with_name("claims.ll").read_text()
-        thread, kind = out.binary("add", out.convert("trunc", self.unit, "i32"), 1), i32(_CLAIMS.get(inst.op, 4))
-        for at, size in self.claimed[inst]:
-            for piece in range(at, at + size, self.needs.grain):
-                key = out.binary("udiv", out.binary("add", address, piece), self.needs.grain)
-                meets = out.binary(
-                    "or", meets, out.call("i32", 0, "claim", setup.claims, setup.claim_groups, key, thread, kind)
-                )
-        site = Site(MEETING, inst.where)
-        out.either(out.binary("icmp ne", meets, 0), lambda: self.note(Outcome.MET, site, i64(0), i64(0)), rare=True)
+    def claim(self, inst: Inst, address: Reg) -> dict[int, Reg]:
+        """Return, by their positions, whether to skip the scalars of an op."""
+        out, site = self.out, Site(MEETING, inst.where)
+        verdicts, bids = self.claims.claim(inst, address, self.unit, self.setup), self.claims.bids(inst)
+
+        def says(verdict: Reg, flag: Verdict) -> Reg:
+            return out.binary("icmp ne", out.binary("and", verdict, int(flag)), 0)
+
+        overall = reduce(partial(out.binary, "or"), verdicts.values())
+        for outcome in (Outcome.MET, Outcome.CONTESTED)[: 1 + bids]:
+            out.either(
+                says(overall, Verdict[outcome.name]), partial(self.note, outcome, site, i64(0), i64(0)), rare=True
+            )
+        first = next(iter(verdicts.values()))  # The other fields of a struct go with its first float.
+        return {k: says(verdicts.get(k, first), Verdict.OUTBID) for k in range(len(inst.attr)) if bids}
 
     # Buffers and saved values
 
@@ -243,9 +244,3 @@ class Kernel(Thread):
 
 def _stored_element(value: Value) -> str:
     return "i8" if value.type.kind == "b" else element_type(value.type)
-
-
-def _floats(inst: Inst) -> list[tuple[int, int]]:
-    """The offset and the size of each float that a memory op touches."""
-    scalars = zip(inst.attr, inst.results or inst.operands[3:])
-    return [(at, value.type._size_) for at, value in scalars if value.type.kind == "f"]

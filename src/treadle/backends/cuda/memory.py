@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import enum
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 
 from treadle.backends.cpu.lanes import Lanes
 from treadle.backends.cpu.variance import analyse_variance
@@ -84,35 +85,45 @@ class GpuMemory:
     def address(self, inst: Inst) -> Reg:
         return self.out.binary("add", self.lanes.scalar(inst.operands[0]), self.lanes.scalar(inst.operands[2]))
 
-    def emit(self, inst: Inst, address: Reg) -> list[Reg]:
+    def emit(self, inst: Inst, address: Reg, skipped: Mapping[int, Reg]) -> list[Reg]:
+        """Where a scalar is `skipped`, memory stays as it is, and seems to have held the new value already."""
         out, lanes = self.out, self.lanes
         manner = self.manners[inst] = self.choose(inst)
         values = [lanes.stored(lanes.scalar(value)) for value in inst.operands[3:]]
         if manner is Manner.REDUCED:
             adds, *totals = self.sum_over_warp(address, values)
-            return out.either(adds, lambda: self.each_scalar(inst, Manner.ATOMIC, address, totals)[:0])
+            return out.either(adds, lambda: self.each_scalar(inst, Manner.ATOMIC, address, totals, {})[:0])
         # Threads that pass data to each other signal by an atomic, which must not overtake that data.
         is_signal = manner is Manner.ATOMIC and inst.op in ops.ATOMICS and self.threads_talk
         if is_signal:
             out.fence()
-        old = self.each_scalar(inst, manner, address, values)
+        old = self.each_scalar(inst, manner, address, values, skipped)
         if is_signal:
             out.fence()
         return [lanes.loaded(reg, result) for reg, result in zip(old, inst.results)]
 
-    def each_scalar(self, inst: Inst, manner: Manner, address: Reg, values: Sequence[Reg]) -> list[Reg]:
-        out, old = self.out, []
+    def each_scalar(
+        self, inst: Inst, manner: Manner, address: Reg, values: Sequence[Reg], skipped: Mapping[int, Reg]
+    ) -> list[Reg]:
+        out, old = self.out, list[Reg]()
         space = self.tile_space if storage_of(inst) else GENERIC if LOCAL in self.roots[inst] else GLOBAL
-        for field, (at, value) in enumerate(zip(inst.attr, inst.results or inst.operands[3:])):
-            dtype = uint8 if value.type.kind == "b" else value.type
-            pointer = out.pointer(address, at, space)
+
+        def access(field: int, dtype: ScalarType) -> list[Reg]:
+            pointer = out.pointer(address, inst.attr[field], space)
             if inst.op is ops.LOAD:
-                old.append(out.read(element_type(dtype), pointer, manner is Manner.VOLATILE, manner is Manner.CONSTANT))
-            elif inst.op is ops.STORE:
+                return [out.read(element_type(dtype), pointer, manner is Manner.VOLATILE, manner is Manner.CONSTANT)]
+            if inst.op is ops.STORE:
                 out.write(values[field], pointer, manner is Manner.VOLATILE)
+                return []
+            update = self.atomically if manner is Manner.ATOMIC else self.alone
+            return [update(inst, dtype, pointer, values[field], values[-1])]
+
+        for field, value in enumerate((inst.results or inst.operands[3:])[: len(inst.attr)]):
+            run = partial(access, field, uint8 if value.type.kind == "b" else value.type)
+            if field in skipped:
+                old += out.either(skipped[field], partial(list, [values[field]] if inst.results else []), run)
             else:
-                update = self.atomically if manner is Manner.ATOMIC else self.alone
-                old.append(update(inst, dtype, pointer, values[field], values[-1]))
+                old += run()
         return old
 
     def bits(self, value: Reg) -> Reg:

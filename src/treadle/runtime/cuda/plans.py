@@ -1,7 +1,8 @@
 """Plans for a GPU.
 
 All threads run at once. The gradient of a launch is only defined if its threads keep apart, so where that cannot be
-proved, a recorded launch and an adjoint run on trial: if threads do meet, the launch is taken back and run in order.
+proved, a recorded launch and an adjoint run on trial: if threads do meet, the launch is taken back and run again, with
+the meetings settled by bids if they can be, and otherwise in order.
 """
 
 from __future__ import annotations
@@ -159,22 +160,24 @@ class GpuPlan(Plan):
 
     def _run_on_trial(self, block: bytes, log: GpuLog | None) -> bytes | None:
         trial, code = Trial(self, self.arrays, block[ARGUMENTS:]), self.code
-        in_order = self.in_order or (bool(code.variant.watched) and not trial.can_be_undone)
+        in_order, has_all_bids = self.in_order or (bool(code.variant.watched) and not trial.can_be_undone), False
         while True:
             capacities, _ = self._capacities(block, log)
             self.device.run(self._work(block, log, capacities, trial, in_order))
             outcomes = trial.outcomes()
             stop = outcomes.get(Outcome.STOPPED)
             full = stop and code.sites[stop.site].fault is TABLE_FULL and code.frames.tables[stop.value]
-            if Outcome.MET in outcomes and not in_order:
+            if Outcome.MET in outcomes:
                 in_order = True
                 self._warn_of_order(outcomes[Outcome.MET])
             elif stop and full in code.sufficed and trial.can_be_undone:
-                code.sufficed[full] = max(4 * capacities[full], stop.size + 1)
+                code.sufficed[full], has_all_bids = max(4 * capacities[full], stop.size + 1), False
+            elif Outcome.CONTESTED in outcomes and not (has_all_bids or stop):
+                has_all_bids = True
             else:
                 report = stop or outcomes.get(Outcome.WARNED)
                 return report and _as_failure(report)
-            trial.undo()
+            trial.undo(keeps_claims=has_all_bids)
 
     def _warn_of_order(self, meeting: Report) -> None:
         if self.threads >= SLOW_IN_ORDER and not self.code.variant.is_adjoint:
@@ -207,8 +210,10 @@ class GpuPlan(Plan):
         lanes, arguments = round_up(blocks * size, 16), self._padded(block)
         frames_size, logged = sizes[ops.SCRATCH_ROOT] * lanes, (log.memory.address, log.lanes) if log else (0, 0)
 
+        claims = (status.claims, status.claim_groups) if isinstance(status, Trial) and not in_order else (0, 0)
+
         def enqueue(stream: int, scratch: int) -> None:
-            setup = self._setup(status, places, *logged, scratch, lanes, scratch + frames_size)
+            setup = self._setup(status, places, *logged, scratch, lanes, scratch + frames_size, *claims)
             self.function.launch(stream, blocks, size, arguments, setup)
 
         return Work(enqueue, frames_size + blocks * (size * needs.buffers + needs.tiles_in_scratch), self)
@@ -227,8 +232,7 @@ class GpuPlan(Plan):
         return min(-(-workers // size), MOST_BLOCKS), size
 
     def _setup(self, status: Any, places: Sequence[int], *memory: int) -> bytes:
-        claims = (status.claims, status.claim_groups) if isinstance(status, Trial) else (0, 0)
-        setup = Setup(self.threads, self.number, status.flags, status.reports, *(memory or [0] * 5), *claims)
+        setup = Setup(self.threads, self.number, status.flags, status.reports, *(memory or [0] * 7))
         words = [*setup, *self.grid.extents, *places]
         return struct.pack(f"{len(words)}Q", *words)
 

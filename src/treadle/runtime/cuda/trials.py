@@ -46,10 +46,10 @@ class Trial:
         """Wait for the launch."""
         return read_reports(np.asarray(self.memory[FLAGS_SIZE : FLAGS_SIZE + REPORTS_SIZE]).tobytes())
 
-    def undo(self) -> None:
+    def undo(self, keeps_claims: bool) -> None:
         for view, content in self.saved:
             view[...] = content
-        self.memory[...] = 0
+        self.memory[: _CLAIMS_START if keeps_claims else None] = 0
 
     def _ranges(self, accesses: list[Access]) -> Iterator[tuple[int, int]]:
         for root in {access.root for access in accesses}:
