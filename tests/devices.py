@@ -4,6 +4,7 @@ The tests in `SUITE` make their arrays on the current device, and run once for e
 one that is named, or else the emulated one.
 """
 
+from contextlib import contextmanager, nullcontext
 from fnmatch import fnmatch
 
 import pytest
@@ -31,17 +32,18 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("current_device", names, indirect=True)
 
 
-def open_gpu(name):
+@contextmanager
+def opened(name):
     if name == "emulated":
         import emulation
 
         if reason := emulation.obstacle():
             pytest.skip(reason)
-        emulation.install()
-        return wp.get_device("cuda:0")
-    if not wp.is_device_available(name):
-        pytest.skip(f"this machine has no device {name}")
-    return wp.get_device(name)
+    with emulation.plugged_in() if name == "emulated" else nullcontext():
+        if name != "emulated" and not wp.is_device_available(name):
+            pytest.skip(f"this machine has no device {name}")
+        yield (device := wp.get_device("cuda:0" if name == "emulated" else name))
+        device.synchronize()
 
 
 @pytest.fixture(autouse=True)
@@ -55,12 +57,12 @@ def current_device(request):
     for reason, patterns in CPU_ONLY.items():
         if any(fnmatch(f"{request.path.stem}::{request.node.name}", f"{pattern}*") for pattern in patterns):
             pytest.skip(reason)
-    wp.set_device(device := open_gpu(name))
-    wp.config.verify_cuda = True
-    yield device
-    wp.config.verify_cuda = False
-    wp.set_device("cpu")
-    device.synchronize()
+    with opened(name) as device:
+        wp.set_device(device)
+        wp.config.verify_cuda = True
+        yield device
+        wp.config.verify_cuda = False
+        wp.set_device("cpu")
 
 
 def gpu_name(config):
@@ -70,8 +72,8 @@ def gpu_name(config):
 @pytest.fixture
 def gpu(request):
     """A GPU whose work is queued as it is in use. It is not the current device."""
-    yield (device := open_gpu(gpu_name(request.config)))
-    device.synchronize()
+    with opened(gpu_name(request.config)) as device:
+        yield device
 
 
 @pytest.fixture

@@ -251,3 +251,16 @@ def test_arguments_beyond_the_limit_are_refused(gpu):
 
     with pytest.raises(RuntimeError, match="a GPU takes at most 32,764"):
         wp.launch(last, 1, [Large(), wp.zeros(1, wp.float64, gpu)])
+
+
+def test_the_driver_gets_real_ptx_for_its_gpu(driver, monkeypatch):
+    """Other tests skip the making of PTX, which the emulation does not run."""
+
+    @wp.kernel
+    def mark(out: wp.array[int]):
+        out[0] = 86
+
+    monkeypatch.setattr(driver, "makes_ptx", True)
+    wp.launch(mark, 1, [out := wp.zeros(1, int, "cuda:0")])
+    assert out.list() == [86]
+    assert any(b".target sm_86" in image and b".entry treadle_mark(" in image for image in driver.sources)

@@ -50,7 +50,7 @@ def test_without_a_driver():
     ("change", "message"),
     [
         ("driver.version = 11_080", "supports CUDA 11.8, but Treadle needs 12.1. Update the NVIDIA driver."),
-        ("driver.gpus.clear()", "CUDA_ERROR_NO_DEVICE (100). Check that the machine has an NVIDIA GPU"),
+        ("driver.is_hidden = True", "CUDA_ERROR_NO_DEVICE (100). Check that the machine has an NVIDIA GPU"),
         ("driver.gpus[0].attributes[75] = 5", "is sm_56, but Treadle needs sm_70 or later"),
     ],
 )

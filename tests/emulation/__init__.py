@@ -14,6 +14,7 @@ import sys
 import tempfile
 import threading
 import traceback
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from emulation.hardware import Refusal
 
 _UNKNOWN_ERROR = 999
 _lock = threading.RLock()
+_unplugged = []
 
 
 def obstacle():
@@ -49,6 +51,20 @@ def install():
     ctypes.c_void_p.in_dll(machine, "resolve").value = ctypes.cast(driver.resolve, ctypes.c_void_p).value
     _keep_sources(driver)
     return driver
+
+
+@contextmanager
+def plugged_in():
+    """Afterwards the process seems to have no GPU, so that other tests do not depend on their order."""
+    from treadle.runtime.devices import accelerators
+
+    driver, was_plugged_in = install(), bool(accelerators)
+    driver.is_hidden, accelerators[:] = False, accelerators or _unplugged
+    try:
+        yield
+    finally:
+        if not was_plugged_in:
+            driver.is_hidden, _unplugged[:], accelerators[:] = True, accelerators, []
 
 
 def _entry(driver, name):

@@ -39,6 +39,8 @@ def put(address, value, kind=Word):
 
 
 class Driver:
+    is_hidden = False
+
     def __init__(self, machine):
         self.machine, self.memory = machine, Memory(machine, 1 << 35)
         common = {PROCESSORS: 2, THREADS_PER_PROCESSOR: 1024}
@@ -91,7 +93,7 @@ class Driver:
 
     def cuInit(self, flags: Unsigned):
         require(flags == 0)
-        require(self.gpus, _NO_DEVICE)
+        require(not self.is_hidden, _NO_DEVICE)
         self.is_started = True
 
     def cuDeviceGetCount(self, count: Word):
