@@ -1,6 +1,10 @@
-"""Code for other machines is compiled here, which shows that LLVM accepts it. It is not run."""
+"""Code for other machines is compiled here, which shows that LLVM accepts it and that it would link. It is not run."""
 
+import dataclasses
 import re
+import runpy
+import sys
+from pathlib import Path
 
 import pytest
 from random_ir import RandomProgram
@@ -8,23 +12,45 @@ from running import module_text
 
 from treadle.autodiff.log import Log
 from treadle.autodiff.reverse import adjoint_program
-from treadle.backends.cpu.kernel import Variant
-from treadle.backends.cpu.pool import pool_text
+from treadle.backends.cpu.kernel import Variant, emit_kernel
+from treadle.backends.cpu.pool import SUPPORT, pool_text
 from treadle.backends.cpu.target import Target, compile_text, llvm, named_target
+from treadle.runtime import code
 
 ELF, MACH_O, COFF = b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\x64\x86"
-TARGETS = {
-    Target("aarch64-unknown-linux-gnu", "generic", "+neon"): ELF,
+EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
+WITH_KERNELS = [script for script in EXAMPLES if "@wp.kernel" in script.read_text("utf-8")]
+C_LIBRARY = (
+    r"mem(set|cpy|move)|bzero|printf|fflush|(a?(sin|cos|tan)h?|atan2|pow|fmod|cbrt|erfc?|floor|ceil|trunc|rint)f?"
+)
+SYSTEM = r"_*chkstk(_darwin)?|_fltused|memset_pattern16"
+
+
+def on(triple, architecture):
+    return dataclasses.replace(named_target(architecture), triple=triple)
+
+
+PLATFORMS = {
+    on("aarch64-unknown-linux-gnu", "neon"): ELF,
     Target("arm64-apple-darwin", "apple-m1", "+neon"): MACH_O,
-    Target("x86_64-apple-darwin", "haswell", named_target("avx2").features): MACH_O,
-    Target("x86_64-pc-windows-msvc", "haswell", named_target("avx2").features): COFF,
+    on("x86_64-pc-windows-msvc", "avx2"): COFF,
 }
+TARGETS = PLATFORMS | {on("x86_64-apple-darwin", "avx2"): MACH_O}
+LEVELS = [on("x86_64-unknown-linux-gnu", level) for level in ("x86-64", "avx2", "avx512")]
+
+
+def undefined_symbols(text, target):
+    """What the code calls, as the assembly has it."""
+    assembly = compile_text(text, target, assembly=True)
+    called = set(re.findall(r"^\s*(?:callq?|bl)\s+\*?([A-Za-z_]\w*)", assembly, re.MULTILINE))
+    called |= set(re.findall(r"^\s*movabsq\s+\$([A-Za-z_]\w*),", assembly, re.MULTILINE))
+    called |= set(re.findall(r"(\w+)@GOT", assembly))
+    called -= set(re.findall(r"^([\w.]+):", assembly, re.MULTILINE))
+    return {name.removeprefix("_") if "apple" in target.triple else name for name in called}
 
 
 @pytest.fixture(params=TARGETS, ids=lambda target: target.triple)
 def target(request):
-    llvm().initialize_all_targets()
-    llvm().initialize_all_asmprinters()
     try:
         llvm().Target.from_triple(request.param.triple)
     except RuntimeError:
@@ -48,3 +74,28 @@ def test_a_kernel_is_vector_code_that_needs_no_compiler_support_library(target, 
     assembly = compile_text(text, target, assembly=True)
     assert re.search(r"ymm\d|\.4s", assembly)
     assert not re.search(r"__(extend|trunc|gnu_|u?div|fix|float)\w+", assembly)
+
+
+@pytest.mark.cpu_only("it is about the code for CPUs")
+@pytest.mark.parametrize("script", WITH_KERNELS, ids=lambda script: script.stem)
+def test_every_kernel_of_an_example_would_link_everywhere(script, tmp_path, monkeypatch):
+    if "import torch" in script.read_text("utf-8"):
+        pytest.importorskip("torch")
+    emitted, sources = {}, script.read_text("utf-8")
+
+    def note(program, variant, target, *rest):
+        if f"def {program.name.removesuffix('_adj')}(" in sources:
+            emitted.setdefault(program.name, (program, variant, rest))
+        return emit_kernel(program, variant, target, *rest)
+
+    monkeypatch.setattr(code, "emit_kernel", note)
+    monkeypatch.setattr(sys, "argv", [str(script), "--iterations", "1", "--output", str(tmp_path / "picture.png")])
+    runpy.run_path(str(script), run_name="__main__")
+    assert any(variant.is_adjoint for _, variant, _ in emitted.values())
+    for target in (*LEVELS, *PLATFORMS):
+        needed = set()
+        for program, variant, rest in emitted.values():
+            resized = dataclasses.replace(variant, width=target.width if variant.width > 1 else 1, skew=0)
+            needed |= undefined_symbols(emit_kernel(program, resized, target, *rest).text, target)
+        assert "treadle_poll" in needed
+        assert not [name for name in needed - set(SUPPORT) if not re.fullmatch(f"{C_LIBRARY}|{SYSTEM}", name)], target

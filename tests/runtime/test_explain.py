@@ -1,3 +1,7 @@
+import re
+import runpy
+from pathlib import Path
+
 import pytest
 
 import treadle as wp
@@ -38,3 +42,12 @@ def test_assembly_for_another_machine(arch, register):
 def test_what_cannot_be_explained(arguments, fact):
     with pytest.raises(ValueError, match=fact):
         wp.explain(settle, *arguments)
+
+
+def test_the_listings_in_the_manual_are_what_it_prints(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text("utf-8")
+    (script := tmp_path / "page.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    kernel = runpy.run_path(str(script))["settle"]
+    stages = [("frontend",), ("ir",), ("ir", True), ("report", True, "avx2")]
+    for stage, listing in zip(stages, re.findall(r"```text\n(.*?)\n```", page, re.DOTALL), strict=True):
+        assert wp.explain(kernel, *stage).rstrip().endswith(listing)

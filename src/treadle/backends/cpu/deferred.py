@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
-from treadle.backends.cpu.memory import Manner, Memory, rows_of
+from treadle.backends.cpu.memory import Manner, Memory
+from treadle.backends.cpu.rows import rows_of
 from treadle.backends.llvm.arithmetic import HALVES
 from treadle.backends.llvm.text import Reg, element_type, literal
 from treadle.ir import ops

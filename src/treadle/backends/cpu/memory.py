@@ -10,22 +10,20 @@ import enum
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
 
 from treadle.backends.cpu.lanes import Lanes
 from treadle.backends.cpu.offsets import Offsets, Scaled
 from treadle.backends.cpu.rooms import Rooms
-from treadle.backends.cpu.shuffles import deinterleave, from_fours, interleave, to_columns, to_fours, to_rows
+from treadle.backends.cpu.rows import MAX_ROW, Row, is_long, rows_of
+from treadle.backends.cpu.scattered import Scattered
+from treadle.backends.cpu.shuffles import deinterleave, interleave, to_columns, to_rows
 from treadle.backends.llvm.arithmetic import HALVES
-from treadle.backends.llvm.text import Reg, element_type, i64, integers, literal, suffix
+from treadle.backends.llvm.text import Reg, i64, literal, suffix
 from treadle.ir import ops
 from treadle.ir.core import Inst, Value
 from treadle.types.layout import round_up
-from treadle.types.scalars import ScalarType, uint8
+from treadle.types.scalars import ScalarType
 
-MAX_ROW = 4
-MAX_UNROLLED = 36
-"""The scalars of an element. A longer one is moved by a loop."""
 MAX_STRIDE = 512
 STRIDED = (ops.LOAD, ops.STORE, ops.ACCUMULATE, ops.EXCHANGE)
 UNORDERED = (ops.LOAD, ops.ACCUMULATE)
@@ -49,41 +47,6 @@ class Manner(enum.Enum):
     WINDOW = "wide, merged with its neighbours"
 
 
-class Row(NamedTuple):
-    """Scalars of one type that follow each other in an element. `fields` says which of an instruction's they are."""
-
-    at: int
-    type: ScalarType
-    fields: list[int]
-
-    @property
-    def element(self) -> str:
-        return element_type(self.type)
-
-
-def rows_of(inst: Inst, longest: int) -> list[Row]:
-    rows: list[Row] = []
-    for field, (at, value) in enumerate(zip(inst.attr, inst.results or inst.operands[3:])):
-        dtype, last = uint8 if value.type.kind == "b" else value.type, rows[-1] if rows else None
-        if (
-            last
-            and last.type is dtype
-            and len(last.fields) < longest
-            and at == last.at + len(last.fields) * dtype._size_
-        ):
-            last.fields.append(field)
-        else:
-            rows.append(Row(at, dtype, [field]))
-    return rows
-
-
-def is_long(inst: Inst) -> bool:
-    """Whether an instruction moves a large vector or matrix."""
-    if len(inst.attr) <= MAX_UNROLLED or len(rows_of(inst, len(inst.attr))) > 1:
-        return False
-    return all(value.type.kind != "b" for value in inst.results or inst.operands[3:])
-
-
 class Memory:
     def __init__(self, lanes: Lanes, is_adjoint: bool) -> None:
         self.lanes, self.out = lanes, lanes.out
@@ -95,6 +58,7 @@ class Memory:
         self.offsets = Offsets(lanes)
         self.short: Collection[Value] = ()
         self.rooms = Rooms(lanes)
+        self.scattered = Scattered(self)
         self.prefetches = True
 
     @contextmanager
@@ -134,7 +98,7 @@ class Memory:
         manner = self.manners[inst] = self.choose(inst)
         in_vectors = lanes.width > 1 and manner is not Manner.SCALAR
         if manner in (Manner.GATHERED, Manner.SCATTERED) and is_long(inst):
-            return self.in_loop(inst, rows, self.address(base, offset, True))
+            return self.scattered.in_loop(inst, rows, self.address(base, offset, True))
         values = [lanes.stored(lanes.get(value, in_vectors)) for value in inst.operands[3:]]
         is_spread = manner in (Manner.ATOMIC, Manner.MOSTLY_WIDE, Manner.GATHERED, Manner.SCATTERED)
         near = self.offsets.low_half(offset) if in_vectors and is_spread and inst.operands[0] in self.short else None
@@ -167,9 +131,11 @@ class Memory:
                 old = self.strided(inst, rows, address, lanes.variance[offset] or 0, values)
             case Manner.GATHERED:
                 scaled = Scaled(i64(0), near, i64(1)) if near else not base.lanes and self.offsets.scaled.get(offset)
-                old = self.gather_scaled(rows, base, scaled) if scaled else self.gather(rows, address)
+                old = (
+                    self.scattered.gather_scaled(rows, base, scaled) if scaled else self.scattered.gather(rows, address)
+                )
             case _:
-                old = self.scatter(inst, rows, address, values)
+                old = self.scattered.scatter(inst, rows, address, values)
         return [lanes.loaded(reg, result) for reg, result in zip(old, inst.results)]
 
     def address(self, base: Reg, offset: Value, as_vector: bool) -> Reg:
@@ -348,94 +314,3 @@ class Memory:
             return columns
         # Otherwise LLVM moves the shuffles down to their first use, and until then spills every row.
         return [self.out.let(c.element, c.lanes, f'call {c.type} asm sideeffect "", "=v,0"({c})') for c in columns]
-
-    # An element anywhere for each lane
-
-    def in_loop(self, inst: Inst, rows: list[Row], addresses: Reg) -> list[Reg]:
-        """Move a long element, row by row, between memory and a room."""
-        rooms, out, first = self.rooms, self.out, rows[0]
-        given = rooms.holding([inst.operands[3:]]) if inst.operands[3:] else None
-        taken = rooms.make(inst.results[0], 1, len(inst.attr)) if inst.results else None
-
-        def move(number: Reg, length: int = MAX_ROW) -> None:
-            start, row = out.binary("mul", number, MAX_ROW), first._replace(fields=list(range(length)))
-            distance = out.splat(out.binary("mul", start, first.type._size_), addresses.lanes)
-            places = out.binary("add", addresses, distance)
-            new = [rooms.load(rooms.shifted(given, 0, start), 0, k) for k in row.fields] if given else []
-            old = self.scatter(inst, [row], places, new) if given else self.gather([row], places)
-            if taken:
-                for k, column in enumerate(old):
-                    out.store(column, rooms.entry(rooms.shifted(taken, 0, start), 0, k))
-
-        whole, rest = divmod(len(inst.attr), MAX_ROW)
-        rooms.count(whole, move)
-        if rest:
-            move(i64(whole), rest)
-        return rooms.leave(taken, inst.results) if taken else []
-
-    def table(self, rows: list[Row], addresses: Reg) -> Reg:
-        """The lanes' addresses, in memory. An idle lane goes to a place of its own, which costs less than a branch."""
-        lanes, out = self.lanes, self.out
-        idle = out.convert("ptrtoint", out.alloca(f"[{max(row.at for row in rows) + 8 * MAX_ROW} x i8]"), "i64")
-        return lanes.spill(out.select(lanes.mask, addresses, out.splat(idle, lanes.width)))
-
-    def gather(self, rows: list[Row], addresses: Reg) -> list[Reg]:
-        out, table = self.out, self.table(rows, addresses)
-        # Volatile, or LLVM would extract each address from the vector, which is slower than loading it.
-        return self.load_rows(rows, lambda lane: out.load("ptr", 0, out.offset(table, 8 * lane), volatile=True))
-
-    def gather_scaled(self, rows: list[Row], base: Reg, offsets: Scaled) -> list[Reg]:
-        """This spares the vectors of addresses, which are twice as wide. An idle lane takes the first element."""
-        out, start = self.out, self.pointer(self.out.binary("add", base, offsets.start))
-        table = self.lanes.spill(out.select(self.lanes.mask, offsets.indices, offsets.indices.like(0)))
-
-        def element(lane: int) -> Reg:
-            index = out.convert("sext", out.load("i32", 0, out.offset(table, 4 * lane), volatile=True), "i64")
-            return out.offset(start, out.binary("mul", index, offsets.stride))
-
-        return self.load_rows(rows, element)
-
-    def load_rows(self, rows: list[Row], element: Callable[[int], Reg]) -> list[Reg]:
-        columns = []
-        for row in rows:
-            pointers = (self.out.offset(element(lane), row.at) for lane in range(self.lanes.width))
-            columns += self.columns([self.load_row(row, each) for each in pointers])[: len(row.fields)]
-        return columns
-
-    def load_row(self, row: Row, pointer: Reg) -> Reg:
-        """Three scalars would take two loads and a shuffle, but for a mask."""
-        if len(row.fields) != 3 or row.type.bits != 32 or not self.lanes.target.has("avx2"):
-            return self.out.load(row.element, len(row.fields), pointer)
-        nothing, mask = literal(row.element, 4, 0), integers("i1", [1, 1, 1, 0])
-        name = f"llvm.masked.load.{suffix(nothing)}.p0"
-        return self.out.call(row.element, 4, name, pointer, literal("i32", 0, 1), mask, nothing)
-
-    def scatter(self, inst: Inst, rows: list[Row], addresses: Reg, values: Sequence[Reg]) -> list[Reg]:
-        lanes, out, table = self.lanes, self.out, self.table(rows, addresses)
-        rooms = [list(map(lanes.spill, to_fours(out, [values[field] for field in row.fields]))) for row in rows]
-        direction = -1 if self.is_adjoint else 1
-
-        def four_lanes(first: Reg) -> list[Reg]:
-            # All the addresses first: some processors let no load pass a store whose address is not yet known.
-            entries, order = out.offset(table, first, "i64"), range(4)[::direction]
-            elements = [out.load("ptr", 0, out.offset(entries, 8 * lane), volatile=True) for lane in order]
-            for row, vectors in zip(rows, rooms):
-                size, count = row.type._size_, len(row.fields)
-                for lane, element in zip(order, elements):
-                    vector, at = divmod(lane * len(vectors), 4)
-                    own = out.offset(vectors[vector], first, row.element)
-                    for start, length in ((0, 2), (2, 1)) if count == 3 else ((0, count),):
-                        place, target = out.offset(own, (at + start) * size), out.offset(element, row.at + start * size)
-                        old = self.update_at(inst, row, target, out.load(row.element, length, place))
-                        if inst.results:
-                            out.store(old, place)
-            first = out.binary("add", first, 4 * direction)
-            return [out.binary("icmp ult", first, lanes.width), first]
-
-        out.repeat([i64(lanes.width - 4 if self.is_adjoint else 0)], four_lanes)
-        columns = []
-        for row, vectors in zip(rows, rooms) if inst.results else ():
-            columns += from_fours(out, [out.load(row.element, lanes.width, room) for room in vectors])[
-                : len(row.fields)
-            ]
-        return columns
