@@ -9,6 +9,8 @@ from treadle.types.scalars import int64
 MAX_TRIPS = 16
 MAX_LOOP_SIZE = 700
 """Instructions in an unrolled loop. Past this, compile time grows and run time hardly falls."""
+LOCAL_ACCESS_SIZE = 40
+"""An access to a buffer is a gather or a scatter, whatever its index."""
 MAX_PROGRAM_SIZE = 20_000
 
 
@@ -58,5 +60,6 @@ def _size(block: Block) -> int:
             inner *= max(inst.operands[0].constant, 0)
         inner += MAX_LOOP_SIZE * (inst.op is ops.CALL or inst.op is ops.FOREACH)
         inner += inst.attr.size if inst.op is ops.BUFFER else 0  # Each copy would take more of the stack.
+        inner += LOCAL_ACCESS_SIZE * (inst.op in ops.MEMORY and inst.operands[0].made_by(ops.BUFFER) is not None)
         total += inner + (inst.op not in (ops.EQ, ops.AND, ops.SELECT, ops.CHECK))
     return total
