@@ -22,7 +22,7 @@ from treadle.autodiff.products import sweep_product
 from treadle.errors import CompileError
 from treadle.ir import ops
 from treadle.ir.builder import Values, zero
-from treadle.ir.core import NULL, TRUE, Block, Inst, Op, Program, Value
+from treadle.ir.core import NULL, TRUE, Block, Effect, Inst, Op, Program, Value
 from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
 from treadle.passes.dead_code import remove_dead_code
@@ -106,6 +106,8 @@ class Reverse(LogRewriter):
             return operands[1:]
         if op is ops.PRINT:
             return ()
+        if op is ops.KEEP and inst.results[0] in self.log.values:
+            return [self.restore(self.log, inst.results[0])]
         if op is ops.CUSTOM and inst.attr.gradient and self.keeps_rules:
             body, verbatim = self.copy(inst.blocks[1 if inst.attr.replay else 0]), Rewriter(self.builder, self.copies)
             blocks, results = (body, Block(), verbatim.copy(inst.blocks[2])), [Value(y.type) for y in inst.results]
@@ -177,7 +179,8 @@ class Reverse(LogRewriter):
         elif op is ops.IF:
             self.sweep_branch(inst, seeds, adjoints)
         elif op is ops.LOOP:
-            self.sweep_loop(inst, seeds, adjoints)
+            if seeded or inst.effect is Effect.WRITES:  # A mere search gives nothing back to the values that it read.
+                self.sweep_loop(inst, seeds, adjoints)
         elif op is ops.FOREACH:
             self.sweep_foreach(inst, seeds, adjoints)
         elif op is ops.CUSTOM and inst.attr.gradient:

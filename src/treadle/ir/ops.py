@@ -162,6 +162,8 @@ CAST = Op("cast", 1, fold=lambda x: x, partials=[lambda d, y, x: d])
 """Convert to the type `attr`. Whoever applies a partial converts its result likewise."""
 BITCAST = Op("bitcast", 1)
 """The same bits as the type `attr`."""
+KEEP = Op("keep", 1, INTEGERS, fold=lambda x: x)
+"""The same integer. A recorded launch logs it, so that its adjoint need not repeat the search that found it."""
 LIBM = Op("libm", effect=Effect.READS)
 """The elementary op `attr`, as the C library computes it. Back ends use this for rare arguments."""
 
