@@ -120,6 +120,7 @@ def _check_overwrites(derivative: Derivative, activity: Activity) -> None:
     with compiling():
         read = {inst.attr for inst in derivative.program(activity, log).block.walk() if inst.op is ops.RESTORE}
     needed = [value.inst for value, slot in log.slots.items() if slot in read and value.inst]
+    needed = [inst for inst in needed if inst.op in ops.MEMORY]  # Anything else can be computed again.
     program = list(executed(derivative.compiled.primal.block))
     local = {access.inst for access in derivative.compiled.usage.local_accesses}
     advice = "Record the launch on a `Tape`, which keeps what it needs."
