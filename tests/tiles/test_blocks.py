@@ -7,7 +7,6 @@ from tile_programs import Matrix, Row, launching, variable
 
 import treadle as wp
 from treadle import autograd
-from treadle.runtime.tangents import Tangents
 
 
 @pytest.mark.parametrize("block_dim", [4, 32])
@@ -221,12 +220,17 @@ def log_determinant_twin(x):
     return np.linalg.slogdet(x @ x.T + np.eye(3))[1]
 
 
-def test_forward_mode_and_the_checking_tools_see_through_tiles():
-    x, loss, direction = variable(3, 3), variable(1), variable(3, 3, seed=2)
-    [expected] = finite_differences(log_determinant_twin, x.numpy())
-    with Tangents({x: direction}) as tangents:
+def test_forward_mode_second_derivatives_and_the_checking_tools_see_through_tiles():
+    x, loss, direction, step = variable(3, 3), variable(1), variable(3, 3, seed=2).numpy(), 1e-3
+
+    def run():
         wp.launch(log_determinant, 3, [x, loss], block_dim=4)
-    np.testing.assert_allclose(tangents[loss].numpy(), (expected * direction.numpy()).sum(), rtol=1e-6)
+        return loss
+
+    before, here, after = (log_determinant_twin(x.numpy() + k * step * direction) for k in (-1, 0, 1))
+    [slope], [curvature] = autograd.jvp(run, [x], [direction]), autograd.hvp(run, [x], [direction])
+    np.testing.assert_allclose(slope.numpy(), (after - before) / (2 * step), rtol=1e-4)
+    np.testing.assert_allclose(np.vdot(curvature.numpy(), direction), (after - 2 * here + before) / step**2, rtol=1e-4)
     assert autograd.gradcheck(log_determinant, 3, inputs=[x], outputs=[loss], block_dim=4, show_summary=False)
 
 

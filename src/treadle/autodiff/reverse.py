@@ -29,7 +29,7 @@ from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.finite_checks import check_finite
 from treadle.passes.flow import storage_of
 from treadle.passes.fuse import FUSABLE
-from treadle.passes.storage import overwritten_reads
+from treadle.passes.storage import clear, overwritten_reads
 from treadle.types.scalars import float32
 
 Adjoints = dict[Value, Value]
@@ -93,7 +93,7 @@ class Reverse(LogRewriter):
             self.builder.where = inst.where or caller
             for used in Block((), [inst]).free_values() if uncleared else ():
                 if used in uncleared:
-                    self.clear(self.copies[used], uncleared.pop(used))
+                    clear(self.builder, self.copies[used], uncleared.pop(used))
             self.sweep(inst, [adjoints.pop(result, None) for result in inst.results], adjoints)
         self.builder.where = caller
         return adjoints
@@ -268,15 +268,6 @@ class Reverse(LogRewriter):
         self.loops.pop()
         for value, total in zip(free, sums):
             self.add(adjoints, value, builder.cast(total, value.type))
-
-    def clear(self, grad: Value, storage: ops.Storage) -> None:
-        def body(_: Value, position: Value) -> Values:
-            offset = (Expr(self.builder, position) * storage.pitch).value
-            return self.builder.effect(ops.STORE, (grad, NULL, offset, *map(zero, types)), places)
-
-        if floats := [field for field in storage.fields if field[1].kind == "f"]:
-            places, types = zip(*floats)
-            self.builder.foreach(ops.Spread((storage.count,)), body)
 
     def sweep_call(self, inst: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
         wanted = [k for k, operand in enumerate(inst.operands) if operand in self.active]

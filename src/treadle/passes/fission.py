@@ -18,7 +18,7 @@ from treadle.ir.core import NULL, TRUE, Block, Effect, Inst, Op, Program, Value,
 from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
 from treadle.passes.uniformity import COLLECTIVE, Runner, Uniformity, may_spin, memory_of, within
-from treadle.types.scalars import int64
+from treadle.types.scalars import int64, pointer
 
 MAX_REPEATED_DEPTH = 24
 """The longest chain of instructions that is computed again."""
@@ -105,7 +105,7 @@ class _Splitter(Rewriter):
         for inst in list(insts):
             for value in inst.results:
                 if self.uses[value] > own_uses[value] and value not in self.depths:
-                    if inst.op is ops.BUFFER:
+                    if value.type is pointer and any(each.op is ops.BUFFER for each in piece.walk()):
                         fact = "a local array that a branch chooses cannot be kept across a tile operation"
                         raise CompileError(fact, positions=[inst.where] if inst.where else [])
                     insts.append(Inst(_PUT, [value], (), self.slots.setdefault(value, self.new_slot(value))))

@@ -38,8 +38,8 @@ def fuse_foreach(program: Program) -> Program:
 
 
 def _conflicts(first: Inst, second: Inst) -> list[Value | None]:
-    before = memory_of(first)
-    return [piece for piece, writes in memory_of(second).items() if piece in before and (writes or before[piece])]
+    before = (after := memory_of(second)) and memory_of(first)
+    return [piece for piece, writes in after.items() if piece in before and (writes or before[piece])]
 
 
 def _can_join(first: Inst, second: Inst) -> bool:

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from treadle.ir import ops
-from treadle.ir.core import Block, Inst, Value
+from treadle.ir.builder import Builder, Values, zero
+from treadle.ir.core import NULL, Block, Inst, Value
+from treadle.ir.expr import Expr
 from treadle.passes.flow import executed, storage_of
 from treadle.types.layout import round_up
 
@@ -45,6 +47,18 @@ def _place(block: Block, taken: dict[Value, range], offsets: dict[Value, int], a
 
 def _touched(inst: Inst) -> list[Value]:
     return list(dict.fromkeys(filter(None, map(storage_of, Block((), [inst]).walk()))))
+
+
+def clear(builder: Builder, piece: Value, storage: ops.Storage) -> None:
+    """Emit a loop that sets the floats in a piece to zero."""
+
+    def body(_: Value, position: Value) -> Values:
+        offset = (Expr(builder, position) * storage.pitch).value
+        return builder.effect(ops.STORE, (piece, NULL, offset, *map(zero, types)), places)
+
+    if floats := [field for field in storage.fields if field[1].kind == "f"]:
+        places, types = zip(*floats)
+        builder.foreach(ops.Spread((storage.count,)), body)
 
 
 def overwritten_reads(block: Block) -> set[Inst]:

@@ -16,6 +16,7 @@ from treadle.ir.core import NULL, Inst, Program, Value
 from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
 from treadle.passes.flow import links, reachable
+from treadle.passes.storage import clear
 from treadle.types.scalars import pointer
 
 
@@ -37,13 +38,19 @@ class _Settler(Rewriter):
         """All that a value may be a copy of."""
         return [each for each in reachable([value], self.sources) if each not in self.sources]
 
+    def layouts(self, value: Value) -> list[ops.Storage]:
+        """Those of the tiles that a value may point to."""
+        origins = self.origins(value) if value.type is pointer else []
+        return [tile.attr for origin in origins if (tile := origin.made_by(ops.SHARED))]
+
     def home(self, result: Value) -> Value | None:
         """New memory for a result that may be any of several tiles."""
-        origins = self.origins(result) if result.type is pointer else []
-        layouts = [tile.attr for origin in origins if (tile := _tile_of(origin))]
-        return (
-            self.builder.shared(max(layouts, key=lambda layout: layout.count))[0] if layouts and origins[1:] else None
-        )
+        if not (layouts := self.layouts(result)) or len(self.origins(result)) == 1:
+            return None
+        data, _ = self.builder.shared(largest := max(layouts, key=lambda layout: layout.count))
+        if len(set(layouts)) > 1:  # It may be copied in turn, and debug mode looks at all that is loaded.
+            clear(self.builder, data, largest)
+        return data
 
     def rewrite(self, inst: Inst, operands: Values) -> Values:
         if inst.op is ops.GRAD_OF:
@@ -51,7 +58,7 @@ class _Settler(Rewriter):
             return [tile.results[1] if tile and tile.results[0] is operands[0] else NULL]
         if inst.op is ops.LOOP:
             return self.loop(inst, operands)
-        if inst.op is ops.CUSTOM and not inst.attr.gradient and any(map(_tile_of, inst.blocks[0].yields)):
+        if inst.op is ops.CUSTOM and not inst.attr.gradient and any(map(self.layouts, inst.blocks[0].yields)):
             return self.inline(inst.blocks[0])  # Its tiles can be computed again without a replay.
         if inst.op is ops.IF:
             return self.branch(inst, operands[0], [bind(self.inline, arm) for arm in inst.blocks])
@@ -104,7 +111,3 @@ class _Settler(Rewriter):
 
         builder.foreach(ops.Spread((min(original.attr.count, target.inst.attr.count),)), body)
         return target
-
-
-def _tile_of(value: Value) -> Inst | None:
-    return value.made_by(ops.SHARED)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial as bind
 from typing import TYPE_CHECKING
 
+from treadle.backends.cpu.lookahead import Lookahead, Stream
 from treadle.backends.cpu.variance import analyse_foreach
 from treadle.backends.llvm.text import Reg, element_type, i64, integers, literal
 from treadle.errors import CompileError
@@ -20,12 +21,13 @@ if TYPE_CHECKING:
 MAX_BLOCK_MEMORY = 2 << 20
 """Bytes. It lies on the worker's stack."""
 MIN_WIDTH = 4
-MAX_UNROLLED = 40
+MAX_UNROLLED = 96
 """Instructions in a row that is written out, rather than looped over."""
 WORK_WORTH_COUNTING = 10_000
 
 
-def reserve_storage(emitter: Emitter, name: str, block: Block) -> None:
+def prepare_blocks(emitter: Emitter, name: str, block: Block) -> None:
+    emitter.lookahead = Lookahead(emitter.lanes, block)
     offsets, size = place_storage(block, alignment=64)
     if size > MAX_BLOCK_MEMORY:
         fact = f"the tiles of `{name}` need {size:,} bytes at once, but a block may have {MAX_BLOCK_MEMORY:,}"
@@ -50,6 +52,7 @@ class Foreach:
         self.levels = [(axis, extent) for axis, extent in enumerate(shape) if axis != self.axis]
         self.levels.append((self.axis, -(-self.extent // self.width)))
         """The axis and the trips of each loop, from the outside in."""
+        self.rounds = math.prod(trips for _, trips in self.levels)
         self.size = sum(1 for _ in self.body.walk()) + 1
 
     def emit(self) -> list[Reg]:
@@ -60,9 +63,15 @@ class Foreach:
         with lanes.widened(self.width), memory.within_foreach(self.inst.attr.descending):
             sums = self.loop(0, i64(0), zeros)
             totals = [memory.across_lanes(terms) if terms.lanes else terms for terms in sums]
-        if (work := self.size * math.prod(trips for _, trips in self.levels)) > WORK_WORTH_COUNTING:
+        for stream in self.streams():
+            stream.predict(last_vector=(self.levels[-1][1] - 1) * self.width * stream.row_size // self.extent)
+        if (work := self.size * self.rounds) > WORK_WORTH_COUNTING:
             self.emitter.spend_fuel(work)
         return totals
+
+    def streams(self) -> list[Stream]:
+        variance, found = self.lanes.variance, self.emitter.lookahead.moved[self.inst]
+        return [stream for stream in found if variance[stream.access.operands[2]] is not None]
 
     def loop(self, level: int, outer_round: Reg, sums: Sequence[Reg]) -> list[Reg]:
         out, (axis, trips), descending = self.out, self.levels[level], self.inst.attr.descending
@@ -92,7 +101,11 @@ class Foreach:
         if self.extent % self.width:
             left = out.splat(out.convert("trunc", out.binary("sub", i64(self.extent), first), "i32"), self.width)
             mask = out.binary("icmp slt", integers("i32", range(self.width)), left)
+        for stream in self.emitter.lookahead.fetched[self.inst]:
+            stream.fetch(round_, self.rounds)
         lanes.masked(mask, bind(self.emitter.block, self.body))
+        for stream in self.streams():
+            stream.note(self.emitter.base_of(stream.access))
 
         def add(total: Reg, term: Value) -> Reg:
             more = lanes.arithmetic.apply(ops.ADD, term.type, [total, lanes.get(term, self.width > 1)])

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from treadle.backends.cpu.blocks import Foreach
 from treadle.backends.cpu.frames import FrameLayout
 from treadle.backends.cpu.lanes import Lanes
+from treadle.backends.cpu.lookahead import Lookahead
 from treadle.backends.cpu.memory import Memory
 from treadle.backends.llvm.elementary import RARE
 from treadle.backends.llvm.text import Reg, element_type, i64, integers, literal
@@ -50,6 +51,7 @@ class Emitter:
         self.buffers: dict[ops.Buffer, Reg] = {}
         self.functions: Mapping[Block, str] = {}
         self.call_rooms: dict[int, Reg] = {}
+        self.lookahead = Lookahead(lanes, Block())
         self.log = Reg("ptr", 0, "null")
         self.fuel = self.out.alloca("i64")
         self.fault_numbers = [self.out.alloca(f"[{max(lanes.width, frames.width)} x i64]") for _ in ("value", "size")]
@@ -64,12 +66,15 @@ class Emitter:
         op, lanes = inst.op, self.lanes
         self.out.limit_block()
         if op in ops.MEMORY:
-            base = inst.operands[0]
-            deferred = self.sum_bases.get(base) if op is ops.ACCUMULATE else None
-            regs = self.memory.emit(inst, deferred or lanes.get(base, not self.variance.uniform(base)))
+            regs = self.memory.emit(inst, self.base_of(inst))
         else:
             regs = getattr(self, f"emit_{op.name}", self.emit_arithmetic)(inst)
         lanes.define(inst.results, regs or ())
+
+    def base_of(self, access: Inst) -> Reg:
+        base = access.operands[0]
+        private = self.sum_bases.get(base) if access.op is ops.ACCUMULATE else None
+        return private or self.lanes.get(base, not self.variance.uniform(base))
 
     def emit_arithmetic(self, inst: Inst) -> list[Reg]:
         arithmetic, dtype = self.lanes.arithmetic, inst.operands[-1].type
@@ -261,8 +266,12 @@ class Emitter:
 
         first = out.binary("add", most, -1) if descending else i64(0)
         initial = [literal("i64", lanes.width * diverges, 0), *lanes.like(inst.operands[1:], body.params[1:])]
-        run = lambda: out.repeat([first, reaching(first, outer), *initial], step)[2:]  # noqa: E731
-        return out.either(out.binary("icmp sgt", most, 0), run, lambda: initial)
+
+        def run() -> list[Reg]:
+            return out.repeat([first, reaching(first, outer), *initial], step)[2:]
+
+        surely_runs = (inst.operands[0].constant or 0) > 0
+        return run() if surely_runs else out.either(out.binary("icmp sgt", most, 0), run, lambda: initial)
 
     def emit_foreach(self, inst: Inst) -> list[Reg]:
         return Foreach(self, inst).emit()

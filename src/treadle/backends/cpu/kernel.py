@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from treadle.backends.cpu import pool
-from treadle.backends.cpu.blocks import reserve_storage
+from treadle.backends.cpu.blocks import prepare_blocks
 from treadle.backends.cpu.deferred import defer_adds
 from treadle.backends.cpu.emitter import WORKER, WORKER_FUEL, Emitter, Site
 from treadle.backends.cpu.frames import LOG_HEADER_SIZE, FrameLayout
@@ -84,7 +84,7 @@ def emit_kernel(
     kernel.functions = {function: f"function{number}" for number, function in enumerate(called(program.block))}
     functions = [_function_text(function, kernel) for function in kernel.functions]
     kernel.load_arguments(program, offsets)
-    reserve_storage(kernel, program.name, program.block)
+    prepare_blocks(kernel, program.name, program.block)
     kernel.run_rows(program.block)
     heading = "define void @kernel(ptr %args, ptr %sums, ptr %worker, i64 %first, i64 %last) nounwind"
     return Emitted("".join([lanes.out.finish(heading), *functions]), kernel.sites, kernel.memory.manners)
