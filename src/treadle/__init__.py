@@ -31,6 +31,8 @@ from treadle.interop import (
     from_torch,
     jax_callable,
     jax_kernel,
+    stream_from_torch,
+    stream_to_torch,
     to_dlpack,
     to_jax,
     to_torch,
