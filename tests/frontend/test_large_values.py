@@ -170,3 +170,8 @@ def test_a_large_variable_is_checked_as_a_small_one_is():
         wp.launch(compute, 1, [130, wp.zeros(1, f64)])
     with pytest.raises(UnboundLocalError, match="`v`"):
         wp.launch(compute, 1, [0, wp.zeros(1, f64)])
+
+
+def test_a_type_has_a_limit():
+    with pytest.raises(TypeError, match="65,536 components, not 100,000,000"):
+        wp.types.matrix((10**4, 10**4), float)

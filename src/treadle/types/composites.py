@@ -8,11 +8,14 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
+from treadle.errors import CompileError
 from treadle.types.operators import Operators
 from treadle.types.scalars import PYTHON_TYPES, ScalarType, is_scalar
 
 Selection = tuple[Any, list[int]]
 """A part of a composite: its type, and the positions of its scalars in the whole."""
+
+MAX_COMPONENTS = 65_536
 
 _SUFFIXES = {"float16": "h", "float32": "f", "float64": "d", "int8": "b", "int16": "s", "int32": "i", "int64": "l"}
 _SUFFIXES |= {"uint8": "ub", "uint16": "us", "uint32": "ui", "uint64": "ul"}
@@ -288,7 +291,9 @@ def composite(family: type[Composite], shape: tuple[Any, ...], dtype: Any) -> An
     members = {"family": family, "_shape_": shape, "_wp_scalar_type_": dtype, "dtype": dtype, "__module__": "treadle"}
     bases: tuple[type, ...] = (family,)
     if is_scalar(dtype) and Any not in shape:
-        length = math.prod(shape)
+        if (length := math.prod(shape)) > MAX_COMPONENTS:
+            fact = f"a {family.__name__.lower()} may have {MAX_COMPONENTS:,} components, not {length:,}"
+            raise CompileError(fact, "Use an array.")
         bases += (ctypes.Array,)
         members |= {
             "_length_": length,
