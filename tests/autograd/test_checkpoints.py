@@ -1,5 +1,6 @@
 """A checkpoint gives the gradient of a plain loop, in less memory, or says why it cannot."""
 
+import contextlib
 import functools
 import math
 import tracemalloc
@@ -266,6 +267,18 @@ def test_a_step_that_does_something_else_is_an_error(difference):
     with pytest.raises(RuntimeError, match=f"did something else.*{difference}"):
         backward_from(tape, x)
     np.testing.assert_array_equal(x.numpy(), left)
+
+
+@pytest.mark.cpu_only("it writes through NumPy")
+@pytest.mark.parametrize("noise, column", [(1e-12, 0), (0.1, 0), (0.1, N - 1)])
+def test_a_drift_counts_only_beyond_rounding(noise, column):
+    x, rows = variable(drawn(N)), blank(500, N)
+    with wp.Tape() as tape:
+        checkpoint(lambda t: wp.launch(note, N, [x, rows, 200]), 1)
+    x.numpy()[column] += noise
+    with pytest.raises(RuntimeError, match="other values") if noise > 1e-9 else contextlib.nullcontext():
+        backward_from(tape, rows)
+    np.testing.assert_array_equal(rows.numpy()[200], drawn(N) ** 2)
 
 
 def test_an_array_that_leaves_its_step_cannot_lose_its_gradient_silently():

@@ -14,11 +14,9 @@ from contextlib import contextmanager
 from typing import Any
 from weakref import ref
 
-import numpy as np
-
-from treadle.autograd import components
+from treadle.autograd.drift import check_drift
 from treadle.autograd.schedules import segment_length, snapshot_points
-from treadle.autograd.scripts import ADVICE, Script
+from treadle.autograd.scripts import Script
 from treadle.autograd.snapshots import LazySnapshot
 from treadle.passes.accesses import INDIRECT
 from treadle.runtime.allocation import Allocation
@@ -27,7 +25,6 @@ from treadle.runtime.arrays import array
 from treadle.runtime.backward import Sweep
 from treadle.runtime.compiled import Compiled
 from treadle.runtime.cuts import Cuts
-from treadle.runtime.float_fields import float_fields
 from treadle.runtime.handles import Named
 from treadle.runtime.hidden_writes import unwatched
 from treadle.runtime.journal import Journal, span
@@ -40,9 +37,6 @@ from treadle.types.values import describe
 
 SAVED_WHOLE = 1 << 16
 """Bytes. To copy so few is quicker than to find out which of them a launch writes."""
-
-DRIFT = {2: 5e-2, 4: 1e-3, 8: 1e-7}
-"""By the size of a float: how far a segment may end from where it ended before, as sums come in another order."""
 
 
 def checkpoint(step: Callable[[int], Any], steps: int, snapshots: int | None = None) -> None:
@@ -138,7 +132,7 @@ class Checkpoint:
             with self._following(journal, [end, after, before, latest]):
                 for t in self._steps_of(segment):
                     self._run(t)
-            self._check_drift(segment, after)
+            check_drift(self.reached, after, self._steps_of(segment))
             sweep.run(journal.steps, journal)
         finally:
             journal.release()
@@ -175,28 +169,6 @@ class Checkpoint:
                 yield
         finally:
             current.observer, self._follower.snapshots = None, []
-
-    def _check_drift(self, segment: int, after: LazySnapshot) -> None:
-        """Raise if a segment has ended elsewhere than before, as far as the gradients show that to matter."""
-        changed = after.changed()
-        wholes = {given if given._base is None else given._base for given in self.reached if given._memory in changed}
-        if not (state := [given for given in wholes if given.grad is not None and float_fields(given)]):
-            return
-        found = list(map(components.read, state))
-        after.swap()
-        expected = list(map(components.read, state))
-        after.swap()
-        weights = [components.read(given.grad) for given in state]
-        with np.errstate(all="ignore"):
-            drift = sum(np.nansum(abs(w * (a - b))) for w, a, b in zip(weights, found, expected))
-            allowed = max(DRIFT[field.dtype._size_] for given in state for field in float_fields(given))
-            if drift <= allowed * sum(np.nansum(abs(w * b)) for w, b in zip(weights, expected)):
-                return
-        steps = self._steps_of(segment)
-        raise RuntimeError(
-            f"steps {steps[0]} to {steps[-1]} of a checkpoint did something else when they were run again: they left "
-            f"other values\n{ADVICE} If the order of threads matters, set `config.serial`."
-        )
 
 
 class _Follower:

@@ -49,13 +49,14 @@ class LazySnapshot:
             self._parts[memory][start] = view.copy()
             view[...] = content
 
-    def changed(self) -> set[Allocation]:
-        """The allocations that now hold something else."""
-        return {
-            memory
-            for memory, start, content in self._contents()
-            if not np.array_equal(np.asarray(_bytes(memory, start, content.size)), np.asarray(content))
-        }
+    def changed(self) -> dict[Allocation, tuple[int, int]]:
+        """For each allocation that now holds something else, a range of addresses that covers the changes."""
+        ranges: dict[Allocation, tuple[int, int]] = {}
+        for memory, start, content in self._contents():
+            if not np.array_equal(np.asarray(_bytes(memory, start, content.size)), np.asarray(content)):
+                low, high = ranges.get(memory, (start, start))
+                ranges[memory] = min(low, start), max(high, start + content.size)
+        return ranges
 
     def _contents(self) -> Iterator[tuple[Allocation, int, Any]]:
         for memory, parts in list(self._parts.items()):
