@@ -1,4 +1,4 @@
-"""A launch's block of arguments: where each parameter lies in it, and the code that packs Python's values.
+"""A launch's block of arguments: where each parameter lies in it, and how Python's values are converted for it.
 
 The block holds the descriptor of each array, those in structs included, and then the bytes of all other arguments.
 """
@@ -7,8 +7,6 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
-from functools import cache
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,15 +14,15 @@ import numpy as np
 from treadle.backends.cpu.pool import ARGUMENTS
 from treadle.frontend.objects import Tree
 from treadle.ir.core import Value
-from treadle.runtime.allocation import allocate
 from treadle.runtime.arrays import array
 from treadle.runtime.devices import CPU
 from treadle.runtime.exchange import borrow
 from treadle.runtime.indexed import indexedarray
+from treadle.runtime.packers import Packing, null_array, repacker
 from treadle.types.arrays import ArrayType, IndexedArrayType
 from treadle.types.composites import is_composite
 from treadle.types.generics import type_name
-from treadle.types.scalars import bfloat16, float16, is_scalar, pointer
+from treadle.types.scalars import is_scalar, pointer
 from treadle.types.structs import array_fields
 from treadle.types.values import coerce, describe, type_of
 
@@ -63,13 +61,14 @@ class Signature:
                 self._add(tree)
         for position, parameter in enumerate(self.arrays):
             self.offsets[parameter.retained] = self.size + 8 * position
-        self.pack: Callable[..., tuple[Any, Arrays, bytes]] = self._write_packer()
+        self.packing = Packing(self.types)
+        self.pack: Callable[..., tuple[Any, Arrays, bytes]] = self.packing.packer()
         """`pack(dim, *args)` returns a key that determines the launch's plan, the arrays, and the block.
 
         It raises for anything but the plainest arguments, and leaves the types of arrays to whoever makes a plan.
         """
-        self.repack: Callable[..., tuple[Any, bytes, Any]] = _repacker(len(self.arrays), self.values_start)
-        """`repack(block, *arrays)` does the same for an adjoint, with the gradients that the arrays have by now.
+        self.repack: Callable[[bytes, Arrays], tuple[Any, bytes, Any]] = repacker(len(self.arrays), self.values_start)
+        """`repack(block, arrays)` does the same for an adjoint, with the gradients that the arrays have by now.
 
         It returns the key, the block, and whether any tape needs the values of one of those gradients.
         """
@@ -86,40 +85,6 @@ class Signature:
         )
         self.arrays.append(ArrayParameter(name, tree.type, tree.leaves[0], tree.leaves[1], retained, *extents))
         self._add(tree)
-
-    def _write_packer(self) -> Any:
-        """Written out for this signature, it takes a third of the time that a loop over the arguments would."""
-        names: dict[str, Any] = {"join": b"".join, "reach": _reach, "coerce": coerce}
-        lines, arrays, pieces = [], list[str](), []
-        for k, dtype in enumerate(self.types):
-            names[f"type{k}"] = dtype
-            if isinstance(dtype, ArrayType):
-                arrays.append(f"arg{k}")
-            elif is_scalar(dtype):
-                names[f"pack{k}"] = struct.Struct(dtype.code).pack
-                is_plain = dtype not in (float16, bfloat16) and dtype.kind != "b"
-                pieces.append(
-                    f"pack{k}(arg{k})" if is_plain else f"pack{k}(type{k}.to_storage(coerce(arg{k}, type{k})))"
-                )
-            else:
-                pieces.append(f"bytes(arg{k})")
-                own = f"arg{k}._kernel_type_" if isinstance(dtype, IndexedArrayType) else f"arg{k}.__class__"
-                lines.append(f"if {own} is not type{k}: raise TypeError")
-                for path, inner, _ in array_fields(dtype):
-                    names[f"path{len(arrays)}"] = path, inner
-                    lines.append(f"array{len(arrays)} = reach(arg{k}, *path{len(arrays)})")
-                    arrays.append(f"array{len(arrays)}")
-
-        def each(suffix: str) -> str:
-            return "".join(f"{name}{suffix}, " for name in arrays)
-
-        key = f"(dim, len({{{each('._memory')}}}), {each('._layout')})"
-        lines.append(
-            f"return {key}, ({each('')}), join(({each('._packed')}{''.join(f'{piece}, ' for piece in pieces)}))"
-        )
-        heading = f"def pack(dim, {''.join(f'arg{k}, ' for k in range(len(self.types)))}):"
-        exec("\n    ".join([heading, *lines]), names)
-        return names["pack"]
 
     def convert(self, args: Sequence[Any]) -> list[Any]:
         """Return the arguments in the form that `pack` takes, or say what is wrong with them."""
@@ -143,21 +108,6 @@ class Signature:
         return struct.Struct(layout).unpack_from
 
 
-@cache
-def _repacker(count: int, values_start: int) -> Any:
-    def each(text: str) -> str:
-        return "".join(text.format(k=k) for k in range(count))
-
-    lines = each("    grad{k} = absent if array{k}._grad is None else array{k}._grad\n")
-    key = f"(len({{absent._memory, {each('array{k}._memory, grad{k}._memory, ')}}}), {each('grad{k}._layout, ')})"
-    block = f"join(({each('array{k}._packed, ')}block[{values_start}:],))"
-    absent = SimpleNamespace(_memory=allocate(0), _layout=None)
-    names: dict[str, Any] = {"join": b"".join, "absent": absent}
-    watched = each("grad{k}._memory.watchers or ") + "None"
-    exec(f"def repack(block, {each('array{k}, ')}):\n{lines}    return {key}, {block}, {watched}", names)
-    return names["repack"]
-
-
 class ArgumentError(RuntimeError, TypeError):
     """A kernel was launched with the wrong arguments."""
 
@@ -174,18 +124,6 @@ def convert_argument(kernel: str, name: str, value: Any, dtype: Any) -> Any:
         return _convert(value, dtype)
     except (TypeError, ValueError) as error:
         raise ArgumentError(f"kernel `{kernel}` cannot take its argument `{name}`: {error}") from None
-
-
-@cache
-def null_array(dtype: ArrayType) -> array[Any]:
-    """What a kernel receives for None."""
-    return array(dtype=dtype.dtype, ndim=dtype.ndim)
-
-
-def _reach(value: Any, path: Sequence[str], dtype: ArrayType) -> Any:
-    for name in path:
-        value = getattr(value, name, None)
-    return null_array(dtype) if value is None else value
 
 
 def _convert(value: Any, dtype: Any) -> Any:

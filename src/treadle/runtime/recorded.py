@@ -10,13 +10,14 @@ from treadle import config
 from treadle.passes.accesses import INDIRECT
 from treadle.passes.footprints import Box
 from treadle.runtime.allocation import Allocation
-from treadle.runtime.arguments import Arrays, null_array, reachable_arrays
+from treadle.runtime.arguments import Arrays, reachable_arrays
 from treadle.runtime.arrays import array
 from treadle.runtime.checksums import Checksums
 from treadle.runtime.code import LaunchLog, read_failure
 from treadle.runtime.compiled import Activity, Compiled, Derivative
 from treadle.runtime.handles import Named
 from treadle.runtime.journal import preserve
+from treadle.runtime.packers import null_array
 from treadle.runtime.planner import Plan
 from treadle.runtime.recording import current
 
@@ -116,7 +117,7 @@ def run_adjoint(
     log: LaunchLog | None,
     batch: Any = None,
 ) -> Plan | None:
-    key, packed, is_watched = compiled.signature.repack(packed, *arrays)
+    key, packed, is_watched = compiled.signature.repack(packed, arrays)
     kept: tuple[bool, ...] = ()
     if retained and any(shifts := [None if a._grad is None else retained.get(a._grad._memory) for a in arrays]):
         kept = tuple(map(bool, shifts))
