@@ -93,13 +93,13 @@ class Journal:
         for position in range(len(arrays)) if positions is None else positions:
             given = arrays[position]
             memory = given._memory
-            if self in memory.watchers:
-                memory.watchers[self] += launch, given
-            else:
-                memory.watchers[self] = Need((launch, given))
+            if (need := memory.watchers.get(self)) is None:
+                need = memory.watchers[self] = Need()
                 self.watched.add(memory)
-            if (version := memory.version) is not None:
-                self._versions.append((launch, given, version, version()))
+            need.append(launch)
+            need.append(given)
+            if memory.version is not None:
+                self._versions.append((launch, given, memory.version, memory.version()))
 
     def add(self, step: Any) -> None:
         if current.graph is not None:
@@ -126,8 +126,9 @@ class Journal:
 
     def release(self) -> None:
         watching.discard(self)
-        while self.watched:
-            self.watched.pop().watchers.pop(self, None)
+        watched, self.watched = self.watched, set()
+        for memory in watched:
+            memory.watchers.pop(self, None)
 
     def has_met(self, target: array[Any]) -> bool:
         """Whether a recorded launch was given any of an array's memory."""

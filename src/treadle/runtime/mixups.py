@@ -27,6 +27,8 @@ def refuse_gradients_as_values(journal: Journal, gradients: Collection[array[Any
 
 def find_split_gradient(steps: Sequence[Any], arrays: Collection[array[Any]]) -> str | None:
     """Describe a launch that meets elements under another gradient than an earlier one did, where that matters."""
+    if len({given._memory for given in arrays}) == len(arrays):
+        return None
     shifts: dict[Allocation, int | None] = {}
     split = {
         given._memory
