@@ -108,7 +108,7 @@ class Reverse(LogRewriter):
             return ()
         if op is ops.KEEP and inst.results[0] in self.log.values:
             return [self.restore(self.log, inst.results[0])]
-        if op is ops.CUSTOM and inst.attr.gradient and self.keeps_rules:
+        if op is ops.CUSTOM and inst.attr.gradient and self.keeps_rules and not inst.attr.is_exact:
             body, verbatim = self.copy(inst.blocks[1 if inst.attr.replay else 0]), Rewriter(self.builder, self.copies)
             blocks, results = (body, Block(), verbatim.copy(inst.blocks[2])), [Value(y.type) for y in inst.results]
             return self.builder.append(op, operands, results, ops.Rules(replay=False, gradient=True), blocks)

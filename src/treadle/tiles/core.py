@@ -267,10 +267,3 @@ def element_type(dtype: Any) -> Any:
 def require_shape(tile: Tile, shape: Shape, role: str) -> None:
     if tile.shape != shape:
         raise CompileError(f"the shapes do not match: {role} must have the shape {shape}, but has {tile.shape}")
-
-
-def barrier(scope: Scope) -> None:
-    """Make every thread of the block wait for the others."""
-    block_size(scope)
-    scope.builder.forget_memory()
-    scope.builder.append(ops.BARRIER, (), ())
