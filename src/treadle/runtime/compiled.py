@@ -114,7 +114,8 @@ class Derivative:
         self.compiled = compiled
         accesses = [a for a in compiled.usage.accesses if a.inst.op in ops.ATOMICS or a.root in unstable]
         accesses += compiled.usage.local_accesses
-        self.log = Log(result for access in accesses for result in access.inst.results)
+        kept = [inst for inst in compiled.primal.block.walk() if inst.op is ops.KEEP]
+        self.log = Log(result for inst in [*(access.inst for access in accesses), *kept] for result in inst.results)
         if self.log.values:
             self.log.keep_only_those_read_by(self.fullest.program)
         self._planners: dict[Any, Planner] = {}

@@ -47,6 +47,8 @@ class Handle:
         self.captured: list[Record] = []
         """The records that the replay of some graph may put back."""
         self.was_patched = False
+        self.only_searched: list[array[Any]] = []
+        """Arrays of floats that are loaded with no gradient. An adjoint that does not search has no need of them."""
         live[self.id] = self
         weakref.finalize(self, _vacate, vacant, self.header, uses + 1).atexit = False
 
@@ -96,7 +98,8 @@ class Named:
             if handle.record.has_other_gradients:
                 handle.publish()
         self.records = {handle: handle.record for handle in handles}
-        self.arrays = dict.fromkeys(each for handle in handles for each in handle.arrays)
+        self.arrays = {each: each not in handle.only_searched for handle in handles for each in handle.arrays}
+        """For each, whether anything but a search reads it."""
 
     def attach_gradients(self, batch: Any = None) -> None:
         """Let an adjoint find the gradients that the arrays have now. The `batch` of earlier adjoints runs first."""

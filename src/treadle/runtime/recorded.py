@@ -93,7 +93,8 @@ class RecordedLaunch:
     def needs(self, given: array[Any]) -> Box | None:
         """The elements of an array whose values the adjoint may read."""
         if self.named and given in self.named.arrays and self.derivative.fullest.is_indirect:
-            return [(0, size - 1) for size in given.shape]
+            is_needed = self.named.arrays[given] or self.derivative.fullest.searches
+            return [(0, size - 1) for size in given.shape] if is_needed else None
         return self.plan.box(self.derivative.fullest, given, self.arrays, self.packed, writes=False)
 
     def backward(self, retained: Mapping[Allocation, int], batch: Any = None) -> Plan | None:

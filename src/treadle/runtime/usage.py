@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from treadle.ir import ops
-from treadle.ir.core import Program, Value, const
+from treadle.ir.core import NULL, Program, Value, const
 from treadle.passes.accesses import INDIRECT, LOCAL, find_accesses, stored_roots
 from treadle.passes.footprints import Box, Footprints, IndexSlice
 from treadle.passes.sharing import Pass, Region, Sharing, analyse_sharing
@@ -75,6 +75,12 @@ class Usage:
             return [self.array_of(root, arrays)] * (root is not self.parameters[root][1].retained)
         found = [*reachable_arrays(arrays), *(arrays[k] for k in self.stored), *arrays_behind_ids(arrays)]
         return found + [each._grad for each in found if each._grad is not None]
+
+    @cached_property
+    def searches(self) -> bool:
+        """Whether the program loads floats that can have no gradient from an array that it reaches indirectly."""
+        loads = [a.inst for a in self.accesses if a.root is INDIRECT and a.inst.op is ops.LOAD]
+        return any(inst.operands[1] is NULL and any(x.type.kind == "f" for x in inst.results) for inst in loads)
 
     def possible_ids(self, arrays: Arrays, packed: bytes) -> Iterator[int]:
         """The numbers by which a launch may reach a mesh or its like: see `handles`."""

@@ -46,6 +46,8 @@ class Arithmetic:
         out, x = self.out, args[0]
         if op is ops.SELECT:
             return out.select(*args)
+        if op is ops.KEEP:
+            return x
         if dtype in HALVES:
             result = self.apply(op, float32, [self.cast(arg, dtype, float32) for arg in args])
             return result if op.result else self.cast(result, float32, dtype)
