@@ -14,7 +14,7 @@ from treadle.ir.core import NULL, Program, Value, const
 from treadle.ir.expr import Expr
 from treadle.ir.interpreter import interpret
 from treadle.passes.accesses import find_accesses
-from treadle.passes.footprints import Footprints, IndexSlice
+from treadle.passes.footprints import Footprints, IndexSlice, fill
 from treadle.passes.sharing import Pass, Region, Split, analyse_sharing
 from treadle.types.scalars import float32, int8, int32, int64, pointer, uint8
 
@@ -83,7 +83,7 @@ def random_launch(rng):
 def check_claims(launch, visits, knows_sizes, knows_argument):
     sharing, footprints = launch.analyse(knows_sizes, knows_argument)
     shape = launch.shape if knows_sizes else [math.inf] * len(launch.shape)
-    boxes = {access: footprints.box([access], shape) for access in launch.accesses}
+    boxes = {access: fill(footprints.outline([access], len(shape)), shape, launch.known) for access in launch.accesses}
     for element, visitors in visits.items():
         for _, access in visitors:
             assert all(low <= index <= high for index, (low, high) in zip(element, boxes[access]))

@@ -19,6 +19,8 @@ from treadle.passes.flow import reachable
 Interval = tuple[Any, Any]
 """The least and the greatest value, each an integer or infinite."""
 Box = list[Interval]
+Outline = list[set[tuple[tuple[tuple[Value, int], ...], Any, Any]]]
+"""For each axis, the ranges of its indices: each symbol with its factor, and the bounds of what is added to them."""
 UNBOUNDED: Interval = (-math.inf, math.inf)
 
 
@@ -95,16 +97,29 @@ class Footprints:
 
     def box(self, accesses: Iterable[Access], shape: Sequence[Any]) -> Box:
         """The smallest box within `shape` that holds all the accesses."""
-        box: Box = [(math.inf, -math.inf)] * len(shape)
+        return fill(self.outline(accesses, len(shape)), shape, {})
+
+    def outline(self, accesses: Iterable[Access], ndim: int) -> Outline:
+        found: Outline = [set() for _ in range(ndim)]
         for access in accesses:
-            for axis, size in enumerate(shape):
-                low, high = self.interval(self.form(access.indices[axis])) if access.indices else UNBOUNDED
-                if high < 0 and size < math.inf:
-                    low, high = low + size, high + size
-                elif low < 0:
-                    low, high = UNBOUNDED
-                box[axis] = (min(box[axis][0], max(low, 0)), max(box[axis][1], min(high, size - 1)))
-        return box
+            for axis, ranges in enumerate(found):
+                form = self.form(access.indices[axis]) if access.indices else Form({}, *UNBOUNDED)
+                ranges.add((tuple(form.symbols.items()), *self.interval(form.without_symbols())))
+        return found
+
+    def keeps_all_symbols(self, accesses: Iterable[Access]) -> bool:
+        """Whether an outline of these accesses, once filled, is as tight as knowing the symbols would have made it."""
+
+        def has_unknowns(value: Value) -> bool:
+            return any(
+                param not in self.known for param in reachable([value], self.slice.sources) & {*self.slice.params}
+            )
+
+        return not any(
+            any(has_unknowns(condition) for condition, _ in access.guards)
+            or any(has_unknowns(index) and not self.form(index).symbols for index in access.indices or ())
+            for access in accesses
+        )
 
     def are_apart(self, these: Sequence[Access], those: Sequence[Access], shape: Sequence[Any]) -> bool:
         """Whether two groups of accesses surely have no element in common."""
@@ -221,6 +236,24 @@ def _bound(op: Any, intervals: list[Interval]) -> Interval:
 
 def _is_integer(value: Value) -> bool:
     return value.type.kind in "iub"
+
+
+def fill(outline: Outline, shape: Sequence[Any], numbers: Mapping[Value, int]) -> Box:
+    """The box within `shape` that an outline has where its symbols are these numbers. Any others may be anything."""
+    box = []
+    for ranges, size in zip(outline, shape):
+        first, last = math.inf, -math.inf
+        for symbols, low, high in ranges:
+            for symbol, factor in symbols:
+                shift = numbers[symbol] * factor if symbol in numbers else math.inf
+                low, high = (low + shift, high + shift) if abs(shift) < 1 << 30 else UNBOUNDED
+            if high < 0 and size < math.inf:
+                low, high = low + size, high + size
+            elif low < 0:
+                low, high = UNBOUNDED
+            first, last = min(first, max(low, 0)), max(last, min(high, size - 1))
+        box.append((first, last))
+    return box
 
 
 def boxes_meet(a: Box, b: Box) -> bool:
