@@ -6,6 +6,7 @@ A dual is launched, planned and recorded like any kernel. Its adjoint is the dua
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from functools import cached_property
 from types import SimpleNamespace
@@ -14,7 +15,9 @@ from typing import Any
 from treadle.autodiff.forward import Slots, refuse_second_order, tangent_program
 from treadle.autodiff.log import Log, forward_program
 from treadle.autodiff.reverse import adjoint_program
+from treadle.autodiff.stored_arrays import match_stored_arrays
 from treadle.backends.cpu.pool import ARGUMENTS
+from treadle.frontend.functions import parameter_tree
 from treadle.frontend.objects import Tree
 from treadle.ir.core import Program, Value
 from treadle.passes.finite_checks import add_finite_checks
@@ -23,13 +26,36 @@ from treadle.runtime.arguments import ArrayParameter, Arrays, Signature
 from treadle.runtime.compiled import Activity, Compiled, Derivative, compiling, remembered
 from treadle.runtime.planner import Planner
 from treadle.runtime.usage import Usage
+from treadle.types.arrays import ArrayType
 from treadle.types.scalars import int64, pointer
 
 
 def dual_of(base: Compiled, active: tuple[bool, ...], passes_on: bool) -> Any:
-    """Return what `launch` takes for a kernel. It is kept with `base`, so that both go together."""
-    duals = vars(base).setdefault("_duals", {})
-    return remembered(duals, (active, passes_on), lambda: SimpleNamespace(only=Dual(base, active, passes_on)))
+    """Return what `launch` takes for a kernel."""
+    return remembered(
+        _made_from(base), (active, passes_on), lambda: SimpleNamespace(only=Dual(base, active, passes_on))
+    )
+
+
+def taking_stored_arrays(base: Compiled, types: tuple[ArrayType, ...]) -> Compiled:
+    """Return the kernel with more arrays: some of those that it finds in memory. Only its duals can be launched."""
+
+    def make() -> Compiled:
+        made = copy.copy(base)
+        added = Signature(base.name, ["stored"] * len(types), [parameter_tree("stored", each) for each in types]).arrays
+        own, stored = ({p.data: p.grad for p in parameters} for parameters in (base.signature.arrays, added))
+        made.signature = _LongerSignature(base.signature, added)
+        made.primal = match_stored_arrays(base.primal, own, stored)
+        made.usage, made._derivatives = Usage(made.primal, made.signature), {}
+        vars(made)["_duals"] = {}
+        return made
+
+    return remembered(_made_from(base), types, make)
+
+
+def _made_from(base: Compiled) -> dict[Any, Any]:
+    """These refer to `base`, so they are kept in it: all then go together."""
+    return vars(base).setdefault("_duals", {})  # type: ignore[no-any-return]
 
 
 class Dual(Compiled):
@@ -40,7 +66,7 @@ class Dual(Compiled):
         vars(self).update(vars(base))
         self.base, self.passes_on, self.has_backward = base, passes_on, True
         self.pairs = [(own, _tangent_of(own)) for own, varies in zip(base.signature.arrays, active) if varies]
-        self.signature = _DualSignature(base.signature, [tangent for _, tangent in self.pairs])
+        self.signature = _LongerSignature(base.signature, [tangent for _, tangent in self.pairs])
         self.primal = self.with_tangents(base.primal, {})
         self.usage = Usage(self.primal, self.signature)
         # Threads that meet at an element keep to one order, as on a tape, so that a tangent stays with its value.
@@ -95,9 +121,11 @@ class _DualDerivative(Derivative):
         return self.fullest.program
 
 
-class _DualSignature(Signature):
-    def __init__(self, base: Signature, tangents: Sequence[ArrayParameter]) -> None:
-        parameters = [*base.arrays, *tangents]
+class _LongerSignature(Signature):
+    """Its `pack` takes the bytes of the arguments that are not arrays, and then the arrays, with `more` at the end."""
+
+    def __init__(self, base: Signature, more: Sequence[ArrayParameter]) -> None:
+        parameters = [*base.arrays, *more]
         trees = [Tree(p.type, [p.data, p.grad, Value(int64), *p.shape, *p.strides]) for p in parameters]
         super().__init__(base.name, [p.name for p in parameters], trees)
         added, pack_arrays = self.values_start - base.values_start, self.pack
