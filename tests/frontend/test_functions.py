@@ -1,3 +1,4 @@
+import functools
 from typing import Any
 
 import numpy as np
@@ -220,3 +221,43 @@ def test_a_snippet_that_is_only_a_barrier_works():
     out = wp.zeros(40, int)
     wp.launch_tiled(reverse, [1], [wp.zeros(40, int), out], block_dim=40)
     assert out.list() == list(range(40, 0, -1))
+
+
+def test_references_to_one_element_see_each_other():
+    @wp.func
+    def bump(a: wp.ref[wp.float64]):
+        a += 1
+
+    @wp.func
+    def mix(a: wp.ref[wp.float64], b: wp.ref[wp.vec2d], whole: wp.array[wp.vec2d]):
+        bump(a)
+        b *= b.y
+        a = 0.1 * a
+        return whole[0].x + whole[0].y
+
+    @wp.kernel
+    def compute(x: wp.array[wp.vec2d], y: wp.array[wp.float64]):
+        y[0] = mix(x[0].y, x[0], x)
+
+    def program(x):
+        y = wp.zeros(1, wp.float64, requires_grad=True)
+        wp.launch(compute, 1, [wp.clone(x), y])
+        return y
+
+    x = wp.array([[2, 3]], dtype=wp.vec2d, requires_grad=True)
+    check_gradient(program, lambda x: x[0, 0] * (x[0, 1] + 1) + 0.1 * (x[0, 1] + 1) ** 2, x)
+
+
+def test_a_decorator_under_func_is_passed_over(results):
+    def logged(python):
+        return functools.wraps(python)(lambda *args: python(*args))
+
+    @wp.func
+    @logged
+    def double(x: float):
+        return 2.0 * x
+
+    def compute(out: wp.array[float]):
+        out[0] = double(4.0)
+
+    assert results(compute, 1) == [8.0]

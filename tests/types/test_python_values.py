@@ -110,3 +110,8 @@ def test_a_struct_may_name_a_module():
         first: int
 
     assert Pair(3).first == 3
+
+
+def test_numpy_numbers_scale_a_vector_and_types_can_be_pickled():
+    assert wp.vec2(1, 2) * np.float64(2) == wp.vec2(2, 4) == wp.vec2(4, 8) / np.int64(2)
+    assert pickle.loads(pickle.dumps(wp.types.vector(5, float))) is wp.types.vector(5, float)

@@ -10,10 +10,11 @@ from typing import Any
 from treadle.errors import CompileError, UnsupportedError
 from treadle.frontend import places
 from treadle.frontend.constructors import construct
-from treadle.frontend.objects import OwnSyntax, Tree, captured, describe, known, leaves, rebuild, zeros
+from treadle.frontend.memory import Element
+from treadle.frontend.objects import OwnSyntax, Tree, captured, describe, known, leaves, rebuild, scalar, zeros
 from treadle.frontend.overloads import Arguments, NoOverload, choose
 from treadle.frontend.rules import call_with_rules, refuse_unsupported
-from treadle.frontend.scope import Scope
+from treadle.frontend.scope import BY_ADDRESS, Scope, is_by_address
 from treadle.ir import calls, ops
 from treadle.ir.core import FALSE, TRUE, Value
 from treadle.types import composites
@@ -92,6 +93,9 @@ def _call_function(
 
     if definition.refusal:
         return fail_if_reached(scope, definition.refusal, definition.annotations.get("return"))
+    if not (definition.is_builtin or definition.dialect or definition.gradient or definition.replay):
+        for name in definition.references:
+            arguments[name] = _address(origins.get(id(arguments[name]))) or arguments[name]
     lowered = scope.lower(definition, arguments, scope.in_rule)
     if (definition.gradient or definition.replay) and not scope.in_rule:
         values = call_with_rules(scope, definition, arguments, lowered)
@@ -109,6 +113,14 @@ def fail_if_reached(scope: Scope, message: str, result_type: Any) -> Tree | None
     return zeros(as_type(result_type)) if is_concrete(as_type(result_type)) else None
 
 
+def _address(place: Any) -> tuple[Any, ...] | None:
+    """What to pass for a reference to memory, which others may reach meanwhile. Any other is copied in and out."""
+    if not isinstance(place, places.Place) or type(place.root) is not Element or place.choices[1:]:
+        return None
+    indices = tuple(map(scalar, place.root.indices))
+    return BY_ADDRESS, place.root.array, indices, place.type, tuple(place.choices[0][1])
+
+
 def _write_back(
     scope: Scope,
     definition: Definition,
@@ -118,7 +130,8 @@ def _write_back(
 ) -> None:
     """Give the final value of each parameter that is a reference to the place that it was read from."""
     taken: set[tuple[Any, ...]] = set()
-    for name, value in zip(definition.references, outputs):
+    copied = [name for name in definition.references if not is_by_address(arguments[name])]
+    for name, value in zip(copied, outputs):
         place = origins.get(id(arguments[name]))
         if not isinstance(place, places.Place) or isinstance(place.root, Tree):
             if definition.is_builtin or scope.definition.is_builtin:

@@ -7,6 +7,7 @@ from typing import Any
 
 from treadle.errors import CompileError
 from treadle.frontend.buffers import check_local_memory, local_element
+from treadle.frontend.memory import Element
 from treadle.frontend.objects import OwnSyntax, Tree, describe, leaves, rebuild, structure
 from treadle.frontend.scope import (
     RESULT,
@@ -16,6 +17,7 @@ from treadle.frontend.scope import (
     Lowered,
     NeedsMemory,
     adjoint_of,
+    is_by_address,
     placeholder,
 )
 from treadle.frontend.statements import Statements
@@ -98,7 +100,13 @@ def _enter(
     params = [Value(leaf.type) for leaf in leaves(tuple(arguments.values()))]
     scope: FunctionScope = (definition.dialect or FunctionScope)(compilation, definition, Builder(params), in_rule)
     scope.variables.update(zip(arguments, rebuild(structure(tuple(arguments.values())), iter(params))))
-    scope.outputs = definition.references
+    for name in definition.references:
+        if is_by_address(arguments[name]):
+            _, array, indices, dtype, positions = scope.variables[name]
+            home = InMemory(Element(array, leaves(indices), name), dtype, positions)
+            scope.variables[name] = scope.homes[name, dtype] = home
+        else:
+            scope.outputs.append(name)
     for name in list(arguments)[:adjoints]:
         # A reference is also a result, so its adjoint starts as that result's. Those follow the other parameters.
         value = scope.variables[name]
@@ -114,10 +122,13 @@ def _enter(
 
 def _move_to_memory(scope: FunctionScope, variables: Sequence[NeedsMemory]) -> None:
     for variable in variables:
+        name, dtype = variable.name, variable.type
         scope.focus(scope.node)
-        scope.homes[variable.name, variable.type] = InMemory(local_element(scope.builder, variable.type, variable.name))
-        if structure(scope.variables.get(variable.name)) is variable.type:
-            scope.bind(variable.name, scope.variables[variable.name])
+        scope.homes[name, dtype] = InMemory(
+            local_element(scope.builder, dtype, name), dtype, range(len(dtype._leaves_))
+        )
+        if structure(scope.variables.get(name)) is dtype:
+            scope.bind(name, scope.variables[name])
 
 
 def _with_gradients_of_arrays(adjoint: Any, value: Any) -> Any:

@@ -136,7 +136,7 @@ def resolve(scope: Scope, node: ast.expr, in_adjoint: bool = False) -> Any:
         if isinstance(variable := scope.variables.get(name), Tree):
             return whole(name, variable.type)
         if isinstance(variable, InMemory):
-            return _as_place(scope.assigned(name).element)
+            return Place(scope.assigned(name).element, variable.type, [(TRUE, variable.positions)])
     if not isinstance(node, ast.Attribute | ast.Subscript):
         return _as_place(scope.evaluate(node))
     base = resolve(scope, node.value, in_adjoint)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ from treadle.ir.core import FALSE, TRUE, Block, Value
 from treadle.types import named, scalars
 from treadle.types.arrays import ArrayType, IndexedArrayType
 from treadle.types.functions import BUILTINS, Definition
+from treadle.types.generics import type_name
 
 Variables = dict[str, Any]
 
@@ -57,9 +58,20 @@ class Conflict:
 
 @dataclass(frozen=True, eq=False)
 class InMemory:
-    """What a variable holds whose value lies in a buffer, where an index can reach a part of it at little cost."""
+    """What a variable holds whose value lies in memory: a large one in a buffer, or a reference to an element."""
 
     element: Element
+    type: Any
+    positions: Sequence[int]
+    """Where its scalars are among the element's."""
+
+
+BY_ADDRESS = object()
+"""Begins the tuple that is passed for a reference to memory: the array, the indices, the type and the positions."""
+
+
+def is_by_address(argument: Any) -> bool:
+    return isinstance(argument, tuple) and argument[:1] == (BY_ADDRESS,)
 
 
 class NeedsMemory(Exception):
@@ -125,8 +137,7 @@ class Scope(ABC):
         value = self.assigned(name)
         if not isinstance(value, InMemory):
             return value
-        dtype = value.element.type
-        return Tree(dtype, value.element.access(self.builder, ops.LOAD, range(len(dtype._leaves_))))
+        return Tree(value.type, value.element.access(self.builder, ops.LOAD, value.positions))
 
     def assigned(self, name: str) -> Any:
         """What a variable holds, with a check that this thread has assigned it."""
@@ -151,11 +162,15 @@ class Scope(ABC):
         raise UndefinedName(f"the name `{name}` is not defined")
 
     def bind(self, name: str, value: Any) -> None:
-        tree = typed(value, structure(self.variables.get(name)))
+        old = self.variables.get(name)
+        tree = typed(value, old.type if isinstance(old, InMemory) else structure(old))
         if self.homes and (home := self.homes.get((name, structure(tree)))):
-            home.element.access(self.builder, ops.STORE, range(len(tree.leaves)), tree.leaves)
-            tree = home
-        self.variables[name] = Rounded(tree, value) if type(value) is float else tree
+            home.element.access(self.builder, ops.STORE, home.positions, tree.leaves)
+            self.variables[name] = home
+        elif isinstance(old, InMemory):
+            raise CompileError(f"cannot assign {describe(value)} to `{name}`, which is a {type_name(old.type)}")
+        else:
+            self.variables[name] = Rounded(tree, value) if type(value) is float else tree
         self.variables.pop(set_flag(name), None)
 
     def flag(self, name: str) -> Value:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 import treadle.library  # noqa: F401  (It defines the builtins.)
 from treadle import config
 from treadle.autodiff.gradients import expand_gradients
@@ -56,6 +58,10 @@ def call_from_python(function: Function, args: tuple[Any, ...], named: dict[str,
         try:
             compiled = remembered(table, key, lambda: _Call(function, args, named))
         except NoOverload:
+            if any(isinstance(value, np.number) for value in args):  # Then they count as Python's own numbers.
+                return call_from_python(
+                    function, tuple(x.item() if isinstance(x, np.number) else x for x in args), named
+                )
             # The first overload's names for its parameters serve the others too.
             if not (named and function.is_builtin and (bound := bind(function.overloads[0], args, named))):
                 raise

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import ctypes
 import math
 import operator
@@ -270,6 +271,12 @@ class _Sized(type(ctypes.Array)):  # type: ignore[misc]
         if self not in bases:
             super().__init__(name, bases, members)
 
+
+def _reduce_type(cls: Any) -> Any:
+    return cls.__qualname__ if "_in_kernels_" in vars(cls) else (composite, (cls.family, cls._shape_, cls.dtype))
+
+
+copyreg.pickle(_Sized, _reduce_type)
 
 _types: dict[tuple[Any, ...], Any] = {}
 

@@ -14,6 +14,7 @@ class Definition:
     """One Python function whose body is kernel code, with the custom derivative rules that it may be given."""
 
     def __init__(self, python: Callable[..., Any], is_builtin: bool = False, transformers: Sequence[Any] = ()) -> None:
+        python = python if is_builtin else inspect.unwrap(python)  # A decorator's own code is not kernel code.
         self.python, self.is_builtin = python, is_builtin
         self.name: str = python.__name__
         self.source = Source(python, lazily=is_builtin, transformers=transformers)
