@@ -96,11 +96,14 @@ CPU_ONLY = {
     "only on the CPU does an array share its memory with NumPy": [
         "test_arrays::test_data_is_copied_unless_it_is_borrowed",
         "test_diagnostics::test_debug_mode_notices_a_write_through_numpy",
+        "test_errors::test_a_wrong_argument*read-only",
         "test_overwritten_memory::test_offsets_past_two_gibibytes",
         "test_tangents::test_tangent_outlives_the_arrays_that_borrow_memory",
     ],
+    "a function that Python calls runs on the CPU": ["test_values::test_lower_bound"],
     "this measures Python's memory, calls or stack": [
         "test_graphs::test_a_replay_calls_no_python_for_each_launch",
+        "test_gradients::test_a_long_history_saves_no_copies_of_its_field",
         "test_large_values::test_matrices_that_outgrow_the_stack_are_refused",
         "test_overwritten_memory::test_a_state_that_is_overwritten_costs_at_most_two_copies_for_each_step",
     ],

@@ -40,7 +40,7 @@ class BlockKernel(Kernel):
         largest = LARGEST_TEAM if log else max((math.prod(inst.attr.shape) for inst in spreads), default=1)
         needs.team, needs.has_blocks = min(LARGEST_TEAM, round_up(largest, WARP)), True
         words = [len(inst.results) * needs.team // WARP for inst in spreads]
-        words += [len(inst.results) for inst in insts if inst.op in ops.ATOMICS]
+        words += [len(inst.results) for inst in insts if inst.op in ops.MEMORY and self.is_done_once(inst)]
         needs.shared = self.tiles_start = round_up(_MAILBOX + 8 * max(words, default=0), 16)
         self.placement = place_storage(program.block, alignment=16)
         if (size := self.placement.size) > MAX_BLOCK_MEMORY:
@@ -80,15 +80,20 @@ class BlockKernel(Kernel):
         self.has_read = True
         return results
 
+    def is_done_once(self, inst: Inst) -> bool:
+        """Outside a `foreach`, that is. Threads that each loaded what other blocks write could part ways."""
+        if inst.op not in ops.MEMORY:
+            return inst.op is ops.PRINT
+        device, roots = self.device, self.device.roots[inst]
+        return not roots.isdisjoint(device.shared & device.unstable) if inst.op is ops.LOAD else roots != {LOCAL}
+
     def instruction(self, inst: Inst) -> None:
-        is_own = inst.op in ops.MEMORY and self.device.roots[inst] == {LOCAL}
-        if self.iteration is not None or is_own or not (inst.op in ops.MEMORY or inst.op is ops.PRINT):
-            super().instruction(inst)
-        elif inst.op is ops.LOAD:
-            super().instruction(inst)
-            self.has_read |= bool(storage_of(inst) or self.device.roots[inst] & self.device.unstable)
-        else:
+        if self.iteration is None and self.is_done_once(inst):
             self.once(inst)
+            return
+        super().instruction(inst)
+        if inst.op is ops.LOAD:
+            self.has_read |= bool(storage_of(inst) or self.device.roots[inst] & self.device.unstable)
 
     def once(self, inst: Inst) -> None:
         """The first thread has the effect, and passes its results on."""
@@ -145,11 +150,8 @@ class BlockKernel(Kernel):
         unruly = [group for group in groups if foreach.attr.threads or not storage_of(group[0])]
         in_order = self.variant.keeps_order and any(map(_order_matters, unruly))
         self.ordered += [foreach] * in_order
-        device.met = (
-            set()
-            if in_order
-            else {inst for group in groups for inst in group if group in unruly or inst.op not in (ops.LOAD, ops.STORE)}
-        )
+        met = {inst for group in groups for inst in group if group in unruly or inst.op not in (ops.LOAD, ops.STORE)}
+        device.met = () if in_order else met
         device.in_warp = Variance()
         analyse_foreach(body, body.params[-1], device.in_warp)
         return in_order

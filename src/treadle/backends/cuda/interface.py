@@ -28,12 +28,14 @@ class GpuVariant:
     shared_memory: int = 0
     """The bytes that a block may have."""
     keeps_order: bool = False
-    """Whether a gradient depends on the launch."""
+    """Whether the threads of a block keep to their order where they may meet at a float."""
     aliased: frozenset[Value] = frozenset()
     """The roots that overlap another."""
 
 
-def variant_for(target: Gpu, ndim: int, kind: Pass, sharing: Sharing, **rest: Any) -> GpuVariant:
+def variant_for(
+    target: Gpu, ndim: int, kind: Pass, sharing: Sharing, is_serial: bool = False, **rest: Any
+) -> GpuVariant:
     """The order of integer accesses does not matter to a gradient, because a recorded launch logs what they gave."""
     watched = [
         cluster
@@ -49,7 +51,7 @@ def variant_for(target: Gpu, ndim: int, kind: Pass, sharing: Sharing, **rest: An
         unstable=frozenset(sharing.unstable),
         shared=frozenset(access.root for cluster in sharing.contested for access in cluster),
         watched=frozenset(access.root for cluster in watched for access in cluster),
-        keeps_order=kind is not Pass.PLAIN,
+        keeps_order=is_serial or kind is not Pass.PLAIN,
         **rest,
     )
 

@@ -17,7 +17,6 @@ from treadle.passes.footprints import Footprints, IndexSlice
 from treadle.runtime.arguments import ArgumentError
 from treadle.runtime.code import Code
 
-FIRST_CAPACITY = 16
 Capacities = dict[ops.Table, Any]
 
 
@@ -48,14 +47,13 @@ class GpuCode(Code, variant=GpuVariant):
         sources = reachable([iteration for _, iteration in self._filled], self._slice.sources)
         self.integers = [p for p in sorted(offsets, key=offsets.__getitem__) if p in sources and p.type.kind in "iub"]
         """The parameters on which the numbers of iterations depend."""
-        self.sufficed: Capacities = {table: FIRST_CAPACITY for table, _ in self._filled}
-        """For each of those tables, a capacity that has been enough so far."""
+        self.filled_tables = {table for table, _ in self._filled}
         self.bounds = lru_cache(maxsize=64)(self._bounds)
 
     def _bounds(self, extents: tuple[int, ...], integers: tuple[int, ...]) -> tuple[Capacities, Capacities]:
         """For each table, how many frames a launch is known to need, and how many it may need."""
         footprints = Footprints(self._slice, extents, dict(zip(self.integers, integers)))
-        least, most = dict.fromkeys(self.sufficed, 1), dict.fromkeys(self.sufficed, 1)
+        least, most = dict.fromkeys(self.filled_tables, 1), dict.fromkeys(self.filled_tables, 1)
         for table, iteration in self._filled:
             loop, rounds = self._loops.get(iteration), self._rounds.get(iteration)
             count = rounds or footprints.interval(footprints.form(iteration))[1] + 1

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import config
-from treadle.backends.cuda.target import OLDEST, gpu_for_device
+from treadle.backends.cuda.target import OLDEST, Gpu, gpu_for_device
 from treadle.runtime.cuda import moves
 from treadle.runtime.cuda.driver import Context, bindings, call, start
 from treadle.runtime.cuda.memory import Block, pinned_zeros
@@ -77,10 +77,14 @@ class CudaDevice(Accelerator):
         return self.driver.handle
 
     @cached_property
-    def driver(self) -> Context:
+    def target(self) -> Gpu:
         if self.arch < OLDEST:
             raise DeviceError(f"{self!r} ({self.name}) is sm_{self.arch}, but Treadle needs sm_{OLDEST} or later")
-        context, self.target = Context(self.handle), gpu_for_device(self.arch)
+        return gpu_for_device(self.arch)
+
+    @cached_property
+    def driver(self) -> Context:
+        context = self.target and Context(self.handle)
         if self.is_mempool_supported:
             threshold = bindings().CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
             pool, kept = context.call("cuDeviceGetMemPool", self.handle), int(self._size * SHARE_KEPT_BY_THE_POOL)

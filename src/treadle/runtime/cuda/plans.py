@@ -41,6 +41,7 @@ SHARE_FOR_SCRATCH = 1 / 16
 """Of the device's memory. If the threads that the GPU can hold would need more, fewer run at a time."""
 SPARE_BYTES = 1 << 26
 """What a launch may set aside for iterations that it may never reach, so as not to be on trial."""
+FIRST_CAPACITY = 16
 SLOW_IN_ORDER = 1024
 
 _numbers = itertools.count(1)
@@ -61,20 +62,19 @@ def make_plan(
         only_adds = all(access.inst.op is ops.ACCUMULATE for cluster in sharing.contested for access in cluster)
         if only_adds and not (sharing.unstable and kind is Pass.RECORDED):
             break
-    device.driver  # noqa: B018  (This refuses a GPU that is too old.)
     variant = variant_for(
         device.target,
         len(extents),
         kind,
         sharing,
+        config.serial,
         constants=usage.constants(arrays),
         shared_memory=device.max_shared_memory_per_block,
         aliased=frozenset(usage.roots[k] for pair in usage.overlaps(arrays) for k in pair[:2]),
     )
     code: Any = planner.code_for(variant)  # type: ignore[arg-type]
-    return GpuPlan(
-        device, usage, Grid(extents, 1, len(extents) - 1, has_blocks=planner.has_blocks), code, arrays
-    ), level
+    grid = Grid(extents, 1, len(extents) - 1, has_blocks=planner.has_blocks)
+    return GpuPlan(device, usage, grid, code, arrays), level
 
 
 class GpuLog:
@@ -97,10 +97,12 @@ class GpuPlan(Plan):
     def __init__(self, device: CudaDevice, usage: Usage, grid: Grid, code: GpuCode, arrays: Arrays) -> None:
         super().__init__(usage, grid, code)
         self.device, self.number, self.threads = device, next(_numbers), math.prod(grid.extents)
-        self.address, self.prefix, self.run = bytes(8), bytes(ARGUMENTS), self._run
+        self.address, self.prefix = bytes(8), bytes(ARGUMENTS)
         self.function = device.function(code.text, code.emitted.entry, code.needs.shared)
         self.in_order = config.serial or (bool(code.variant.watched) and self.threads >= 2**32 - 1)
-        self.needs_arrays = bool(code.variant.watched or code.sufficed)
+        self.sufficed = dict.fromkeys(code.filled_tables, FIRST_CAPACITY)
+        """For each table that the launch fills, a capacity that has been enough so far."""
+        self.needs_arrays = bool(code.variant.watched or self.sufficed)
         self.arrays: Any = [None if given.size else given for given in arrays]
         """Only a copy for one launch holds the arrays. The empty ones serve to describe a failure."""
         self.general, self._read_integers = self, usage.signature.reader(code.integers)
@@ -113,13 +115,13 @@ class GpuPlan(Plan):
         if not self.needs_arrays:
             return self
         own = copy.copy(self)
-        own.arrays, own.run = arrays, own._run
+        own.arrays = arrays
         return own
 
     def new_log(self) -> GpuLog:
         return GpuLog()
 
-    def _run(self, block: bytes) -> bytes | None:
+    def run(self, block: bytes) -> bytes | None:  # type: ignore[override]
         device = self.device
         device.status.expect([self])
         if self._plain:
@@ -170,8 +172,8 @@ class GpuPlan(Plan):
             if Outcome.MET in outcomes:
                 in_order = True
                 self._warn_of_order(outcomes[Outcome.MET])
-            elif stop and full in code.sufficed and trial.can_be_undone:
-                code.sufficed[full], has_all_bids = max(4 * capacities[full], stop.size + 1), False
+            elif stop and full in self.sufficed and trial.can_be_undone:
+                self.sufficed[full], has_all_bids = max(4 * capacities[full], stop.size + 1), False
             elif Outcome.CONTESTED in outcomes and not (has_all_bids or stop):
                 has_all_bids = True
             else:
@@ -191,7 +193,7 @@ class GpuPlan(Plan):
         code = self.code
         given = log.capacities if log and code.variant.is_adjoint else {}
         least, most = code.bounds(self.grid.extents, self._read_integers(block[ARGUMENTS:]))
-        chosen = {table: min(most[table], max(least[table], code.sufficed[table])) for table in most}
+        chosen = {table: min(most[table], max(least[table], self.sufficed[table])) for table in most}
         if chosen != most and math.inf not in most.values():
             sizes = code.frames.place({**given, **most})[1]
             logged = sizes[ops.LOG_ROOT] * (not code.variant.is_adjoint)
@@ -209,7 +211,6 @@ class GpuPlan(Plan):
         )
         lanes, arguments = round_up(blocks * size, 16), self._padded(block)
         frames_size, logged = sizes[ops.SCRATCH_ROOT] * lanes, (log.memory.address, log.lanes) if log else (0, 0)
-
         claims = (status.claims, status.claim_groups) if isinstance(status, Trial) and not in_order else (0, 0)
 
         def enqueue(stream: int, scratch: int) -> None:
