@@ -111,6 +111,16 @@ def test_reductions_and_scans(shape):
     check_gradient(launching(reduce, 2, shape[1], shape[0], shape, shape), twin, variable(*shape), tolerance=1e-5)
 
 
+def test_halves_are_summed_in_float32():
+    @wp.kernel
+    def count(y: wp.array[wp.float16]):
+        ones = wp.tile_ones((4096, 1), dtype=wp.float16)
+        wp.tile_store(y, wp.tile_sum(ones) + wp.tile_sum(ones, axis=0))
+
+    wp.launch_tiled(count, 1, [y := wp.zeros(1, dtype=wp.float16)], block_dim=8)
+    assert y.numpy()[0] == 8192
+
+
 def test_sorting_moves_values_and_gradients_with_the_keys():
     @wp.kernel
     def sort(x: Matrix, y: Matrix):

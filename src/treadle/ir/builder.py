@@ -63,7 +63,7 @@ class Builder:
         if op.effect is Effect.WRITES:
             self.forget_memory()
             return self.append(op, operands, [Value(dtype) for dtype in types], attr)
-        keys = [(self._memory_version, at, dtype, *operands) for at, dtype in zip(attr, types)]
+        keys: list[tuple[Any, ...]] = [(self._memory_version, at, dtype, *operands) for at, dtype in zip(attr, types)]
         if missing := [key for key in keys if key not in self._computed]:
             results = [Value(key[2]) for key in missing]
             self.append(op, operands, results, tuple(key[1] for key in missing))

@@ -296,7 +296,7 @@ the block yields, of 32 or 64 bits, added in an order that depends only on the s
 
 
 class Storage(NamedTuple):
-    count: int
+    length: int
     pitch: int
     """The bytes from one element to the next."""
     fields: tuple[tuple[int, scalars.ScalarType], ...]
@@ -304,7 +304,7 @@ class Storage(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.count * self.pitch
+        return self.length * self.pitch
 
 
 SHARED = Op("shared", 0, effect=Effect.READS)

@@ -42,9 +42,9 @@ class _Printer:
         if inst.op is ops.LOOP:
             return " descending" * bool(attr)
         if inst.op is ops.FOREACH:
-            return str(list(attr.shape)) + " descending" * attr.descending
+            return str(list(attr.shape)) + " descending" * bool(attr.descending)
         if inst.op is ops.SHARED:
-            return f"[{attr.count} x {attr.pitch}]"
+            return f"[{attr.length} x {attr.pitch}]"
         if isinstance(attr, ops.Slot | ops.Table):
             roots = {ops.LOG_ROOT: "log", ops.SCRATCH_ROOT: "scratch"}
             return f"[{roots.get(attr) or self.name(attr, type(attr).__name__.lower())}]"  # type: ignore[arg-type]

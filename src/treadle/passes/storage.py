@@ -58,7 +58,7 @@ def clear(builder: Builder, piece: Value, storage: ops.Storage) -> None:
 
     if floats := [field for field in storage.fields if field[1].kind == "f"]:
         places, types = zip(*floats)
-        builder.foreach(ops.Spread((storage.count,)), body)
+        builder.foreach(ops.Spread((storage.length,)), body)
 
 
 def overwritten_reads(block: Block) -> set[Inst]:

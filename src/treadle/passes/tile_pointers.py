@@ -47,7 +47,7 @@ class _Settler(Rewriter):
         """New memory for a result that may be any of several tiles."""
         if not (layouts := self.layouts(result)) or len(self.origins(result)) == 1:
             return None
-        data, _ = self.builder.shared(largest := max(layouts, key=lambda layout: layout.count))
+        data, _ = self.builder.shared(largest := max(layouts, key=lambda layout: layout.length))
         if len(set(layouts)) > 1:  # It may be copied in turn, and debug mode looks at all that is loaded.
             clear(self.builder, data, largest)
         return data
@@ -109,5 +109,5 @@ class _Settler(Rewriter):
                 ops.STORE, (*to, offset, *builder.effect(ops.LOAD, (*start, offset), places, types)), places
             )
 
-        builder.foreach(ops.Spread((min(original.attr.count, target.inst.attr.count),)), body)
+        builder.foreach(ops.Spread((min(original.attr.length, target.inst.attr.length),)), body)
         return target

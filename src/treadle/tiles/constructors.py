@@ -84,9 +84,7 @@ def tile_arange(scope: Scope, *args: Any, dtype: Any = float, storage: Any = "re
     rounding = float64 if dtype is float64 else float32
     count = max(1, math.ceil(rounding.convert(float(steps)) if dtype.kind == "f" and steps < 2**24 else steps))
     wide = float64 if dtype.kind == "f" else dtype
-    return _filled(
-        scope, min(count, 2**62), dtype, storage, lambda k: [(k.cast(wide) * step + start).cast(dtype).value]
-    )
+    return _filled(scope, count, dtype, storage, lambda k: [(k.cast(wide) * step + start).cast(dtype).value])
 
 
 def _as_bound(given: Any, dtype: ScalarType) -> Any:
@@ -102,6 +100,8 @@ def _as_bound(given: Any, dtype: ScalarType) -> Any:
 
 
 def _random(scope: Scope, name: str, dtype: Any, shape: Any, rng: Any, bounds: list[Any], storage: Any) -> Tree:
+    if isinstance(bounds[0], str):  # Without bounds, `storage` may come third.
+        bounds, storage = [None, bounds[1]], bounds[0]
     if bounds.count(None) == 1:
         raise CompileError(f"`tile_{name}` takes both `min` and `max`, or neither")
     seed, bounds = conformed(rng, uint32).leaves[0], [conformed(x, dtype) for x in bounds if x is not None]
@@ -118,19 +118,13 @@ def _random(scope: Scope, name: str, dtype: Any, shape: Any, rng: Any, bounds: l
 @intrinsic
 def tile_randi(scope: Scope, shape: Any, rng: Any, min: Any = None, max: Any = None, storage: Any = "register") -> Any:
     """Return random integers: any, or from ``min`` up to but not including ``max``. ``rng`` does not advance."""
-    is_storage = isinstance(min, str)
-    return _random(
-        scope, "randi", int32, shape, rng, [None if is_storage else min, max], min if is_storage else storage
-    )
+    return _random(scope, "randi", int32, shape, rng, [min, max], storage)
 
 
 @intrinsic
 def tile_randf(scope: Scope, shape: Any, rng: Any, min: Any = None, max: Any = None, storage: Any = "register") -> Any:
     """Return random floats from [0, 1), or from ``min`` to ``max``. ``rng`` does not advance."""
-    is_storage = isinstance(min, str)
-    return _random(
-        scope, "randf", float32, shape, rng, [None if is_storage else min, max], min if is_storage else storage
-    )
+    return _random(scope, "randf", float32, shape, rng, [min, max], storage)
 
 
 # Between threads and tiles
@@ -184,9 +178,9 @@ def untile(scope: Scope, a: Any) -> Any:
         )
     if len(parts) > 2 or (parts and not is_scalar(source.dtype)):
         raise CompileError(f"a thread's part of a {describe(a)} is neither an element, a vector nor a matrix")
-    dtype = (
-        matrix(tuple(parts), source.dtype) if parts[1:] else vector(parts[0], source.dtype) if parts else source.dtype
-    )
+    dtype = source.dtype
+    if parts:
+        dtype = matrix(tuple(parts), dtype) if parts[1:] else vector(parts[0], dtype)
     return Tree(dtype, [leaf for at in np.ndindex(*parts) for leaf in source.load((*at, lane(scope))).leaves])
 
 
@@ -194,10 +188,8 @@ def untile(scope: Scope, a: Any) -> Any:
 def tile_from_thread(scope: Scope, shape: Any, value: Any, thread_idx: Any, storage: Any = "register") -> Any:
     """Return a tile in which every element is the ``value`` of one thread of the block."""
     builder, dtype = scope.builder, element_type(structure(typed(value)))
-    values, chosen = (
-        from_threads(scope, typed(value)),
-        Expr(builder, same(builder, index_value(thread_idx))).cast(int64),
-    )
+    values = from_threads(scope, typed(value))
+    chosen = Expr(builder, same(builder, index_value(thread_idx))).cast(int64)
     fault = ops.Fault(IndexError, "the block has no thread {value}")
     element = values.load([((chosen >= 0) & (chosen < threads_present(scope))).apply(ops.CHECK, chosen, attr=fault)])
     return _filled(scope, shape, dtype, storage, lambda k: element.leaves)

@@ -212,6 +212,10 @@ def when(condition: Expr, body: Callable[[], Any]) -> None:
     condition.builder.branch(condition.value, lambda: (body(), ())[1])
 
 
+def either(condition: Expr, then: Callable[[], Values], otherwise: Values) -> Values:
+    return condition.builder.branch(condition.value, then, lambda: otherwise)
+
+
 def same(builder: Builder, value: Value) -> Value:
     return builder.apply(ops.SAME, value, attr=_NOT_SHARED)
 

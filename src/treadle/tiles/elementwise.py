@@ -112,13 +112,16 @@ def flat(tile: Tile) -> Tile:
     return tile if len(tile.shape) == 1 else (tile if tile.is_dense else copy(tile)).reshaped((tile.size,))
 
 
+def is_temporary(scope: Scope, tile: Tile) -> bool:
+    """Whether a tile is the result of an expression, in memory that no variable holds."""
+    is_held = any(tile.data in leaves(variable) for variable in scope.variables.values())
+    return tile.data.made_by(ops.SHARED) is not None and not is_held
+
+
 def apart_from(scope: Scope, source: Tile, target: Tile) -> Tile:
     """`source`, or a copy of it if writing to `target` might change it."""
-    if source.data is not target.data and source.data.made_by(ops.SHARED):
-        is_temporary = not any(source.data in leaves(variable) for variable in scope.variables.values())
-        if is_temporary or target.data.made_by(ops.SHARED):
-            return source
-    return copy(source)
+    are_known = source.data.made_by(ops.SHARED) and target.data.made_by(ops.SHARED)
+    return source if source.data is not target.data and (are_known or is_temporary(scope, source)) else copy(source)
 
 
 def summed_leaves(dtype: Any, start: int = 0) -> Iterator[int]:

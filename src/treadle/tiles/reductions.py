@@ -14,11 +14,11 @@ from treadle.ir import ops
 from treadle.ir.builder import Values, zero
 from treadle.ir.core import Op, Value
 from treadle.ir.expr import Expr
-from treadle.tiles.core import Tile, constant_axis, dense_strides, foreach, repeat, require_shape, when
+from treadle.tiles.core import Tile, constant_axis, dense_strides, either, foreach, repeat, require_shape, when
 from treadle.tiles.elementwise import apply, copy, fill, flat, side_by_side, summed_leaves, update
 from treadle.types.composites import scalar_of
 from treadle.types.functions import BUILTINS, intrinsic
-from treadle.types.scalars import float32, int32, int64, is_scalar
+from treadle.types.scalars import bfloat16, float16, float32, int32, int64, is_scalar
 from treadle.types.structs import is_struct
 
 PARTIAL_RESULTS = 32
@@ -64,10 +64,10 @@ def _fold_along(tile: Tile, axis: int, combine: Combine) -> Tile:
         def load(k: Any) -> Tree:
             return tile.load([*at[:axis], k, *at[axis:]])
 
-        rest = _present(tile) - 1 if is_last else tile.shape[axis] - 1
-        return repeat(
-            tile.builder, rest, lambda k, *total: combine(Tree(tile.dtype, total), load(k + 1)).leaves, load(0).leaves
-        )
+        def step(k: Expr, *total: Value) -> Values:
+            return combine(Tree(tile.dtype, total), load(k + 1)).leaves
+
+        return repeat(tile.builder, (_present(tile) if is_last else tile.shape[axis]) - 1, step, load(0).leaves)
 
     result = fill(tile.builder, tile.dtype, shape or (1,), element)
     return result if is_last else replace(result, absent=tile.absent)
@@ -83,9 +83,7 @@ def _fold(tile: Tile, combine: Combine) -> Tile:
     def element(first: Expr) -> Values:
         def step(row: Expr, *total: Value) -> Values:
             k = (row + 1) * PARTIAL_RESULTS + first
-            return tile.builder.branch(
-                (k < count).value, lambda: combine(Tree(tile.dtype, total), tile.load([k])).leaves, lambda: total
-            )
+            return either(k < count, lambda: combine(Tree(tile.dtype, total), tile.load([k])).leaves, total)
 
         return repeat(tile.builder, (tile.size - 1) // PARTIAL_RESULTS, step, tile.load([first]).leaves)
 
@@ -107,9 +105,9 @@ def tile_reduce(scope: Scope, op: Any, a: Any, axis: Any = None) -> Any:
             raise CompileError(f"to reduce a {tile.type}, a function must return an element, not {describe(result)}")
         return result  # type: ignore[no-any-return]
 
-    return (
-        _fold(tile, combine) if axis is None else _fold_along(tile, constant_axis(axis, len(tile.shape)), combine)
-    ).tree
+    if axis is None:
+        return _fold(tile, combine).tree
+    return _fold_along(tile, constant_axis(axis, len(tile.shape)), combine).tree
 
 
 @intrinsic
@@ -118,6 +116,9 @@ def tile_sum(scope: Scope, a: Any, axis: Any = None) -> Any:
     tile = Tile.of(scope, a)
     if not is_struct(tile.dtype):
         _numbers(scope, a, "tile_sum", only_scalars=False)
+    if axis is not None and tile.dtype in (float16, bfloat16):
+        wide = Tile.of(scope, tile_sum.func(scope, copy(tile, tile.like(float32)).tree, axis))
+        return copy(wide, wide.like(tile.dtype)).tree
     if axis is not None:
         return tile_reduce.func(scope, BUILTINS["add"], a, axis)
     chosen, total = list(summed_leaves(tile.dtype)), list(tile.load([0] * len(tile.shape)).leaves)
@@ -152,11 +153,12 @@ def tile_max(scope: Scope, a: Any) -> Any:
 
 
 def _position_of(scope: Scope, tile: Tile, op: Op) -> Tree:
-    best, last = _fold(tile, _by_op(scope, op))[0], tile.size - 1
-    row = flat(tile)
-    found = fill(
-        scope.builder, int32, row.shape, lambda k: [row[k].apply(ops.EQ, best).where(k.cast(int32), last).value]
-    )
+    best, row = _fold(tile, _by_op(scope, op))[0], flat(tile)
+
+    def candidate(k: Expr) -> Values:
+        return [row[k].apply(ops.EQ, best).where(k.cast(int32), tile.size - 1).value]
+
+    found = fill(scope.builder, int32, row.shape, candidate)
     return _fold(replace(found.reshaped(tile.shape), absent=tile.absent), _by_op(scope, ops.MIN)).tree
 
 
@@ -185,15 +187,12 @@ def scan(tile: Tile, op: Op, shift: int = 0) -> Tile:
     def step(number: Expr, k: Expr) -> None:
         row, distance = number & 1, number.like(1) << number
         own = pair[row, k]
-        combined = builder.branch(
-            (k >= distance).value, lambda: [pair[row, k - distance].apply(op, own).value], lambda: [own.value]
+        pair.store(
+            (1 - row, k), either(k >= distance, lambda: [pair[row, k - distance].apply(op, own).value], [own.value])
         )
-        pair.store((1 - row, k), combined)
 
     def element(k: Expr) -> Values:
-        return builder.branch(
-            (k >= shift).value, lambda: [pair[passes % 2, k - shift].value], lambda: [zero(tile.dtype)]
-        )
+        return either(k >= shift, lambda: [pair[passes % 2, k - shift].value], [zero(tile.dtype)])
 
     repeat(builder, passes, lambda number: foreach(builder, source.shape, partial(step, number)))
     result = fill(builder, tile.dtype, source.shape, element).reshaped(tile.shape)

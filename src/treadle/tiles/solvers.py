@@ -34,9 +34,7 @@ def _widened(tile: Tile) -> Tile:
 
 def _flipped(tile: Tile, *axes: int) -> Tile:
     offset = tile.place([extent - 1 if axis in axes else 0 for axis, extent in enumerate(tile.shape)])
-    strides = [
-        tile.builder.apply(ops.NEG, stride) if axis in axes else stride for axis, stride in enumerate(tile.strides)
-    ]
+    strides = [(Expr(tile.builder, step) * (-1 if axis in axes else 1)).value for axis, step in enumerate(tile.strides)]
     return replace(tile, offset=offset, strides=tuple(strides))
 
 
@@ -83,11 +81,9 @@ def _solve(matrix: Tile, x: Tile, is_lower: bool) -> None:
         multiply(x.grad, solution.T, change := matrix.like(), -1.0, 0.0)
 
         def add(i: Expr, j: Expr) -> None:
-            when(
-                j <= i if is_lower else i <= j, lambda: matrix.grad.store((i, j), [change[i, j].value], ops.ACCUMULATE)
-            )
+            matrix.grad.store((i, j), [change[i, j].value], ops.ACCUMULATE)
 
-        foreach(builder, matrix.shape, add)
+        foreach(builder, matrix.shape, lambda i, j: when(j <= i if is_lower else i <= j, lambda: add(i, j)))
 
     with_gradient(builder, body, gradient)
 
@@ -115,28 +111,27 @@ def _factorise(u: Tile) -> None:
         def reduce(j: Expr) -> None:
             u[i, j] = _minus_products(u[i, j], i, lambda k: u[k, i] * u[k, j])
 
+        def scale(j: Expr) -> None:
+            u[i, j] = j.apply(ops.EQ, i).where(pivot, u[i, j] / pivot)
+
         foreach(builder, (n,), lambda j: when(j >= i, lambda: reduce(j)))
         pivot = u[i, i].apply(ops.SQRT)
-        foreach(
-            builder,
-            (n,),
-            lambda j: when(j >= i, lambda: u.store((i, j), [j.apply(ops.EQ, i).where(pivot, u[i, j] / pivot).value])),
-        )
+        foreach(builder, (n,), lambda j: when(j >= i, lambda: scale(j)))
 
     def gradient() -> None:
         """With `P` the lower triangle of `U @ grad.T`, halved on the diagonal, fold `inv(U) @ P @ inv(U).T` upward."""
         multiply(factor, u.grad.T, product := u.like(), 1.0, 0.0)
-        half = _entries(
-            u, lambda i, j: i.apply(ops.EQ, j).where(product[i, j] * 0.5, (j < i).where(product[i, j], 0.0))
-        )
+        half = _entries(u, lambda i, j: _below_diagonal(i, j, product[i, j]))
         _substitute(factor, half, is_lower=False)
         _substitute(factor, whole := copy(half.T), is_lower=False)
-        folded = _entries(
-            u, lambda i, j: (i < j).where(whole[i, j] + whole[j, i], i.apply(ops.EQ, j).where(whole[i, j], 0.0))
-        )
-        copy(folded, u.grad)
+        copy(_entries(u, lambda i, j: _below_diagonal(j, i, whole[i, j] + whole[j, i])), u.grad)
 
     with_gradient(builder, lambda: (repeat(builder, n, row), copy(u, factor)), gradient)
+
+
+def _below_diagonal(i: Expr, j: Expr, entry: Expr) -> Expr:
+    """All of an entry below the diagonal, half of one on it, and nothing above."""
+    return (j < i).where(entry, (i < j).where(0.0, entry * 0.5))
 
 
 def _entries(like: Tile, entry: Any) -> Tile:

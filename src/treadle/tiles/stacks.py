@@ -14,7 +14,7 @@ from treadle.ir import ops
 from treadle.ir.builder import zero
 from treadle.ir.expr import Expr
 from treadle.tiles.constructors import from_threads, lane, threads_present
-from treadle.tiles.core import Tile, block_size, constant_integers, dense_strides, element_type, foreach, when
+from treadle.tiles.core import Tile, block_size, constant_integers, dense_strides, either, element_type, foreach, when
 from treadle.tiles.elementwise import fill
 from treadle.tiles.reductions import scan
 from treadle.types.functions import intrinsic
@@ -89,9 +89,7 @@ def tile_stack_pop(scope: Scope, s: Any) -> Any:
     items, count = _parts(scope, s)
     before = count[0]
     slot = (before - 1 - lane(scope).cast(int32)).apply(ops.MAX, -1)
-    item = scope.builder.branch(
-        (slot >= 0).value, lambda: items.load([slot.cast(int64)]).leaves, lambda: zeros(items.dtype).leaves
-    )
+    item = either(slot >= 0, lambda: items.load([slot.cast(int64)]).leaves, zeros(items.dtype).leaves)
     _set(count, (before - threads_present(scope).cast(int32)).apply(ops.MAX, 0))
     return Tree(items.dtype, item), scalar(slot.value)
 

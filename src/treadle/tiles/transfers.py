@@ -9,7 +9,7 @@ from typing import Any
 
 from treadle.errors import CompileError
 from treadle.frontend.memory import index_value
-from treadle.frontend.objects import Tree, describe, structure
+from treadle.frontend.objects import Tree, describe, scalar, structure
 from treadle.frontend.scope import Scope
 from treadle.ir import ops
 from treadle.ir.builder import Values, zero
@@ -38,11 +38,12 @@ Access = Callable[[Op, Sequence[int], Values], Values]
 """Carries out a memory op on some scalars of an array's element. Outside the array it gives zeros."""
 
 
-def offsets(scope: Scope, given: Any, ndim: int) -> list[Value]:
+def offsets(given: Any, ndim: int) -> list[Value]:
     """One integer for each axis."""
     if given is None:
         return [zero(int32)] * ndim
-    parts = scope.items(given) if isinstance(given, tuple) or is_composite(structure(given)) else [given]
+    given = tuple(map(scalar, given.leaves)) if is_composite(structure(given)) else given
+    parts = given if isinstance(given, tuple) else (given,)
     if len(parts) != ndim:
         raise CompileError(f"the offset must have one integer for each of {ndim} dimensions, but has {len(parts)}")
     return list(map(index_value, parts))
@@ -60,7 +61,7 @@ class Window:
         self.builder, self.array, self.shape = scope.builder, array, shape
         self.start = same(self.builder, array.leaves[2])
         self.sizes, self.strides = ([self.shared(x) for x in array.field(name).leaves] for name in ("shape", "strides"))
-        self.offsets = [_as_int32(self.shared(value)) for value in offsets(scope, offset, len(shape))]
+        self.offsets = [_as_int32(self.shared(value)) for value in offsets(offset, len(shape))]
         self.axis, self.indices = constant_axis(axis, len(shape)), None
         if indices is not None:
             self.indices = Tile.of(scope, indices, "`indices`")

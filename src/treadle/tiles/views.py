@@ -12,7 +12,7 @@ from treadle.errors import CompileError
 from treadle.frontend import places
 from treadle.frontend.calls import COMPILE_TIME
 from treadle.frontend.memory import Element, index_value
-from treadle.frontend.objects import Tree, describe, known, leaves
+from treadle.frontend.objects import Tree, describe, known
 from treadle.frontend.scope import Scope
 from treadle.ir import ops
 from treadle.ir.builder import Builder, zero
@@ -30,7 +30,7 @@ from treadle.tiles.core import (
     same,
     when,
 )
-from treadle.tiles.elementwise import apart_from, copy, fill, summed_leaves, update
+from treadle.tiles.elementwise import apart_from, copy, fill, is_temporary, summed_leaves, update
 from treadle.tiles.transfers import offsets
 from treadle.types.arrays import array_type
 from treadle.types.composites import is_composite, scalar_of
@@ -53,11 +53,8 @@ def _add_to(scope: Scope, place: places.Place, value: Any, negate: bool = False)
     if getattr(scalar_of(place.type), "kind", None) == "b":
         raise CompileError("truth values cannot be added")
     assert isinstance(place.root, Element)
-    given, chosen, [(_, positions)] = (
-        places.conformed(value, place.type).leaves,
-        [*summed_leaves(place.type)],
-        place.choices,
-    )
+    given, chosen = places.conformed(value, place.type).leaves, list(summed_leaves(place.type))
+    [(_, positions)] = place.choices
     terms = [scope.builder.apply(ops.NEG, given[k]) if negate else given[k] for k in chosen]
     if terms:
         place.root.access(scope.builder, ops.ACCUMULATE, [positions[k] for k in chosen], terms)
@@ -106,9 +103,8 @@ def _sliced(tile: Tile, key: Sequence[Any], name: str) -> Tile:
         shape.append(len(chosen))
         strides.append((offset.like(stride) * chosen.step).value)
     absent = tile.absent if key[-1] == slice(None) else zero(int64)
-    return Tile(
-        tile.builder, tile.dtype, tuple(shape) or (1,), tile.data, offset.value, (*strides,) or tile.strides[:1], absent
-    )
+    shape, strides = shape or [1], strides or [zero(int64)]
+    return replace(tile, shape=tuple(shape), offset=offset.value, strides=tuple(strides), absent=absent)
 
 
 def _gathered(scope: Scope, tile: Tile, key: Sequence[Any]) -> Tile:
@@ -126,12 +122,12 @@ def _gathered(scope: Scope, tile: Tile, key: Sequence[Any]) -> Tile:
     return fill(tile.builder, tile.dtype, (*tile.shape[:axis], *indices.shape, *tile.shape[axis + 1 :]), element)
 
 
-def _part(scope: Scope, tile: Tile, offset: Any, shape: Sequence[int]) -> Tile:
+def _part(tile: Tile, offset: Any, shape: Sequence[int]) -> Tile:
     """The view of a shape that starts at an offset."""
     if len(shape) != len(tile.shape):
         raise CompileError(f"the shapes do not match: {tuple(shape)} is no part of {tile.shape}")
     starts = []
-    for axis, (given, inner, outer) in enumerate(zip(offsets(scope, offset, len(shape)), shape, tile.shape)):
+    for axis, (given, inner, outer) in enumerate(zip(offsets(offset, len(shape)), shape, tile.shape)):
         start = Expr(tile.builder, given).cast(int64)
         fits = (start >= 0) & (start <= outer - inner)
         message = f"{inner} elements from {{value}} on do not fit in axis {axis} of a {tile.type}"
@@ -152,9 +148,7 @@ def _broadcast(tile: Tile, shape: tuple[int, ...]) -> Tile:
 
 def _assign(scope: Scope, view: Tree, value: Any) -> None:
     target = Tile.of(scope, view)
-    if view.leaves[0].made_by(ops.SHARED) and not any(
-        view.leaves[0] in leaves(each) for each in scope.variables.values()
-    ):
+    if is_temporary(scope, target):
         raise CompileError("cannot assign to this: it is a copy, not a view of a tile")
     if not is_tile(value):
         element = places.conformed(value, target.dtype)
@@ -174,7 +168,7 @@ def _copy_into(scope: Scope, source: Tile, target: Tile) -> None:
 def _assigned(builder: Builder, value: Tree) -> Tree:
     """A whole tile is a value, which `b = a` copies. What is known to be a view stays one."""
     tile = Tile.from_tree(builder, value)
-    is_part = (made := tile.data.made_by(ops.SHARED)) and made.attr.count != tile.size
+    is_part = (made := tile.data.made_by(ops.SHARED)) and made.attr.length != tile.size
     is_rearranged = None not in [stride.constant for stride in tile.strides] and not tile.is_dense
     return value if is_part or is_rearranged else copy(replace(tile, offset=same(builder, tile.offset))).tree
 
@@ -190,7 +184,7 @@ def tile_view(scope: Scope, t: Any, offset: Any, shape: Any = None) -> Any:
         return _sliced(tile, key, "tile").tree
     if any(isinstance(part, slice) for part in key):
         raise CompileError("a view takes slices or a shape, not both")
-    return _part(scope, tile, (*key, *[0] * (len(tile.shape) - len(key))), constant_shape(shape)).tree
+    return _part(tile, (*key, *[0] * (len(tile.shape) - len(key))), constant_shape(shape)).tree
 
 
 @intrinsic
@@ -250,7 +244,7 @@ def tile_squeeze(scope: Scope, t: Any, axis: Any = None) -> Any:
 def tile_assign(scope: Scope, dst: Any, src: Any, offset: Any = None) -> None:
     """Copy ``src`` into the part of ``dst`` that starts at ``offset``. They may overlap, and scalars are converted."""
     source = Tile.of(scope, src, "`src`")
-    _copy_into(scope, source, Tile.of(scope, _part(scope, Tile.view(scope, dst, "`dst`"), offset, source.shape).tree))
+    _copy_into(scope, source, Tile.of(scope, _part(Tile.view(scope, dst, "`dst`"), offset, source.shape).tree))
 
 
 def _element(scope: Scope, a: Any, indices: Sequence[Any]) -> Any:
@@ -275,10 +269,8 @@ def tile_extract(scope: Scope, a: Any, *indices: Any, **named: Any) -> Any:
 @intrinsic
 def tile_scatter_add(scope: Scope, a: Any, *indices_value_and_has_value: Any, **named: Any) -> None:
     """Add a value to an element, in each thread that has one: ``tile_scatter_add(a, i, j, value, has_value)``."""
-    given, ndim = (
-        _in_order(indices_value_and_has_value, named, "value", "has_value", "atomic"),
-        len(Tile.view(scope, a).shape),
-    )
+    given = _in_order(indices_value_and_has_value, named, "value", "has_value", "atomic")
+    ndim = len(Tile.view(scope, a).shape)
     _scatter(scope, a, given[:-1] if len(given) == ndim + 3 else given, _add_to)
 
 
