@@ -167,7 +167,8 @@ def test_nothing_is_counted_twice():
     function = wp.torch_function(run, num_outputs=0)
     total = sum([*function(x), *function(2 * x)])
     for times in (1, 2):
-        total.backward(retain_graph=True)
+        with pytest.warns(wp.GradientWarning, match="not one of its inputs"):
+            total.backward(retain_graph=True)
         torch.testing.assert_close(x.grad, times * 20 * x.detach())
     assert captured.grad.tolist() == [1, 1, 1] and not scratch.grad.numpy().any()
 
@@ -182,6 +183,46 @@ def test_gradient_passes_through_borrowed_scratch_and_recorded_functions():
     [x] = random(3)
     wp.torch_function(run, output_dims=1)(x).backward()
     torch.testing.assert_close(x.grad, 12 * (x * x).sum() * x)
+
+
+def test_gradient_reaches_the_points_of_a_mesh():
+    @wp.kernel
+    def height(mesh: wp.uint64, out: Floats):
+        out[0] = wp.mesh_eval_position(mesh, 0, 0.5, 0.125)[2]
+
+    kept = wp.Mesh(wp.array(torch.eye(3).numpy(), wp.vec3), wp.array([0, 1, 2], int))
+
+    def with_a_new_mesh(points: wp.array[wp.vec3], out: Floats):
+        mesh = wp.Mesh(points, kept.indices)
+        wp.launch(height, 1, [mesh.id, out])
+
+    def with_the_kept_mesh(points: wp.array[wp.vec3], out: Floats):
+        wp.copy(kept.points, points)
+        kept.refit()
+        wp.launch(height, 1, [kept.id, out])
+
+    weights = torch.tensor([[0.5, 0.125, 0.375]])
+    for run in (with_a_new_mesh, with_the_kept_mesh):
+        function = wp.torch_function(run, output_dims=1)
+        assert_same_with_gradients(
+            lambda p, f=function: f(p) * f(2 * p), lambda p: 2 * (weights @ p[:, 2]) ** 2, *random((3, 3))
+        )
+
+
+def test_an_array_within_an_array_of_structs_is_refused():
+    @wp.struct
+    class Holder:
+        values: Floats
+
+    @wp.kernel
+    def first(holders: wp.array[Holder], out: Floats):
+        out[0] = holders[0].values[0]
+
+    def run(x: Floats, out: Floats):
+        wp.launch(first, 1, [wp.array([Holder(x)], Holder), out])
+
+    with pytest.raises(RuntimeError, match="stored in another array"):
+        wp.torch_function(run)(*random(1)).backward()
 
 
 def test_operation_detects_changes_in_place():
@@ -232,3 +273,10 @@ def test_operation_compiles_without_a_break():
     for size, scale in ((4, 0.5), (6, 1.5), (7, 2.5)):
         inputs = random((size, 3), size)
         assert_same_with_gradients(lambda *x, s=scale: compiled(*x, s), lambda *x, s=scale: twin(*x, s), *inputs)
+
+
+def test_a_compiled_gradient_outlives_the_function():
+    [x] = random(3)
+    total = torch.compile(lambda x: wp.torch_function(add_squares, output_dims=1)(x), backend="aot_eager")(x)
+    gc.collect()
+    torch.testing.assert_close(torch.autograd.grad(total, x), (2 * x,))

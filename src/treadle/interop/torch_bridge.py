@@ -20,6 +20,8 @@ from treadle.interop.torch_eager import run_eagerly
 from treadle.types.scalars import is_scalar
 
 _operations: WeakValueDictionary[str, Operation] = WeakValueDictionary()
+_traced: set[Operation] = set()
+"""Compiled graphs know an operation only by its key, and may outlive its function."""
 _serial_numbers = itertools.count()
 
 
@@ -28,7 +30,7 @@ def as_function(*description: Any) -> Callable[..., Any]:
     """The arguments are those of an `Operation`."""
     operation = Operation(*description)
     # PyTorch caches compiled graphs on disk, so the key must settle whatever a graph knows of the operation.
-    key = f"{operation.name} {next(_serial_numbers)} {[output.scalar.__name__ for output in operation.outputs]}"
+    key = f"{operation.name} {next(_serial_numbers)} {[str(output.type) for output in operation.outputs]}"
     _operations[key] = operation
     is_traceable = bool(operation.outputs) and all(is_scalar(parameter.scalar) for parameter in operation.inputs)
 
@@ -48,7 +50,7 @@ def as_function(*description: Any) -> Callable[..., Any]:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _trace(key: str, args: Sequence[Any], named: Any, launch_dims: Any, output_dims: Any) -> tuple[Any, ...]:
-    operation = _operations[key]
+    _traced.add(operation := _operations[key])
     args = checked(operation, operation.bind(args, named))
     sizes = operation.sizes(args, launch_dims, output_dims)
     tensors = [given if p.is_array else _as_tensor(given).detach() for p, given in zip(operation.inputs, args)]
