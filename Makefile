@@ -3,17 +3,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all lint docs clean
+.PHONY: demo test test-all lint docs bench clean
 
 demo: $(VENV)/has-plot
 	$(BIN)/python -m treadle demo
 
-# This skips the tests that need PyTorch, JAX, MPI or Jupyter, which can be gigabytes. `test-all` installs them.
-test: $(VENV)/has-test
+# `test` skips the tests that need PyTorch, JAX, MPI or Jupyter, which can be gigabytes. `test-all` installs them.
+test test-all: %: $(VENV)/has-%
 	$(BIN)/python -m pytest -n auto -rfEs
-
-test-all: $(VENV)/has-test-all
-	$(MAKE) test
 
 # Examples import the optional packages, which pyright must see.
 lint: $(VENV)/has-lint $(VENV)/has-test-all
@@ -27,11 +24,15 @@ docs: $(VENV)/has-docs
 	$(BIN)/zensical build --strict
 	@echo "The manual is at build/site/index.html"
 
+# It compares with whichever of Warp, Taichi and JAX are installed in the virtual environment.
+bench: $(VENV)/has-plot
+	$(BIN)/python -m benchmarks
+
 clean:
 	rm -rf $(VENV) build dist .cache .*_cache
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check --editable ".[$*]"
 	@touch $@
 
 $(BIN)/pip:

@@ -18,10 +18,16 @@ nav:
       - gradients.md
       - long-runs.md
       - forward-mode.md
+      - tiles.md
+      - geometry.md
       - interop.md
+      - cuda.md
       - distributed.md
   - Porting:
       - coming-from-warp.md
+      - coming-from-taichi.md
   - Reference:
       - builtins.md
       - limits.md
+      - performance.md
+      - architecture.md
