@@ -5,9 +5,10 @@ import gc
 import numpy as np
 import pytest
 from differences import check_gradient, finite_differences
-from geometry.brute_force import distances, dot, ints, nearest_points, ray_hits, soup, torus, vec3s
+from geometry.brute_force import distances, dot, ints, nearest_points, ray_hits, soup, torus, vec3s, winding_numbers
 
 import treadle as wp
+from treadle.runtime.journal import Undo
 from treadle.runtime.tangents import Tangents
 
 POINTS, FACES = torus(5, 4)
@@ -277,6 +278,35 @@ def test_a_tree_may_be_rebuilt_between_recorded_loops_over_its_items():
         return sum(((p @ p.T) * (np.linalg.norm(p[:, None] - p, axis=-1) <= 0.6)).sum(axis=1) for p in (x, twisted(x)))
 
     check_gradient(program, twin, variable(soup(7)[0]))
+
+
+@wp.kernel
+def signed_distances(mesh: wp.uint64, queries: wp.array[wp.vec3], out: wp.array[float]):
+    query = queries[wp.tid()]
+    for _ in range(len(queries) // 6):
+        found = wp.mesh_query_point(mesh, query, 10.0)
+        out[wp.tid()] += found.sign * wp.length(wp.mesh_eval_position(mesh, found.face, found.u, found.v) - query)
+        query *= 0.7
+
+
+def test_a_backward_pass_does_not_search_again_and_so_keeps_no_old_boxes():
+    def program(queries, points):
+        out = wp.zeros(len(queries), requires_grad=True)
+        wp.launch(signed_distances, len(queries), [mesh.id, queries], [out])
+        mesh._tree.boxes.numpy()["upper"] = -1e9  # The tape cannot see this.
+        return out
+
+    def twin(queries, points):
+        signs = [1 - 2 * np.round(winding_numbers(x, points[FACES])) for x in (queries, 0.7 * queries)]
+        return sum(sign * distances(x, points[FACES]).min(axis=1) for sign, x in zip(signs, (queries, 0.7 * queries)))
+
+    mesh = wp.Mesh(variable(POINTS), ints(FACES))
+    check_gradient(program, twin, variable(QUERIES), mesh.points)
+    with wp.Tape() as tape:
+        program(variable(QUERIES), mesh.points)
+        mesh.refit()
+    saved = sum(step.other.nbytes for step in tape.journal.steps if isinstance(step, Undo))
+    assert saved < mesh._tree.boxes.capacity / 2
 
 
 def test_the_steps_of_a_checkpoint_may_build_a_grid_and_refit_a_mesh():

@@ -47,6 +47,7 @@ class Bvh:
         self.rebuild()
         self._handle = Handle(BVH, BvhRecord, self.device)
         self._handle.publish(tree=self._tree)
+        self._handle.only_searched = [self._tree.boxes]
 
     @property
     def id(self) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle.geometry.checks import GeometryError, check_array
 from treadle.geometry.kernels.common import building
-from treadle.geometry.kernels.grids import room_for_starts, sort_into_cells
+from treadle.geometry.kernels.grids import shape_of_starts, sort_into_cells
 from treadle.geometry.records import HASH_GRID, GridRecord
 from treadle.runtime.arrays import array
 from treadle.runtime.creation import zeros
@@ -60,11 +60,14 @@ class HashGrid:
             check_array("groups", groups, int32, self.device, points.size)
         if not 0.0 < float(radius) < math.inf:
             raise GeometryError(f"the width of a cell must be positive and finite, not {radius}")
+        shift, starts = shape_of_starts(math.prod(self._dims), points.size)
         with building():
             self._handle.publish(
                 cells_per_unit=1.0 / float(radius),
                 order=self._room("order", points.size),
-                starts=self._room("starts", room_for_starts(math.prod(self._dims))),
+                cells=self._room("cells", points.size),
+                starts=self._room("starts", starts),
+                shift=shift,
                 groups=None if groups is None else self._room("groups", points.size),
             )
             if points.size:
@@ -76,7 +79,7 @@ class HashGrid:
         """Allocate now what a grid of up to `num_points` points keeps."""
         if operator.index(num_points) < 0:
             raise GeometryError(f"cannot reserve room for {num_points} points")
-        for name in ("order", "groups")[: 1 + bool(with_groups)]:
+        for name in ("order", "cells", "groups")[: 2 + bool(with_groups)]:
             self._room(name, num_points)
 
     def _room(self, name: str, size: int) -> array[Any]:

@@ -59,6 +59,7 @@ class Mesh:
         self._handle = Handle(MESH, MeshRecord, self.device)
         arrays = {"points": row, "velocities": self._checked_velocities(velocities), "indices": indices}
         self._handle.publish(tree=self._tree, corners=self._corners, coins=self._coins, moments=self._moments, **arrays)
+        self._handle.only_searched = [x for x in (self._tree.boxes, self._coins, self._moments) if x is not None]
 
     @property
     def id(self) -> int:

@@ -87,7 +87,10 @@ class GridRecord:
     dims: vec3i
     order: array[int32]
     """The indices of the points: by cell, then by group, then in ascending order."""
+    cells: array[int32]
+    """The cell of each entry of `order`."""
     starts: array[int32]
-    """Where each cell starts in `order`, and where the last one ends. It is empty before the first build."""
+    """Where each run of `2 ** shift` cells starts in `order`, and so on past the last. It is empty before a build."""
+    shift: int32
     groups: array[int32]
     """The group of each entry of `order`. It is empty without groups."""

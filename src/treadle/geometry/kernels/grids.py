@@ -15,7 +15,9 @@ from treadle.types.named import vec2ui, vec3i
 from treadle.types.scalars import float64, int32, int64, uint32
 
 BLOCK = 128
-"""Cells. A search finds where each block starts, and its cells count from there."""
+"""Entries of `starts`. A search finds where each block starts, and its entries count from there."""
+STARTS_FOR_A_POINT, FEWEST_STARTS = 32, 1024
+"""With few points for its cells, a grid notes the start of only some, so that builds and tapes do not pay for all."""
 
 
 @build_kernel
@@ -41,21 +43,23 @@ def gather_groups(order: array[int32], groups: array[int32], gathered: array[int
 
 
 @build_kernel
-def find_blocks(cells: array[int32], block_starts: array[int32]):
-    block_starts[tid()] = first_from(cells, 0, len(cells), int64(tid()) * BLOCK)
+def find_blocks(cells: array[int32], shift: int32, block_starts: array[int32]):
+    block_starts[tid()] = first_from(cells, 0, len(cells), int64((tid() * BLOCK) << shift))
 
 
 @build_kernel
-def find_starts(cells: array[int32], block_starts: array[int32], starts: array2d[int32]):
+def find_starts(cells: array[int32], shift: int32, block_starts: array[int32], starts: array2d[int32]):
     block, k = tid()
-    start = block_starts[block]
+    start, cell = block_starts[block], (block * BLOCK + k) << shift
     for position in range(block_starts[block], block_starts[block + 1]):
-        start += int32(peek(cells, position) < block * BLOCK + k)
+        start += int32(peek(cells, position) < cell)
     starts[block, k] = start
 
 
-def room_for_starts(cell_count: int) -> int:
-    return (cell_count // BLOCK + 1) * BLOCK
+def shape_of_starts(cell_count: int, point_count: int) -> tuple[int, int]:
+    """The `shift` of a grid, and the size of its `starts`."""
+    shift = ((cell_count - 1) // max(STARTS_FOR_A_POINT * point_count, FEWEST_STARTS)).bit_length()
+    return shift, (((cell_count >> shift) + 1) // BLOCK + 1) * BLOCK
 
 
 def sort_into_cells(grid: GridRecord, points: array, groups: array | None) -> None:
@@ -66,9 +70,9 @@ def sort_into_cells(grid: GridRecord, points: array, groups: array | None) -> No
         pairs = sorted_by_group(pairs, groups)
     launch(find_cells, count, [points, grid.cells_per_unit, grid.dims, groups is None], [pairs])
     pairs = sorted_by_key(pairs, (grid.dims[0] * grid.dims[1] * grid.dims[2] - 1).bit_length())
-    cells, block_starts = empty(count, int32, device), empty(blocks + 1, int32, device)
+    cells, block_starts = grid.cells, empty(blocks + 1, int32, device)
     launch(unzip, count, [pairs], [cells, grid.order])
     if groups is not None:
         launch(gather_groups, count, [grid.order, groups], [grid.groups])
-    launch(find_blocks, blocks + 1, [cells], [block_starts])
-    launch(find_starts, (blocks, BLOCK), [cells, block_starts], [grid.starts.reshape((blocks, BLOCK))])
+    launch(find_blocks, blocks + 1, [cells, grid.shift], [block_starts])
+    launch(find_starts, (blocks, BLOCK), [cells, grid.shift, block_starts], [grid.starts.reshape((blocks, BLOCK))])

@@ -3,7 +3,7 @@
 from typing import Any
 
 from treadle.geometry.kernels.common import build_kernel
-from treadle.geometry.kernels.trees import levels
+from treadle.geometry.kernels.trees import TOP_NODES, levels
 from treadle.geometry.queries.access import peek
 from treadle.geometry.queries.boxes import about_axis, centre_of, furthest_corner
 from treadle.geometry.queries.triangles import Triangle, area_normal
@@ -63,15 +63,20 @@ class Summary:
             both = [(peek(boxes, 2 * node + side), peek(children, 2 * k + side)) for side in (0, 1)]
             parents[k] = of_parent(peek(boxes, node), both)
 
-        self.at_leaves, self.at_level = at_leaves, at_level
+        @build_kernel
+        def at_top(boxes: array[Box], count: int32, values: array[Any]):
+            for node in range(count - 1, 0, -1):
+                values[node] = of_parent(boxes[node], [(boxes[k], values[k]) for k in (2 * node, 2 * node + 1)])
+
+        self.at_leaves, self.at_level, self.at_top = at_leaves, at_level, at_top
 
     def find(self, points: array, corners: array, boxes: array, values: array) -> None:
         count = len(corners)
         launch(self.at_leaves, count, [points, corners, boxes[count:]], [values[count:]])
-        for children, parents in levels(count, 1):
-            launch(
-                self.at_level, parents.stop - parents.start, [boxes, parents.start, values[children]], [values[parents]]
-            )
+        for children, parents in levels(count):
+            size = parents.stop - parents.start
+            launch(self.at_level, size, [boxes, parents.start, values[children]], [values[parents]])
+        launch(self.at_top, 1, [boxes, min(count, TOP_NODES)], [values])
 
 
 @helper

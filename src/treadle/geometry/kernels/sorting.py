@@ -14,6 +14,8 @@ from treadle.types.scalars import float32, int32, uint32
 # Neither is a power of two, or the runs of neighbouring threads would compete for the same lines of the cache.
 SUMMED_RUN, SORTED_RUN = 240, 1000
 MAX_DIGIT_BITS = 8
+MAX_RANKED = 1000
+"""Up to this many keys, comparing each with all the others is quicker than the launches of a radix sort."""
 
 Pairs = array2d[vec2ui]
 """Rows of keys, each with an item."""
@@ -96,11 +98,25 @@ def move_by_digit(pairs: Pairs, shift: uint32, places: array3d[int32], moved: Pa
             first += len(batch)
 
 
+@build_kernel
+def move_by_rank(pairs: Pairs, moved: Pairs):
+    row, position = tid()
+    pair, rank = pairs[row, position], 0
+    for k in range(pairs.shape[1]):
+        other = peek(pairs[row], k)[0]
+        rank += int32((other < pair[0]) | ((other == pair[0]) & (k < position)))
+    moved[row, rank] = pair
+
+
 def sorted_by_key(pairs: array, bits: int = 32) -> array:
     """Sort each row by the lowest `bits` of its keys, which are all that are set. `pairs` is overwritten."""
+    moved = empty_like(pairs)
+    if pairs.shape[1] <= MAX_RANKED:
+        launch(move_by_rank, pairs.shape, [pairs], [moved])
+        return moved
     passes = -(-bits // MAX_DIGIT_BITS)
     digit_bits, rows, runs = -(-bits // max(passes, 1)), pairs.shape[0], -(-pairs.shape[1] // SORTED_RUN)
-    moved, counts = empty_like(pairs), empty((rows, 1 << digit_bits, runs), int32, pairs.device)
+    counts = empty((rows, 1 << digit_bits, runs), int32, pairs.device)
     for shift in (digit_bits * k for k in range(passes)):
         counts.zero_()
         launch(count_digits, (rows, runs), [pairs, shift], [counts])

@@ -25,6 +25,8 @@ from treadle.types.scalars import int32, int64, uint8, uint32
 
 RUN_HEIGHT = 8
 """One thread splits the items of a subtree that is at most this high."""
+FEWEST_THREADS = 256
+"""Idle threads cost less than to plan a launch of another size for each level."""
 TOP_NODES = 256
 """One thread fits this many nodes at the top, where a launch for each level would cost more."""
 
@@ -55,6 +57,8 @@ def list_items(pairs: Pairs, lists: array2d[int32]):
 @build_kernel
 def choose_axes(centres: array[vec3], lists: array2d[int32], depth: int32, height: int32, axes: array[int32]):
     node, count = tid(), len(centres)
+    if node >= 1 << (depth - height):
+        return
     first, last = position_of(node << height, count, depth), position_of((node + 1) << height, count, depth) - 1
     spread = vec3([centres[lists[axis, last]][axis] - centres[lists[axis, first]][axis] for axis in (0, 1, 2)])
     axes[node] = int32(argmax(spread))
@@ -93,6 +97,8 @@ def split_lists(
 ):
     axis, run = tid()
     count, run_height = len(goes_right), min(height, RUN_HEIGHT)
+    if run >= 1 << (depth - run_height):
+        return
     first, end = [position_of(k << run_height, count, depth) for k in (run, run + 1)]
     node, rights = run >> (height - run_height), 0
     if height > RUN_HEIGHT:
@@ -139,12 +145,12 @@ def arrange(tree: TreeRecord, centres: array, groups: array | None) -> None:
     split, axes, goes_right = empty_like(lists), empty(count, int32, device), empty(count, uint8, device)
     rights_before = counts = empty((3, 1 << max(depth - RUN_HEIGHT, 0)), int32, device)
     for height in range(depth, 1, -1):
-        launch(choose_axes, 1 << depth - height, [centres, lists, depth, height], [axes])
+        launch(choose_axes, max(1 << depth - height, FEWEST_THREADS), [centres, lists, depth, height], [axes])
         launch(choose_sides, count, [lists, axes, depth, height], [goes_right])
         if height > RUN_HEIGHT:
             launch(count_rights, counts.shape, [lists, goes_right, depth], [counts])
             rights_before = sums_before(counts)
-        runs = 1 << depth - min(height, RUN_HEIGHT)
+        runs = max(1 << depth - min(height, RUN_HEIGHT), FEWEST_THREADS)
         launch(split_lists, (3, runs), [lists, goes_right, rights_before, depth, height], [split])
         lists, split = split, lists
 
@@ -166,16 +172,16 @@ def fit_top(count: int32, boxes: array[Box]):
         boxes[node] = union(boxes[2 * node], boxes[2 * node + 1])
 
 
-def levels(count: int, top: int) -> list[tuple[slice, slice]]:
-    """The children and the parents in each level of a tree from the bottom up to the node `top`."""
-    firsts = [1 << level for level in range(top.bit_length() - 1, max(count - 1, 0).bit_length())]
+def levels(count: int) -> list[tuple[slice, slice]]:
+    """The children and the parents in each level of a tree below its top, from the bottom up."""
+    firsts = [1 << level for level in range(TOP_NODES.bit_length() - 1, max(count - 1, 0).bit_length())]
     return [(slice(2 * a, 2 * min(2 * a, count)), slice(a, min(2 * a, count))) for a in reversed(firsts)]
 
 
 def fit_parents(boxes: array) -> None:
     """Make each box that is not a leaf's the union of its children's."""
     count = len(boxes) // 2
-    for children, parents in levels(count, TOP_NODES):
+    for children, parents in levels(count):
         launch(fit_level, parents.stop - parents.start, [boxes[children]], [boxes[parents]])
     launch(fit_top, 1, [min(count, TOP_NODES)], [boxes])
 

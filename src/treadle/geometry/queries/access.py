@@ -9,7 +9,7 @@ from treadle.ir import ops
 from treadle.ir.builder import Builder, zero
 from treadle.ir.core import NULL, Value, const
 from treadle.library.definitions import helper
-from treadle.library.intrinsics import cast, require
+from treadle.library.intrinsics import cast, primitive, require
 from treadle.runtime.handles import ADDRESS_BITS, KIND_BITS
 from treadle.types.functions import Function
 from treadle.types.scalars import float32, int32, int64, pointer, uint64
@@ -49,6 +49,12 @@ def either(scope: Scope, condition: Tree, a: Tree, b: Tree) -> Tree:
     return Tree(
         a.type, [scope.builder.apply(ops.SELECT, condition.leaves[0], *pair) for pair in zip(a.leaves, b.leaves)]
     )
+
+
+@helper
+def kept(found: int32) -> int32:
+    """What a search has found. A backward pass reads this from its tape, and does not search again."""
+    return primitive(ops.KEEP, found)
 
 
 @helper

@@ -73,7 +73,7 @@ def hash_grid_query(id: uint64, point: Vec3, max_dist: Float) -> HashGridQuery:
     size = vec3i([int32(min(uint32(b - a), uint32(n - 1))) + 1 for a, b, n in zip(low, high, grid.dims)])
     if (high[0] < low[0]) | (high[1] < low[1]) | (high[2] < low[2]) | (len(grid.order) == 0):
         size[2] = 0
-    return HashGridQuery(grid, wrapped(low, grid.dims), size)
+    return HashGridQuery(grid, wrapped(low, max(grid.dims, vec3i(1))), size)
 
 
 @builtin
@@ -90,7 +90,12 @@ def next_range(query: HashGridQuery, done: ref[vec3i]) -> tuple[int32, int32]:
     cell = vec3i([either(k < n, k, k - n) for k, n in zip(query.first + done, grid.dims)])
     cells = 1 if query.has_group else min(size[0] - done[0], grid.dims[0] - cell[0])
     number = cell_number(cell, grid.dims)
-    position, end = peek(grid.starts, number), peek(grid.starts, number + cells)
+    if grid.shift == 0:
+        position, end = peek(grid.starts, number), peek(grid.starts, number + cells)
+    else:
+        position, end = peek(grid.starts, number >> grid.shift), peek(grid.starts, ((number + cells) >> grid.shift) + 1)
+        position = first_from(grid.cells, position, end, int64(number))
+        end = first_from(grid.cells, position, end, int64(number + cells))
     if query.has_group:
         position = first_from(grid.groups, position, end, int64(query.group))
         end = first_from(grid.groups, position, end, int64(query.group) + 1)

@@ -1,6 +1,6 @@
 """The points of a mesh that are nearest to a point and furthest from it."""
 
-from treadle.geometry.queries.access import mesh_of, peek
+from treadle.geometry.queries.access import kept, mesh_of, peek
 from treadle.geometry.queries.boxes import (
     FAR,
     centre_of,
@@ -98,12 +98,17 @@ def keep_further(probe: ref[Probe], leaf: int32) -> bool:
 def nearest_point(mesh: MeshRecord, point: vec3, max_dist: float32) -> tuple[MeshQueryPoint, int32]:
     """The point, with no sign, and its leaf."""
     reach = min(max_dist, FAR) if isfinite(point) & (max_dist > 0.0) else 0.0
-    leaf = search_tree(mesh.tree, -1, Probe(mesh, point, reach * reach, -1), may_be_nearer, keep_nearer).leaf
+    leaf = kept(search_tree(mesh.tree, -1, Probe(mesh, point, reach * reach, -1), may_be_nearer, keep_nearer).leaf)
     if leaf < 0:
         return MeshQueryPoint(), leaf
     triangle, face = found_triangle(mesh, leaf)
     weights, _ = nearest_on_triangle(point, triangle)
     return MeshQueryPoint(True, 0.0, face, weights[0], weights[1]), leaf
+
+
+@helper
+def sign_for(is_inside: bool) -> float32:
+    return float32(kept(-1 if is_inside else 1))
 
 
 @helper
@@ -124,10 +129,10 @@ def mesh_query_furthest_point_no_sign(id: uint64, point: vec3, min_dist: float32
     """Find the furthest point of a mesh, if that is further than ``min_dist``. Its ``sign`` is 0."""
     mesh, least = mesh_of(id), clamp(min_dist, -1.0, FAR) if isfinite(point) else FAR
     probe = search_tree(mesh.tree, -1, Probe(mesh, point, least * abs(least), -1), may_be_further, keep_further)
-    if probe.leaf < 0 or not isfinite(point):
+    leaf, corner = kept(probe.leaf), kept(probe.corner)
+    if leaf < 0 or not isfinite(point):
         return MeshQueryPoint()
-    _, face = found_triangle(mesh, probe.leaf)
-    return MeshQueryPoint(True, 0.0, face, float32(probe.corner == 0), float32(probe.corner == 1))
+    return MeshQueryPoint(True, 0.0, peek(mesh.corners, leaf)[3], float32(corner == 0), float32(corner == 1))
 
 
 @builtin
@@ -136,7 +141,7 @@ def mesh_query_point(id: uint64, point: vec3, max_dist: float32) -> MeshQueryPoi
     mesh = mesh_of(id)
     found, _ = nearest_point(mesh, point, max_dist)
     if found.result:
-        found.sign = -1.0 if is_inside_by_rays(mesh, point) else 1.0
+        found.sign = sign_for(is_inside_by_rays(mesh, point))
     return found
 
 
@@ -152,7 +157,7 @@ def mesh_query_point_sign_parity(
     mesh = mesh_of(id)
     found, _ = nearest_point(mesh, point, max_dist)
     if found.result:
-        found.sign = -1.0 if is_inside_by_parity(mesh, point, n_sample, perturbation_scale) else 1.0
+        found.sign = sign_for(is_inside_by_parity(mesh, point, n_sample, perturbation_scale))
     return found
 
 
@@ -165,7 +170,7 @@ def mesh_query_point_sign_normal(id: uint64, point: vec3, max_dist: float32, eps
     mesh = mesh_of(id)
     found, leaf = nearest_point(mesh, point, max_dist)
     if found.result:
-        found.sign = -1.0 if is_inside_by_normal(mesh, point, leaf, epsilon) else 1.0
+        found.sign = sign_for(is_inside_by_normal(mesh, point, leaf, epsilon))
     return found
 
 
@@ -185,7 +190,7 @@ def mesh_query_point_sign_winding_number(
             is_inside = winding_number(mesh, point, accuracy) > threshold
         else:
             is_inside = is_inside_by_rays(mesh, point)
-        found.sign = -1.0 if is_inside else 1.0
+        found.sign = sign_for(is_inside)
     return found
 
 

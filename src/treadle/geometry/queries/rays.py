@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from treadle.geometry.queries.access import mesh_of, peek
+from treadle.geometry.queries.access import kept, mesh_of, peek
 from treadle.geometry.queries.boxes import FAR, Beam, beam_along, beam_meets, furthest_corner
 from treadle.geometry.queries.faces import found_triangle, leaf_triangle
 from treadle.geometry.queries.traversal import each_child, start_at, walk
@@ -82,8 +82,8 @@ def count_all(search: ref[Cast], leaf: int32) -> bool:
 
 @helper
 def cast_ray(mesh: MeshRecord, start: vec3, direction: vec3, max_t: float32, root: int32, visit: Any) -> Cast:
-    # Even an empty tree has a box at its root.
-    beam = beam_along(start, direction, ROUNDING * max(furthest_corner(start, peek(mesh.tree.boxes, int32(1)))))
+    bounds = peek(mesh.tree.boxes, int32(1)) if len(mesh.tree.items) > 0 else Box()
+    beam = beam_along(start, direction, ROUNDING * max(furthest_corner(start, bounds)))
     search = Cast(mesh, beam, frame_along(direction), min(max_t, FAR) * beam.pace, -1, 0)
     cursor = start_at(mesh.tree, root)
     if not (isfinite(start) & isfinite(direction) & (max_t > 0.0) & (beam.pace > 0.0)):
@@ -94,10 +94,10 @@ def cast_ray(mesh: MeshRecord, start: vec3, direction: vec3, max_t: float32, roo
 
 @helper
 def first_hit(mesh: MeshRecord, start: vec3, direction: vec3, max_t: float32, root: int32) -> MeshQueryRay:
-    search = cast_ray(mesh, start, direction, max_t, root, keep_nearest)
-    if search.leaf < 0:
+    leaf = kept(cast_ray(mesh, start, direction, max_t, root, keep_nearest).leaf)
+    if leaf < 0:
         return MeshQueryRay()
-    triangle, face = found_triangle(mesh, search.leaf)
+    triangle, face = found_triangle(mesh, leaf)
     frame, normal = frame_along(direction), area_normal(triangle)
     _, weights, height = ray_through(start, frame, triangle)
     side = 1.0 if dot(normal, direction) < 0.0 else -1.0
@@ -136,10 +136,10 @@ def mesh_query_ray(
 @builtin
 def mesh_query_ray_anyhit(id: uint64, start: vec3, dir: vec3, max_t: float32, root: int32 = -1) -> bool:
     """Return whether a ray meets a mesh short of ``max_t`` times its direction."""
-    return cast_ray(mesh_of(id), start, dir, max_t, root, stop_at_any).hits > 0
+    return kept(cast_ray(mesh_of(id), start, dir, max_t, root, stop_at_any).hits) > 0
 
 
 @builtin
 def mesh_query_ray_count_intersections(id: uint64, start: vec3, dir: vec3, root: int32 = -1) -> int32:
     """Return how many faces a ray meets. Through an edge or a corner exactly, it meets every face there."""
-    return cast_ray(mesh_of(id), start, dir, FAR, root, count_all).hits
+    return kept(cast_ray(mesh_of(id), start, dir, FAR, root, count_all).hits)
