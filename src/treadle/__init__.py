@@ -94,7 +94,15 @@ from treadle.runtime.instances import overload
 from treadle.runtime.kernels import Kernel, constant, func, func_grad, func_native, func_replay, kernel
 from treadle.runtime.launching import launch
 from treadle.runtime.mapping import map
-from treadle.runtime.modules import Module, force_load, get_module, get_module_options, load_module, set_module_options
+from treadle.runtime.modules import (
+    Module,
+    force_load,
+    get_module,
+    get_module_options,
+    get_suggested_block_size,
+    load_module,
+    set_module_options,
+)
 from treadle.runtime.profiling import (
     TIMING_ALL,
     TIMING_GRAPH,

@@ -139,3 +139,13 @@ def test_a_variable_lasts_from_the_iteration_that_first_assigns_it():
     check_gradient(program, lambda x: sum(x[k - k % 3] ** 2 * x[k] * (k % 2 + 1) for k in range(5)), x)
     with pytest.raises(UnboundLocalError, match="`kept`"):
         program(x, first=1)
+
+
+def test_loops_of_different_types_may_share_a_name(results):
+    def compute(out: wp.array[int], n: wp.int64):
+        for k in range(3):
+            out[0] += k
+        for k in range(n):
+            out[1] += int(k)
+
+    assert results(compute, 2, 5, dtype=int) == [3, 10]

@@ -135,3 +135,9 @@ def test_a_subclass_of_a_vector_type_is_that_type(results):
     fives, colour = wp.ones(1, Five), Colour(1, 2, 3)
     assert results(compute, 2, fives, colour, colour) == [2.0, 6.0]
     assert (fives.dtype, colour.brightness(), wp.dot(colour, wp.vec3(1.0))) == (Five, 3.0, 6.0)
+
+
+@pytest.mark.parametrize("index", [wp.int64(2**32), wp.uint32(2**32 - 1), wp.int8(-4)])
+def test_the_index_of_a_component_is_checked_in_its_own_type(index):
+    with pytest.raises(IndexError, match=f"index {index} is out of bounds for vec3f"):
+        wp.func(lambda v, k: v[k])(wp.vec3(), index)

@@ -78,3 +78,7 @@ def test_what_is_missing_says_so():
     with pytest.raises(ImportError, match="not supported by Treadle"):
         importlib.import_module("treadle.sparse")
     assert not hasattr(wp, "no_such_name")
+
+
+def test_the_cpu_suggests_no_blocks():
+    assert wp.get_suggested_block_size(doubling(), "cpu") == (1, 1)

@@ -285,9 +285,11 @@ def _alternatives(builder: Builder, part: Any, size: int, what: str) -> list[tup
     """Each constant that an index may be, with the condition under which it is."""
     if isinstance(part, slice) or index_value(part).constant is not None:
         return [(TRUE, known_index(part))]
-    given = Expr(builder, index_value(part)).cast(int32)
+    given = Expr(builder, index_value(part))
+    given = given.cast(int32) if given.type.bits < 32 else given
     fault = ops.Fault(IndexError, f"index {{value}} is out of bounds for {what}")
-    checked = ((given >= -size) & (given < size)).apply(ops.CHECK, given, attr=fault)
+    fits = given < size if given.type.kind == "u" else (given >= -size) & (given < size)
+    checked = fits.apply(ops.CHECK, given, attr=fault).cast(int32)
     wrapped = (checked < 0).where(checked + size, checked)
     return [(wrapped.apply(ops.EQ, k).value, k) for k in range(size)]
 

@@ -203,8 +203,11 @@ class Statements(Expressions):
             index = Expr(self.builder, iteration).cast(bounds.start.type) * bounds.step + bounds.start
             self.assign(node.target, scalar(index.value))
             self.execute(node.body)
-            keeps_counter = leaves(self.variables.get(getattr(node.target, "id", ""))) == [index.value]
+            keeps_counter = leaves(self.variables.get(counter)) == [index.value]
 
+        counter = getattr(node.target, "id", "")
+        if structure(self.variables.get(counter)) is not bounds.start.type:
+            self.variables = {name: value for name, value in self.variables.items() if name.lstrip("?") != counter}
         limit, before, depth = trip_limit(self.builder, bounds), dict(self.variables), len(self.loops)
         try:
             run_loop(self, node, limit, step)

@@ -104,3 +104,9 @@ def force_load(
     for module in list(_modules.values()) if modules is None else modules:
         for each in device if isinstance(device, list) else [device]:
             module.load(each)
+
+
+def get_suggested_block_size(kernel: Any, device: DeviceLike = None) -> tuple[int, int]:
+    """Return a size for blocks, and how many of them fill a device. It is a rule of thumb for all kernels."""
+    chosen = get_device(device)
+    return (1, 1) if chosen.is_cpu else (256, 4 * chosen.sm_count)
