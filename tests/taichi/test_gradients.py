@@ -302,3 +302,44 @@ def test_kernels_of_both_dialects_share_a_tape():
         wp.launch(cube, N, [x.array, y.array])
         add_squares(y, loss)
     assert_close(x.grad, 6 * START**5)
+
+
+@pytest.mark.filterwarnings("ignore:the gradient stops")
+@pytest.mark.parametrize("needs_grad", [True, False])
+def test_a_gradient_passes_from_a_store_to_a_load_only_through_a_field_that_has_one(needs_grad):
+    x, between, loss = variable(START), ti.field(float, N, needs_grad=needs_grad), variable(shape=())
+
+    @ti.kernel
+    def square():
+        for i in x:
+            between[i] = x[i]
+            loss[None] += between[i] * x[i]
+
+    with ti.ad.Tape(loss):
+        square()
+    assert_close(x.grad, START * (1 + needs_grad))
+
+
+def test_large_matrices_take_indices_that_are_not_constant():
+    x, loss, stored = variable(START), variable(shape=()), ti.Matrix.field(12, 12, float, 2, needs_grad=True)
+
+    @ti.func
+    def fill_row(m: ti.template(), row):
+        for k in x:
+            m[row, k] = x[k] * (row + 1)
+
+    @ti.kernel
+    def run(row: int):
+        shared = ti.Matrix.zero(float, 12, 12)
+        fill_row(shared, row)
+        for i in stored:
+            own = shared * 2
+            own[row, i] *= x[i]
+            for k in range(N):
+                stored[i][k, i] = own[row, k]
+                loss[None] += stored[i][k, i]
+
+    with ti.ad.Tape(loss):
+        run(2)
+    assert_close(loss, 12 * START.sum() + 6 * (START[:2] ** 2 - START[:2]).sum())
+    assert_close(x.grad, 12 + 6 * (2 * START - 1) * (np.arange(N) < 2))

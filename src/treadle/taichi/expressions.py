@@ -22,12 +22,13 @@ from treadle.frontend.functions import FunctionScope
 from treadle.frontend.memory import Element
 from treadle.frontend.objects import Tree, describe, known, scalar, structure
 from treadle.frontend.places import Place
+from treadle.frontend.scope import NeedsMemory
 from treadle.ir import ops
 from treadle.ir.core import TRUE, Value
 from treadle.taichi import forms, functions
 from treadle.taichi.fields import Field
 from treadle.taichi.matrices import Matrix, composite_type, each, swizzle
-from treadle.taichi.storage import KernelCompilation, Storage
+from treadle.taichi.storage import KernelCompilation, LowerAgain, Storage
 from treadle.taichi.symbols import Symbol, is_number, lift, promoted
 from treadle.taichi.values import as_variable, from_python, scalars_for, to_python
 from treadle.types.composites import is_composite
@@ -63,7 +64,7 @@ OPERATORS: dict[type, Callable[..., Any]] = {
     ast.In: lambda a, b: a in b,
     ast.NotIn: lambda a, b: a not in b,
 }
-_IN_KERNELS: dict[Any, Callable[..., Any]] = {
+_IN_KERNELS: dict[Any, Any] = {
     builtins.min: lambda *args: functions.min(*(args if args[1:] else args[0])),
     builtins.max: lambda *args: functions.max(*(args if args[1:] else args[0])),
     builtins.all: lambda items: Matrix(items).all(),
@@ -96,7 +97,7 @@ class Expressions(FunctionScope):
         """Call Python on values of the front end."""
         try:
             return from_python(function(*map(to_python, args), **{key: to_python(x) for key, x in named.items()}))
-        except (CompileError, RecursionError, Warning):
+        except (CompileError, LowerAgain, RecursionError, Warning):
             raise
         except Exception as error:
             raise CompileError(f"{type(error).__name__}: {error}") from error
@@ -170,7 +171,7 @@ class Expressions(FunctionScope):
         if isinstance(base, Field | Storage | Place):
             parts = tuple(index for part in (key if isinstance(key, tuple) else [key]) for index in self.indices(part))
             if isinstance(base, Place):
-                return places.index(self, base, parts)
+                return self.component(base, parts)
             element = self.python(lambda: [self.compilation.element(self.builder, base, parts, name)])[0]
             return places.whole(element, element.type)
         if isinstance(base, tuple | list | np.ndarray) and isinstance(key, Tree) and key.leaves[0].constant is None:
@@ -178,6 +179,17 @@ class Expressions(FunctionScope):
         if isinstance(base, dict):
             key = known(key, "this key")
         return self.python(operator.getitem, base, key)
+
+    def component(self, base: Place, indices: tuple[Any, ...]) -> Any:
+        try:
+            found = places.index(self, base, indices)
+        except NeedsMemory as variable:
+            if (key := (self.definition, variable.name, variable.type)) not in self.compilation.in_memory:
+                self.compilation.in_memory.add(key)
+                raise LowerAgain from None
+            value = places.read(self, base)  # An alias, which cannot be moved.
+            found = places.index(self, value, indices)
+        return places.whole(found, found.type) if isinstance(found, Element) else found
 
     def indices(self, part: Any) -> list[Any]:
         if part is None or isinstance(part, slice):
@@ -298,7 +310,7 @@ class Expressions(FunctionScope):
         return self.python(format, self.evaluate(node.value), self.evaluate(node.format_spec or ast.Constant("")))
 
     def evaluate_Dict(self, node: ast.Dict) -> Any:
-        found = {}
+        found: dict[Any, Any] = {}
         for key, value in zip(node.keys, map(self.evaluate, node.values)):
             found.update(value if key is None else {known(self.evaluate(key), "this key"): to_python(value)})
         return found
@@ -341,7 +353,7 @@ class Expressions(FunctionScope):
         callee = self.evaluate(node.func)
         takes_places = isinstance(callee, Method | forms.Atomic) or getattr(callee, "takes_places", False) is True
         argument = self.resolve if takes_places else self.evaluate
-        args, named = self.spread(node.args, argument), {}
+        args, named = self.spread(node.args, argument), dict[str, Any]()
         for keyword in node.keywords:
             value = argument(keyword.value)
             named |= {keyword.arg: value} if keyword.arg else {key: from_python(x) for key, x in value.items()}

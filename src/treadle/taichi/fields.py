@@ -67,6 +67,8 @@ class Field:
 class DenseField(Field):
     """A field of scalars, vectors or matrices. It has no memory until it is placed."""
 
+    order: Sequence[int]
+
     def __init__(self, dtype: Any, name: str = "", role: str = "primal") -> None:
         super().__init__(name, role)
         self.element_type, self.declared = kernel_type(dtype), dtype
@@ -158,10 +160,12 @@ class DenseField(Field):
     def _span(self, position: int, count: int) -> array[Any]:
         return self.array._view([count], None, position * self.dtype._size_, self.dtype)
 
-    def read(self, position: int, count: int) -> Any:
-        if self._scalars is None:
-            return self._span(position, count).numpy().tolist()
-        return self._scalars[position : position + count].tolist()
+    def read(self, position: int, count: int) -> list[Any]:
+        scalars = (
+            self._span(position, count).numpy() if self._scalars is None else self._scalars[position : position + count]
+        )
+        numbers: list[Any] = scalars.tolist()
+        return numbers
 
     def write(self, position: int, numbers: list[Any]) -> None:
         if self.dtype.kind in "iu":

@@ -25,7 +25,7 @@ from treadle.types.scalars import int64, uint64
 class Grid:
     """The indices of a loop: a start, a stop and a step for each axis."""
 
-    axes: Sequence[tuple[Any, Any, Any]]
+    axes: Sequence[tuple[Any, ...]]
     is_grouped: bool = False
     """Whether the loop's variable is one vector."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import compress
 from typing import Any
 
@@ -21,7 +22,7 @@ from treadle.taichi.parameters import ArrayKey, Parameter
 from treadle.taichi.settings import cfg
 from treadle.taichi.stages import Arguments, Splitter
 from treadle.taichi.statements import TaichiScope
-from treadle.taichi.storage import KernelCompilation
+from treadle.taichi.storage import KernelCompilation, LowerAgain
 from treadle.taichi.values import assembled
 from treadle.types.functions import Definition
 
@@ -32,19 +33,11 @@ class Instance:
     """`given` holds the value of each template, the key of each ndarray, and nothing for the other parameters."""
 
     def __init__(self, definition: Definition, parameters: list[Parameter], given: Mapping[str, Any]) -> None:
-        builder = Builder()
-        compilation = KernelCompilation(is_debug=cfg.debug, top=builder.block)
-        arguments = {}
-        for name, dtype in ((parameter.name, parameter.dtype) for parameter in parameters):
-            if dtype is not None:
-                arguments[name] = compilation.parameters[name] = parameter_tree(name, dtype)
-            elif isinstance(given[name], ArrayKey):
-                arguments[name] = compilation.ndarray(name, *given[name])
-            else:
-                arguments[name] = given[name]
-        scope = TaichiScope(compilation, definition, builder, in_rule=False)
-        where = definition.source.position(definition.source.tree)
-        result, _ = scope.lower_with(arguments)
+        in_memory, lowered = set[Any](), None
+        while lowered is None:
+            with suppress(LowerAgain):
+                lowered = _lower(definition, parameters, given, in_memory)
+        (compilation, result), where = lowered, definition.source.position(definition.source.tree)
         self.result_shape = structure(result)
         if result is None and definition.annotations.get("return") is not None:
             raise CompileError(
@@ -60,7 +53,7 @@ class Instance:
         self.is_written = [tree.leaves[0] in written for tree in compilation.parameters.values()]
         self.names_gradients = any(p.grad in s.only.usage.roots for s in self.stages for p in s.only.signature.arrays)
         self.draws = bool(compilation.draws)
-        self.prints = any(inst.op is ops.PRINT for inst in builder.block.walk())
+        self.prints = any(inst.op is ops.PRINT for inst in compilation.top.walk())
         self.is_plain = result is None and not (self.hidden_types or self.draws or self.prints)
         self.backward = Backward(self.stages, compilation, where)
         self.templates = given
@@ -102,7 +95,7 @@ class Instance:
         ]
         for own, other in gradients:
             copy(other, own)
-        result = self.run_backward(carried) if is_backward else self.run(carried)
+        result = (self.run_backward if is_backward else self.run)(carried)
         for own, other in gradients:
             copy(own, other)
         for key in () if is_backward else near.keys() & compress(keys, self.is_written):
@@ -122,6 +115,20 @@ class Instance:
             return tuple(
                 array(dtype=dtype, shape=1, requires_grad=True, device=cfg.device) for dtype in self.hidden_types
             )
+
+
+def _lower(
+    definition: Definition, parameters: list[Parameter], given: Mapping[str, Any], in_memory: set[Any]
+) -> tuple[KernelCompilation, Any]:
+    builder, arguments = Builder(), dict(given)
+    compilation = KernelCompilation(is_debug=cfg.debug, top=builder.block, in_memory=in_memory)
+    for name, dtype in ((parameter.name, parameter.dtype) for parameter in parameters):
+        if dtype is not None:
+            arguments[name] = compilation.parameters[name] = parameter_tree(name, dtype)
+        elif isinstance(given[name], ArrayKey):
+            arguments[name] = compilation.ndarray(name, *given[name])
+    result, _ = TaichiScope(compilation, definition, builder, in_rule=False).lower_with(arguments)
+    return compilation, result
 
 
 def _identity(args: Arguments) -> tuple[Any, ...]:

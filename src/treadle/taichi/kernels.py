@@ -23,7 +23,7 @@ class _Decorated:
     def __init__(self, python: Callable[..., Any]) -> None:
         if not hasattr(python, "__code__"):
             raise TypeError(f"expected a Python function, not {python!r}")
-        functools.update_wrapper(self, python)
+        functools.update_wrapper(self, python)  # type: ignore[arg-type]
         self.definition = Definition(python)
         self.names = list(self.definition.signature.parameters)
 

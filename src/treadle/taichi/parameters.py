@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -38,9 +39,9 @@ class Parameter:
     def __init__(self, name: str, annotation: Any) -> None:
         self.name, self.is_template = name, types.is_template(annotation)
         self.array = annotation() if annotation is types.ndarray else annotation
-        self.dtype = None if self.is_template or isinstance(self.array, types.ndarray) else kernel_type(annotation)
+        self.dtype: Any = None if self.is_template or isinstance(self.array, types.ndarray) else kernel_type(annotation)
         self.is_scalar = is_scalar(self.dtype)
-        self._key = lru_cache(maxsize=256)(self._find_key)
+        self._key: Callable[..., ArrayKey] = lru_cache(maxsize=256)(self._find_key)
 
     def value(self, given: Any) -> Any:
         """A vector, a matrix or a struct as the runtime takes it."""

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from treadle.errors import Position
+from treadle.frontend.buffers import check_local_memory
 from treadle.frontend.memory import Element
 from treadle.frontend.objects import Tree, leaves, scalar
 from treadle.ir import ops
@@ -24,6 +25,7 @@ from treadle.ir.interpreter import interpret
 from treadle.ir.rewriter import Rewriter
 from treadle.runtime.compiled import Compiled
 from treadle.taichi.nests import PARALLEL, memory_of
+from treadle.taichi.ranges import Settler
 from treadle.taichi.storage import KernelCompilation
 from treadle.taichi.structs import record_type
 from treadle.types.arrays import ArrayType
@@ -132,30 +134,31 @@ class Splitter:
                 assert value.inst is not None
                 self.homes[value.inst].exports[value] = None
             if stretch.exports:
-                members = tuple((f"value{k}", value.type) for k, value in enumerate(stretch.exports))
+                members: Any = tuple((f"value{k}", value.type) for k, value in enumerate(stretch.exports))
                 stretch.element = self.compilation.hide(record_type(members), "locals")
 
     def stages(self) -> list[Stage]:
         found = []
         for stretch in self.stretches:
             if stretch.fixed or stretch.exports:
-                rewriter = self._prepared(stretch.exports, stretch)
+                rewriter = self._begun(stretch.exports, stretch)
                 if stretch.element is not None:
                     values = rewriter.current(list(stretch.exports))
                     stretch.element.access(rewriter.builder, ops.STORE, range(len(values)), values)
                 found.append(self._stage(rewriter.builder.finish(), [], stretch, self.where))
             if loop := stretch.loop:
-                rewriter = self._prepared(loop.blocks[0].free_values())
-                rewriter.inline(loop.blocks[0])
+                rewriter = self._begun(loop.blocks[0].free_values(), loop=loop)
                 found.append(self._stage(rewriter.builder.finish(), loop.operands, stretch, self.where))
         return found
 
     def result_reader(self) -> Reader:
         return self._exported(self.results, self.stretches[-1])
 
-    def _prepared(self, values: Iterable[Value], home: _Stretch | None = None) -> Rewriter:
-        """Begin a program with the code that gives it these values."""
-        (insts, imports), rewriter = self._sources(values, home), Rewriter()
+    def _begun(self, values: Iterable[Value], home: _Stretch | None = None, loop: Inst | None = None) -> Rewriter:
+        """Begin a program with the code that gives it these values, and then the body of a parallel loop."""
+        insts, imports = self._sources(values, home)
+        insts += loop.blocks[0].body if loop else []
+        rewriter = Settler(self.compilation, insts, loop.operands if loop else ())
         for value in imports:
             assert value.inst is not None
             source = self.homes[value.inst]
@@ -176,6 +179,7 @@ class Splitter:
                 fields.append(each.array)
         parameters |= self.shared
         block.params = leaves(tuple(parameters.values()))
+        check_local_memory(block)
         compiled = Compiled(Program(where.function, block), parameters, where, has_backward=True, is_debug=False)
         in_memory = self._needs_memory(counts)
         read = self._exported(counts, before) if in_memory else self._computed(counts)
@@ -195,7 +199,9 @@ class Splitter:
         def read(value: Value, args: Arguments) -> Any:
             if value.constant is not None:
                 return value.constant
-            [stored] = struct.unpack_from(value.type.code, np.asarray(args[position]._memory.bytes), offsets[value])
+            [stored] = struct.unpack_from(
+                value.type.code, np.asarray(args[position]._memory.bytes).data, offsets[value]
+            )
             return value.type.from_storage(stored)
 
         return lambda args: [read(value, args) for value in values]

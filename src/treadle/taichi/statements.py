@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from treadle.errors import CompileError
 from treadle.frontend import places
+from treadle.frontend.buffers import local_element
 from treadle.frontend.functions import MAX_INSTRUCTIONS
 from treadle.frontend.loops import run_loop, trip_limit
 from treadle.frontend.objects import Range, Tree, describe, leaves, scalar, structure
@@ -50,7 +52,8 @@ class TaichiScope(Expressions):
         outer, lowering.scope = lowering.scope, self
         self.compilation.stack.append((self.definition, None))
         try:
-            self.variables.update({name: from_python(value) for name, value in arguments.items()})
+            for name, value in arguments.items():
+                self.define(name, from_python(value))
             return self.run()
         except CompileError as error:
             error.positions.insert(0, self.definition.source.position(self.node))
@@ -70,7 +73,7 @@ class TaichiScope(Expressions):
             given = function.bind(args, named)
         except TypeError as error:
             raise CompileError(str(error)) from None
-        arguments, references = {}, {}
+        arguments, references = {}, dict[str, Place]()
         for name, value in given.items():
             annotation = definition.annotations.get(name)
             if not (types.is_template(annotation) or (name == "self" and annotation is None)):
@@ -107,7 +110,10 @@ class TaichiScope(Expressions):
                 fact = f"this returns {describe(value)}, but an earlier `return` gives {describe(self.returned[0])}"
                 raise CompileError(fact, "Annotate the function's result.")
             value = self.conformed(value, earlier)
-        self.returned = self.variables[RESULT] = (value, tuple(map(self.read, self.outputs)))
+        self.returned = self.variables[RESULT] = (
+            value,
+            tuple(places.read(self, self.read(name)) for name in self.outputs),
+        )
         self.set_flags(TRUE, *EXITS)
 
     # Variables
@@ -131,7 +137,19 @@ class TaichiScope(Expressions):
         if isinstance(old, Place):
             self.write(old, value)
         else:
-            self.variables[name] = self.replacing(old, value)
+            self.define(name, self.replacing(old, value))
+
+    def define(self, name: str, value: Any) -> None:
+        """A large variable that is given indices at run time lies in memory, which must last as long as it does."""
+        if isinstance(value, Tree) and (self.definition, name, value.type) in self.compilation.in_memory:
+            is_shared = self.builder.block is self.compilation.top
+            home = (
+                self.compilation.hide(value.type, name) if is_shared else local_element(self.builder, value.type, name)
+            )
+            self.variables[name] = places.whole(home, value.type)
+            self.write(self.variables[name], value)
+        else:
+            self.variables[name] = value
 
     def replacing(self, old: Any, value: Any) -> Any:
         if isinstance(old, tuple) and isinstance(value, tuple) and len(old) == len(value):
@@ -346,7 +364,8 @@ class TaichiScope(Expressions):
 def _with_root(path: Sequence[ast.expr], root: ast.expr) -> ast.expr:
     """The chain of attributes and subscripts in `path`, applied to another expression."""
     for link in path:
-        root = ast.copy_location(type(link)(**(dict(ast.iter_fields(link)) | {"value": root})), link)
+        twin: Any = copy.copy(link)
+        twin.value, root = root, twin
     return root
 
 

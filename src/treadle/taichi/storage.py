@@ -33,8 +33,8 @@ class Storage:
         self.name, self.tree, self.shape, self.clamps = name, tree, tuple(shape), clamps
         self.offset = tuple(offset) or (0,) * len(shape)
         self.dtype = scalar_of(tree.type.dtype)
-        self.element_shape = getattr(tree.type.dtype, "_shape_", ())
-        self.n, self.m, *_ = *self.element_shape, 1, 1
+        self.element_shape: tuple[int, ...] = getattr(tree.type.dtype, "_shape_", ())
+        self.n, self.m = [*self.element_shape, 1, 1][:2]
 
     @property
     def grad(self) -> Storage:
@@ -121,6 +121,10 @@ class Detached(Element):
         ]
 
 
+class LowerAgain(Exception):
+    """One more variable has been found to belong in memory."""
+
+
 @dataclass
 class KernelCompilation(Compilation):
     top: Block = field(default_factory=Block)
@@ -130,6 +134,8 @@ class KernelCompilation(Compilation):
     fields: dict[DenseField, tuple[Tree, Storage]] = field(default_factory=dict)
     hidden: list[Tree] = field(default_factory=list)
     """Arrays of one element, in which local variables pass from one launch to the next."""
+    in_memory: set[tuple[Any, str, Any]] = field(default_factory=set)
+    """The function, the name and the type of each variable that is too large to be indexed by selects."""
     seed: Value = field(default_factory=lambda: Value(uint64, "seed"))
     draws: int = 0
     """How many places draw random numbers."""

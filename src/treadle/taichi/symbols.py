@@ -60,7 +60,7 @@ class Arithmetic:
     __rshift__, __rrshift__ = _forward(operator.rshift), _reflected(operator.rshift)
     __lt__, __gt__ = _forward(operator.lt), _reflected(operator.lt)
     __le__, __ge__ = _forward(operator.le), _reflected(operator.le)
-    __eq__, __ne__ = _forward(operator.eq), _forward(operator.ne)  # type: ignore[assignment]
+    __eq__, __ne__ = _forward(operator.eq), _forward(operator.ne)
     __hash__ = object.__hash__
 
     def __pos__(self) -> Any:

@@ -6,12 +6,20 @@ from typing import Any
 
 from treadle.taichi.matrices import MatrixType
 from treadle.taichi.structs import StructType
-from treadle.types.scalars import bool as uint1
-from treadle.types.scalars import float16, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
+from treadle.types import scalars
 
-f16, f32, f64 = float16, float32, float64
-i8, i16, i32, i64 = int8, int16, int32, int64
-u1, u8, u16, u32, u64 = uint1, uint8, uint16, uint32, uint64
+f16 = float16 = scalars.float16
+f32 = float32 = scalars.float32
+f64 = float64 = scalars.float64
+i8 = int8 = scalars.int8
+i16 = int16 = scalars.int16
+i32 = int32 = scalars.int32
+i64 = int64 = scalars.int64
+u8 = uint8 = scalars.uint8
+u16 = uint16 = scalars.uint16
+u32 = uint32 = scalars.uint32
+u64 = uint64 = scalars.uint64
+u1 = uint1 = scalars.bool
 
 
 class template:
