@@ -19,6 +19,7 @@ import numpy as np
 from treadle import runtime
 from treadle.runtime.allocation import Allocation
 from treadle.runtime.arrays import array
+from treadle.runtime.hidden_writes import unwatched
 from treadle.runtime.recording import current, paused
 from treadle.types.scalars import int64, uint8, uint64
 from treadle.types.structs import arrays_in
@@ -30,6 +31,8 @@ _MAX_USES = 2**15 - 1
 live: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
 _vacant: defaultdict[Any, list[tuple[array[Any], int]]] = defaultdict(list)
 _holders: weakref.WeakKeyDictionary[Allocation, weakref.WeakSet[Handle]] = weakref.WeakKeyDictionary()
+_written_by: weakref.WeakKeyDictionary[Any, set[Handle]] = weakref.WeakKeyDictionary()
+"""A graph that writes a header keeps its handle, or it would write over the next to get that address."""
 
 
 class Handle:
@@ -44,24 +47,26 @@ class Handle:
         self.id: int = (uses + 1) << ADDRESS_BITS | self.header.ptr | kind
         self.record_type = record_type
         self.record = Record(record_type(id=self.id))
-        self.captured: list[Record] = []
-        """The records that the replay of some graph may put back."""
+        self.captured: dict[bytes, Record] = {}
+        """The other records that the header may hold, since only the replay of a graph writes what it has captured."""
         self.was_patched = False
         self.only_searched: list[array[Any]] = []
         """Arrays of floats that are loaded with no gradient. An adjoint that does not search has no need of them."""
+        with _unobserved():
+            self.write(self.record.packed)
         live[self.id] = self
         weakref.finalize(self, _vacate, vacant, self.header, uses + 1).atexit = False
 
     def publish(self, **fields: Any) -> None:
         """Change some fields of the record, for the launches that follow."""
-        self.record = Record(self.record_type(**vars(self.record.content) | fields))
+        earlier, self.record = self.record, Record(self.record_type(**vars(self.record.content) | fields))
         for each in self.record.arrays:
             _holders.setdefault(each._memory, weakref.WeakSet()).add(self)
         self.write(self.record.packed)
         if current.graph is not None:
-            self.captured.append(self.record)
-            with _unobserved():
-                self.write(self.record.packed)
+            _written_by.setdefault(current.graph, set()).add(self)
+            for record in (earlier, self.record):
+                self.captured.setdefault(record.packed, record)
 
     def write(self, packed: bytes) -> None:
         with paused():
@@ -69,7 +74,7 @@ class Handle:
 
     @property
     def arrays(self) -> list[array[Any]]:
-        return [self.header, *(each for record in (self.record, *self.captured) for each in record.arrays)]
+        return [self.header, *(each for record in (self.record, *self.captured.values()) for each in record.arrays)]
 
 
 class Record:
@@ -109,12 +114,8 @@ class Named:
                     batch.flush()
                 handle.was_patched = True
                 # No undo log needs to know: nothing but an adjoint reads these fields, and each will come by here.
-                memory = handle.header._memory
-                watchers, memory.watchers = memory.watchers, {}
-                try:
+                with unwatched([handle.header._memory]):
                     handle.write(bytes(record.content))
-                finally:
-                    memory.watchers = watchers
 
 
 def ids_in(arrays: Sequence[array[Any]]) -> Iterator[int]:
