@@ -132,12 +132,11 @@ class Journal:
 
     def has_met(self, target: array[Any]) -> bool:
         """Whether a recorded launch was given any of an array's memory."""
-        for step in self.steps[self._steps_met :]:
-            for given in getattr(step, "reached", ()):
-                low, high = span(given)
-                known = self._met_ranges.get(given._memory, (low, high))
-                self._met_ranges[given._memory] = min(low, known[0]), max(high, known[1])
-                self._met.setdefault(given._memory, {})[given._address, id(given._layout)] = given
+        for given in dict.fromkeys(x for step in self.steps[self._steps_met :] for x in getattr(step, "reached", ())):
+            low, high = span(given)
+            known = self._met_ranges.get(given._memory, (low, high))
+            self._met_ranges[given._memory] = min(low, known[0]), max(high, known[1])
+            self._met.setdefault(given._memory, {})[given._address, id(given._layout)] = given
         self._steps_met = len(self.steps)
         (low, high), known = span(target), self._met_ranges.get(target._memory, (0, 0))
         return (

@@ -19,7 +19,7 @@ from treadle.ir import ops
 from treadle.ir.core import Block, Value
 from treadle.passes.accesses import INDIRECT
 from treadle.passes.flow import describes_blocks
-from treadle.passes.footprints import Box, Footprints
+from treadle.passes.footprints import Box, Footprints, Outline, fill
 from treadle.passes.sharing import Pass, Sharing, Split
 from treadle.runtime.arguments import ArgumentError, Arrays
 from treadle.runtime.assumptions import Assumptions
@@ -92,15 +92,27 @@ class Plan:
         """The bounds that the arrays of indices have in every launch of this plan, if it depends on them."""
         self.adjoint_plans: dict[Any, Plan] = {}
         self._boxes: dict[Any, Box | None] = {}
+        self._outlines: dict[Any, Outline | None] = {}
 
     def box(self, usage: Usage, target: Any, arrays: Arrays, packed: bytes, writes: bool) -> Box | None:
         """The elements of `target` that this launch's program, or its adjoint, may write or else load."""
-        key = (usage, writes, usage.read_integers(packed), *[given is target for given in arrays])
-        if (box := self._boxes.get(key, _UNKNOWN)) is _UNKNOWN or usage.is_indirect:
-            if len(self._boxes) > MAX_BOXES:
-                self._boxes.clear()
+        subject, integers = (usage, writes, *[given is target for given in arrays]), usage.read_integers(packed)
+        if (box := self._boxes.get((subject, integers), _UNKNOWN)) is not _UNKNOWN and not usage.is_indirect:
+            return box
+        if subject not in self._outlines:
+            footprints = usage.footprints(Knowledge.SHAPES, self.grid.extents, arrays, packed, self.tables)
+            accesses = usage.accesses_to(footprints, target, arrays, writes)
+            is_tight = not usage.is_indirect and footprints.keeps_all_symbols(accesses)
+            self._outlines[subject] = footprints.outline(accesses, target.ndim) if is_tight else None
+        if (outline := self._outlines[subject]) is not None:
+            box = fill(outline, target.shape, dict(zip(usage.integers, integers)))
+            box = box if all(low <= high for low, high in box) else None
+        else:
             footprints = usage.footprints(Knowledge.INTEGERS, self.grid.extents, arrays, packed, self.tables)
-            box = self._boxes[key] = usage.box(footprints, target, arrays, writes)
+            box = usage.box(footprints, target, arrays, writes)
+        if len(self._boxes) > MAX_BOXES:
+            self._boxes.clear()
+        self._boxes[subject, integers] = box
         return box
 
     def for_launch(self, arrays: Arrays) -> Plan:

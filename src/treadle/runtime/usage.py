@@ -10,7 +10,7 @@ from typing import Any
 
 from treadle.ir import ops
 from treadle.ir.core import NULL, Program, Value, const
-from treadle.passes.accesses import INDIRECT, LOCAL, find_accesses, stored_roots
+from treadle.passes.accesses import INDIRECT, LOCAL, Access, find_accesses, stored_roots
 from treadle.passes.footprints import Box, Footprints, IndexSlice
 from treadle.passes.sharing import Pass, Region, Sharing, analyse_sharing
 from treadle.runtime.arguments import Arrays, Signature, reachable_arrays
@@ -168,17 +168,19 @@ class Usage:
 
     def box(self, footprints: Footprints, target: array[Any], arrays: Arrays, writes: bool) -> Box | None:
         """The elements of `target` that the launch may write, or else load, or None if there are none."""
+        box = footprints.box(self.accesses_to(footprints, target, arrays, writes), target.shape)
+        return box if all(low <= high for low, high in box) else None
+
+    def accesses_to(self, footprints: Footprints, target: array[Any], arrays: Arrays, writes: bool) -> list[Access]:
         roots = {p.data for p, given in zip(self.signature.arrays, arrays) if given is target}
         reached = self.views(INDIRECT, [*arrays, target]) if self.is_indirect else ()
         if any(target is view or overlap(target, view) for view in reached):
             roots.add(INDIRECT)
-        chosen = [
+        return [
             a
             for a in self.accesses
             if a.root in roots and (a.inst.op is not ops.LOAD) == writes and footprints.happens(a)
         ]
-        box = footprints.box(chosen, target.shape)
-        return box if all(low <= high for low, high in box) else None
 
     def sharing(
         self, level: Knowledge, kind: Pass, outermost: int, extents: Sequence[int], arrays: Arrays, packed: bytes
