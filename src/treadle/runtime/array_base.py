@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from treadle.runtime.arrays import array
 
 DType = TypeVar("DType")
-Self = TypeVar("Self")
 
 
 def _operators(name: str) -> tuple[Callable[[Any, Any], Any], ...]:
@@ -33,7 +32,7 @@ def _operators(name: str) -> tuple[Callable[[Any, Any], Any], ...]:
 
 
 class ArrayBase(Generic[DType]):
-    _type_for: ClassVar[Callable[[Any, Any], Any]]
+    _type_for: ClassVar[Any]
     """The kernel type of such an array, given its dtype and its number of dimensions."""
     device: Device = CPU
     if TYPE_CHECKING:
@@ -68,11 +67,15 @@ class ArrayBase(Generic[DType]):
 
     def contiguous(self: Any) -> array[DType]:
         """Return this array if it is contiguous, and otherwise a copy that is."""
-        return self if self.is_contiguous else runtime.transfers.clone(self)  # type: ignore[no-any-return]
+        return self if self.is_contiguous else runtime.transfers.clone(self)
 
-    def to(self: Self, device: DeviceLike, requires_grad: bool | None = None) -> Self:
+    def to(self: Any, device: DeviceLike, requires_grad: bool | None = None) -> array[DType]:
         """Return this array if it is on `device`, and otherwise a copy that is."""
-        return self if get_device(device) is self.device else runtime.transfers.clone(self, device, requires_grad)  # type: ignore[return-value]
+        return (
+            self
+            if get_device(device) is self.device
+            else runtime.transfers.clone(self, get_device(device), requires_grad)
+        )
 
     def list(self) -> builtins.list[Any]:
         """Return copies of all elements, in one flat list."""

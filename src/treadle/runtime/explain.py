@@ -120,7 +120,7 @@ def fact_at(where: Position | None, fact: str) -> str:
 
 def _accesses(emitted: Emitted, sharing: Sharing) -> Iterator[str]:
     yield "Memory:"
-    lines = {}
+    lines: dict[str, None] = {}
     for inst, manner in emitted.manners.items():
         root = inst.operands[0]
         private = ", into a private buffer for each core" * (inst.op is ops.ACCUMULATE and root in sharing.private)

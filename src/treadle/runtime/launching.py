@@ -51,7 +51,7 @@ def launch(
     then give the gradient of each argument, where that is not its `.grad`. With `record_cmd` nothing runs, and a
     `Launch` is returned. `block_dim` threads share each tile. `max_blocks` has no effect.
     """
-    args = (*inputs, *outputs)
+    args: Sequence[Any] = (*inputs, *outputs)
     try:
         compiled = kernel.only or kernel.compiled_for(args)
     except AttributeError:

@@ -83,7 +83,7 @@ class Kernel(Thread):
         out.jump(self.stop)
         out.start(self.stop)
         for outcome, variables in self.notes.items():
-            self.report(outcome, Report(*(out.load("i64", 0, each) for each in variables), self.setup.launch))
+            self.report(outcome, Report._make([*(out.load("i64", 0, each) for each in variables), self.setup.launch]))
         out.do("ret void")
 
     def run_launch(self, block: Block) -> None:

@@ -15,7 +15,7 @@ from treadle.ir.core import Block, Inst, Op, Program, Value, const
 from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
 from treadle.passes.dead_code import remove_dead_code
-from treadle.types.scalars import ScalarType, float32, float64, int64
+from treadle.types.scalars import float32, float64, int64
 
 REDUCE_ANGLE = Op("reduce_angle")
 """`(x, quarters)`: an angle within a quarter turn of zero that has the sine of `x` plus so many quarter turns."""
@@ -35,7 +35,7 @@ class _Replacer(Rewriter):
         if inst.op is not ops.LIBM or inst.attr is REDUCE_ANGLE:
             return super().rewrite(inst, operands)
         dtype = operands[0].type
-        return self.builder.append(ops.CALL, operands, [Value(dtype)], _function(inst.attr, dtype))
+        return self.builder.append(ops.CALL, operands, [Value(dtype)], _function(inst.attr, dtype is float64))
 
 
 class _WithoutRareArms(Rewriter):
@@ -48,7 +48,8 @@ class _WithoutRareArms(Rewriter):
 
 
 @cache
-def _function(op: Op, dtype: ScalarType) -> Block:
+def _function(op: Op, is_double: bool) -> Block:
+    dtype = float64 if is_double else float32
     builder = Builder([Value(dtype) for _ in op.partials])
     precision = dtype if op in (ops.REM, ops.CBRT, ops.ERF, ops.ERFC) else float64
     result = _FUNCTIONS[op](*(Expr(builder, param).cast(precision) for param in builder.block.params))

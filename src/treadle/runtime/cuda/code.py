@@ -34,11 +34,10 @@ class GpuCode(Code, variant=GpuVariant):
                 f"kernel `{program.name}` has {size:,} bytes of arguments, but a GPU takes at most {MAX_ARGUMENTS:,}: "
                 "pass the large ones in arrays"
             )
-        saves = (inst.operands[0].inst for inst in program.block.walk() if inst.op is ops.SAVE)
-        parents = {
-            inst: [inst.operands[0].inst] for inst in program.block.walk() if inst.op is ops.FRAME and inst.operands
-        }
-        self._filled = [(inst.attr, inst.operands[1]) for inst in reachable(saves, parents) if inst in parents]
+        saves = [inst.operands[0] for inst in program.block.walk() if inst.op is ops.SAVE]
+        frames = {inst.results[0]: inst for inst in program.block.walk() if inst.op is ops.FRAME and inst.operands}
+        filled = reachable(saves, {frame: inst.operands[:1] for frame, inst in frames.items()})
+        self._filled = [(inst.attr, inst.operands[1]) for frame, inst in frames.items() if frame in filled]
         """The tables to which the program saves, each with an iteration that it saves."""
         self._loops = {inst.blocks[0].params[0]: inst for inst in program.block.walk() if inst.op is ops.LOOP}
         spreads = (inst for inst in program.block.walk() if inst.op is ops.FOREACH)

@@ -76,15 +76,19 @@ class CudaDevice(Accelerator):
     def context(self) -> int:
         return self.driver.handle
 
-    @cached_property
-    def target(self) -> Gpu:
+    def check_age(self) -> None:
         if self.arch < OLDEST:
             raise DeviceError(f"{self!r} ({self.name}) is sm_{self.arch}, but Treadle needs sm_{OLDEST} or later")
+
+    @cached_property
+    def target(self) -> Gpu:
+        self.check_age()
         return gpu_for_device(self.arch)
 
     @cached_property
     def driver(self) -> Context:
-        context = self.target and Context(self.handle)
+        self.check_age()
+        context = Context(self.handle)
         if self.is_mempool_supported:
             threshold = bindings().CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
             pool, kept = context.call("cuDeviceGetMemPool", self.handle), int(self._size * SHARE_KEPT_BY_THE_POOL)

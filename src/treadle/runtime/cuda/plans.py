@@ -121,7 +121,7 @@ class GpuPlan(Plan):
     def new_log(self) -> GpuLog:
         return GpuLog()
 
-    def run(self, block: bytes) -> bytes | None:  # type: ignore[override]
+    def run(self, block: bytes) -> bytes | None:
         device = self.device
         device.status.expect([self])
         if self._plain:
@@ -168,7 +168,7 @@ class GpuPlan(Plan):
             self.device.run(self._work(block, log, capacities, trial, in_order))
             outcomes = trial.outcomes()
             stop = outcomes.get(Outcome.STOPPED)
-            full = stop and code.sites[stop.site].fault is TABLE_FULL and code.frames.tables[stop.value]
+            full: Any = stop and code.sites[stop.site].fault is TABLE_FULL and code.frames.tables[stop.value]
             if Outcome.MET in outcomes:
                 in_order = True
                 self._warn_of_order(outcomes[Outcome.MET])

@@ -69,7 +69,7 @@ class Trial:
             return [(view, 0) for view in views]
         if root is not usage.parameters[root][1].retained:
             return [(view, 0) for view in usage.views(root, self.arrays)]
-        grad, [copy] = self.arrays[usage.parameters[root][0]]._grad, usage.signature.reader([root])(self.packed)
+        grad, [copy] = self.arrays[usage.parameters[root][0]].grad, usage.signature.reader([root])(self.packed)
         return [(grad, copy - grad._address)]
 
     def _claim_groups(self) -> int:
