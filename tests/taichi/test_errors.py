@@ -34,7 +34,7 @@ def run(n: int):
         ("x[0] = v[0, 0].z", CompileError, "no attribute `z`"),
         ("x[0] = 1.5 & n", CompileError, "take integers"),
         ("for i in v: pass", CompileError, "this loop has 2 indices"),
-        ("for i in range(x[0]): pass", CompileError, "must be integers"),
+        ("for i in ti.ndrange(x[0]): pass", CompileError, "must be integers"),
         ("for i in ti.static(range(n)): pass", CompileError, "known at compile time"),
         ("for i in ti.static(range(10**9)): pass", CompileError, "cannot unroll"),
         ("if v[0, 0]: pass", CompileError, "cannot be a condition"),

@@ -30,13 +30,17 @@ def test_operands_are_promoted_and_narrow_integers_wrap():
 
 def test_a_variable_keeps_its_first_type():
     @ti.kernel
-    def truncate(x: float) -> float:
-        a = 1
+    def truncate(x: float) -> (float, float, float, int):
+        a, b, c, count = 1, 3, 3, 0
         a = x
-        return a
+        b += x
+        c *= x
+        for _ in range(-x):
+            count += 1
+        return a, b, c, count
 
     with pytest.warns(UserWarning, match="losing the fraction"):
-        assert truncate(-2.5) == -2
+        assert truncate(-2.5) == (-2, 1, -7, 2)
 
 
 def test_default_types_follow_init():

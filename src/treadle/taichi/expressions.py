@@ -209,6 +209,7 @@ class Expressions(FunctionScope):
         """Carry out an atomic operation, and return what the place held."""
         if not (isinstance(place, Place) and isinstance(place.root, Element)) or atomic.op is None:
             old = places.read(self, place)
+            operand = self.conformed(operand, place.type) if isinstance(place, Place) else operand
             self.write(place, self.python(each, atomic.combine, old, operand))
             return old
         root, op = place.root, atomic.op

@@ -17,7 +17,7 @@ from treadle.taichi.fields import Field
 from treadle.taichi.matrices import Matrix, Vector
 from treadle.taichi.settings import current_scope
 from treadle.taichi.storage import Storage
-from treadle.taichi.symbols import Symbol, apply, is_float, is_number, lift
+from treadle.taichi.symbols import Symbol, apply, convert, is_float, is_number, lift
 from treadle.types.scalars import int64, uint64
 
 
@@ -50,9 +50,16 @@ def grid_of(thing: Any) -> Grid | None:
 
 
 def range(*bounds: Any) -> Any:
+    bounds = tuple(map(_truncated, bounds))
     if not any(isinstance(bound, Symbol) for bound in bounds) or len(bounds) > 3:
         return builtins.range(*bounds)
     return Grid([(0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]])
+
+
+def _truncated(bound: Any) -> Any:
+    if not is_number(bound) or not is_float(bound):
+        return bound
+    return convert(bound, int) if isinstance(bound, Symbol) else int(bound)
 
 
 def ndrange(*args: Any) -> Grid:

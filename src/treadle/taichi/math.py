@@ -176,3 +176,7 @@ def cpow(z: Any, n: Any) -> Any:
 
 def csqrt(z: Any) -> Any:
     return cpow(z, 0.5)
+
+
+_HELPERS = "Any Matrix UNSIGNED_DEFAULT Vector annotations bit_shr cast each lift matrix select vector zero"
+__all__ = [name for name in dir() if name[0] != "_" and name not in _HELPERS.split()]

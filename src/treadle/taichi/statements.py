@@ -197,7 +197,7 @@ class TaichiScope(Expressions):
 
         def change(place: Any) -> None:
             self.focus(node)
-            if isinstance(place, Place) and kind in _ATOMIC and not isinstance(place.root, str):
+            if isinstance(place, Place) and kind in _ATOMIC:
                 self.update(_ATOMIC[kind], place, operand, has_result=False)
                 return
             value = self.python(OPERATORS[kind], places.read(self, place), operand)
