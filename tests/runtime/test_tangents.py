@@ -86,6 +86,21 @@ def through_a_struct(x, y):
     wp.launch(geometry, N, [pair])
 
 
+@wp.kernel
+def through_pairs(pairs: wp.array[Pair], y: Doubles):
+    i = wp.tid()
+    source = pairs[i % 2].first
+    if i % 3 == 0:
+        source = y
+    pairs[i % 2].second[i] *= wp.sin(source[i])
+
+
+def through_an_array_of_structs(x, y):
+    ones = wp.ones(N, f64, requires_grad=True)
+    wp.launch(through_pairs, N, [wp.array([Pair(first=x, second=ones), Pair(first=y, second=x)], Pair), y])
+    wp.launch(in_place, N, [ones, y])
+
+
 def one_array_twice(x, y):
     wp.launch(in_place, N, [x, x])
     wp.launch(in_place, N, [y, x])
@@ -102,7 +117,10 @@ def with_copies_and_fills(x, y):
 
 
 PROGRAMS = {kernel.key: launching(kernel) for kernel in (wander, in_place, recurrence, scatter, atomics, chosen_array)}
-PROGRAMS |= {program.__name__: program for program in (through_a_struct, one_array_twice, with_copies_and_fills)}
+PROGRAMS |= {
+    program.__name__: program
+    for program in (through_a_struct, through_an_array_of_structs, one_array_twice, with_copies_and_fills)
+}
 
 
 def arrays(values, **options):
@@ -206,17 +224,12 @@ def test_custom_gradient_on_arrays_is_refused():
         push_forward(launching(run), np.ones((2, N)), np.ones((2, N)))
 
 
-def test_array_in_an_array_is_refused():
-    @wp.kernel
-    def run(pairs: wp.array[Pair], y: Doubles):
-        y[0] = pairs[0].first[0]
-
+def test_too_many_stored_arrays_are_refused():
     def program(x, y):
-        pair = Pair()
-        pair.first = x
-        wp.launch(run, 1, [wp.array([pair], Pair), y])
+        pairs = wp.array([Pair(first=x[k:], second=y) for k in range(16)], Pair)
+        wp.launch(through_pairs, 1, [pairs, y])
 
-    with pytest.raises(RuntimeError, match="stored in another array"):
+    with pytest.raises(RuntimeError, match=r"into 17 arrays .* the limit is 16"):
         push_forward(program, np.ones((2, N)), np.ones((2, N)))
 
 

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from treadle.runtime import transfers
 from treadle.runtime.arguments import Arrays
 from treadle.runtime.arrays import array
 from treadle.runtime.backward import BackwardPass
-from treadle.runtime.compiled import Compiled
 from treadle.runtime.journal import Clear
 from treadle.runtime.launching import launch
 from treadle.runtime.planner import Plan
@@ -29,8 +27,6 @@ class RecordedTangents(Tangents):
         self._shadows, self._gradients = Shadows(may_move=False), Shadows(may_move=False)
         self._tape = Tape()
         self._tape.journal.is_open = True
-        self._foreign: dict[array[Any], None] = {}
-        """The user's gradients that an adjoint can reach through descriptors in memory."""
 
     def __exit__(self, *exception: object) -> None:
         current.tangents = current.observer = None
@@ -41,13 +37,11 @@ class RecordedTangents(Tangents):
     def differentiate(self, loss: array[Any]) -> None:
         if self._tape.failed_kernel:
             raise RuntimeError(f"the launch of kernel `{self._tape.failed_kernel}` did not finish")
-        journal, kept = self._tape.journal, [(grad, transfers.clone(grad)) for grad in self._foreign]
+        journal = self._tape.journal
         try:
             BackwardPass(journal, self._with_gradient(loss), {}, (), ()).run(list(journal.steps))
         finally:
             self._tape.reset()
-            for grad, content in kept:
-                transfers.copy(grad, content)
 
     def tangent_of_gradient(self, primal: array[Any]) -> array[Any]:
         return self._gradients.of(self._shadows.of(primal))
@@ -67,11 +61,6 @@ class RecordedTangents(Tangents):
         super()._make_constant(target)
         for each in (target, self._shadows.of(target)):
             self._tape.journal.add(Clear(self._with_gradient(each)))
-
-    def _check_stored_arrays(self, compiled: Compiled, arrays: Arrays, packed: bytes, has_inputs: bool) -> Arrays:
-        stored = super()._check_stored_arrays(compiled, arrays, packed, has_inputs)
-        self._foreign.update(dict.fromkeys(each.grad for each in stored if each.grad is not None))
-        return stored
 
     def _with_gradient(self, given: array[Any]) -> array[Any]:
         return given._with_grad(self._gradients.of(given))

@@ -18,7 +18,7 @@ from treadle.runtime import transfers
 from treadle.runtime.arguments import Arrays, reachable_arrays
 from treadle.runtime.arrays import array
 from treadle.runtime.compiled import Compiled
-from treadle.runtime.duals import dual_of
+from treadle.runtime.duals import dual_of, taking_stored_arrays
 from treadle.runtime.handles import Named
 from treadle.runtime.kernels import Kernel
 from treadle.runtime.launching import launch
@@ -28,6 +28,9 @@ from treadle.runtime.shadows import Shadows, holds_floats
 from treadle.runtime.visits import Visits
 from treadle.types.structs import array_fields
 from treadle.types.values import describe
+
+MAX_STORED_ARRAYS = 16
+"""Each access to a stored array compares its address with that of each of these."""
 
 
 class Tangents:
@@ -80,27 +83,30 @@ class Tangents:
     def takes(
         self, kernel: Any, compiled: Compiled, plan: Plan, arrays: Arrays, packed: bytes, is_recorded: bool
     ) -> bool:
-        has_inputs = any(self._varies(arrays[position]) for position in plan.read)
-        if plan.moves_arrays and not self._is_stopped:
-            self._check_stored_arrays(compiled, arrays, packed, has_inputs)
-        outputs = [arrays[position] for position in plan.written if holds_floats(arrays[position].dtype)]
+        values, read, written = packed[compiled.signature.values_start :], plan.read, plan.written
+        if plan.moves_arrays:
+            stored = self._stored_arrays(compiled, plan, arrays, packed)
+            compiled = taking_stored_arrays(compiled, tuple(given._kernel_type_ for given in stored))
+            arrays, usage = (*arrays, *stored), compiled.usage
+            read, written = usage.positions(usage.read), usage.positions(usage.written)
+        has_inputs = any(self._varies(arrays[position]) for position in read)
+        outputs = [arrays[position] for position in written if holds_floats(arrays[position].dtype)]
         if has_inputs and outputs and not compiled.has_backward and not self._is_stopped:
             fact = f"no tangent passes through kernel `{compiled.name}`, because `enable_backward` is false"
             warnings.warn(f"{fact}\n{compiled.where}", GradientWarning, stacklevel=3)
         passes_on = has_inputs and compiled.has_backward and not self._is_stopped
         for output in outputs * passes_on:
             self._shadows.of(output)
-        is_fill = _is_transfer(kernel) and not has_inputs and not any(arrays[k].requires_grad for k in plan.read)
+        is_fill = _is_transfer(kernel) and not has_inputs and not any(arrays[k].requires_grad for k in read)
         may_set_inputs = is_fill or not compiled.has_backward
         active = tuple(self._varies(given) and (not may_set_inputs or self._met.meets(given)) for given in arrays)
         for given in arrays if not is_fill else ():
             if self._varies(given):
                 self._met.add(given)
-        if not any(active[position] for position in plan.written):
+        if not any(active[position] for position in written):
             return False
-        dual, values = dual_of(compiled, active, passes_on), packed[compiled.signature.values_start :]
         with _unobserved():
-            self._launch(dual, plan, values, arrays, active)
+            self._launch(dual_of(compiled, active, passes_on), plan, values, arrays, active)
         return True
 
     def _launch(self, dual: Any, plan: Plan, values: bytes, arrays: Arrays, active: tuple[bool, ...]) -> None:
@@ -114,22 +120,32 @@ class Tangents:
     def _varies(self, given: array[Any]) -> bool:
         return given in self._shadows and holds_floats(given.dtype)
 
-    def _check_stored_arrays(self, compiled: Compiled, arrays: Arrays, packed: bytes, has_inputs: bool) -> Arrays:
-        """An array whose descriptor lies in memory has nowhere to keep the address of its tangent. Return those."""
-        usage = compiled.usage
-        stored = [*reachable_arrays(arrays), *(arrays[position] for position in usage.stored)]
-        stored += Named(usage.possible_ids(arrays, packed)).arrays
-        writes_floats = any(
-            access.root is INDIRECT and access.inst.op is not ops.LOAD and value.type.kind == "f"
+    def _stored_arrays(self, compiled: Compiled, plan: Plan, arrays: Arrays, packed: bytes) -> Arrays:
+        """Those of the arrays that a launch finds in memory, or by an id, which have a tangent or may get one."""
+        usage = plan.usage
+        if not self._is_stopped and any(self._varies(arrays[position]) for position in usage.stored):
+            fact = f"forward mode cannot follow kernel `{compiled.name}`, which stores an array in another array"
+            raise RuntimeError(f"{fact}\n{compiled.where}")
+        uses = {
+            access.inst.op
             for access in usage.accesses
-            for value in access.scalars
-        )
-        if (has_inputs and writes_floats) or ((usage.is_indirect or usage.stored) and any(map(self._varies, stored))):
+            if access.root is INDIRECT and any(value.type.kind == "f" for value in access.scalars)
+        }
+        found = [*reachable_arrays(arrays), *Named(usage.possible_ids(arrays, packed)).arrays] if uses else []
+        found += [arrays[position] for position in usage.stored if uses]
+        found = [given for given in found if given.size and holds_floats(given.dtype)]
+        may_vary = bool(uses - {ops.LOAD}) and any(map(self._varies, [*arrays, *found]))
+        chosen = {
+            (given._address, given._layout): given
+            for given in found
+            if self._varies(given) or (may_vary and given._layout.is_writable)
+        }
+        if len(chosen) > MAX_STORED_ARRAYS:
             raise RuntimeError(
-                f"forward mode cannot follow kernel `{compiled.name}` into an array that is stored in another array "
-                f"or in a mesh\n{compiled.where}\nPass that array as an argument, or as a field of one."
+                f"forward mode cannot follow kernel `{compiled.name}` into {len(chosen)} arrays that are stored in "
+                f"other arrays or in meshes: the limit is {MAX_STORED_ARRAYS}\n{compiled.where}"
             )
-        return stored
+        return list(chosen.values())
 
 
 @contextmanager
