@@ -15,7 +15,7 @@ import treadle
 TILE, ROW, BLOCK_DIM = 32, 256, 64
 
 
-def best_time(call, seconds=0.5):
+def best_time(call, seconds=1.5):
     call()
     time.sleep(0.2)  # Let the workers of whatever ran before stop spinning.
     times = []
@@ -43,7 +43,7 @@ def product(wp, a, b):
     seed = wp.array(a, device="cpu")
 
     def forward():
-        wp.launch_tiled(multiply, (len(a) // TILE,) * 2, arrays, block_dim=BLOCK_DIM, device="cpu")
+        wp.launch_tiled(multiply, dim=(len(a) // TILE,) * 2, inputs=arrays, block_dim=BLOCK_DIM, device="cpu")
 
     def backward():
         tape.backward(grads={arrays[2]: seed})
