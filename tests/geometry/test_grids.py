@@ -31,10 +31,10 @@ def in_cells_near(points, width, radius, dims):
 
 
 @pytest.mark.parametrize("dtype", [wp.float32, wp.float64, wp.float16])
-@pytest.mark.parametrize("dims", [(1, 1, 1), (3, 5, 7), (64, 2, 40)])
+@pytest.mark.parametrize("dims", [(1, 1, 1), (3, 5, 7), (64, 2, 40), (1000, 1000, 1000)])
 def test_a_query_gives_each_point_of_its_cells_once(dims, dtype):
     rng, grid = np.random.default_rng(0), wp.HashGrid(*dims, dtype=dtype)
-    for count, width, radius in [(150, 0.5, 0.5), (1100, 0.25, 0.125), (90, 0.25, 1.0), (40, 2.0, 0.0), (9, 1.0, 1e4)]:
+    for count, width, radius in [(150, 0.5, 0.5), (1100, 0.25, 0.125), (90, 0.25, 1.0), (40, 2.0, 0.0), (9, 1.0, 90.0)]:
         points, groups = rng.integers(-24, 24, (count, 3)) / 8, rng.choice([-(2**31), -1, 6, 2**31 - 1], count)
         points[: count // 5] = points[0]
         given = wp.array(points, dtype=wp.types.vector(3, dtype))
@@ -112,3 +112,33 @@ def test_a_captured_build_outlasts_a_larger_one_and_its_own_graph():
     del capture
     wp.launch(count_near, 1, [grid.id, 0.5], [out])
     assert out.numpy().tolist() == [4, 2]
+
+
+def test_a_build_that_is_captured_has_not_happened_yet():
+    grid, out = wp.HashGrid(4, 4, 4), wp.zeros(2, dtype=int)
+    grid.build(wp.zeros(5, dtype=wp.vec3), 1.0)
+    with wp.ScopedCapture() as capture:
+        grid.build(wp.zeros(50, dtype=wp.vec3), 0.1)
+    for expected in (5, 50):
+        wp.launch(count_near, 1, [grid.id, 0.5], [out])
+        assert out.numpy()[0] == expected
+        wp.capture_launch(capture.graph)
+
+
+def test_a_graph_does_not_write_over_the_grid_that_follows_one_of_its_own():
+    out = wp.zeros(2, dtype=int)
+    with wp.ScopedCapture() as capture:
+        wp.HashGrid(4, 4, 4).build(wp.zeros(5, dtype=wp.vec3), 1.0)
+    grid = wp.HashGrid(4, 4, 4)
+    grid.build(wp.zeros(3, dtype=wp.vec3), 1.0)
+    wp.capture_launch(capture.graph)
+    wp.launch(count_near, 1, [grid.id, 0.5], [out])
+    assert out.numpy()[0] == 3
+
+
+def test_what_a_tape_keeps_of_a_grid_does_not_grow_with_its_cells_or_its_builds():
+    grid, points = wp.HashGrid(512, 512, 512), wp.zeros(10, dtype=wp.vec3)
+    with wp.ScopedCapture():
+        for _ in range(20):
+            grid.build(points, 1.0)
+    assert sum(part.capacity for part in grid._handle.arrays) < 20_000

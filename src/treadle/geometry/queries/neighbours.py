@@ -7,7 +7,7 @@ from treadle.geometry.records import GridRecord
 from treadle.library.annotations import Vec3
 from treadle.library.definitions import helper
 from treadle.library.intrinsics import require
-from treadle.library.scalar_math import clamp, floor, isnan
+from treadle.library.scalar_math import floor, isnan
 from treadle.types.functions import builtin
 from treadle.types.generics import Float, ref
 from treadle.types.named import vec3i
@@ -44,11 +44,7 @@ def widened(x: Float) -> Any:
 def unwrapped_cell(x: Float, cells_per_unit: float64) -> int32:
     """It never decreases as `x` grows, and that is all that builds and queries need to agree."""
     scaled = floor(x * type(x)(cells_per_unit))
-    return (
-        0
-        if isnan(scaled)
-        else int32(clamp(scaled, -2147483648.0, 2147483647.0 if type(x) is float64 else 2147483520.0))
-    )
+    return 0 if isnan(scaled) else 2147483647 if scaled >= 2147483648.0 else int32(max(scaled, -2147483648.0))
 
 
 @helper
