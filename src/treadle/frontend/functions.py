@@ -27,6 +27,7 @@ from treadle.ir.core import NULL, TRUE, Program, Value, const
 from treadle.ir.rewriter import Rewriter
 from treadle.types.arrays import ArrayType
 from treadle.types.functions import Definition
+from treadle.types.generics import type_name
 from treadle.types.structs import array_fields
 
 MAX_INSTRUCTIONS = 1_000_000
@@ -143,6 +144,12 @@ def _with_gradients_of_arrays(adjoint: Any, value: Any) -> Any:
 def lower_kernel(compilation: Compilation, definition: Definition, types: Sequence[Any]) -> tuple[Program, list[Tree]]:
     """Return the program, and its parameters as one tree for each argument."""
     names = list(definition.signature.parameters)
+    for name, dtype in zip(names, types):
+        if not hasattr(dtype, "_size_"):
+            where = [definition.source.position(definition.source.tree)]
+            raise CompileError(
+                f"a {type_name(dtype)} exists only within a kernel, so `{name}` cannot be one", "", where
+            )
     trees = [parameter_tree(name, dtype) for name, dtype in zip(names, types)]
     builder = Builder(leaves(tuple(trees)))
     arguments = {name: as_passed(tree) for name, tree in zip(names, trees)}
