@@ -34,10 +34,13 @@ from treadle.types.scalars import ScalarValue
 
 _Scalar: TypeAlias = float | ScalarValue | np.generic
 """
-ANNOTATION_STUB = """class {name}(Any):
+ANNOTATION_STUB = """class {name}:
     {description!r}
     def __class_getitem__(cls, key: Any) -> Any: ...
-    def __init__(self, *args: Any, **named: Any) -> None: ...\
+    def __new__(cls, *args: Any, **named: Any) -> Any: ...
+    def __getattr__(self, name: str) -> Any: ...
+    def __getitem__(self, key: Any) -> Any: ...
+    def __setitem__(self, key: Any, value: Any) -> None: ...\
 """
 """For an object that is both called and subscripted in annotations, as `tile` is."""
 PYTHON_RESULTS = {"float32": "float", "int32": "int", "bool": "_python.bool"}
@@ -135,7 +138,8 @@ def builtins_stub(names: dict[str, Any]) -> str:
     lines = [NOTICE + STUB_HEADER]
     for name, value in plain.items():
         if isinstance(value, type | FunctionType):
-            lines.append(f"from {value.__module__} import {name} as {name}")
+            own = value.__name__
+            lines += [f"from {value.__module__} import {own} as {own}", *[f"{name} = {own}"] * (name != own)]
         else:
             lines.append(ANNOTATION_STUB.format(name=name, description=inspect.getdoc(value)))
     for name in [name for name in exported if name not in plain]:
@@ -148,6 +152,7 @@ def builtins_stub(names: dict[str, Any]) -> str:
 
 def types_stub() -> str:
     lines = [NOTICE, "from treadle.types.composites import Matrix, Quaternion, Transform, Vector\n"]
+    lines.append(f"__all__ = {named.__all__}\n")
     classes: dict[type, str] = {}
     for name in named.__all__:
         dtype = getattr(named, name)

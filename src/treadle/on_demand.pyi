@@ -16,22 +16,30 @@ from treadle.geometry.bvh import BvhConstructor as BvhConstructor
 from treadle.geometry.queries.overlaps import BvhQuery as BvhQuery
 from treadle.geometry.hash_grid import HashGrid as HashGrid
 from treadle.geometry.queries.neighbours import HashGridQuery as HashGridQuery
-from treadle.geometry.isosurfaces import MarchingCubes as MarchingCubes
+from treadle.geometry.isosurfaces import IsoSurfaceMarchingCubes as IsoSurfaceMarchingCubes
+MarchingCubes = IsoSurfaceMarchingCubes
 from treadle.geometry.mesh import Mesh as Mesh
 from treadle.geometry.queries.overlaps import MeshQuery as MeshQuery
-from treadle.geometry.queries.overlaps import MeshQueryAABB as MeshQueryAABB
+from treadle.geometry.queries.overlaps import MeshQuery as MeshQuery
+MeshQueryAABB = MeshQuery
 from treadle.geometry.queries.points import MeshQueryPoint as MeshQueryPoint
 from treadle.geometry.queries.rays import MeshQueryRay as MeshQueryRay
 from treadle.geometry.bvh import is_cubql_available as is_cubql_available
 from treadle.tiles.api import launch_tiled as launch_tiled
-class tile(Any):
+class tile:
     'Return a tile with one value from each thread, along its last axis.\n\nThe components of a vector or a matrix go along axes before that, unless ``preserve_type`` is true.'
     def __class_getitem__(cls, key: Any) -> Any: ...
-    def __init__(self, *args: Any, **named: Any) -> None: ...
-class tile_stack(Any):
+    def __new__(cls, *args: Any, **named: Any) -> Any: ...
+    def __getattr__(self, name: str) -> Any: ...
+    def __getitem__(self, key: Any) -> Any: ...
+    def __setitem__(self, key: Any, value: Any) -> None: ...
+class tile_stack:
     'Return an empty stack for the threads of this block.'
     def __class_getitem__(cls, key: Any) -> Any: ...
-    def __init__(self, *args: Any, **named: Any) -> None: ...
+    def __new__(cls, *args: Any, **named: Any) -> Any: ...
+    def __getattr__(self, name: str) -> Any: ...
+    def __getitem__(self, key: Any) -> Any: ...
+    def __setitem__(self, key: Any, value: Any) -> None: ...
 def block_dim() -> Any:
     """Return the number of threads in a block. It is known at compile time."""
 def bvh_get_group_root(id: _Scalar, group: _Scalar) -> int:
@@ -110,7 +118,7 @@ def mesh_query_point_no_sign(id: _Scalar, point: Vector, max_dist: _Scalar, face
 def mesh_query_point_sign_normal(id: _Scalar, point: Vector, max_dist: _Scalar, epsilon: _Scalar = 0.001) -> Any:
     """Find the nearest point of a mesh, with a sign from the normals of the faces that meet there.
 
-    Those are the faces within ``epsilon`` times the mean length of the nearest one's edges."""
+    Those are the faces within ``epsilon`` times the length of the nearest one's shortest edge."""
 @overload
 def mesh_query_point_sign_normal(id: _Scalar, point: Vector, max_dist: _Scalar, inside: _Scalar, face: _Scalar, bary_u: _Scalar, bary_v: _Scalar, epsilon: _Scalar = 0.001) -> _python.bool: ...
 @overload

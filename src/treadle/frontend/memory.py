@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -32,7 +32,7 @@ class Element(NamedTuple):
     def type(self) -> Any:
         return self.array.type.dtype
 
-    def own_update(self, place: Any, operator: Any) -> Any:
+    def own_update(self, place: Any, operator: Any) -> Callable[[Any, Any], None] | None:
         """A function `(scope, operand)` for an augmented assignment to this element, if it has its own meaning."""
         return None
 

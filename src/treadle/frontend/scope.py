@@ -123,6 +123,9 @@ class Scope(ABC):
     def evaluate(self, node: ast.expr) -> Any: ...
 
     @abstractmethod
+    def items(self, thing: Any) -> list[Any]: ...
+
+    @abstractmethod
     def lower(self, definition: Definition, arguments: dict[str, Any], in_rule: bool, adjoints: int = 0) -> Lowered:
         """Lower another function for the structure of `arguments`, the first `adjoints` of which have adjoints."""
 

@@ -1,8 +1,8 @@
 """Singular value, eigenvalue and QR decompositions of small matrices, and their gradients.
 
 Where two values coincide, their vectors have no derivative, yet ``U * diag(f(sigma)) * transpose(V)`` has one. It
-holds the quotient ``(f(a) - f(b)) / (a - b)``, which no rule can recover from adjoints computed at ``a == b``. So where the
-vectors are used, a backward pass moves such values slightly apart, and finds the gradient at that nearby matrix.
+holds the quotient ``(f(a) - f(b)) / (a - b)``, which no rule can recover from adjoints computed at ``a == b``. So where
+the vectors are used, a backward pass moves such values slightly apart, and finds the gradient at that nearby matrix.
 """
 
 from typing import Any

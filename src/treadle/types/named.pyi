@@ -2,6 +2,8 @@
 
 from treadle.types.composites import Matrix, Quaternion, Transform, Vector
 
+__all__ = ['vec2h', 'vec3h', 'vec4h', 'vec2f', 'vec3f', 'vec4f', 'vec2d', 'vec3d', 'vec4d', 'vec2b', 'vec3b', 'vec4b', 'vec2ub', 'vec3ub', 'vec4ub', 'vec2s', 'vec3s', 'vec4s', 'vec2us', 'vec3us', 'vec4us', 'vec2i', 'vec3i', 'vec4i', 'vec2ui', 'vec3ui', 'vec4ui', 'vec2l', 'vec3l', 'vec4l', 'vec2ul', 'vec3ul', 'vec4ul', 'mat22h', 'mat33h', 'mat44h', 'mat22f', 'mat33f', 'mat44f', 'mat22d', 'mat33d', 'mat44d', 'quath', 'quatf', 'quatd', 'transformh', 'transformf', 'transformd', 'spatial_vectorh', 'spatial_vectorf', 'spatial_vectord', 'spatial_matrixh', 'spatial_matrixf', 'spatial_matrixd', 'vec2', 'vec3', 'vec4', 'mat22', 'mat33', 'mat44', 'quat', 'transform', 'spatial_vector', 'spatial_matrix']
+
 class vec2h(Vector):
     """A vector of 2 float16 numbers."""
 

@@ -101,7 +101,7 @@ def _order_of_bits(bits: NDArray[Any], begin: int, end: int) -> NDArray[Any]:
     if end - begin > 32:
         return np.argsort(bits, kind="stable")
     # With its position in the low half each key is unique, so NumPy's fastest sort will do, which is not stable.
-    return np.sort(bits << np.uint64(32) | np.arange(len(bits), dtype=np.uint64)) & np.uint64(2**32 - 1)
+    return np.sort(bits << np.uint64(32) | np.arange(len(bits), dtype=np.uint64)).astype(np.uint32)
 
 
 def _order_in_segments(keys: array[Any], starts: NDArray[Any], ends: NDArray[Any]) -> NDArray[Any]:
