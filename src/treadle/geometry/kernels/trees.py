@@ -7,6 +7,7 @@ their order, level by level, keeps each node's part of them sorted.
 A position counts leaves from left to right. A slot counts the places of the last level, were that full.
 """
 
+from treadle.backends.cpu.pool import worker_count
 from treadle.geometry.kernels.common import BATCHES, build_kernel, run_kernel
 from treadle.geometry.kernels.sorting import Pairs, key_of_float, sorted_by_group, sorted_by_key, sums_before
 from treadle.geometry.queries.access import either, first_from, peek
@@ -24,7 +25,7 @@ from treadle.types.named import vec2i, vec2ui, vec3
 from treadle.types.scalars import int32, int64, uint8, uint32
 
 RUN_HEIGHT = 8
-"""One thread splits the items of a subtree that is at most this high."""
+"""One thread splits the items of a subtree that is this high, or higher on a CPU, which needs only a few threads."""
 FEWEST_THREADS = 256
 """Idle threads cost less than to plan a launch of another size for each level."""
 TOP_NODES = 256
@@ -72,9 +73,11 @@ def choose_sides(lists: array2d[int32], axes: array[int32], depth: int32, height
 
 
 @run_kernel
-def count_rights(lists: array2d[int32], goes_right: array[uint8], depth: int32, counts: array2d[int32]):
+def count_rights(
+    lists: array2d[int32], goes_right: array[uint8], depth: int32, run_height: int32, counts: array2d[int32]
+):
     axis, run = tid()
-    first, end = [position_of(k << RUN_HEIGHT, len(goes_right), depth) for k in (run, run + 1)]
+    first, end = [position_of(k << run_height, len(goes_right), depth) for k in (run, run + 1)]
     total = 0
     for k in range(end - first):
         total += int32(peek(goes_right, peek(lists[axis], first + k)))
@@ -93,16 +96,17 @@ def split_lists(
     rights_before: array2d[int32],
     depth: int32,
     height: int32,
+    run_height: int32,
     split: array2d[int32],
 ):
     axis, run = tid()
-    count, run_height = len(goes_right), min(height, RUN_HEIGHT)
+    count = len(goes_right)
     if run >= 1 << (depth - run_height):
         return
     first, end = [position_of(k << run_height, count, depth) for k in (run, run + 1)]
     node, rights = run >> (height - run_height), 0
-    if height > RUN_HEIGHT:
-        rights = rights_before[axis, run] - rights_before[axis, node << (height - RUN_HEIGHT)]
+    if height > run_height:
+        rights = rights_before[axis, run] - rights_before[axis, node << (height - run_height)]
     middle = position_of((2 * node + 1) << (height - 1), count, depth)
     left, right = first - rights, middle + rights
     for batch in BATCHES:
@@ -143,15 +147,17 @@ def arrange(tree: TreeRecord, centres: array, groups: array | None) -> None:
     launch(list_items, lists.shape, [pairs if groups is None else sorted_by_group(pairs, groups)], [lists])
 
     split, axes, goes_right = empty_like(lists), empty(count, int32, device), empty(count, uint8, device)
-    rights_before = counts = empty((3, 1 << max(depth - RUN_HEIGHT, 0)), int32, device)
+    tallest_run = max(RUN_HEIGHT, depth - worker_count().bit_length()) if device.is_cpu else RUN_HEIGHT
+    rights_before = counts = empty((3, 1 << max(depth - tallest_run, 0)), int32, device)
     for height in range(depth, 1, -1):
+        run_height = min(height, tallest_run)
         launch(choose_axes, max(1 << depth - height, FEWEST_THREADS), [centres, lists, depth, height], [axes])
         launch(choose_sides, count, [lists, axes, depth, height], [goes_right])
-        if height > RUN_HEIGHT:
-            launch(count_rights, counts.shape, [lists, goes_right, depth], [counts])
+        if height > run_height:
+            launch(count_rights, counts.shape, [lists, goes_right, depth, run_height], [counts])
             rights_before = sums_before(counts)
-        runs = max(1 << depth - min(height, RUN_HEIGHT), FEWEST_THREADS)
-        launch(split_lists, (3, runs), [lists, goes_right, rights_before, depth, height], [split])
+        runs = 1 << depth - run_height if count > FEWEST_THREADS * 4 else FEWEST_THREADS
+        launch(split_lists, (3, runs), [lists, goes_right, rights_before, depth, height, run_height], [split])
         lists, split = split, lists
 
     launch(fill_leaves, count, [lists[0], depth], [tree.items])

@@ -76,7 +76,9 @@ shape_meets_children = each_child(shape_meets)
 
 @helper
 def meets_item(query: BvhQuery, leaf: int32) -> bool:
-    """The leaf may be the root, or have been put aside while a ray was longer."""
+    """Its parent has tested its box, unless it is the root. But a ray may have been longer then."""
+    if len(query.tree.items) > 1 and query.shape.kind != BEAM:
+        return True
     return shape_meets(query, peek(query.tree.boxes, len(query.tree.items) + leaf))[0]
 
 
@@ -84,7 +86,7 @@ def meets_item(query: BvhQuery, leaf: int32) -> bool:
 def meets_face(query: MeshQuery, leaf: int32) -> bool:
     mesh, shape = query.mesh, query.shape
     if shape.kind == BOX:
-        return overlap(shape.box, peek(mesh.tree.boxes, len(mesh.tree.items) + leaf))
+        return meets_item(BvhQuery(mesh.tree, query.cursor, shape), leaf)
     return nearest_on_triangle(shape.box.lower, leaf_triangle(mesh, leaf))[1] <= shape.reach
 
 
