@@ -46,6 +46,30 @@ def test_all_threads_read_a_tile_before_any_writes_it():
     check_gradient(launching(rotate, 40, block_dim=40), twin, variable(40))
 
 
+def test_threads_keep_in_step_inside_a_branch_that_only_some_take():
+    @wp.kernel
+    def shift(x: Row, y: Row):
+        _, j = wp.tid()
+        t, own = wp.tile_load(x, 24), x[j]
+        if j > 0:
+            t[j] *= t[j - 1]
+            if j % 2 == 0:
+                t[j - 1] = t[j - 2] * own
+            else:
+                own = wp.log(t[j])
+            own *= t[j - 1]
+        y[j] = own + t[j]
+
+    def twin(x):
+        t, own = np.append(x[0], x[1:] * x[:-1]), x.copy()
+        t[1:-1:2] = t[:-2:2] * x[2::2]
+        own[1::2] = np.log(t[1::2])
+        own[1:] *= t[:-1]
+        return own + t
+
+    check_gradient(launching(shift, 24, block_dim=24), twin, variable(24))
+
+
 def test_an_atomic_counts_once_for_each_thread_and_a_tile_operation_once_for_the_block():
     @wp.kernel
     def count(x: Row, y: Row):

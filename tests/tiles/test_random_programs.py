@@ -26,6 +26,7 @@ STATEMENTS = [
     ("R[j] = wp.sin(R[j - 1] * U)", "R[:] = np.sin(np.roll(R, 1) * U)"),
     ("R[j // 2] += wp.sin(S[j] * U)", "np.add.at(R, j // 2, np.sin(S * U))"),
     ("if j % 3 == 0: A[j, 1] = U * wp.cos(A[j, 0])", "A[::3, 1] = (U * np.cos(A[:, 0]))[::3]"),
+    ("if j > 0: R[j] = R[j - 1] * U; V = R[j - 1]", "R[1:] = R[:-1] * U[1:]; V = np.append(V[0], R[:-1])"),
     ("U = wp.sin(V * A[j, step % N] + R[1])", "U = np.sin(V * A[:, step % N] + R[1])"),
     ("U = wp.untile(R) * wp.sin(wp.tile_sum(A)[0])", "U = R * np.sin(A.sum())"),
     ("for k in range(j % 3): U = wp.sin(U * R[k])", "for k in range(2): U = np.where(k < j % 3, np.sin(U * R[k]), U)"),

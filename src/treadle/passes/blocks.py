@@ -21,6 +21,7 @@ from treadle.ir.rewriter import Rewriter
 from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.fission import split_threads
 from treadle.passes.fusion import fuse_foreach
+from treadle.passes.lockstep import cut_branches
 from treadle.passes.sink import sink
 from treadle.passes.tile_pointers import settle_pointers
 from treadle.types.layout import round_up
@@ -50,7 +51,8 @@ def block_program(program: Program, blocks: Blocks, extents: Sequence[Value]) ->
     placer = _Placer(program, blocks, extents)
     # What only one side of a `where` needs must sink into it before it can count as work for the whole block.
     program = sink(remove_dead_code(placer.run(program)))
-    program = split_threads(program, blocks.block_dim, placer.private, placer.absent)
+    program, private = cut_branches(program, placer.private)
+    program = split_threads(program, blocks.block_dim, private, placer.absent)
     return fuse_foreach(remove_dead_code(program))
 
 

@@ -14,10 +14,10 @@ from functools import partial as bind
 from treadle.errors import CompileError
 from treadle.ir import ops
 from treadle.ir.builder import Builder, Values, zero
-from treadle.ir.core import NULL, TRUE, Block, Effect, Inst, Op, Program, Value, const
+from treadle.ir.core import NULL, TRUE, Block, Inst, Op, Program, Value, const
 from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
-from treadle.passes.uniformity import COLLECTIVE, Runner, Uniformity, may_spin, memory_of, within
+from treadle.passes.uniformity import COLLECTIVE, Runner, Uniformity, is_index_arithmetic, may_spin, memory_of, within
 from treadle.types.scalars import int64, pointer
 
 MAX_REPEATED_DEPTH = 24
@@ -90,7 +90,7 @@ class _Splitter(Rewriter):
         self.pending.append(inst)
         for place, writes in memory_of(inst).items():
             self.pending_memory[place] = writes or self.pending_memory.get(place, False)
-        if _is_index_arithmetic(inst):
+        if is_index_arithmetic(inst):
             chain = [self.depths.get(operand, math.inf) for operand in inst.operands if operand in self.varying]
             if (depth := 1 + max(chain, default=0)) <= MAX_REPEATED_DEPTH:
                 self.depths[inst.results[0]] = int(depth)
@@ -270,8 +270,3 @@ def _count_uses(insts: Iterable[Inst]) -> Counter[Value]:
     return Counter(
         value for inst in insts for values in (inst.operands, *(b.yields for b in inst.blocks)) for value in values
     )
-
-
-def _is_index_arithmetic(inst: Inst) -> bool:
-    is_repeatable = inst.op.effect is Effect.NONE or inst.op in (ops.INDEX, ops.CHECK)
-    return is_repeatable and not inst.blocks and inst.results[0].type.kind != "f"

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Collection, Iterator
 
 from treadle.ir import ops
-from treadle.ir.core import Block, Inst, Value
+from treadle.ir.core import Block, Effect, Inst, Value
 from treadle.passes.flow import links, storage_of
 
 COLLECTIVE = (ops.FOREACH, ops.SHARED, ops.SAME, ops.BARRIER)
@@ -71,6 +71,11 @@ class Uniformity:
             self.varying |= (found := newly_varying())
             if not any(found.intersection(inner.params) for inner in inst.blocks):
                 break
+
+
+def is_index_arithmetic(inst: Inst) -> bool:
+    is_repeatable = inst.op.effect is Effect.NONE or inst.op in (ops.INDEX, ops.CHECK)
+    return is_repeatable and not inst.blocks and inst.results[0].type.kind != "f"
 
 
 def may_spin(block: Block) -> bool:

@@ -1,0 +1,81 @@
+"""Keep threads in step inside a branch that only some of them take, as they are outside it.
+
+In `if j > 0: t[j] = t[j - 1]`, all must read before any writes. Such a branch is cut, at each write to a tile, into a
+series of branches on the same condition, between which there can be barriers.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from treadle.ir import ops
+from treadle.ir.builder import Values, zero
+from treadle.ir.core import TRUE, Block, Inst, Op, Program, Value
+from treadle.ir.rewriter import Rewriter
+from treadle.passes.dead_code import remove_dead_code
+from treadle.passes.flow import reachable
+from treadle.passes.uniformity import Runner, Uniformity, is_index_arithmetic, may_spin, within
+
+
+def cut_branches(program: Program, private: Collection[Value]) -> tuple[Program, set[Value]]:
+    """Return the new program, and what its `private` pieces of memory are now."""
+    cutter = _Cutter(Uniformity(program.block, private))
+    if may_spin(program.block) or not any(map(cutter.needs_cuts, cutter.analysis.runners)):
+        return program, set(private)
+    program = cutter.run(program)
+    return remove_dead_code(program), set(cutter.current(list(private)))
+
+
+class _Cutter(Rewriter):
+    def __init__(self, analysis: Uniformity) -> None:
+        super().__init__()
+        self.analysis = analysis
+        self.repeated: dict[Value, Inst] = {}
+        """Indices, which each piece computes for itself: it could not see their form if they were handed to it."""
+
+    def needs_cuts(self, inst: Inst) -> bool:
+        if inst.op is not ops.IF or self.analysis.runners.get(inst) is not Runner.THREADS:
+            return False
+        uses: dict[Value, list[Op]] = defaultdict(list)
+        for each in within(inst):
+            if tile := self.analysis.tile_of(each):
+                uses[tile].append(each.op)
+        return any(len(used) > 1 and set(used) not in ({ops.LOAD}, {ops.ACCUMULATE}) for used in uses.values())
+
+    def rewrite(self, inst: Inst, operands: Values) -> Values:
+        return self.cut(inst, operands[0], TRUE) if self.needs_cuts(inst) else super().rewrite(inst, operands)
+
+    def cut(self, branch: Inst, condition: Value, outer: Value) -> Values:
+        builder = self.builder
+        masks = [builder.apply(ops.AND, outer, side) for side in (condition, builder.apply(ops.NOT, condition))]
+        then, otherwise = map(self.in_pieces, branch.blocks, masks)
+        return builder.branch(condition, lambda: then, lambda: otherwise)
+
+    def in_pieces(self, arm: Block, mask: Value) -> Values:
+        pending: list[Inst] = []
+        for inst in arm.body:
+            if is_index_arithmetic(inst):
+                self.repeated[inst.results[0]] = inst
+            if not any(self.analysis.tile_writes(inst)):
+                pending.append(inst)
+                continue
+            if inst.op is ops.IF:
+                [condition] = self.piece(pending, mask, inst.operands)
+                self.copies.update(zip(inst.results, self.cut(inst, condition, mask)))
+            else:
+                self.piece(pending, mask)
+                self.piece([inst], mask)
+            pending = []
+        return self.piece(pending, mask, arm.yields)
+
+    def piece(self, insts: list[Inst], mask: Value, wanted: Values = ()) -> Values:
+        """Emit instructions for the threads in `mask`, and return the values `wanted`."""
+        handed_on = [result for inst in insts for result in inst.results if result not in self.repeated]
+        block = Block((), insts, [*wanted, *handed_on])
+        needed = reachable(block.free_values(), {value: inst.operands for value, inst in self.repeated.items()})
+        block.body = [*(inst for value, inst in self.repeated.items() if value in needed), *insts]
+        copier = Rewriter(self.builder, self.copies)
+        found = self.builder.branch(mask, lambda: copier.inline(block), lambda: [zero(x.type) for x in block.yields])
+        self.copies.update(zip(handed_on, found[len(wanted) :]))
+        return found[: len(wanted)]
