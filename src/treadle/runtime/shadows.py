@@ -25,6 +25,12 @@ class Shadows:
     def __contains__(self, primal: array[Any]) -> bool:
         return primal._memory in self._blocks
 
+    def adopt(self, primal: array[Any], shadow: array[Any]) -> None:
+        """Use an array as a shadow. Each of the two must have an allocation to itself, and they the same layout."""
+        if shadow._layout is not primal._layout or any(x._address != x._memory.address for x in (primal, shadow)):
+            raise ValueError(f"{shadow!r} is not laid out as {primal!r} is")
+        self._blocks[primal._memory] = primal._address, shadow._memory
+
     def of(self, primal: array[Any]) -> array[Any]:
         """Return an array's shadow, which holds zeros at first."""
         memory = primal._memory

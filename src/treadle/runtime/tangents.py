@@ -67,6 +67,10 @@ class Tangents:
         """Return the tangent of any array, as a view that follows later launches."""
         return self._shadows.of(primal)
 
+    def keep_in(self, primal: array[Any], tangent: array[Any]) -> None:
+        """Keep the tangent of a whole array in another, all through the block. Call this before it begins."""
+        self._shadows.adopt(primal, tangent)
+
     @contextmanager
     def stopped(self) -> Iterator[None]:
         """Within this block, what launches and copies write is constant."""
