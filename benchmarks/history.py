@@ -72,7 +72,8 @@ def main(arguments=None):
             differentiate(*program)
             times.append(min(seconds(program) for _ in range(options.repeats)))
             own, extra = 2 * program[0].capacity / 1e6, extra_memory(program) / 1e6
-            print(f"{make.__name__:8}{steps:7}{times[-1] * 1e3:9.1f}{times[-1] / times[0]:9.1f}{own:26.1f}{extra:17.1f}")
+            time_taken = f"{times[-1] * 1e3:9.1f}{times[-1] / times[0]:9.1f}"
+            print(f"{make.__name__:8}{steps:7}{time_taken}{own:26.1f}{extra:17.1f}")
 
 
 if __name__ == "__main__":

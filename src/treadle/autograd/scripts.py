@@ -143,7 +143,7 @@ def _matters_outside(role: _Role) -> bool:
     """Whether the array of the first run has outlived its step, as an input or as a result that the loss depends on."""
     if role.memory() is not None and role.grad is not None and not role.is_written:
         gc.collect()
-    grad = role.memory() and role.grad and role.grad()
+    grad = None if role.memory() is None or role.grad is None else role.grad()
     return grad is not None and (not role.is_written or bool(np.asarray(grad.bytes).any()))
 
 

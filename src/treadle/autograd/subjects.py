@@ -52,7 +52,8 @@ class Subject:
             if dim is None:
                 raise ValueError(f"`dim` is needed to launch kernel `{self.name}`")
             compiled = function.compiled_for([*inputs, *outputs])
-            given, count = [*inputs, *outputs], len(inputs) + len(outputs)
+            given: Sequence[Any] = [*inputs, *outputs]
+            count = len(given)
             if isinstance(compiled, Cooperative):
                 compiled, _, given = compiled.for_launch(dim, self.launch_options.get("block_dim"), given)
             self.args = compiled.signature.convert(given)[:count]
