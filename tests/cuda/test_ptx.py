@@ -106,7 +106,7 @@ def test_no_kernel_changes_the_code_of_another():
     script = "import treadle as wp, test_ptx; print(wp.explain(test_ptx.iterate, 'ptx', True, 'sm_90'))"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])}
     alone = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True)
-    wp.explain(struct_tiles, "ptx", True), wp.explain(sort_large, "ptx", True)
+    wp.explain(saxpy, "ptx", True, "sm_90"), wp.explain(iterate, "ptx", False, "sm_90")
     texts = wp.explain(iterate, "ptx", True, "sm_90"), alone.stdout
     assert len({re.sub("//.*", "", text).strip() for text in texts}) == 1
 
@@ -118,6 +118,7 @@ def test_explain_names_the_architectures():
 
 
 def kernels_in(path):
+    """Each with the first size of block that the file names."""
     spec = importlib.util.spec_from_file_location(f"for_ptx_{path.stem}", path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     with pytest.MonkeyPatch.context() as patch:
@@ -126,13 +127,15 @@ def kernels_in(path):
             spec.loader.exec_module(module)
         except ModuleNotFoundError as error:
             pytest.skip(f"{path.name} needs {error.name}")
-    return [each for each in vars(module).values() if isinstance(each, wp.Kernel) and not each.is_generic]
+    named = re.search(r"block_dim=(\w+)", path.read_text())
+    block_dim = 256 if not named else int(named[1]) if named[1].isdigit() else getattr(module, named[1], 256)
+    return [(k, block_dim) for k in vars(module).values() if isinstance(k, wp.Kernel) and not k.is_generic]
 
 
-def assemble_everywhere(kernel):
+def assemble_everywhere(kernel, block_dim):
     """The driver compiles the PTX for the oldest of these for any later GPU, as the assembler does here."""
     for adjoint in (False, True)[: 1 + bool(kernel.option("enable_backward"))]:
-        ptx = wp.explain(kernel, "ptx", adjoint, ARCHITECTURES[0])
+        ptx = wp.explain(kernel, "ptx", adjoint, ARCHITECTURES[0], block_dim=block_dim)
         for arch in ARCHITECTURES:
             stack_size(ptx, arch)
 
@@ -145,7 +148,7 @@ def sources(*patterns):
 @sources("examples/*.py", "src/treadle/demo/*.py")
 def test_every_example_assembles(path):
     for kernel in kernels_in(path):
-        assemble_everywhere(kernel)
+        assemble_everywhere(*kernel)
 
 
 @sources(*(f"tests/{folder}/test_*.py" for folder in ("autodiff", "geometry", "gradients", "library", "tiles")))
@@ -153,6 +156,6 @@ def test_a_sample_of_the_test_kernels_assembles(path, request):
     kernels = kernels_in(path)
     for kernel in kernels if request.config.getoption("all_kernels") else kernels[-1::-8]:
         try:
-            assemble_everywhere(kernel)
+            assemble_everywhere(*kernel)
         except wp.CompileError:
             continue  # Some are there to be refused, on any device.

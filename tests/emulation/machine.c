@@ -14,7 +14,7 @@
 void *(*resolve)(const char *name);
 
 int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *status) {
-    *function = resolve(name);
+    *function = strcmp(name, "cuGetProcAddress") ? resolve(name) : (void *)cuGetProcAddress_v2;
     if (status) *status = !*function;
     return 0;
 }

@@ -50,7 +50,8 @@ def taking_stored_arrays(base: Compiled, types: tuple[ArrayType, ...]) -> Compil
         vars(made)["_duals"] = {}
         return made
 
-    return remembered(_made_from(base), types, make)
+    made: Compiled = remembered(_made_from(base), types, make)
+    return made
 
 
 def _made_from(base: Compiled) -> dict[Any, Any]:
