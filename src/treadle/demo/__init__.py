@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     print(f"Throwing a cloth of {cloth.SIDE}x{cloth.SIDE} particles onto a ball, through a crosswind.")
     print(f"Each iteration simulates {cloth.STEPS} steps and differentiates them all.\n", flush=True)
-    throw = wp.array(FIRST_THROW, dtype=wp.vec3, requires_grad=True)
+    throw: Any = wp.array(FIRST_THROW, dtype=wp.vec3, requires_grad=True)
     losses, start = [], time.perf_counter()
     for iteration, loss in enumerate(descend(throw, options.iterations), 1):
         losses.append(loss)

@@ -1,5 +1,7 @@
 """A cloth of masses and springs, thrown through a crosswind at a ball half sunk in the floor."""
 
+from typing import Any
+
 import treadle as wp
 
 SIDE = 16
@@ -69,7 +71,7 @@ def measure_miss(x: wp.array2d[wp.vec3], loss: wp.array[float]):
     wp.atomic_add(loss, 0, wp.length_sq(x[i, j] - (BALL + place)) / float(SIDE * SIDE))
 
 
-def simulate(throw, frames=None):
+def simulate(throw: wp.array[wp.vec3], frames: list[Any] | None = None) -> wp.array[float]:
     """Return the loss of a throw, which is a velocity and a spin. A list in `frames` gets each step's positions."""
     grid = (SIDE, SIDE)
     x, v, force = (wp.zeros(grid, dtype=wp.vec3, requires_grad=True) for _ in range(3))

@@ -81,7 +81,8 @@ class Ranks:
         _wait([request])
 
     def _in_world(self, rank: int) -> int:
-        if (ranks := self.comm.Get_attr(_WORLD_RANKS)) is None:
+        ranks: Any = self.comm.Get_attr(_WORLD_RANKS)
+        if ranks is None:
             ranks = self.comm.Get_group().Translate_ranks(range(self.size), _channel.Get_group())
             self.comm.Set_attr(_WORLD_RANKS, ranks)
         return int(ranks[rank])
