@@ -62,7 +62,7 @@ class _Recorder:
                 self.state()[1:] = 0, self.entries.ctypes.data
                 self.state()[0] = MAX_TIMINGS
             self.depth += 1
-            span = _Span(kinds, self.state()[1], thread_pool().ticks(), time.perf_counter())
+            span = _Span(kinds, self.state()[1], *_now())
             self.spans[threading.get_ident()].append(span)
 
     def end(self) -> list[TimingResult]:
@@ -70,7 +70,8 @@ class _Recorder:
             if not (spans := self.spans[threading.get_ident()]):
                 raise RuntimeError("`timing_end` was called without `timing_begin`")
             span, count = spans.pop(), self.state()[1]
-            per_tick = 1000 * (time.perf_counter() - span.seconds) / max(thread_pool().ticks() - span.ticks, 1)
+            ticks, seconds = _now()
+            per_tick = 1000 * (seconds - span.seconds) / max(ticks - span.ticks, 1)
             entries = self.entries[span.first : count].tolist()
             self.depth -= 1
             self.state()[0] = MAX_TIMINGS * (self.depth > 0)
@@ -82,6 +83,13 @@ class _Recorder:
 
 
 _recorder = _Recorder()
+
+
+def _now() -> tuple[int, float]:
+    """The pool's ticks and the seconds at one moment: the reading, of a few, that was least interrupted."""
+    readings = [(time.perf_counter(), thread_pool().ticks(), time.perf_counter()) for _ in range(3)]
+    _, ticks, seconds = min(readings, key=lambda reading: reading[2] - reading[0])
+    return ticks, seconds
 
 
 def _describe(address: int) -> tuple[str, int]:

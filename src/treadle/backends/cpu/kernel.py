@@ -20,19 +20,20 @@ from treadle.backends.cpu.lanes import Lanes
 from treadle.backends.cpu.memory import Manner
 from treadle.backends.cpu.target import Target
 from treadle.backends.cpu.unswitch import unswitch
-from treadle.backends.cpu.variance import analyse_variance, likely_step
+from treadle.backends.cpu.variance import analyse_variance
 from treadle.backends.llvm.elementary import expand_elementary
-from treadle.backends.llvm.text import Reg, integers, literal
+from treadle.backends.llvm.text import Reg, integers
 from treadle.ir import ops
 from treadle.ir.calls import called, transform_called
 from treadle.ir.core import Block, Effect, Inst, Program, Value
 from treadle.passes.coalesce import coalesce
 from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.hoist import hoist
+from treadle.passes.interior import Interior, find_interior
 from treadle.passes.specialise import specialise
-from treadle.types.scalars import int64
 
-MAX_COPIED = 300
+MAX_COPIED, MAX_COPIED_STENCIL = 250, 1500
+_NOT_COPIED = (ops.LOOP, ops.CALL, ops.PRODUCT, ops.BUFFER)
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,11 @@ class Emitted(NamedTuple):
 
 def lower(program: Program, variant: Variant, target: Target) -> Program:
     """The IR as the emitter takes it."""
-    program = expand_elementary(specialise(program, dict(variant.constants), variant.respected), target.has_fma, {})
+    return _prepared(specialise(program, dict(variant.constants), variant.respected), variant, target)
+
+
+def _prepared(program: Program, variant: Variant, target: Target) -> Program:
+    program = expand_elementary(program, target.has_fma, {})
     program = transform_called(
         program, lambda function: remove_dead_code(expand_elementary(function, target.has_fma, {}))
     )
@@ -73,19 +78,36 @@ def lower(program: Program, variant: Variant, target: Target) -> Program:
     return hoist(remove_dead_code(program, keep_checks=not variant.is_adjoint), steady, variant.deferrable)
 
 
+def _second_copy(program: Program, variant: Variant, target: Target) -> Interior | None:
+    """In a short kernel that streams through memory, masks and the care of edges are much of the work."""
+    insts = list(program.block.walk())
+    if variant.width == 1 or len(insts) > MAX_COPIED_STENCIL or any(inst.op in _NOT_COPIED for inst in insts):
+        return None
+    interior = find_interior(program, variant.lane_axis)
+    if not interior.tests and sum(len(inst.results) + 1 for inst in insts) > MAX_COPIED:
+        return None
+    inner = _prepared(interior.program, variant, target)
+    variance = analyse_variance(inner, variant.lane_axis)
+    streams = all(variance[inst.operands[2]] is not None for inst in inner.block.walk() if inst.op in ops.MEMORY)
+    return interior._replace(program=inner) if streams else None
+
+
 def emit_kernel(
     program: Program, variant: Variant, target: Target, offsets: Mapping[Value, int], log: Sequence[ops.Slot] = ()
 ) -> Emitted:
     """`offsets` says where each parameter lies in the block of arguments."""
-    program = lower(program, variant, target)
+    special = specialise(program, dict(variant.constants), variant.respected)
+    program, interior = _prepared(special, variant, target), _second_copy(special, variant, target)
+    copies = [program.block, *((interior.bounds, interior.program.block) if interior else ())]
+    whole = Program(program.name, Block((), [inst for block in copies for inst in block.body]))
     saved = [inst.attr for inst in program.block.walk() if inst.op is ops.SAVE]
-    lanes = Lanes(target, variant.width, analyse_variance(program, variant.lane_axis if variant.width > 1 else None))
+    lanes = Lanes(target, variant.width, analyse_variance(whole, variant.lane_axis if variant.width > 1 else None))
     kernel = _Kernel(lanes, frame_layout([*log, *saved], variant, target), variant)
     kernel.functions = {function: f"function{number}" for number, function in enumerate(called(program.block))}
     functions = [_function_text(function, kernel) for function in kernel.functions]
-    kernel.load_arguments(program, offsets)
+    kernel.load_arguments(whole.block.free_values(), offsets)
     prepare_blocks(kernel, program.name, program.block)
-    kernel.run_rows(program.block)
+    kernel.run_rows(program.block, interior)
     heading = "define void @kernel(ptr %args, ptr %sums, ptr %worker, i64 %first, i64 %last) nounwind"
     return Emitted("".join([lanes.out.finish(heading), *functions]), kernel.sites, kernel.memory.manners)
 
@@ -118,10 +140,10 @@ class _Kernel(Emitter):
         self.variant, self.memory.short = variant, variant.short
         self.extents: list[Reg] = []
 
-    def load_arguments(self, program: Program, offsets: Mapping[Value, int]) -> None:
+    def load_arguments(self, params: Sequence[Value], offsets: Mapping[Value, int]) -> None:
         out, lanes = self.out, self.lanes
         args, sums = Reg("ptr", 0, "%args"), Reg("ptr", 0, "%sums")
-        for param in Block((), program.block.body).free_values():
+        for param in params:
             lanes.define([param], [lanes.fetch(out.offset(args, offsets[param]), param)])
             if param.type.kind == "p":
                 self.sum_bases[param] = out.load("i64", 0, out.offset(sums, offsets[param]))
@@ -134,7 +156,7 @@ class _Kernel(Emitter):
         self.root_frames[ops.SCRATCH_ROOT] = out.convert("ptrtoint", scratch, "i64")
         out.store(out.load("i64", 0, out.offset(WORKER, WORKER_FUEL)), self.fuel)
 
-    def run_rows(self, block: Block) -> None:
+    def run_rows(self, block: Block, interior: Interior | None) -> None:
         """Run each row's share of the units. An adjoint goes through them from last to first."""
         out, variant = self.out, self.variant
         per_row = out.binary("udiv", out.binary("add", self.row_length(), variant.width - 1), variant.width)
@@ -151,7 +173,10 @@ class _Kernel(Emitter):
             for axis in reversed(others):
                 index = row if axis == others[0] else out.binary("urem", row, self.extents[axis])
                 self.thread[axis], row = out.convert("trunc", index, "i32"), out.binary("udiv", row, self.extents[axis])
-            self.run_row(block, origin, start, stop)
+            if interior:
+                self.run_row(block, interior, origin, start, stop)
+            else:
+                self.run_span(block, origin, start, stop, is_full=False)
             self.spend_fuel(out.binary("mul", out.binary("sub", stop, start), sum(1 for _ in block.walk()) + 1))
             first, last = (first, start) if variant.is_adjoint else (stop, last)
             return [out.binary("icmp ult", first, last), first, last]
@@ -160,83 +185,62 @@ class _Kernel(Emitter):
         out.store(out.load("i64", 0, self.fuel), out.offset(WORKER, WORKER_FUEL))
         out.do("ret void")
 
-    def run_row(self, block: Block, origin: Reg, start: Reg, stop: Reg) -> None:
+    def run_row(self, block: Block, interior: Interior, origin: Reg, start: Reg, stop: Reg) -> None:
+        """Run up to three spans: the units before the interior, those that lie wholly within it, and those after."""
+        out, variant = self.out, self.variant
+        first, last = self.block(interior.bounds, interior.bounds.yields)
+        end = out.intrinsic("smin", out.binary("add", last, 1), self.extents[variant.lane_axis])
+
+        def unit_of(thread: Reg, rounding: int) -> Reg:
+            position = out.binary("sdiv", out.binary("add", thread, variant.skew + rounding), variant.width)
+            return out.intrinsic("smin", out.intrinsic("smax", out.binary("add", origin, position), start), stop)
+
+        low = unit_of(first, variant.width - 1)
+        high = out.intrinsic("smax", low, unit_of(end, 0))
+        begin, enter, leave, finish = (stop, high, low, start) if variant.is_adjoint else (start, low, high, stop)
+
+        def next_span(at: Reg) -> list[Reg]:
+            is_before = out.binary("icmp ugt" if variant.is_adjoint else "icmp ult", at, enter)
+            is_inside = out.binary("and", out.binary("icmp eq", at, enter), out.binary("icmp ne", low, high))
+            until = out.select(is_inside, leave, out.select(is_before, enter, finish))
+            span = origin, *((until, at) if variant.is_adjoint else (at, until))
+            out.either(
+                is_inside,
+                lambda: self.run_span(interior.program.block, *span, is_full=True),
+                lambda: self.run_span(block, *span, is_full=False),
+            )
+            return [out.binary("icmp ne", until, finish), until]
+
+        out.repeat([begin], next_span)
+
+    def run_span(self, block: Block, origin: Reg, start: Reg, stop: Reg, is_full: bool) -> None:
+        """Run some units of a row, of which there is at least one. In those that are full, no lane is idle."""
         out, lanes, variant = self.out, self.lanes, self.variant
         once, same = self.same_for_the_row(block)
-        for inst in once:
-            self.instruction(inst)
         adds = [inst for inst in block.body if inst.op is ops.ACCUMULATE and inst.operands[0] in variant.deferrable]
-        deferred = defer_adds(self.memory, adds if variant.width > 1 else [], self.sum_bases, same)
-
-        has_short_cut = variant.width > 1 and self.is_worth_two_copies(block)
-        first_full, full_count, proved = (
-            self.prove_bounds(block, same, origin, start, stop) if has_short_cut else (start, start, ())
-        )
-
-        def run_body(unit: Reg, is_full: bool) -> None:
-            self.offsets.proved = proved if is_full else ()
-            with lanes.for_now(), self.offsets.scope():
-                self.enter_unit(unit, origin, is_full)
-                for inst in block.body:
-                    if inst in deferred:
-                        deferred[inst].add(inst)
-                        self.memory.manners[inst] = deferred[inst].manner
-                    elif inst not in once:
-                        self.instruction(inst)
 
         def run_unit(unit: Reg) -> list[Reg]:
-            if has_short_cut:
-                is_partial = out.binary("icmp uge", out.binary("sub", unit, first_full), full_count)
-                out.either(is_partial, lambda: run_body(unit, False), lambda: run_body(unit, True), rare=True)
-            else:
-                run_body(unit, False)
+            self.enter_unit(unit, origin, is_full)
+            for inst in block.body:
+                if inst in deferred:
+                    deferred[inst].add(inst)
+                    self.memory.manners[inst] = deferred[inst].manner
+                elif inst not in once:
+                    self.instruction(inst)
             if variant.is_adjoint:
                 return [out.binary("icmp ne", unit, start), out.binary("add", unit, -1)]
             following = out.binary("add", unit, 1)
             return [out.binary("icmp ne", following, stop), following]
 
-        out.repeat([out.binary("add", stop, -1) if variant.is_adjoint else start], run_unit)
+        with self.offsets.scope():
+            self.unit = out.binary("add", stop, -1) if variant.is_adjoint else start
+            for inst in once:
+                self.instruction(inst)
+            deferred = defer_adds(self.memory, adds if variant.width > 1 else [], self.sum_bases, same)
+            out.repeat([self.unit], run_unit)
         lanes.mask = lanes.everyone
         for each in dict.fromkeys(deferred.values()):
             each.flush()
-
-    def is_worth_two_copies(self, block: Block) -> bool:
-        """In a short kernel that streams through memory, masks and bounds checks are much of the work."""
-        insts = list(block.walk())
-        streams = all(
-            likely_step(inst.operands[2], self.variance) is not None for inst in insts if inst.op in ops.MEMORY
-        )
-        return (
-            streams
-            and sum(len(inst.results) + 1 for inst in insts) <= MAX_COPIED
-            and not any(i.op is ops.LOOP for i in insts)
-        )
-
-    def prove_bounds(
-        self, block: Block, same: Collection[Value], origin: Reg, start: Reg, stop: Reg
-    ) -> tuple[Reg, Reg, Collection[Inst]]:
-        """Return the first and the number of the units that are full and need no check of some indices, and those."""
-        out, lanes, width = self.out, self.lanes, self.variant.width
-        start = out.intrinsic("umax", start, out.binary("add", origin, int(self.variant.skew > 0)))
-        full_stop = out.binary("add", origin, out.binary("udiv", self.row_length(), width))
-        count = out.binary("sub", out.intrinsic("umax", start, out.intrinsic("umin", stop, full_stop)), start)
-        last_thread = out.binary("add", out.binary("mul", count, width), -1)
-        linear, proved, holds = set(same), set(), literal("i1", 0, 1)
-        with lanes.for_now():
-            self.enter_unit(start, origin, is_full=True)
-            for inst in block.body:
-                known = [operand in linear or operand.constant is not None for operand in inst.operands]
-                if inst.op is ops.INDEX and all(known[1:3]) and (step := self.variance[inst.operands[1]]):
-                    index, size = (lanes.arithmetic.cast(lanes.scalar(x), x.type, int64) for x in inst.operands[1:3])
-                    for end in (index, out.binary("add", index, out.binary("mul", last_thread, step))):
-                        holds = out.binary("and", holds, out.binary("icmp ult", end, size))
-                    proved.add(inst)
-                elif (
-                    inst.op.effect is Effect.NONE and not inst.blocks and all(known) and self.variance[inst.results[0]]
-                ):
-                    self.instruction(inst)
-                    linear.update(inst.results)
-        return start, out.select(holds, count, count.like(0)), proved
 
     def row_length(self) -> Reg:
         return self.out.binary("add", self.extents[self.variant.lane_axis], self.variant.skew)

@@ -110,13 +110,16 @@ class Memory:
         def one_lane(address: Reg, *scalars: Reg) -> list[Reg]:
             return self.update_scalars(inst, address, scalars, manner is Manner.ATOMIC)
 
-        def lane_by_lane() -> list[Reg]:
-            elements = [row.element for row in rows_of(inst, 1) if inst.results]
-            return lanes.map_lanes([address, *values], elements, one_lane)
+        def anywhere() -> list[Reg]:
+            if inst.op is not ops.LOAD:
+                return self.scattered.scatter(inst, rows, address, values)
+            scaled = Scaled(i64(0), near, i64(1)) if near else not base.lanes and self.offsets.scaled.get(offset)
+            return self.scattered.gather_scaled(rows, base, scaled) if scaled else self.scattered.gather(rows, address)
 
         match manner:
             case Manner.ATOMIC if in_vectors:
-                old = lane_by_lane()
+                elements = [row.element for row in rows_of(inst, 1) if inst.results]
+                old = lanes.map_lanes([address, *values], elements, one_lane)
             case Manner.ATOMIC | Manner.SCALAR:
                 old = one_lane(address, *values)
             case Manner.REDUCED:
@@ -126,16 +129,11 @@ class Memory:
             case Manner.MOSTLY_WIDE:
                 run = self.offsets.runs[offset]
                 wide = partial(self.side_by_side, inst, rows[0], self.out.binary("add", base, run.start), values)
-                old = self.out.either(lanes.any(lanes.among(run.strays)), lane_by_lane, wide, rare=True)
+                old = self.out.either(lanes.any(lanes.among(run.strays)), anywhere, wide, rare=True)
             case Manner.STRIDED:
                 old = self.strided(inst, rows, address, lanes.variance[offset] or 0, values)
-            case Manner.GATHERED:
-                scaled = Scaled(i64(0), near, i64(1)) if near else not base.lanes and self.offsets.scaled.get(offset)
-                old = (
-                    self.scattered.gather_scaled(rows, base, scaled) if scaled else self.scattered.gather(rows, address)
-                )
             case _:
-                old = self.scattered.scatter(inst, rows, address, values)
+                old = anywhere()
         return [lanes.loaded(reg, result) for reg, result in zip(old, inst.results)]
 
     def address(self, base: Reg, offset: Value, as_vector: bool) -> Reg:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -40,8 +40,6 @@ class Scaled(NamedTuple):
 class Offsets:
     def __init__(self, lanes: Lanes) -> None:
         self.lanes, self.out, self.variance = lanes, lanes.out, lanes.variance
-        self.proved: Collection[Inst] = ()
-        """Those that are known to be within bounds for the moment."""
         self.wraps: dict[Value, Wrap] = {}
         self.runs: dict[Value, Run] = {}
         self.low_halves: dict[Value, Reg] = {}
@@ -98,7 +96,7 @@ class Offsets:
         lanes, out, (_, index, size, _) = self.lanes, self.out, inst.operands
         as_vector = not self.variance.uniform(index, size)
         given, negative = lanes.get(index, as_vector), None
-        if inst.attr is ops.PROVED or inst in self.proved:
+        if inst.attr is ops.PROVED:
             return given, None
         extent = out.convert("sext", lanes.get(size, as_vector), given.element)
         # A product that overflows is negative too, so `natural` is trusted only of a thread's own index.

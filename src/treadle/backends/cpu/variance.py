@@ -114,10 +114,14 @@ def likely_step(value: Value, variance: Variance, depth: int = 8) -> int | None:
     if variance[value] is not None or inst is None or depth == 0:
         return variance[value]
     op, operands = inst.op, inst.operands
+    if op is ops.CAST and operands[0].type.kind == "b":  # Such as what rounds a quotient down
+        return UNIFORM
     if op is ops.IF:
         operands = [arm.yields[inst.results.index(value)] for arm in inst.blocks]
-    elif op is ops.INDEX:
-        return _step(inst, [likely_step(each, variance, depth) for each in operands])
+    elif op in (ops.DIV, ops.MUL):  # The row of a flat index, and where that row starts
+        steps = [likely_step(each, variance, depth - 1) for each in operands]
+        is_long = op is ops.DIV and (operands[1].constant is None or operands[1].constant >= MIN_PERIOD)
+        return UNIFORM if steps == [UNIFORM, UNIFORM] or (is_long and steps == [1, UNIFORM]) else VARYING
     elif op not in (ops.ADD, ops.SUB, ops.CAST, ops.CHECK, ops.SELECT, ops.MIN, ops.MAX, ops.REM, ops.AND):
         return VARYING
     steps = [likely_step(each, variance, depth - 1) for each in operands[-2:]]
@@ -126,7 +130,7 @@ def likely_step(value: Value, variance: Variance, depth: int = 8) -> int | None:
         return steps[0] if steps[1] == UNIFORM and is_long else VARYING
     if op in (ops.IF, ops.SELECT, ops.MIN, ops.MAX):
         return (steps[0] or steps[1]) if None not in steps and (UNIFORM in steps or steps[0] == steps[1]) else VARYING
-    return _step(inst, steps)
+    return UNIFORM if set(steps) == {UNIFORM} else _step(inst, steps)
 
 
 def _cannot_have_wrapped(value: Value) -> bool:
