@@ -63,7 +63,7 @@ def test_loops_updates_in_place_and_serial_code_differentiate_in_both_modes():
     x.from_numpy(START)
     with ti.ad.FwdMode(loss, x, seed=list(range(N))):
         run(x, loss)
-    assert_close(loss.dual, expected @ np.arange(N))
+        assert_close(loss.dual, expected @ np.arange(N))
     assert_close(x.dual, 0)
 
 

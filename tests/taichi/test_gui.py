@@ -145,3 +145,12 @@ def test_video(tmp_path):
     if shutil.which("ffmpeg"):
         command = ["ffmpeg", "-i", video.get_output_filename(".mp4"), "-f", "rawvideo", "-pix_fmt", "gray", "-"]
         assert len(subprocess.run(command, capture_output=True, check=True).stdout) == 3 * 10 * 6
+
+
+def test_fields_are_drawn_at_the_size_of_the_frame():
+    gui = GUI(res=(80, 40))
+    gui.contour(np.array([[5.0], [7.0]]), normalize=True)
+    assert [colour_at(gui.get_image(), x, 0.5) for x in (0, 0.99)] == [0x0D0887, 0xF0F921]
+    gui.clear()
+    gui.vector_field(np.full((4, 4, 2), [3.0, 0.0]), arrow_spacing=4, color=RED)
+    assert [gui.get_image()[x, 19:21, 0].max() > 0.2 for x in (36, 44, 52)] == [False, True, False]

@@ -92,8 +92,10 @@ class FwdMode:
         if self.clear_gradients:
             _clear_all("dual")
         self.param.dual.from_numpy(seed.reshape(shape))
-        duals = [each for each in list(live) if each.role == "dual" and each.primal and each.primal.is_placed]
-        self._tangents = Tangents({each.primal.array: each.array for each in duals if each.primal})
+        self._tangents = Tangents({})
+        for each in list(live):
+            if each.role == "dual" and each.primal in live:
+                self._tangents.keep_in(each.primal.array, each.array)  # type: ignore[union-attr]
         self._tangents.__enter__()
         return self
 

@@ -21,6 +21,7 @@ from treadle.taichi.images import (
 )
 
 WHITE = 0xFFFFFF
+_RAMP = np.array([0x0D0887, 0x7E03A8, 0xCC4778, 0xF89540, 0xF0F921])
 _FINENESS = 3
 """Pillow draws no smooth edges, so shapes are drawn this many times larger and then averaged."""
 _FAR = 100
@@ -49,6 +50,17 @@ class Canvas:
         if colours.shape[:2] != self.res:
             raise ValueError(f"the image has the shape {colours.shape[:2]}, but the GUI's `res` is {self.res}")
         self._backdrop, self._strokes = colours, []
+
+    def contour(self, scalar_field: Any, normalize: bool = False) -> None:
+        """Fill the frame with a field of any size, from blue at 0 to yellow at 1. `normalize` uses its own range."""
+        levels = as_numpy(scalar_field).astype(np.float32)
+        if levels.ndim != 2:
+            raise ValueError(f"`contour` takes a scalar field of two dimensions, not one of the shape {levels.shape}")
+        if normalize:
+            levels = (levels - levels.min()) / (np.ptp(levels) or 1)
+        levels = np.asarray(pillow().fromarray(levels).resize(self.res[::-1], pillow().Resampling.BILINEAR))
+        stops = np.linspace(0, 1, len(_RAMP))
+        self.set_image(np.dstack([np.interp(levels, stops, channel) for channel in hex_to_rgb(_RAMP)]))
 
     def get_image(self) -> NDArray[np.float32]:
         """Return the frame so far as red, green, blue and alpha from 0 to 1."""
@@ -116,6 +128,11 @@ class Canvas:
         """Draw a grid of arrows. `bound` is the margin, in cells."""
         direction = as_numpy(direction)
         self.arrows(_grid(direction.shape[:2], bound), direction, radius, color, **head)
+
+    def vector_field(self, vector_field: Any, arrow_spacing: int = 5, color: Any = WHITE) -> None:
+        """Draw every `arrow_spacing`-th vector of a field, the longest across a tenth of the frame."""
+        vectors = as_numpy(vector_field)[::arrow_spacing, ::arrow_spacing]
+        self.arrow_field(0.1 * vectors / (np.linalg.norm(vectors, axis=-1).max() or 1), color=color)
 
     def point_field(self, radius: Any, color: Any = WHITE, bound: float = 0.5) -> None:
         """Draw a grid of discs, one for each radius."""

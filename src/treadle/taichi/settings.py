@@ -50,7 +50,7 @@ class Config:
     device = CPU
     default_fp: ScalarType = scalars.float32
     default_ip: ScalarType = scalars.int32
-    debug = fast_math = False
+    debug = False
     check_out_of_bound = True
     seeds: Iterator[int] = itertools.count()
     """One for each call of a kernel that draws random numbers."""
