@@ -217,6 +217,33 @@ def test_constants_in_an_array_of_structs_keep_their_gradients():
     assert weights.grad.numpy() == 0
 
 
+def test_the_points_of_a_mesh():
+    @wp.kernel
+    def height_squared(mesh: wp.uint64, loss: Reals):
+        loss[0] = f64(wp.mesh_eval_position(mesh, 0, 0.5, 0.25).z) ** f64(2.0)
+
+    points = wp.array([[0, 0, 2], [1, 0, 2], [0, 1, 2]], dtype=wp.vec3)
+    mesh, lift = wp.Mesh(points, wp.array([0, 1, 2], dtype=int)), [[0, 0, 1], [0, 0, 0], [0, 0, 0]]
+    assert jvp(lambda: loss_of(height_squared)(mesh.id), [points], [lift])[0].numpy() == 2
+    [product] = hvp(lambda: loss_of(height_squared)(mesh.id), [points], [lift])
+    assert product.numpy()[:, 2].tolist() == [0.5, 0.25, 0.25]
+
+
+def test_a_tile_that_is_changed_in_place():
+    @wp.kernel
+    def square_of_squares(x: Reals, loss: Reals):
+        t = wp.tile_load(x, 2)
+        t *= t
+        total = wp.tile_sum(t)
+        wp.tile_store(loss, total * total)
+
+    def run(x):
+        wp.launch_tiled(square_of_squares, 1, [x, loss := blank(1)], block_dim=4)
+        return loss
+
+    np.testing.assert_allclose(hessian(run, [1, 2]), [[28, 16], [16, 52]])
+
+
 @wp.kernel
 def logarithm(matrices: wp.array[wp.mat33d]):
     U, sigma, V = wp.svd3(matrices[0])
