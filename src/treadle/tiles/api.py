@@ -75,4 +75,5 @@ def launch_tiled(
     extents, size = as_extents(dim, "dim"), checked_block_dim(block_dim)
     if len(extents) >= MAX_DIMENSIONS:
         raise RuntimeError(f"a grid of blocks has at most {MAX_DIMENSIONS - 1} dimensions, not {len(extents)}")
-    return launch(kernel, (*extents, size), *args, **named | {"block_dim": size})
+    named["block_dim"] = size
+    return launch(kernel, (*extents, size), *args, **named)
