@@ -9,7 +9,6 @@ from geometry.brute_force import distances, dot, ints, nearest_points, ray_hits,
 
 import treadle as wp
 from treadle.runtime.journal import Undo
-from treadle.runtime.tangents import Tangents
 
 POINTS, FACES = torus(5, 4)
 QUERIES = np.random.default_rng(1).uniform(-1.5, 1.5, (12, 3)).astype(np.float32)
@@ -348,12 +347,15 @@ def test_a_graph_replays_a_refit_with_its_tape():
         np.testing.assert_allclose(points.grad.numpy(), expected_for_points(), atol=1e-3)
 
 
-def test_forward_mode_follows_a_query_but_refuses_to_follow_the_points():
+def test_forward_mode_follows_the_query_and_the_points_through_a_refit():
     mesh, queries = wp.Mesh(vec3s(POINTS), ints(FACES)), vec3s(QUERIES)
-    with Tangents({queries: wp.ones_like(queries)}) as tangents:
+    directions = np.cos(QUERIES).astype(np.float64), np.sin(3 * POINTS).astype(np.float64)
+
+    def run():
+        wp.launch(twist, len(mesh.points), [mesh.points])
         mesh.refit()
-        positions = projected(mesh, queries)
-    expected = (nearest(QUERIES + np.full(3, 1e-6), POINTS) - nearest(QUERIES - np.full(3, 1e-6), POINTS)) / 2e-6
-    np.testing.assert_allclose(tangents[positions].numpy(), expected, atol=1e-3)
-    with pytest.raises(RuntimeError, match="in a mesh"), Tangents({mesh.points: wp.ones_like(mesh.points)}):
-        projected(mesh, queries)
+        return projected(mesh, queries)
+
+    [tangent] = wp.autograd.jvp(run, [queries, mesh.points], list(map(vec3s, directions)))
+    ahead, behind = (nearest(QUERIES + h * directions[0], twisted(POINTS + h * directions[1])) for h in (1e-6, -1e-6))
+    np.testing.assert_allclose(tangent.numpy(), (ahead - behind) / 2e-6, atol=1e-3)

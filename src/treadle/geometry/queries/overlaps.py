@@ -76,8 +76,8 @@ shape_meets_children = each_child(shape_meets)
 
 @helper
 def meets_item(query: BvhQuery, leaf: int32) -> bool:
-    """Its parent has tested its box, unless it is the root. But a ray may have been longer then."""
-    if len(query.tree.items) > 1 and query.shape.kind != BEAM:
+    """Its parent has tested its box, unless the walk began there. But a ray may have been longer then."""
+    if len(query.tree.items) > 1 and not query.cursor.is_confined and query.shape.kind != BEAM:
         return True
     return shape_meets(query, peek(query.tree.boxes, len(query.tree.items) + leaf))[0]
 
