@@ -18,7 +18,9 @@ OCTAVES, WIDTH = 8, 32
 BLOCK, BATCH = 32, 4096
 SIDE = 192
 
-Features = wp.types.vector(4 * OCTAVES, float)
+
+class Features(wp.types.vector(4 * OCTAVES, float)):
+    """What the first layer is told of a point."""
 
 
 @wp.struct
