@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The largest launches are there to occupy several cores, and take long one emulated thread at a time.
+ON_EMULATED_GPU := tests/frontend tests/autodiff tests/gradients tests/tiles -k "not (shared_elements and large)"
 
 .PHONY: demo test test-all lint docs bench clean
 
@@ -11,6 +13,7 @@ demo: $(VENV)/has-plot
 # `test` skips the tests that need PyTorch, JAX, MPI or Jupyter, which can be gigabytes. `test-all` installs them.
 test test-all: %: $(VENV)/has-%
 	$(BIN)/python -m pytest -n auto -rfEs
+	$(BIN)/python -m pytest -n auto -rfEs --device emulated $(ON_EMULATED_GPU)
 
 # Examples import the optional packages, which pyright must see.
 lint: $(VENV)/has-lint $(VENV)/has-test-all
