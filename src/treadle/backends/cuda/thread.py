@@ -19,6 +19,7 @@ from treadle.backends.llvm.text import Reg, constant, element_type
 from treadle.ir import ops
 from treadle.ir.core import Block, Inst
 from treadle.ir.products import factors, transposed
+from treadle.passes.fuse import FUSABLE
 from treadle.types.scalars import float64
 
 MAX_PRINTED = 32
@@ -49,7 +50,10 @@ class Thread(Emitter):
         for row, column in itertools.product(a, transposed(b)):
             total = addend[len(results)] if addend else constant(dtype, 0, 0)
             for x, y in zip(row, column):
-                total = apply(ops.FMA, dtype, [x, y, total])
+                if dtype in FUSABLE:
+                    total = apply(ops.FMA, dtype, [x, y, total])
+                else:
+                    total = apply(ops.ADD, dtype, [apply(ops.MUL, dtype, [x, y]), total])
             results.append(total)
         return results
 
