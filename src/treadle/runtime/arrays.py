@@ -67,7 +67,8 @@ class array(ArrayBase[DType]):
         retain_grad: bool = False,
     ) -> None:
         dtype = as_type(dtype)
-        if data is not None and not isinstance(data, array) and hasattr(data, "__cuda_array_interface__"):
+        is_on_gpu = data is not None and not isinstance(data, array) and hasattr(data, "__cuda_array_interface__")
+        if is_on_gpu and not (hasattr(data, "__array_interface__") and get_device(device).is_cpu):
             data = runtime.exchange.borrow(data, dtype)
             device = device or data.device
         device = get_device(device)
