@@ -53,7 +53,7 @@ class _Guesser(Rewriter):
         """What each value that has a kind is for the row's first thread, in terms of `row`."""
 
     def rewrite(self, inst: Inst, operands: Values) -> Values:
-        if inst.op is ops.INDEX and inst.attr is not ops.PROVED and self.is_test(*operands[1:3], _Kind.ALONG):
+        if inst.op is ops.INDEX and inst.attr is not ops.PROVED and self.is_test(operands[1], operands[2], _Kind.ALONG):
             self.require(operands[1], 0, self.wide(operands[2]) - 1)
             return (self.builder.apply(ops.INDEX, *operands, attr=ops.PROVED),)
         answer = self.guess(inst, *operands) if len(operands) == 2 else None
