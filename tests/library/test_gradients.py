@@ -49,7 +49,7 @@ def test_the_walk_finds_the_builtins():
     assert len(list(signatures())) > 100
 
 
-@pytest.mark.parametrize(("function", "types"), signatures())
+@pytest.mark.parametrize(("function", "types"), list(signatures()))
 def test_gradient_matches_differences(function, types):
     rng = np.random.default_rng(1)
     points = [rng.uniform(0.1, 0.9, (POINTS, *getattr(dtype, "_shape_", ()))) for dtype in types]

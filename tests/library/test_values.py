@@ -79,3 +79,9 @@ def test_products_of_any_size():
     assert (a @ b == A @ B) and (a * w == A @ v) and (w * b == v @ B) and wp.outer(w, b[0]) == np.outer(v, B[0])
     with pytest.raises(wp.CompileError, match="cannot multiply mat57i by mat25i"):
         b * a
+
+
+def test_the_inverse_of_a_nearly_singular_4x4_keeps_its_digits():
+    hilbert = (1 / (1 + np.add.outer(range(4), range(4)))).astype(np.float32)
+    expected = np.linalg.inv(hilbert.astype(np.float64))
+    np.testing.assert_allclose(wp.inverse(wp.mat44(hilbert)).numbers(), expected.ravel(), rtol=1e-6)

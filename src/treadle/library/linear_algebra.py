@@ -11,7 +11,7 @@ from treadle.library.scalar_math import sqrt
 from treadle.types.composites import Matrix, Vector, vector
 from treadle.types.functions import builtin
 from treadle.types.generics import Scalar, Static
-from treadle.types.scalars import float32
+from treadle.types.scalars import float32, float64
 
 
 @builtin
@@ -151,6 +151,8 @@ def determinant(a: M) -> Scalar:
 @builtin
 def inverse(a: M) -> M:
     """Return the inverse of a square matrix with two to four rows, or zeros if its determinant is zero."""
+    if len(a) == 4 and a.dtype == float32:  # Cofactors of this size lose too many digits by cancellation.
+        return type(a)(inverse(matrix_type(a.shape, float64)(a)))
     volume = determinant(a)
     if volume == 0.0:
         return type(a)()
