@@ -3,7 +3,7 @@
 from typing import Any
 
 from treadle.geometry.kernels.common import build_kernel
-from treadle.geometry.kernels.sorting import Pairs, sorted_by_group, sorted_by_key
+from treadle.geometry.kernels.sorting import Pairs, gather_groups, sorted_by_group, sorted_by_key
 from treadle.geometry.queries.access import first_from, peek
 from treadle.geometry.queries.neighbours import cell_number, unwrapped_cell, widened, wrapped
 from treadle.geometry.records import GridRecord
@@ -35,11 +35,6 @@ def find_cells(points: array[Any], cells_per_unit: float64, dims: vec3i, in_orde
 @build_kernel
 def unzip(pairs: Pairs, cells: array[int32], order: array[int32]):
     cells[tid()], order[tid()] = [int32(part) for part in pairs[0, tid()]]
-
-
-@build_kernel
-def gather_groups(order: array[int32], groups: array[int32], gathered: array[int32]):
-    gathered[tid()] = groups[order[tid()]]
 
 
 @build_kernel

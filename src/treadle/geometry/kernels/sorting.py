@@ -135,3 +135,8 @@ def sorted_by_group(pairs: array, groups: array) -> array:
     """Sort each row by the groups of its items."""
     launch(take_keys, pairs.shape, [groups], [pairs])
     return sorted_by_key(pairs)
+
+
+@build_kernel
+def gather_groups(order: array[int32], groups: array[int32], gathered: array[int32]):
+    gathered[tid()] = groups[order[tid()]]

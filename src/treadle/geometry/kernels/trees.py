@@ -9,7 +9,14 @@ A position counts leaves from left to right. A slot counts the places of the las
 
 from treadle.backends.cpu.pool import worker_count
 from treadle.geometry.kernels.common import BATCHES, build_kernel, run_kernel
-from treadle.geometry.kernels.sorting import Pairs, key_of_float, sorted_by_group, sorted_by_key, sums_before
+from treadle.geometry.kernels.sorting import (
+    Pairs,
+    gather_groups,
+    key_of_float,
+    sorted_by_group,
+    sorted_by_key,
+    sums_before,
+)
 from treadle.geometry.queries.access import either, first_from, peek
 from treadle.geometry.queries.boxes import centre_of, union
 from treadle.geometry.queries.traversal import Children
@@ -125,11 +132,6 @@ def fill_leaves(order: array[int32], depth: int32, items: array[int32]):
 
 
 @build_kernel
-def gather_groups(order: array[int32], groups: array[int32], group_ids: array[int32]):
-    group_ids[tid()] = groups[order[tid()]]
-
-
-@build_kernel
 def find_spans(group_ids: array[int32], depth: int32, spans: array[vec2i]):
     position, count = tid(), len(group_ids)
     ends = [first_from(group_ids, 0, count, int64(group_ids[position]) + int64(k)) for k in (0, 1)]
@@ -156,7 +158,7 @@ def arrange(tree: TreeRecord, centres: array, groups: array | None) -> None:
         if height > run_height:
             launch(count_rights, counts.shape, [lists, goes_right, depth, run_height], [counts])
             rights_before = sums_before(counts)
-        runs = 1 << depth - run_height if count > FEWEST_THREADS * 4 else FEWEST_THREADS
+        runs = max(1 << depth - run_height, FEWEST_THREADS if depth <= RUN_HEIGHT + 2 else 1)
         launch(split_lists, (3, runs), [lists, goes_right, rights_before, depth, height, run_height], [split])
         lists, split = split, lists
 
