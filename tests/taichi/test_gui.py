@@ -30,7 +30,7 @@ def test_shapes_land_where_they_are_put(tmp_path):
     positions[:] = 0.9
     gui.triangle((0.5, 0.1), (0.9, 0.1), (0.9, 0.5), BLUE)
     gui.rect((0.1, 0.9), (0.4, 0.6), 3, GREEN)
-    gui.arrow((0.5, 0.7), (0.4, 0.0), 3, RED)
+    gui.arrow(np.array([[0.5], [0.7]]), (0.4, 0.0), 3, RED)
     image = gui.get_image()
     expected = {(0.1, 0.2): GREEN, (0.3, 0.2): RED, (0.85, 0.2): BLUE, (0.25, 0.9): GREEN, (0.86, 0.74): RED}
     expected |= dict.fromkeys([(0.25, 0.75), (0.55, 0.45), (0.9, 0.9)], 0x102030)

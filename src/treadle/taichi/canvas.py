@@ -191,7 +191,8 @@ def _font(size: int) -> Any:
 
 
 def _one(position: Any) -> list[tuple[float, float]]:
-    return [(float(position[0]), float(position[1]))]
+    x, y = np.ravel(position)[:2]
+    return [(float(x), float(y))]
 
 
 def _points(given: Any, name: str) -> NDArray[np.float64]:
