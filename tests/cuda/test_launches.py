@@ -262,5 +262,5 @@ def test_the_driver_gets_real_ptx_for_its_gpu(driver, monkeypatch):
 
     monkeypatch.setattr(driver, "makes_ptx", True)
     wp.launch(mark, 1, [out := wp.zeros(1, int, "cuda:0")])
-    assert out.list() == [86]
+    assert out.list() == [86] == [out.device.get_cuda_compile_arch()]
     assert any(b".target sm_86" in image and b".entry treadle_mark(" in image for image in driver.sources)

@@ -60,6 +60,10 @@ class Device:
         """The bytes of memory that nothing uses, or 0 where the system does not tell."""
         return _pages_in_bytes("SC_AVPHYS_PAGES")
 
+    def get_cuda_compile_arch(self) -> int | None:
+        """Return the compute capability for which kernels are compiled, or None for the CPU."""
+        return None
+
     def can_access(self, other: DeviceLike) -> bool:
         """Whether kernels on this device can use the memory of another."""
         return get_device(other) is self

@@ -76,6 +76,9 @@ class CudaDevice(Accelerator):
     def context(self) -> int:
         return self.driver.handle
 
+    def get_cuda_compile_arch(self) -> int:
+        return int(self.target.cpu.removeprefix("sm_"))
+
     def check_age(self) -> None:
         if self.arch < OLDEST:
             raise DeviceError(f"{self!r} ({self.name}) is sm_{self.arch}, but Treadle needs sm_{OLDEST} or later")
