@@ -8,7 +8,7 @@
 ; last change; the ticks of one launch, shared and alone, or 0 before that has been tried.
 %Pace = type { i64, i64, i64, i64, i64, [2 x i64] }
 
-define internal void @keep_pace(ptr %pace, i64 %ticks, i64 %workers) {
+define internal void @keep_pace(ptr %pace, i64 %ticks, i64 %workers) #0 {
 entry:
   %head = load [5 x i64], ptr %pace
   %way = extractvalue [5 x i64] %head, 0

@@ -65,7 +65,7 @@ define internal i32 @own_processor() {
   ret i32 %processor
 }
 ; Linux may wake a worker on its waker's processor and leave it there, where it only takes turns with the caller.
-define internal void @avoid_processor(i32 %processor, ptr %avoided) {
+define internal void @avoid_processor(i32 %processor, ptr %avoided) #0 {
   %allowed = alloca i1024
   %before = load i32, ptr %avoided
   %is_same = icmp eq i32 %before, %processor
@@ -92,7 +92,7 @@ done:
 """
 _ANY_SYSTEM = """
 define internal i32 @own_processor() { ret i32 0 }
-define internal void @avoid_processor(i32 %processor, ptr %avoided) { ret void }
+define internal void @avoid_processor(i32 %processor, ptr %avoided) #0 { ret void }
 """
 
 

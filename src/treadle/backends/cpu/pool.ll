@@ -30,6 +30,9 @@
 @open_job = internal global { i64, ptr, i32 } zeroinitializer, align 128
 @joined = internal global i64 0, align 128
 
+; For code that is rare, or waits for other cores anyway. Optimising it would only delay a program's first launch.
+attributes #0 = { noinline optnone }
+
 declare ptr @calloc(i64, i64)
 declare void @free(ptr)
 declare ptr @memcpy(ptr, ptr, i64)
@@ -181,7 +184,7 @@ define internal void @run_alone(ptr %job, ptr %kernel, ptr %args, i64 %units) {
 
 ; Start the threads that a job wants, and give each a private buffer of zeros. Seat 0 is the caller's: it has no
 ; thread and no buffer, and nobody releases its lock.
-define internal i1 @prepare_seats(i64 %workers, i64 %bytes) {
+define internal i1 @prepare_seats(i64 %workers, i64 %bytes) #0 {
 entry:
   br label %seat
 seat:
@@ -228,7 +231,7 @@ no:
 }
 
 ; Run every `phases`th chunk, starting from chunk `phase`, on all the workers.
-define internal void @share(ptr %job, ptr %kernel, i64 %units, i64 %chunk, i64 %workers, i64 %phase, i64 %phases) {
+define internal void @share(ptr %job, ptr %kernel, i64 %units, i64 %chunk, i64 %workers, i64 %phase, i64 %phases) #0 {
 entry:
   %last_unit = sub i64 %units, 1
   %last_chunk = udiv i64 %last_unit, %chunk
@@ -302,7 +305,7 @@ done:
 }
 
 ; Whoever clears a sleeper's flag releases its lock, so each sleep ends exactly once.
-define internal void @wake(i64 %number) {
+define internal void @wake(i64 %number) #0 {
   %sleeps_at = getelementptr %Seat, ptr @seats, i64 %number, i32 2
   %slept = atomicrmw xchg ptr %sleeps_at, i64 0 seq_cst
   %is_mine = icmp ne i64 %slept, 0
@@ -317,7 +320,7 @@ done:
 }
 
 ; The life of a thread of the pool.
-define internal void @serve(ptr %argument) {
+define internal void @serve(ptr %argument) #0 {
 entry:
   %number = ptrtoint ptr %argument to i64
   %avoided = alloca i32
@@ -371,7 +374,7 @@ sleep:
 }
 
 ; Run this thread's own chunks, and then what is left of each other's.
-define internal void @take_part(ptr %job, i64 %number) {
+define internal void @take_part(ptr %job, i64 %number) #0 {
 entry:
   %head = load { ptr, ptr, [6 x i64] }, ptr %job
   %kernel = extractvalue { ptr, ptr, [6 x i64] } %head, 0
@@ -442,7 +445,7 @@ define internal void @run_chunk(ptr %kernel, ptr %args, ptr %sums, ptr %worker, 
 }
 
 ; The arguments as one worker uses them for adding: with the plan's private ranges moved into its own buffer.
-define internal ptr @redirect(ptr %args, ptr %copy, i64 %bytes, i64 %number) {
+define internal ptr @redirect(ptr %args, ptr %copy, i64 %bytes, i64 %number) #0 {
 entry:
   %plan = load ptr, ptr %args
   %count_at = getelementptr %Plan, ptr %plan, i32 0, i32 6
@@ -476,7 +479,7 @@ direct:
 }
 
 ; Cut each private range into as many parts as there are workers, and merge parts `first` to `last` of every buffer.
-define internal void @merge_parts(ptr %args, ptr %sums, ptr %worker, i64 %first, i64 %last) {
+define internal void @merge_parts(ptr %args, ptr %sums, ptr %worker, i64 %first, i64 %last) #0 {
 entry:
   %plan = load ptr, ptr %args
   %workers_at = getelementptr %Plan, ptr %plan, i32 0, i32 3
@@ -523,7 +526,7 @@ done:
 $merges
 
 ; In the child of a fork, the pool's threads are gone.
-define void @forget_threads() {
+define void @forget_threads() #0 {
   call ptr @memset(ptr @seats, i32 0, i64 ptrtoint (ptr getelementptr (%Seat, ptr null, i64 $max_workers) to i64))
   store i64 0, ptr @busy
   store i64 0, ptr @open_job
@@ -531,7 +534,7 @@ define void @forget_threads() {
   ret void
 }
 
-define internal void @check_signals(ptr %job, i1 %is_wanted) {
+define internal void @check_signals(ptr %job, i1 %is_wanted) #0 {
 entry:
   %outcome_at = getelementptr %Job, ptr %job, i32 0, i32 8
   %outcome = load atomic i64, ptr %outcome_at monotonic, align 8

@@ -1,7 +1,7 @@
 ; What kernels call at run time, and the kernel that moves bytes. The types are those of pool.ll.
 
 ; Return how much more work to do before the next poll, or 0 if the launch has ended.
-define i64 @treadle_poll(ptr %worker) {
+define i64 @treadle_poll(ptr %worker) #0 {
   %job = load ptr, ptr %worker
   %number_at = getelementptr %Worker, ptr %worker, i32 0, i32 1
   %number = load i64, ptr %number_at
@@ -16,7 +16,7 @@ define i64 @treadle_poll(ptr %worker) {
 
 ; Record a failed check. The lowest bit of `site` says whether it ends the launch, and `lanes` has a bit for each lane.
 ; Of the faults of one launch, that of least `rank` is kept, which one worker alone would have met first.
-define void @treadle_fail(ptr %worker, i64 %site, i64 %unit, i64 %rank, i64 %lanes, ptr %values, ptr %sizes) {
+define void @treadle_fail(ptr %worker, i64 %site, i64 %unit, i64 %rank, i64 %lanes, ptr %values, ptr %sizes) #0 {
 entry:
   %job = load ptr, ptr %worker
   %stops = and i64 %site, 1
@@ -64,7 +64,7 @@ done:
 }
 
 ; Make the table in `cell` hold frame `index`, in a new block that joins the list at `owner`. Return 0 for no memory.
-define i64 @treadle_grow(ptr %worker, ptr %owner, ptr %cell, i64 %index, i64 %frame_size) {
+define i64 @treadle_grow(ptr %worker, ptr %owner, ptr %cell, i64 %index, i64 %frame_size) #0 {
 entry:
   %doubled = shl i64 %index, 1
   %capacity = add i64 %doubled, 8
