@@ -1,5 +1,6 @@
 """Write the reference page of the builtins, and the stubs from which editors and type checkers learn them."""
 
+import ast
 import inspect
 import re
 import sys
@@ -165,9 +166,25 @@ def types_stub() -> str:
     return "\n".join(lines) + "\n"
 
 
+def package_stub() -> str:
+    """The package's imports in the form `name as name`, without which a type checker takes them to be private."""
+    lines = ["# Written by scripts/describe_builtins.py."]
+    for node in ast.walk(ast.parse((ROOT / "src/treadle/__init__.py").read_text(encoding="utf-8"))):
+        for alias in node.names if isinstance(node, ast.ImportFrom) else ():
+            if alias.asname is None:
+                lines.append(f"from {node.module} import {alias.name}" + f" as {alias.name}" * (alias.name != "*"))
+            elif not alias.asname.startswith("_"):
+                lines += [
+                    f"from {node.module} import {alias.name} as _{alias.asname}",
+                    f"{alias.asname} = _{alias.asname}",
+                ]
+    return "\n".join([*lines, "__version__: str", ""])
+
+
 def generated_files() -> dict[Path, str]:
     return {
         ROOT / "docs/builtins.md": reference_page(),
+        ROOT / "src/treadle/__init__.pyi": package_stub(),
         ROOT / "src/treadle/library/public.pyi": builtins_stub(vars(public)),
         ROOT / "src/treadle/on_demand.pyi": builtins_stub(on_demand()),
         ROOT / "src/treadle/types/named.pyi": types_stub(),
