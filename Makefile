@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Packages are installed without bytecode, and tests start many processes, which must not each compile them anew.
+unexport PYTHONDONTWRITEBYTECODE
 # The largest launches are there to occupy several cores, and take long one emulated thread at a time.
 ON_EMULATED_GPU := tests/frontend tests/autodiff tests/gradients tests/tiles -k "not (shared_elements and large)"
 

@@ -13,7 +13,7 @@ from treadle.backends.cpu.pool import ARGUMENTS
 from treadle.backends.cpu.target import compile_text, host, link, named_target
 from treadle.ir import ops
 from treadle.ir.interpreter import interpret
-from treadle.runtime.cache import thread_pool
+from treadle.runtime.kernels.cache import thread_pool
 
 _compile = lru_cache(4)(compile_text)
 

@@ -41,19 +41,8 @@ from treadle.interop import (
 from treadle.library.constants import *
 from treadle.library.local_arrays import fixedarray
 from treadle.library.public import *
-from treadle.runtime.arrays import array, array1d, array2d, array3d, array4d
-from treadle.runtime.capturing import (
-    CaptureMode,
-    ScopedCapture,
-    capture_begin,
-    capture_end,
-    capture_if,
-    capture_launch,
-    capture_while,
-    is_conditional_graph_supported,
-)
-from treadle.runtime.commands import Launch
-from treadle.runtime.creation import (
+from treadle.runtime.arrays.array import array, array1d, array2d, array3d, array4d
+from treadle.runtime.arrays.creation import (
     empty,
     empty_like,
     from_numpy,
@@ -65,6 +54,9 @@ from treadle.runtime.creation import (
     zeros,
     zeros_like,
 )
+from treadle.runtime.arrays.indexed import indexedarray, indexedarray1d, indexedarray2d, indexedarray3d, indexedarray4d
+from treadle.runtime.arrays.mapping import map
+from treadle.runtime.arrays.transfers import clone, copy
 from treadle.runtime.devices import (
     Device,
     DeviceLike,
@@ -87,14 +79,21 @@ from treadle.runtime.devices import (
     synchronize,
     synchronize_device,
 )
-from treadle.runtime.explain import explain
-from treadle.runtime.graphs import Graph
-from treadle.runtime.indexed import indexedarray, indexedarray1d, indexedarray2d, indexedarray3d, indexedarray4d
-from treadle.runtime.instances import overload
-from treadle.runtime.kernels import Kernel, constant, func, func_grad, func_native, func_replay, kernel
-from treadle.runtime.launching import launch
-from treadle.runtime.mapping import map
-from treadle.runtime.modules import (
+from treadle.runtime.graphs.capturing import (
+    CaptureMode,
+    ScopedCapture,
+    capture_begin,
+    capture_end,
+    capture_if,
+    capture_launch,
+    capture_while,
+    is_conditional_graph_supported,
+)
+from treadle.runtime.graphs.graph import Graph
+from treadle.runtime.kernels.explain import explain
+from treadle.runtime.kernels.instances import overload
+from treadle.runtime.kernels.kernel import Kernel, constant, func, func_grad, func_native, func_replay, kernel
+from treadle.runtime.kernels.modules import (
     Module,
     force_load,
     get_module,
@@ -103,6 +102,8 @@ from treadle.runtime.modules import (
     load_module,
     set_module_options,
 )
+from treadle.runtime.launches.commands import Launch
+from treadle.runtime.launches.launching import launch
 from treadle.runtime.profiling import (
     TIMING_ALL,
     TIMING_GRAPH,
@@ -128,9 +129,8 @@ from treadle.runtime.streams import (
     wait_event,
     wait_stream,
 )
-from treadle.runtime.tape import Tape
+from treadle.runtime.tapes.tape import Tape
 from treadle.runtime.timer import ScopedTimer
-from treadle.runtime.transfers import clone, copy
 from treadle.types.functions import Function
 from treadle.types.generics import Float, Int, Scalar, ref
 from treadle.types.named import *

@@ -1,6 +1,6 @@
 """Clearing the caches of compiled code."""
 
-from treadle.runtime.cache import clear_kernel_cache
+from treadle.runtime.kernels.cache import clear_kernel_cache
 
 __all__ = ["clear_kernel_cache", "clear_lto_cache"]
 

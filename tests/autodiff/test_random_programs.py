@@ -11,7 +11,7 @@ from treadle.backends.cpu.kernel import Variant
 from treadle.ir import ops
 from treadle.ir.verifier import verify
 from treadle.passes.pipeline import optimise
-from treadle.runtime.cache import thread_pool
+from treadle.runtime.kernels.cache import thread_pool
 
 
 def flat(memory):

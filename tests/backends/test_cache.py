@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import treadle as wp
-from treadle.runtime import cache
+from treadle.runtime.kernels import cache
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 
 import treadle as wp
 from treadle.backends.cpu.pool import worker_count
-from treadle.runtime import planner
+from treadle.runtime.launches import planner
 
 SIDE = 48
 SOURCE = """

@@ -15,8 +15,8 @@ from mpi4py import MPI
 import treadle as wp
 from treadle import distributed
 from treadle.backends.cpu.pool import worker_count
-from treadle.runtime.cache import cache_directory
-from treadle.runtime.tangents import Tangents
+from treadle.runtime.kernels.cache import cache_directory
+from treadle.runtime.tapes.tangents import Tangents
 
 RANK, SIZE = distributed.rank(), distributed.size()
 

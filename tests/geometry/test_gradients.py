@@ -8,7 +8,7 @@ from differences import check_gradient, finite_differences
 from geometry.brute_force import distances, dot, ints, nearest_points, ray_hits, soup, torus, vec3s, winding_numbers
 
 import treadle as wp
-from treadle.runtime.journal import Undo
+from treadle.runtime.tapes.journal import Undo
 
 POINTS, FACES = torus(5, 4)
 QUERIES = np.random.default_rng(1).uniform(-1.5, 1.5, (12, 3)).astype(np.float32)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import treadle as wp
-from treadle.runtime.tangents import Tangents
+from treadle.runtime.tapes.tangents import Tangents
 
 N = 37
 f64 = wp.float64

@@ -19,19 +19,19 @@ from treadle.autograd.schedules import segment_length, snapshot_points
 from treadle.autograd.scripts import Script
 from treadle.autograd.snapshots import LazySnapshot
 from treadle.passes.accesses import INDIRECT
-from treadle.runtime.allocation import Allocation
-from treadle.runtime.arguments import Arrays, Signature, reachable_arrays
-from treadle.runtime.arrays import array
-from treadle.runtime.backward import Sweep
-from treadle.runtime.compiled import Compiled
-from treadle.runtime.cuts import Cuts
-from treadle.runtime.handles import Named
-from treadle.runtime.hidden_writes import unwatched
-from treadle.runtime.journal import Journal, span
-from treadle.runtime.planner import Plan
+from treadle.runtime.arrays.array import array
+from treadle.runtime.kernels.compiled import Compiled
+from treadle.runtime.launches.arguments import Arrays, Signature, reachable_arrays
+from treadle.runtime.launches.handles import Named
+from treadle.runtime.launches.planner import Plan
+from treadle.runtime.memory.allocation import Allocation
+from treadle.runtime.memory.visits import Visits
 from treadle.runtime.recording import current
-from treadle.runtime.tape import Tape
-from treadle.runtime.visits import Visits
+from treadle.runtime.tapes.backward import Sweep
+from treadle.runtime.tapes.cuts import Cuts
+from treadle.runtime.tapes.hidden_writes import unwatched
+from treadle.runtime.tapes.journal import Journal, span
+from treadle.runtime.tapes.tape import Tape
 from treadle.types.scalars import pointer
 from treadle.types.values import describe
 

@@ -12,11 +12,11 @@ from treadle.autograd.components import Numbers
 from treadle.autograd.jacobians import by_backward_passes, by_differences, first
 from treadle.autograd.plots import plot_subject
 from treadle.autograd.subjects import Function, Mask, Subject
-from treadle.runtime import transfers
+from treadle.runtime.arrays import transfers
 from treadle.runtime.devices import DeviceLike
-from treadle.runtime.float_fields import float_fields
-from treadle.runtime.kernels import Kernel
-from treadle.runtime.tape import Tape
+from treadle.runtime.kernels.kernel import Kernel
+from treadle.runtime.memory.float_fields import float_fields
+from treadle.runtime.tapes.tape import Tape
 
 
 def gradcheck(

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.runtime.arrays import array
-from treadle.runtime.float_fields import float_fields
-from treadle.runtime.journal import preserve, raw_elements
+from treadle.runtime.arrays.array import array
+from treadle.runtime.memory.float_fields import float_fields
+from treadle.runtime.tapes.journal import preserve, raw_elements
 
 Numbers = NDArray[np.float64]
 

@@ -12,11 +12,11 @@ from treadle.autograd import components
 from treadle.autograd.components import Numbers
 from treadle.autograd.plots import plot_subject
 from treadle.autograd.subjects import Function, Mask, Pair, Subject
-from treadle.runtime.arrays import array
+from treadle.runtime.arrays.array import array
+from treadle.runtime.arrays.transfers import clear
 from treadle.runtime.devices import DeviceLike
-from treadle.runtime.recorded import RecordedLaunch
-from treadle.runtime.tape import Tape
-from treadle.runtime.transfers import clear
+from treadle.runtime.tapes.recorded import RecordedLaunch
+from treadle.runtime.tapes.tape import Tape
 
 Matrices = dict[Pair, Numbers]
 

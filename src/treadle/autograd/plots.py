@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle.autograd.components import Numbers, as_matrix
 from treadle.autograd.subjects import Function, Pair, Subject, name_of, parameter_names
-from treadle.runtime.arrays import array
+from treadle.runtime.arrays.array import array
 
 
 def jacobian_plot(

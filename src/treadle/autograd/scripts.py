@@ -16,9 +16,9 @@ from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 
-from treadle.runtime.allocation import Allocation
-from treadle.runtime.arrays import array
-from treadle.runtime.journal import raw_elements
+from treadle.runtime.arrays.array import array
+from treadle.runtime.memory.allocation import Allocation
+from treadle.runtime.tapes.journal import raw_elements
 
 ADVICE = (
     "A step must depend only on `t` and on what arrays hold. Choose among buffers by `t`, update arrays in place, "

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from treadle.runtime.arguments import Arrays
-from treadle.runtime.arrays import array
-from treadle.runtime.backward import BackwardPass
-from treadle.runtime.journal import Clear
-from treadle.runtime.launching import launch
-from treadle.runtime.planner import Plan
+from treadle.runtime.arrays.array import array
+from treadle.runtime.launches.arguments import Arrays
+from treadle.runtime.launches.launching import launch
+from treadle.runtime.launches.planner import Plan
+from treadle.runtime.memory.shadows import Shadows
 from treadle.runtime.recording import current
-from treadle.runtime.shadows import Shadows
-from treadle.runtime.tangents import Tangents
-from treadle.runtime.tape import Tape
+from treadle.runtime.tapes.backward import BackwardPass
+from treadle.runtime.tapes.journal import Clear
+from treadle.runtime.tapes.tangents import Tangents
+from treadle.runtime.tapes.tape import Tape
 
 
 class RecordedTangents(Tangents):

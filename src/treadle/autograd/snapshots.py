@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from treadle.runtime.allocation import Allocation
+from treadle.runtime.memory.allocation import Allocation
 
 
 class LazySnapshot:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from treadle.autograd import components
 from treadle.runtime import recording
-from treadle.runtime.arguments import reachable_arrays
-from treadle.runtime.arrays import array
-from treadle.runtime.blocks import Cooperative
-from treadle.runtime.kernels import Kernel
-from treadle.runtime.launching import launch
+from treadle.runtime.arrays.array import array
+from treadle.runtime.kernels.blocks import Cooperative
+from treadle.runtime.kernels.kernel import Kernel
+from treadle.runtime.launches.arguments import reachable_arrays
+from treadle.runtime.launches.launching import launch
 from treadle.types.structs import array_fields, arrays_in
 from treadle.types.values import describe, type_of
 

@@ -15,11 +15,11 @@ import numpy as np
 from treadle.distributed.job import OPERATORS, Host, Ranks
 from treadle.distributed.steps import Movement, communicate
 from treadle.errors import GradientWarning
-from treadle.runtime.arrays import array
-from treadle.runtime.creation import full_like, zeros
+from treadle.runtime.arrays.array import array
+from treadle.runtime.arrays.creation import full_like, zeros
+from treadle.runtime.memory.shadows import holds_floats
 from treadle.runtime.recording import current
-from treadle.runtime.shadows import holds_floats
-from treadle.runtime.tape import Tape
+from treadle.runtime.tapes.tape import Tape
 from treadle.types.composites import scalar_of
 from treadle.types.generics import type_name
 from treadle.types.scalars import is_scalar

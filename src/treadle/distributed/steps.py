@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from treadle.distributed.job import Host
-from treadle.runtime.arrays import array
-from treadle.runtime.creation import empty_like
+from treadle.runtime.arrays.array import array
+from treadle.runtime.arrays.creation import empty_like
+from treadle.runtime.arrays.transfers import clone, copy
 from treadle.runtime.recording import current, paused
-from treadle.runtime.transfers import clone, copy
 
 
 class Movement(NamedTuple):

@@ -9,10 +9,10 @@ from treadle.geometry.checks import GeometryError, checked_row
 from treadle.geometry.kernels.common import building
 from treadle.geometry.kernels.trees import arrange, find_centres, fit_leaves, fit_parents
 from treadle.geometry.records import BVH, SPAN_DEPTH, Box, BvhRecord, TreeRecord
-from treadle.runtime.arrays import array
-from treadle.runtime.creation import empty, zeros
-from treadle.runtime.handles import Handle
-from treadle.runtime.launching import launch
+from treadle.runtime.arrays.array import array
+from treadle.runtime.arrays.creation import empty, zeros
+from treadle.runtime.launches.handles import Handle
+from treadle.runtime.launches.launching import launch
 from treadle.types.named import vec2i, vec3
 from treadle.types.scalars import int32
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from treadle.runtime.arrays import array
+from treadle.runtime.arrays.array import array
 from treadle.types.generics import type_name
 from treadle.types.values import describe
 

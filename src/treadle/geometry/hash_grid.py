@@ -10,10 +10,10 @@ from treadle.geometry.checks import GeometryError, check_array
 from treadle.geometry.kernels.common import building
 from treadle.geometry.kernels.grids import shape_of_starts, sort_into_cells
 from treadle.geometry.records import HASH_GRID, GridRecord
-from treadle.runtime.arrays import array
-from treadle.runtime.creation import zeros
+from treadle.runtime.arrays.array import array
+from treadle.runtime.arrays.creation import zeros
 from treadle.runtime.devices import DeviceLike, get_device
-from treadle.runtime.handles import Handle
+from treadle.runtime.launches.handles import Handle
 from treadle.types.composites import vector
 from treadle.types.generics import as_type, type_name
 from treadle.types.named import vec3i

@@ -12,9 +12,9 @@ from treadle.geometry.checks import GeometryError, check_array
 from treadle.geometry.kernels.common import building
 from treadle.geometry.kernels.sorting import sums_before
 from treadle.geometry.kernels.surfaces import classify, connect, place_vertices
-from treadle.runtime.arrays import array
-from treadle.runtime.creation import empty
-from treadle.runtime.launching import launch
+from treadle.runtime.arrays.array import array
+from treadle.runtime.arrays.creation import empty
+from treadle.runtime.launches.launching import launch
 from treadle.runtime.recording import current
 from treadle.types.named import vec3, vec4i
 from treadle.types.scalars import float32, int32, uint8

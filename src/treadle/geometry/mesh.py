@@ -10,10 +10,10 @@ from treadle.geometry.kernels.common import building
 from treadle.geometry.kernels.meshes import COINS, MOMENTS, find_face_centres, fit_faces
 from treadle.geometry.kernels.trees import fit_parents
 from treadle.geometry.records import MESH, Coin, MeshArrays, MeshRecord, Moments
-from treadle.runtime.arrays import array
-from treadle.runtime.creation import empty, zeros
-from treadle.runtime.handles import Handle
-from treadle.runtime.launching import launch
+from treadle.runtime.arrays.array import array
+from treadle.runtime.arrays.creation import empty, zeros
+from treadle.runtime.launches.handles import Handle
+from treadle.runtime.launches.launching import launch
 from treadle.types.named import vec3, vec4i
 from treadle.types.scalars import int32
 

@@ -1,6 +1,6 @@
 """What the id of a `Bvh`, a `Mesh` or a `HashGrid` leads to: the structs that builds fill and queries read."""
 
-from treadle.runtime.arrays import array
+from treadle.runtime.arrays.array import array
 from treadle.types.named import mat33, vec2i, vec3, vec3i, vec4i
 from treadle.types.scalars import float32, float64, int32, uint64
 from treadle.types.structs import struct

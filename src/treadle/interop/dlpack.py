@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from treadle.interop.foreign import Foreign, check_shareable
-from treadle.runtime.arrays import array
-from treadle.runtime.capsules import CUDA, check_device, device_in, from_capsule
+from treadle.runtime.arrays.array import array
+from treadle.runtime.arrays.capsules import CUDA, check_device, device_in, from_capsule
+from treadle.runtime.arrays.exchange import from_gpu_capsule
 from treadle.runtime.devices import get_device
-from treadle.runtime.exchange import from_gpu_capsule
 
 
 def from_dlpack(source: Any, dtype: Any = None) -> array[Any]:

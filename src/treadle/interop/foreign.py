@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from treadle.runtime.allocation import adopt, allocate
-from treadle.runtime.arguments import ArgumentError
-from treadle.runtime.arrays import array
+from treadle.runtime.arrays.array import array
 from treadle.runtime.devices import CPU, Device
-from treadle.runtime.layout import as_extents, dense_strides, layout_of
+from treadle.runtime.launches.arguments import ArgumentError
+from treadle.runtime.memory.allocation import adopt, allocate
+from treadle.runtime.memory.layout import as_extents, dense_strides, layout_of
 from treadle.types.composites import scalar_of
 from treadle.types.generics import as_type, type_name
 from treadle.types.scalars import ScalarType, is_scalar

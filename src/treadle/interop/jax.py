@@ -8,7 +8,7 @@ import numpy as np
 
 from treadle.interop.dlpack import from_dlpack
 from treadle.interop.foreign import check_shareable
-from treadle.runtime.arrays import array
+from treadle.runtime.arrays.array import array
 from treadle.runtime.devices import Device, DeviceLike, get_device
 from treadle.types.composites import scalar_of
 from treadle.types.generics import as_type, type_name

@@ -19,7 +19,7 @@ from treadle.interop.foreign import Foreign, element_shape
 from treadle.interop.jax import dtype_from_jax, dtype_to_jax
 from treadle.interop.operation import Operation, Parameter, Shape, Sizes
 from treadle.runtime import recording
-from treadle.runtime.capsules import CPU_DEVICE
+from treadle.runtime.arrays.capsules import CPU_DEVICE
 from treadle.runtime.devices import CPU, ScopedDevice
 from treadle.types.scalars import is_scalar
 from treadle.types.values import describe, from_bytes

@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 
 from treadle.interop.foreign import check_scalar, element_shape, outer_shape
 from treadle.interop.recording import Recording
-from treadle.runtime.arguments import ArgumentError
-from treadle.runtime.arrays import array
-from treadle.runtime.creation import zeros
-from treadle.runtime.kernels import Kernel
-from treadle.runtime.launching import launch
-from treadle.runtime.transfers import clone, copy
+from treadle.runtime.arrays.array import array
+from treadle.runtime.arrays.creation import zeros
+from treadle.runtime.arrays.transfers import clone, copy
+from treadle.runtime.kernels.kernel import Kernel
+from treadle.runtime.launches.arguments import ArgumentError
+from treadle.runtime.launches.launching import launch
 from treadle.types.arrays import ArrayType
 from treadle.types.composites import scalar_of
 from treadle.types.functions import Definition

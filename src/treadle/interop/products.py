@@ -9,11 +9,11 @@ from treadle.autograd import hvp, jvp
 from treadle.interop.operation import Operation, Sizes
 from treadle.interop.recording import Places
 from treadle.library.intrinsics import thread_indices
-from treadle.runtime.arrays import array
-from treadle.runtime.creation import zeros, zeros_like
-from treadle.runtime.kernels import Kernel
-from treadle.runtime.launching import launch
-from treadle.runtime.transfers import clone
+from treadle.runtime.arrays.array import array
+from treadle.runtime.arrays.creation import zeros, zeros_like
+from treadle.runtime.arrays.transfers import clone
+from treadle.runtime.kernels.kernel import Kernel
+from treadle.runtime.launches.launching import launch
 from treadle.types.composites import scalar_of
 from treadle.types.scalars import float64
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from treadle.errors import GradientWarning
 from treadle.passes.accesses import INDIRECT
-from treadle.runtime.arrays import array
-from treadle.runtime.recorded import RecordedLaunch
+from treadle.runtime.arrays.array import array
+from treadle.runtime.memory.shadows import Shadows, holds_floats
 from treadle.runtime.recording import paused
-from treadle.runtime.shadows import Shadows, holds_floats
-from treadle.runtime.tape import Tape
+from treadle.runtime.tapes.recorded import RecordedLaunch
+from treadle.runtime.tapes.tape import Tape
 
 Places = Mapping[int, array[Any]]
 """Arrays for some of the inputs, or for some of the outputs, by position."""

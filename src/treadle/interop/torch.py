@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.interop.foreign import Foreign, check_shareable
-from treadle.runtime import arguments, recording
-from treadle.runtime.arguments import ArgumentError
-from treadle.runtime.arrays import array
+from treadle.runtime import recording
+from treadle.runtime.arrays.array import array
 from treadle.runtime.devices import Device, DeviceLike, get_device
+from treadle.runtime.launches import arguments
+from treadle.runtime.launches.arguments import ArgumentError
 from treadle.runtime.streams import Stream, get_stream
 from treadle.types.arrays import ArrayType
 from treadle.types.composites import scalar_of

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle.runtime import recording
-from treadle.runtime.arrays import array
-from treadle.runtime.creation import zeros
-from treadle.runtime.kernels import Kernel
-from treadle.runtime.launching import launch
-from treadle.runtime.transfers import copy
+from treadle.runtime.arrays.array import array
+from treadle.runtime.arrays.creation import zeros
+from treadle.runtime.arrays.transfers import copy
+from treadle.runtime.kernels.kernel import Kernel
+from treadle.runtime.launches.launching import launch
 from treadle.types.composites import is_composite, scalar_of, with_scalar
 from treadle.types.generics import type_name
 from treadle.types.scalars import float32, float64

@@ -6,8 +6,8 @@ from typing import Any
 
 from treadle.library.intrinsics import tid
 from treadle.optim.parameters import Arrays, checked, state_for, update
-from treadle.runtime.arrays import array
-from treadle.runtime.kernels import kernel
+from treadle.runtime.arrays.array import array
+from treadle.runtime.kernels.kernel import kernel
 
 
 @kernel(enable_backward=False)

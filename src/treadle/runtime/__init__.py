@@ -1,5 +1,11 @@
-"""Arrays, kernels, launches and tapes. Start with `launching`."""
+"""Everything between a user's call and the back ends. Start with `launches`, then `tapes`.
 
-from treadle.runtime import elements, exchange, host_calls, indexed, launching, mapping, streams, transfers
+The modules that are named here stand on launches, and arrays reach them late, as `runtime.transfers` and so on.
+"""
+
+from treadle.runtime import streams
+from treadle.runtime.arrays import elements, exchange, indexed, mapping, transfers
+from treadle.runtime.kernels import host_calls
+from treadle.runtime.launches import launching
 
 __all__ = ["elements", "exchange", "host_calls", "indexed", "launching", "mapping", "streams", "transfers"]

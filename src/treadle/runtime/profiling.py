@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.backends.cpu.target import text_size
-from treadle.runtime.cache import thread_pool
 from treadle.runtime.devices import CPU, Device
+from treadle.runtime.kernels.cache import thread_pool
 
 TIMING_KERNEL, TIMING_KERNEL_BUILTIN, TIMING_MEMCPY, TIMING_MEMSET, TIMING_GRAPH = 1, 2, 4, 8, 16
 TIMING_ALL = 2**32 - 1

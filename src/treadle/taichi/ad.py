@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from treadle.runtime import recording, tape
-from treadle.runtime.tangents import Tangents
-from treadle.runtime.transfers import clear
+from treadle.runtime import recording
+from treadle.runtime.arrays.transfers import clear
+from treadle.runtime.tapes import tape
+from treadle.runtime.tapes.tangents import Tangents
 from treadle.taichi.fields import DenseField, Field, live
 from treadle.taichi.kernels import Bound
 

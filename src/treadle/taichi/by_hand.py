@@ -16,11 +16,11 @@ from treadle.ir.builder import Values
 from treadle.ir.core import Inst, Program, Value
 from treadle.ir.rewriter import Rewriter
 from treadle.passes.footprints import boxes_meet
-from treadle.runtime.arguments import Arrays
-from treadle.runtime.compiled import Activity, Compiled, remembered
-from treadle.runtime.journal import overlap
-from treadle.runtime.launching import launch
-from treadle.runtime.usage import Knowledge, Usage
+from treadle.runtime.kernels.compiled import Activity, Compiled, remembered
+from treadle.runtime.launches.arguments import Arrays
+from treadle.runtime.launches.launching import launch
+from treadle.runtime.launches.usage import Knowledge, Usage
+from treadle.runtime.tapes.journal import overlap
 from treadle.taichi.stages import Arguments, Stage
 from treadle.taichi.storage import KernelCompilation
 

@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import taichi
-from treadle.runtime.arrays import array
-from treadle.runtime.layout import dense_strides
+from treadle.runtime.arrays.array import array
+from treadle.runtime.arrays.transfers import copy
+from treadle.runtime.memory.layout import dense_strides
 from treadle.runtime.recording import current
-from treadle.runtime.transfers import copy
 from treadle.taichi.matrices import Matrix, MatrixType, shaped, spread
 from treadle.taichi.settings import cfg, kernel_type, lowering, on_reset
 from treadle.types.arrays import MAX_DIMENSIONS

@@ -13,10 +13,10 @@ from treadle.frontend.functions import parameter_tree
 from treadle.frontend.objects import Fixed, leaves, structure
 from treadle.ir import ops
 from treadle.ir.builder import Builder
-from treadle.runtime.arrays import array
-from treadle.runtime.launching import launch
+from treadle.runtime.arrays.array import array
+from treadle.runtime.arrays.transfers import clone, copy
+from treadle.runtime.launches.launching import launch
 from treadle.runtime.recording import current
-from treadle.runtime.transfers import clone, copy
 from treadle.taichi.by_hand import Backward
 from treadle.taichi.parameters import ArrayKey, Parameter
 from treadle.taichi.settings import cfg

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from treadle.errors import CompileError, Position
-from treadle.runtime.arguments import ArgumentError
-from treadle.runtime.compiled import remembered
+from treadle.runtime.kernels.compiled import remembered
+from treadle.runtime.launches.arguments import ArgumentError
 from treadle.taichi import types
 from treadle.taichi.instances import Instance
 from treadle.taichi.parameters import Parameter, template_key

@@ -23,7 +23,7 @@ from treadle.ir import ops
 from treadle.ir.core import Block, Effect, Inst, Program, Value
 from treadle.ir.interpreter import interpret
 from treadle.ir.rewriter import Rewriter
-from treadle.runtime.compiled import Compiled
+from treadle.runtime.kernels.compiled import Compiled
 from treadle.taichi.nests import PARALLEL, memory_of
 from treadle.taichi.ranges import Settler
 from treadle.taichi.storage import KernelCompilation

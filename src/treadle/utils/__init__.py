@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from treadle.runtime.closures import as_function
-from treadle.runtime.modules import Module, get_module
+from treadle.runtime.kernels.closures import as_function
+from treadle.runtime.kernels.modules import Module, get_module
 from treadle.types.functions import Function
 from treadle.utils.casts import array_cast
 from treadle.utils.colouring import (

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from treadle.library.intrinsics import thread_indices
-from treadle.runtime.arrays import array
-from treadle.runtime.launching import launch
-from treadle.runtime.transfers import copy
+from treadle.runtime.arrays.array import array
+from treadle.runtime.arrays.transfers import copy
+from treadle.runtime.launches.launching import launch
 from treadle.types.composites import scalar_of
 from treadle.utils.common import as_row, check_arrays, checked_count, own_kernel
 

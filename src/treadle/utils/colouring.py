@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.runtime.arrays import array
+from treadle.runtime.arrays.array import array
 from treadle.runtime.devices import DeviceLike
 from treadle.types.scalars import int32
 from treadle.utils.common import check_arrays, check_dtype

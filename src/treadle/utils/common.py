@@ -6,8 +6,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from treadle.runtime.arrays import array
-from treadle.runtime.kernels import Kernel
+from treadle.runtime.arrays.array import array
+from treadle.runtime.kernels.kernel import Kernel
 from treadle.runtime.recording import current
 from treadle.types.composites import is_composite, scalar_of
 from treadle.types.generics import type_name

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from treadle.runtime.arrays import array
-from treadle.runtime.creation import empty
-from treadle.runtime.launching import launch
+from treadle.runtime.arrays.array import array
+from treadle.runtime.arrays.creation import empty
+from treadle.runtime.launches.launching import launch
 from treadle.types.scalars import int32, is_scalar
 from treadle.utils.common import (
     as_row,

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.library.public import tid
-from treadle.runtime.arrays import array
-from treadle.runtime.creation import empty
-from treadle.runtime.launching import launch
+from treadle.runtime.arrays.array import array
+from treadle.runtime.arrays.creation import empty
+from treadle.runtime.arrays.transfers import before_write, clone
+from treadle.runtime.launches.launching import launch
 from treadle.runtime.recording import now_or_at_replay
-from treadle.runtime.transfers import before_write, clone
 from treadle.types.scalars import int32, is_scalar
 from treadle.utils.common import as_row, check_arrays, check_dtype, checked_count, own_kernel
 

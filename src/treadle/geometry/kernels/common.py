@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from treadle.runtime.compiled import Compiled
-from treadle.runtime.kernels import Kernel
+from treadle.runtime.kernels.compiled import Compiled
+from treadle.runtime.kernels.kernel import Kernel
 from treadle.runtime.recording import current, paused
 
 BATCHES = tuple(tuple(range(size)) for size in (8, 2, 1))

@@ -8,9 +8,9 @@ from treadle.geometry.queries.access import first_from, peek
 from treadle.geometry.queries.neighbours import cell_number, unwrapped_cell, widened, wrapped
 from treadle.geometry.records import GridRecord
 from treadle.library.intrinsics import tid
-from treadle.runtime.arrays import array, array2d
-from treadle.runtime.creation import empty
-from treadle.runtime.launching import launch
+from treadle.runtime.arrays.array import array, array2d
+from treadle.runtime.arrays.creation import empty
+from treadle.runtime.launches.launching import launch
 from treadle.types.named import vec2ui, vec3i
 from treadle.types.scalars import float64, int32, int64, uint32
 

@@ -12,8 +12,8 @@ from treadle.library.definitions import helper
 from treadle.library.intrinsics import require, tid
 from treadle.library.linear_algebra import dot, length, normalize, outer
 from treadle.library.scalar_math import isfinite
-from treadle.runtime.arrays import array
-from treadle.runtime.launching import launch
+from treadle.runtime.arrays.array import array
+from treadle.runtime.launches.launching import launch
 from treadle.types.functions import Function
 from treadle.types.named import vec3, vec3i, vec4i
 from treadle.types.scalars import int32, uint32

@@ -5,9 +5,9 @@ from treadle.geometry.queries.access import peek
 from treadle.ir import ops
 from treadle.library.definitions import helper
 from treadle.library.intrinsics import cast, primitive, tid
-from treadle.runtime.arrays import array, array2d, array3d
-from treadle.runtime.creation import empty, empty_like, zeros
-from treadle.runtime.launching import launch
+from treadle.runtime.arrays.array import array, array2d, array3d
+from treadle.runtime.arrays.creation import empty, empty_like, zeros
+from treadle.runtime.launches.launching import launch
 from treadle.types.named import vec2ui
 from treadle.types.scalars import float32, int32, uint32
 

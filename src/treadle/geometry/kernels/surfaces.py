@@ -6,7 +6,7 @@ from treadle.library.definitions import helper
 from treadle.library.intrinsics import require, tid
 from treadle.library.linear_algebra import cw_mul
 from treadle.library.scalar_math import clamp, isnan
-from treadle.runtime.arrays import array, array3d
+from treadle.runtime.arrays.array import array, array3d
 from treadle.types.named import vec3, vec3i, vec4i
 from treadle.types.scalars import float32, int32, uint8
 from treadle.utils.common import own_kernel

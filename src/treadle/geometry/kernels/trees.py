@@ -25,9 +25,9 @@ from treadle.library.definitions import helper
 from treadle.library.intrinsics import require, tid
 from treadle.library.scalar_math import isnan
 from treadle.library.searching import argmax
-from treadle.runtime.arrays import array, array2d
-from treadle.runtime.creation import empty, empty_like
-from treadle.runtime.launching import launch
+from treadle.runtime.arrays.array import array, array2d
+from treadle.runtime.arrays.creation import empty, empty_like
+from treadle.runtime.launches.launching import launch
 from treadle.types.named import vec2i, vec2ui, vec3
 from treadle.types.scalars import int32, int64, uint8, uint32
 

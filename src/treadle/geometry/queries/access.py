@@ -10,7 +10,7 @@ from treadle.ir.builder import Builder, zero
 from treadle.ir.core import NULL, Value, const
 from treadle.library.definitions import helper
 from treadle.library.intrinsics import cast, primitive, require
-from treadle.runtime.handles import ADDRESS_BITS, KIND_BITS
+from treadle.runtime.launches.handles import ADDRESS_BITS, KIND_BITS
 from treadle.types.functions import Function
 from treadle.types.scalars import float32, int32, int64, pointer, uint64
 

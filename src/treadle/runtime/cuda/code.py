@@ -14,8 +14,8 @@ from treadle.ir import ops
 from treadle.ir.core import TRUE, Program, Value
 from treadle.passes.flow import reachable
 from treadle.passes.footprints import Footprints, IndexSlice
-from treadle.runtime.arguments import ArgumentError
-from treadle.runtime.code import Code
+from treadle.runtime.kernels.code import Code
+from treadle.runtime.launches.arguments import ArgumentError
 
 Capacities = dict[ops.Table, Any]
 

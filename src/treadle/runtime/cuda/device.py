@@ -21,8 +21,8 @@ from treadle.runtime.cuda.status import Status
 from treadle.runtime.cuda.streams import CudaEvent, CudaStream, join
 from treadle.runtime.cuda.work import CudaGraph, Function, Work
 from treadle.runtime.devices import Accelerator, DeviceError
+from treadle.runtime.memory.views import DeviceView
 from treadle.runtime.recording import current
-from treadle.runtime.views import DeviceView
 
 SHARE_KEPT_BY_THE_POOL = 1 / 16
 """By default the pool returns all that is free at each synchronisation, and a program's next step takes it again."""

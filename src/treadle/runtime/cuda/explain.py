@@ -14,8 +14,8 @@ from treadle.ir.core import Program
 from treadle.ir.printer import show
 from treadle.passes.flow import storage_of
 from treadle.passes.sharing import Pass, Sharing
-from treadle.runtime.explain import fact_at
-from treadle.runtime.usage import Usage
+from treadle.runtime.kernels.explain import fact_at
+from treadle.runtime.launches.usage import Usage
 
 
 def explain_for_gpu(

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from treadle.backends.cuda.moves import Move, move_arguments, move_text
 from treadle.runtime.cuda.work import Function, Work
-from treadle.runtime.views import DeviceView
+from treadle.runtime.memory.views import DeviceView
 
 if TYPE_CHECKING:
     from treadle.runtime.cuda.device import CudaDevice

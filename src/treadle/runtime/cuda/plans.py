@@ -22,14 +22,14 @@ from treadle.backends.cuda.interface import TABLE_FULL, Outcome, Report, Setup, 
 from treadle.backends.cuda.target import WARP
 from treadle.ir import ops
 from treadle.passes.sharing import Pass
-from treadle.runtime.arguments import Arrays
 from treadle.runtime.cuda.code import Capacities, GpuCode
 from treadle.runtime.cuda.trials import Trial
 from treadle.runtime.cuda.work import Work
-from treadle.runtime.journal import watching
-from treadle.runtime.planner import Grid, Plan, Planner
-from treadle.runtime.recorded import raise_failure
-from treadle.runtime.usage import Knowledge, Usage
+from treadle.runtime.launches.arguments import Arrays
+from treadle.runtime.launches.planner import Grid, Plan, Planner
+from treadle.runtime.launches.usage import Knowledge, Usage
+from treadle.runtime.tapes.journal import watching
+from treadle.runtime.tapes.recorded import raise_failure
 from treadle.types.layout import round_up
 
 if TYPE_CHECKING:

@@ -12,12 +12,12 @@ from treadle.backends.cuda.interface import CLAIM_GROUP_SIZE, Outcome, Report
 from treadle.ir import ops
 from treadle.ir.core import Value
 from treadle.passes.accesses import INDIRECT, Access
-from treadle.runtime.arguments import Arrays
 from treadle.runtime.cuda.status import FLAGS_SIZE, REPORTS_SIZE, read_reports
-from treadle.runtime.handles import arrays_behind_ids
-from treadle.runtime.journal import span
-from treadle.runtime.usage import Knowledge
-from treadle.runtime.views import DeviceView
+from treadle.runtime.launches.arguments import Arrays
+from treadle.runtime.launches.handles import arrays_behind_ids
+from treadle.runtime.launches.usage import Knowledge
+from treadle.runtime.memory.views import DeviceView
+from treadle.runtime.tapes.journal import span
 
 if TYPE_CHECKING:
     from treadle.runtime.cuda.plans import GpuPlan

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.backends.cuda.target import Gpu
-from treadle.runtime.cache import machine_code
 from treadle.runtime.cuda.driver import CudaError, bindings
 from treadle.runtime.cuda.memory import Block
 from treadle.runtime.cuda.streams import NON_BLOCKING
+from treadle.runtime.kernels.cache import machine_code
 
 if TYPE_CHECKING:
     from treadle.runtime.cuda.device import CudaDevice

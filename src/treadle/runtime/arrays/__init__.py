@@ -1,0 +1,1 @@
+"""Arrays, and what Python does with them. Start with `array`."""

@@ -1,0 +1,1 @@
+"""Kernels and functions, from their definition to their machine code. Start with `kernel`, then `compiled`."""

@@ -1,0 +1,71 @@
+"""What the CPU's code for a launch may assume, given the sizes of the launch and of its arrays."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from treadle.backends.cpu.variance import analyse_variance
+from treadle.ir import ops
+from treadle.ir.core import Program, Value
+from treadle.runtime.launches.arguments import Arrays
+from treadle.runtime.launches.usage import Knowledge, Usage
+
+MAX_SHORT_SPAN = 1 << 30
+MAX_WIDTH = 32
+MAX_WIDENED = 250
+"""Instructions. A longer kernel keeps the processor busy with one vector, and has no registers for more."""
+
+
+class Assumptions:
+    """They follow from the shapes alone, and most launches of a kernel share them, so that it is compiled once."""
+
+    def __init__(self, usage: Usage) -> None:
+        self.usage = usage
+        sizes = {size for parameter in usage.signature.arrays for size in parameter.shape}
+        self.indices: dict[Value, set[Value]] = defaultdict(set)
+        """For each size of an array, the indices that are checked against it."""
+        for inst in usage.program.block.walk():
+            if inst.op is ops.INDEX and inst.operands[2] in sizes:
+                self.indices[inst.operands[2]].add(inst.operands[1])
+        self._widenings: dict[int, int] = {}
+
+    def about_sizes(
+        self, extents: Sequence[int], arrays: Arrays
+    ) -> tuple[frozenset[Value], frozenset[tuple[Value, Value]]]:
+        """The sizes that no index leaves, and pairs of others that are equal and have an index in common."""
+        footprints = self.usage.footprints(Knowledge.SHAPES, extents, arrays, b"")
+        respected, equal, first = set(), set(), dict[tuple[int, Value], Value]()
+        for size, indices in self.indices.items():
+            number = footprints.known[size]
+            if all(low >= 0 and high < number for low, high in map(footprints.interval, map(footprints.form, indices))):
+                respected.add(size)
+                continue
+            twin = next((other for (n, index), other in first.items() if n == number and index in indices), size)
+            first.update({(number, index): twin for index in indices if (number, index) not in first})
+            equal.add((size, twin))
+        return frozenset(respected), frozenset(pair for pair in equal if pair[0] is not pair[1])
+
+    def short_roots(self, arrays: Arrays) -> frozenset[Value]:
+        """The pointers to arrays within which offsets fit in 32 bits."""
+        layouts = {root: arrays[position]._layout for root, (position, _) in self.usage.parameters.items()}
+        return frozenset(root for root, layout in layouts.items() if layout.high - layout.low < MAX_SHORT_SPAN)
+
+    def widths(self, native: int, lane_axis: int) -> list[int]:
+        """How many threads should run together, in order of preference."""
+        if lane_axis not in self._widenings:
+            self._widenings[lane_axis] = _widening(self.usage.program, lane_axis)
+        return [native * k for k in (4, 2, 1) if k <= self._widenings[lane_axis] and native * k <= MAX_WIDTH]
+
+
+def _widening(program: Program, lane_axis: int) -> int:
+    """In a short loop each step waits for the one before, and the lanes share much work. More vectors help both."""
+    insts = list(program.block.walk())
+    loops = [inst for inst in insts if inst.op is ops.LOOP]
+    if not loops or len(insts) > MAX_WIDENED or any(inst.op in (ops.BUFFER, ops.CALL, ops.PRODUCT) for inst in insts):
+        return 1
+    variance = analyse_variance(program, lane_axis)
+    if any(map(variance.diverges, loops)):
+        return 1
+    inside = [inst for loop in loops for inst in loop.blocks[0].walk()]
+    return 1 if any(inst.op is ops.INDEX and variance[inst.operands[1]] is None for inst in inside) else 4

@@ -1,0 +1,299 @@
+"""Plans: for a program and the layouts of its arguments, which code to run and how to spread it over the workers.
+
+A plan is made with the least knowledge of the launch that gives a good one, so that it serves many launches.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from treadle import config
+from treadle.backends.cpu.kernel import Variant
+from treadle.backends.cpu.pool import Private, worker_count
+from treadle.backends.cpu.target import host
+from treadle.ir import ops
+from treadle.ir.core import Block, Value
+from treadle.passes.accesses import INDIRECT
+from treadle.passes.flow import describes_blocks
+from treadle.passes.footprints import Box, Footprints, Outline, fill
+from treadle.passes.sharing import Pass, Sharing, Split
+from treadle.runtime.devices import CPU, Accelerator, Device, accelerators
+from treadle.runtime.kernels.cache import thread_pool
+from treadle.runtime.kernels.code import Code, LaunchLog
+from treadle.runtime.launches.arguments import ArgumentError, Arrays
+from treadle.runtime.launches.assumptions import Assumptions
+from treadle.runtime.launches.placement import device_for
+from treadle.runtime.launches.usage import Knowledge, Usage
+from treadle.runtime.tapes.journal import span
+
+MAX_PLANS = 4096
+MAX_BOXES = 65536
+_UNKNOWN: Box = []
+
+# Work is counted in instructions on one vector, of which a core gets through about three in a nanosecond.
+WORK_FOR_A_WORKER = 4_000
+WORK_IN_A_CHUNK = 100_000
+WORK_TO_MERGE_A_BYTE = 0.5
+ASSUMED_TRIPS = 32
+
+
+class Grid(NamedTuple):
+    """How the threads of a launch are grouped into vectors. A launch and its adjoint have the same."""
+
+    extents: tuple[int, ...]
+    width: int
+    lane_axis: int
+    skew: int = 0
+    """Idle lanes at the start of each row, so that the vectors of `a[i + 1]` start where cache lines do."""
+    has_blocks: bool = False
+    """Whether the extents count blocks of threads. Each is a unit, with vectors of its own inside."""
+
+    @property
+    def outermost(self) -> int:
+        return 1 if self.lane_axis == 0 and len(self.extents) > 1 else 0
+
+    @property
+    def units_in_a_row(self) -> int:
+        return -(-(self.extents[self.lane_axis] + self.skew) // self.width)
+
+    @property
+    def units(self) -> int:
+        return self.units_in_a_row * math.prod(n for axis, n in enumerate(self.extents) if axis != self.lane_axis)
+
+    def thread(self, unit: int, lane: int) -> tuple[int, ...]:
+        row, position = divmod(unit, self.units_in_a_row)
+        index = [position * self.width + lane % self.width - self.skew] * len(self.extents)
+        for axis in reversed(range(len(self.extents))):
+            if axis != self.lane_axis:
+                row, index[axis] = divmod(row, self.extents[axis])
+        return tuple(index)
+
+
+class Plan:
+    device: Device = CPU
+    run: Callable[[bytes], bytes | None]
+    """Given a prefix and the arguments, it returns None or the report of a failure."""
+    address: bytes
+    prefix: bytes
+    """What goes before the arguments of a launch that has no log. With one, it is `address` and the log's."""
+    needs_arrays = False
+    """Whether each launch needs the plan that `for_launch` returns."""
+
+    def __init__(self, usage: Usage, grid: Grid, code: Code) -> None:
+        self.usage, self.grid, self.code = usage, grid, code
+        self.unstable = code.variant.unstable
+        self.read, self.written = usage.positions(usage.read), usage.positions(usage.written)
+        self.moves_arrays = usage.is_indirect or usage.stores_loaded_arrays or bool(usage.stored)
+        self.tables: dict[Value, Any] = {}
+        """The bounds that the arrays of indices have in every launch of this plan, if it depends on them."""
+        self.adjoint_plans: dict[Any, Plan] = {}
+        self._boxes: dict[Any, Box | None] = {}
+        self._outlines: dict[Any, Outline | None] = {}
+
+    def box(self, usage: Usage, target: Any, arrays: Arrays, packed: bytes, writes: bool) -> Box | None:
+        """The elements of `target` that this launch's program, or its adjoint, may write or else load."""
+        subject, integers = (usage, writes, *[given is target for given in arrays]), usage.read_integers(packed)
+        if (box := self._boxes.get((subject, integers), _UNKNOWN)) is not _UNKNOWN and not usage.is_indirect:
+            return box
+        if subject not in self._outlines:
+            footprints = usage.footprints(Knowledge.SHAPES, self.grid.extents, arrays, packed, self.tables)
+            accesses = usage.accesses_to(footprints, target, arrays, writes)
+            is_tight = not usage.is_indirect and footprints.keeps_all_symbols(accesses)
+            self._outlines[subject] = footprints.outline(accesses, target.ndim) if is_tight else None
+        if (outline := self._outlines[subject]) is not None:
+            box = fill(outline, target.shape, dict(zip(usage.integers, integers)))
+            box = box if all(low <= high for low, high in box) else None
+        else:
+            footprints = usage.footprints(Knowledge.INTEGERS, self.grid.extents, arrays, packed, self.tables)
+            box = usage.box(footprints, target, arrays, writes)
+        if len(self._boxes) > MAX_BOXES:
+            self._boxes.clear()
+        self._boxes[subject, integers] = box
+        return box
+
+    def for_launch(self, arrays: Arrays) -> Plan:
+        return self
+
+    def new_log(self) -> Any:
+        return LaunchLog(self.code, self.grid.units)
+
+    def capture(self, graph: Any, block: bytes, arrays: Arrays) -> None:
+        graph.add_block(block, self, arrays)
+
+
+class PoolPlan(Plan):
+    def __init__(self, usage: Usage, grid: Grid, code: Code, native: Any) -> None:
+        super().__init__(usage, grid, code)
+        self.native, self.run = native, thread_pool().run
+        self.address = struct.pack("Q", ctypes.addressof(native))
+        self.prefix = self.address + bytes(8)
+
+
+class Planner:
+    def __init__(self, usage: Usage, kind: Pass, code_for: Callable[[Variant], Code], is_serial: bool = False) -> None:
+        self.usage, self.kind, self.code_for = usage, kind, code_for
+        self.is_serial = is_serial or config.serial
+        self.assumptions = Assumptions(usage)
+        self.work = _work(usage.program.block)
+        self.has_blocks = describes_blocks(usage.program.block)
+        self.plans: dict[Any, Plan] = {}
+        """By the key that `Signature.pack` returns, where that is all that they depend on."""
+        self._levels: dict[Any, Knowledge] = {}
+        self._particular: dict[Any, Plan] = {}
+
+    def find(
+        self,
+        key: Any,
+        extents: tuple[int, ...],
+        arrays: Arrays,
+        packed: bytes,
+        may_overlap: bool,
+        grid: Grid | None = None,
+        device: Device | None = None,
+    ) -> Plan:
+        """`grid` is given for an adjoint."""
+        usage = self.usage
+        may_overlap |= usage.is_indirect
+        device = device_for(usage, arrays, packed, device) if accelerators else CPU
+        if device is not CPU and not any(given.size for given in arrays):
+            key = key, device  # Otherwise the arrays' layouts say where the launch runs.
+        if key not in self._levels:
+            usage.signature.check_arrays(arrays)
+        overlaps = usage.overlaps(arrays) if may_overlap else ()
+        if (level := self._levels.get((key, overlaps))) is not None:
+            if plan := self._particular.get((key, overlaps, *usage.facts(level, arrays, packed).items())):
+                return plan.for_launch(arrays)
+        if len(self._particular) > MAX_PLANS:
+            for table in (self.plans, self._levels, self._particular):
+                table.clear()
+        plan, reached = self._make(extents, arrays, packed, bool(overlaps), grid, device)
+        level = max(reached, level or reached)
+        self._levels[key] = self._levels[key, overlaps] = level
+        facts = usage.facts(level, arrays, packed)
+        plan.tables = {root: facts[root] for root in usage.tables if root in facts}
+        self._particular[(key, overlaps, *facts.items())] = plan
+        if level <= Knowledge.SHAPES and not may_overlap and not plan.needs_arrays:
+            self.plans[key] = plan
+        return plan.for_launch(arrays)
+
+    def _make(
+        self,
+        extents: tuple[int, ...],
+        arrays: Arrays,
+        packed: bytes,
+        overlaps: bool,
+        given: Grid | None,
+        device: Device,
+    ) -> tuple[Plan, Knowledge]:
+        usage = self.usage
+        views = [(root, view) for root in usage.written - {INDIRECT} for view in usage.views(root, arrays)]
+        for root, view in views:
+            if not view._layout.is_writable:
+                raise ArgumentError(
+                    f"kernel `{usage.signature.name}` writes to `{root.name}`, whose memory is read-only"
+                )
+        levels = [Knowledge.NOTHING] * (not overlaps and not any(view._layout.overlaps_itself for _, view in views))
+        levels += [Knowledge.SHAPES] + [Knowledge.INTEGERS] * bool(usage.integers)
+        if isinstance(device, Accelerator):
+            return device.plan(self, levels, extents, arrays, packed)  # type: ignore[no-any-return]
+        levels += [Knowledge.TABLES] * bool(usage.tables)
+        in_order = Grid(extents, 1, len(extents) - 1, has_blocks=self.has_blocks)
+        grid = given or (in_order if self.is_serial or self.has_blocks else _vector_grid(extents, self.assumptions))
+        sharing, footprints, reached = Sharing(), None, levels[0]
+        for level in levels:
+            if level is Knowledge.TABLES and not sharing.one_at_a_time:
+                break
+            sharing, footprints = usage.sharing(reached := level, self.kind, grid.outermost, extents, arrays, packed)
+            is_small = (
+                grid.units * self.work * -(-grid.width // host().width) < 2 * WORK_FOR_A_WORKER or worker_count() == 1
+            )
+            if not sharing.one_at_a_time and not (sharing.unstable and self.kind is Pass.RECORDED):
+                if is_small or sharing.is_independent:
+                    break
+        if sharing.one_at_a_time and grid != in_order:
+            grid = in_order
+            sharing, footprints = usage.sharing(reached, self.kind, grid.outermost, extents, arrays, packed)
+
+        respected, equal = self.assumptions.about_sizes(extents, arrays)
+        variant = Variant(
+            grid.width,
+            len(extents),
+            grid.lane_axis,
+            is_adjoint=self.kind is Pass.ADJOINT,
+            constants=frozenset((dict(equal) | dict(usage.constants(arrays))).items()),
+            unstable=frozenset(sharing.unstable),
+            deferrable=frozenset(sharing.deferrable),
+            skew=grid.skew,
+            has_blocks=grid.has_blocks,
+            respected=respected,
+            short=self.assumptions.short_roots(arrays),
+        )
+        code = self.code_for(variant)
+        return PoolPlan(usage, grid, code, self._schedule(code, grid, sharing, footprints, arrays)), reached
+
+    def _schedule(self, code: Code, grid: Grid, sharing: Sharing, footprints: Footprints | None, arrays: Arrays) -> Any:
+        usage, units = self.usage, grid.units
+        work = units * self.work * -(-grid.width // host().width)
+        workers = max(1, min(worker_count(), units, work // WORK_FOR_A_WORKER))
+        if sharing.split is Split.NOWHERE or config.serial or (sharing.private and footprints is None):
+            workers = 1
+        private = []
+        for root, adds in sharing.private.items() if workers > 1 and footprints else ():
+            target, dtype = arrays[usage.parameters[root][0]], adds[0].scalars[0].type
+            box = footprints.box(adds, target.shape) if footprints else []
+            if any(low > high for low, high in box) or any(stride % dtype._size_ for stride in target.strides):
+                workers = 1
+            else:
+                low, high = span(target, box)
+                private.append(Private(usage.signature.offsets[root], low - target.ptr, high - low, dtype))
+        if sum(part.size for part in private) * WORK_TO_MERGE_A_BYTE > work * (1 - 1 / workers):
+            workers = 1
+
+        # Chunks that are not neighbours cannot meet, so the even ones run first and then the odd ones.
+        phases = 2 if sharing.halo else 1
+        is_flat = len(grid.extents) == 1
+        grain = 1 if is_flat or sharing.split is Split.ANYWHERE else units // max(grid.extents[grid.outermost], 1) or 1
+        chunks = phases * workers * max(1, min(16, work // (WORK_IN_A_CHUNK * workers * phases)))
+        grains = max(-(-units // (grain * chunks)), -(-sharing.halo // grid.width) if is_flat else sharing.halo, 1)
+        size = usage.signature.size + 8 * len(arrays) * any(
+            root is usage.parameters[root][1].retained for root in usage.written - {INDIRECT}
+        )
+        return thread_pool().plan(code.address, units, grain * grains, workers, phases, grid.extents, size, private)
+
+
+def _vector_grid(extents: tuple[int, ...], assumptions: Assumptions) -> Grid:
+    """Vectors run along the last axis, where memory is usually contiguous, unless that leaves most lanes idle."""
+    last, native = len(extents) - 1, host().width
+    if math.prod(extents) == 1:
+        return Grid(extents, 1, last)
+
+    def fullness(axis: int, width: int = native) -> float:
+        return extents[axis] / (width * -(-extents[axis] // width) or 1)
+
+    axis = last if fullness(last) >= 0.5 else max(reversed(range(last + 1)), key=fullness)
+    width = next((width for width in assumptions.widths(native, axis) if fullness(axis, width) >= 0.85), native)
+    return Grid(extents, width, axis, assumptions.usage.shift(axis) % width if extents[axis] >= 4 * width else 0)
+
+
+def _work(block: Block) -> int:
+    total = 1
+    for inst in block.body:
+        if inst.op is ops.LOOP:
+            limit = inst.operands[0].constant
+            total += _work(inst.blocks[0]) * (limit if limit is not None and 0 <= limit < 2**31 else ASSUMED_TRIPS)
+        elif inst.op is ops.PRODUCT:
+            total += math.prod(inst.attr)
+        elif inst.op is ops.FOREACH:
+            total += _work(inst.blocks[0]) * -(-math.prod(inst.attr.shape) // host().width)
+        elif inst.op is ops.CALL:
+            total += _work(inst.attr)
+        else:
+            is_costly = inst.op in (ops.DIV, ops.SQRT, ops.EXP, ops.LOG, ops.SIN, ops.COS, ops.TANH, ops.POW)
+            total += sum(map(_work, inst.blocks)) + (
+                4 + 4 * len(inst.attr) if inst.op in ops.MEMORY else 10 if is_costly else 1
+            )
+    return total

@@ -1,0 +1,1 @@
+"""Allocations, and how arrays lie in them. Start with `allocation`."""

@@ -1,0 +1,130 @@
+"""The shape and the strides of arrays."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from treadle.runtime.memory.allocation import byte_range
+from treadle.runtime.memory.views import dense_strides as dense_strides
+from treadle.types.arrays import MAX_DIMENSIONS, array_type
+from treadle.types.composites import is_composite, scalar_of
+from treadle.types.generics import type_name
+from treadle.types.scalars import is_scalar
+
+MAX_EXTENT = 2**31 - 1
+
+
+class Layout:
+    """Everything about an array but its address. Launches find their plans by the identity of these."""
+
+    __slots__ = (
+        "high",
+        "is_contiguous",
+        "is_writable",
+        "low",
+        "ordinal",
+        "overlaps_itself",
+        "shape",
+        "size",
+        "strides",
+        "type",
+    )
+
+    def __init__(
+        self, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...] | None, is_writable: bool, ordinal: int = -1
+    ) -> None:
+        self.type, self.shape, self.size = array_type(dtype, len(shape)), shape, math.prod(shape)
+        self.is_writable, self.ordinal = is_writable, ordinal
+        """`ordinal` is that of the device."""
+        dense = dense_strides(shape, dtype._size_)
+        self.strides = strides or dense
+        self.is_contiguous = all(extent == 1 or a == b for extent, a, b in zip(shape, self.strides, dense))
+        self.low, self.high = byte_range(shape, self.strides, dtype._size_)
+        reach, self.overlaps_itself = dtype._size_, False
+        for stride, extent in sorted(
+            (abs(stride), extent) for stride, extent in zip(self.strides, shape) if extent > 1
+        ):
+            self.overlaps_itself |= stride < reach and self.size > 0
+            reach += stride * (extent - 1)
+
+    def on(self, ordinal: int, address: int) -> Layout:
+        """The same layout on another device, if elements can lie there at this address."""
+        dtype = self.type.dtype
+        steps = [address, *(stride for stride, extent in zip(self.strides, self.shape) if extent > 1)]
+        if ordinal < 0:
+            return layout_of(dtype, self.shape, self.strides, self.is_writable)
+        if any(step % dtype._align_ for step in steps):
+            raise ValueError(
+                f"on a GPU, the address and the strides of this array must be multiples of {dtype._align_}, "
+                f"but are {address:#x} and {self.strides}"
+            )
+        return _layouts(dtype, self.shape, self.strides, self.is_writable, ordinal)
+
+
+_layouts = lru_cache(maxsize=4096)(Layout)
+
+
+def layout_of(
+    dtype: Any, shape: Sequence[int], strides: Sequence[int] | None = None, is_writable: bool = True
+) -> Layout:
+    strides = None if strides is None else tuple(map(operator.index, strides))
+    if strides is not None and len(strides) != len(shape):
+        raise ValueError(f"the strides {strides} do not fit the shape {tuple(shape)}")
+    return _layouts(
+        dtype, tuple(shape), None if strides == dense_strides(shape, dtype._size_) else strides, is_writable
+    )
+
+
+def selected(layout: Layout, parts: Sequence[Any]) -> tuple[list[int], list[int] | None, int]:
+    """The shape, the strides and the offset that some indices and slices choose."""
+    if len(parts) > len(layout.shape):
+        raise IndexError(f"the array has {len(layout.shape)} dimension(s), but was given {len(parts)} indices")
+    shape, strides, offset = [], [], 0
+    for axis, (size, stride) in enumerate(zip(layout.shape, layout.strides)):
+        part = parts[axis] if axis < len(parts) else slice(None)
+        if isinstance(part, slice):
+            chosen = range(size)[part]
+            shape.append(len(chosen))
+            strides.append(stride * chosen.step)
+            offset += stride * chosen.start * bool(chosen)
+        elif -size <= operator.index(part) < size:
+            offset += stride * (operator.index(part) % size)
+        else:
+            raise IndexError(f"index {part} is out of bounds for axis {axis}, whose size is {size}")
+    return shape or [1], strides or None, offset
+
+
+def reinterpreted(layout: Layout, dtype: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape and the strides of the same bytes as another type."""
+    own, shape, strides = layout.type.dtype, layout.shape, layout.strides
+    if is_composite(own) and is_scalar(dtype) and dtype._size_ == scalar_of(own)._size_:
+        return (*shape, *own._shape_), (*strides, *dense_strides(own._shape_, dtype._size_))
+    if dtype._size_ == own._size_:
+        return shape, strides
+    if not (is_composite(dtype) and is_scalar(own) and own._size_ == scalar_of(dtype)._size_):
+        raise TypeError(f"cannot view {type_name(own)} as {type_name(dtype)}, which has another size")
+    depth = len(dtype._shape_)
+    if (shape[-depth:], strides[-depth:]) != (dtype._shape_, dense_strides(dtype._shape_, own._size_)):
+        raise TypeError(f"the last axes of an array of shape {shape} are not those of a contiguous {type_name(dtype)}")
+    return shape[:-depth] or (1,), strides[:-depth] or (dtype._size_,)
+
+
+def as_extents(given: Any, name: str) -> tuple[int, ...]:
+    """Check the shape of an array or the size of a launch."""
+    try:
+        extents = tuple(
+            map(operator.index, given if hasattr(given, "__len__") and getattr(given, "ndim", 1) > 0 else [given])
+        )
+    except TypeError:
+        raise TypeError(f"`{name}` must be an integer or a sequence of integers, not {given!r}") from None
+    if not 1 <= len(extents) <= MAX_DIMENSIONS:
+        raise ValueError(f"`{name}` must have 1 to {MAX_DIMENSIONS} dimensions, but is {extents}")
+    if min(extents) < 0:
+        raise ValueError(f"`{name}` cannot be negative, but is {given}")
+    if max(extents) > MAX_EXTENT or math.prod(extents) >= 2**62:
+        raise ValueError(f"`{name}` is too large: it is {given}, and the limit in each dimension is {MAX_EXTENT}")
+    return extents

@@ -1,0 +1,1 @@
+"""Recording launches, and differentiating them in both modes. Start with `tape`, then `journal`."""
