@@ -38,8 +38,8 @@ class Cooperative:
         return remembered(self._compiled, blocks, lambda: self.compile_for(blocks))
 
     def for_launch(
-        self, dim: int | Sequence[int], block_dim: int | None, args: tuple[Any, ...]
-    ) -> tuple[Compiled, tuple[int, ...], tuple[Any, ...]]:
+        self, dim: int | Sequence[int], block_dim: int | None, args: Sequence[Any]
+    ) -> tuple[Compiled, tuple[int, ...], Sequence[Any]]:
         """Return what to launch in its place, on how many blocks, and with which arguments."""
         extents, size = as_extents(dim, "dim"), checked_block_dim(DEFAULT_BLOCK_DIM if block_dim is None else block_dim)
         if len(extents) > 1 and extents[-1] == size:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from treadle import config
@@ -21,7 +21,7 @@ from treadle.runtime.recording import current
 from treadle.runtime.tapes.checksums import Checksums
 from treadle.runtime.tapes.journal import preserve
 
-Arguments = tuple[Any, ...]
+Arguments = Sequence[Any]
 
 
 class RecordedLaunch:
