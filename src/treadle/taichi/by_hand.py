@@ -82,7 +82,7 @@ class Backward:
     @staticmethod
     def _packed(stage: Stage, args: Arguments) -> tuple[Arrays, bytes]:
         signature = stage.only.signature
-        return signature.pack(1, *signature.convert(stage.fields + args))[1:]
+        return signature.pack(1, signature.convert(stage.fields + args))[1:]
 
     def _find_needs(self, args: Arguments) -> _Needs:
         readers, replays = (

@@ -37,15 +37,16 @@ class array(ArrayBase[DType]):
     _memory: Allocation
     _packed: bytes
     """The descriptor that a kernel receives."""
-    _grad: array[Any] | None = None
-    _base: array[Any] | None = None
+    _grad: array[Any] | None
+    _retain_grad: bool
+    _base: array[Any] | None
     """The array of which this is a view, and whose gradient it shares, even one that is attached later."""
     _base_grad: array[Any] | None = None
     _origin: array[Any] | None = None
     """For an array as it was when its descriptor was stored in memory, the user's own."""
     _address: int
     _type_for = staticmethod(array_type)
-    pinned = _retain_grad = False
+    pinned = False
     _capacity: int | None = None
     _noted_shape: tuple[Any, ...] | None = None
 
@@ -73,7 +74,8 @@ class array(ArrayBase[DType]):
             device = device or data.device
         device = get_device(device)
         if data is None and shape is None and ptr is None:
-            self._kernel_type_ = array_type(dtype, ndim or 1)
+            self._kernel_type_, self._retain_grad = array_type(dtype, ndim or 1), False
+            self._grad = self._base = None
             if is_concrete(dtype):
                 self._place(layout_of(dtype, (0,) * self._kernel_type_.ndim), allocate(0), 0)
             return
@@ -107,7 +109,8 @@ class array(ArrayBase[DType]):
         if memory.device is not CPU or layout.ordinal >= 0:
             self.device, layout = memory.device, layout.on(memory.device.ordinal, ptr)
         self._layout, self._kernel_type_, self._memory, self._address = layout, layout.type, memory, ptr
-        self._attach(self._grad)
+        self._base, self._retain_grad = None, False  # Defaults in the class would be slower for a launch to read.
+        self._attach(None)
 
     def _attach(self, grad: array[Any] | None) -> None:
         layout, self._grad = self._layout, grad

@@ -62,8 +62,8 @@ class Signature:
         for position, parameter in enumerate(self.arrays):
             self.offsets[parameter.retained] = self.size + 8 * position
         self.packing = Packing(self.types)
-        self.pack: Callable[..., tuple[Any, Arrays, bytes]] = self.packing.packer()
-        """`pack(dim, *args)` returns a key that determines the launch's plan, the arrays, and the block.
+        self.pack: Callable[[Any, Sequence[Any]], tuple[Any, Arrays, bytes]] = self.packing.packer()
+        """`pack(dim, args)` returns a key that determines the launch's plan, the arrays, and the block.
 
         It raises for anything but the plainest arguments, and leaves the types of arrays to whoever makes a plan.
         """

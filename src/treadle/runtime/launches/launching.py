@@ -81,12 +81,12 @@ def launch(
     tape = current.tape if record_tape else None
     planner = compiled.plain if tape is None else compiled.recorded
     try:
-        key, arrays, packed = compiled.signature.pack(dim, *args)
+        key, arrays, packed = compiled.signature.pack(dim, args)
         plan = planner.plans.get(key)
-    except (AttributeError, TypeError, OverflowError, struct.error):
-        key, arrays, packed = compiled.signature.pack(as_extents(dim, "dim"), *compiled.signature.convert(args))
+    except (AttributeError, TypeError, ValueError, OverflowError, struct.error):
+        key, arrays, packed = compiled.signature.pack(as_extents(dim, "dim"), compiled.signature.convert(args))
         plan = planner.plans.get(key)
-    if plan is None or (device or (not arrays and get_device()) or plan.device) is not plan.device:
+    if plan is None or ((device or not arrays) and (device or get_device()) is not plan.device):
         extents = as_extents(dim, "dim")
         if 0 in extents:
             return compiled.signature.check_arrays(arrays)

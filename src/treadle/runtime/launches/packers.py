@@ -53,7 +53,9 @@ class Packing:
 
     def packer(self) -> Any:
         result = f"return {self.key}, ({self.each()}), join(({self.pieces}))"
-        return define("\n    ".join([f"def pack(dim, {self.parameters}):", *self.lines, result]), self.names)
+        return define(
+            "\n    ".join(["def pack(dim, args):", f"[{self.parameters}] = args", *self.lines, result]), self.names
+        )
 
 
 @cache

@@ -74,7 +74,7 @@ class Grid(NamedTuple):
 
 
 class Plan:
-    device: Device = CPU
+    device: Device
     run: Callable[[bytes], bytes | None]
     """Given a prefix and the arguments, it returns None or the report of a failure."""
     address: bytes
@@ -128,7 +128,7 @@ class Plan:
 class PoolPlan(Plan):
     def __init__(self, usage: Usage, grid: Grid, code: Code, native: Any) -> None:
         super().__init__(usage, grid, code)
-        self.native, self.run = native, thread_pool().run
+        self.device, self.native, self.run = CPU, native, thread_pool().run
         self.address = struct.pack("Q", ctypes.addressof(native))
         self.prefix = self.address + bytes(8)
 

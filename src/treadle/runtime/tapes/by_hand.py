@@ -34,9 +34,9 @@ def launch_adjoint(compiled: Compiled, extents: tuple[int, ...], args: Sequence[
             f"kernel `{compiled.name}` takes {len(args)} arguments, but was given {len(adjoints)} adjoints"
         )
     try:
-        key, given, packed = signature.pack(extents, *args)
-    except (AttributeError, TypeError, OverflowError, struct.error):
-        key, given, packed = signature.pack(extents, *signature.convert(args))
+        key, given, packed = signature.pack(extents, args)
+    except (AttributeError, TypeError, ValueError, OverflowError, struct.error):
+        key, given, packed = signature.pack(extents, signature.convert(args))
     if 0 in extents:
         return
     forward = compiled.recorded.plans.get(key) or compiled.recorded.find(

@@ -37,7 +37,7 @@ class Cuts:
 
     def follow(self, steps: Sequence[Any]) -> None:
         for step in steps:
-            if isinstance(step, RecordedLaunch):
+            if type(step) is RecordedLaunch:
                 if self._loaded or _may_cut(step):
                     self.slip = self.slip or next(_slips_in_stored_arrays(step), None)
                     self._follow_launch(step)

@@ -134,9 +134,9 @@ class _LongerSignature(Signature):
         self.offsets |= {p.retained: self.size + 8 * k for k, p in enumerate(self.arrays)}
         self.offsets |= {v: at + added * (at >= ARGUMENTS + base.values_start) for v, at in base.offsets.items()}
 
-        def pack(dim: Any, values: bytes, *arrays: Any) -> tuple[Any, Arrays, bytes]:
-            key, given, packed = pack_arrays(dim, *arrays)
-            return key, given, packed + values
+        def pack(dim: Any, args: Sequence[Any]) -> tuple[Any, Arrays, bytes]:
+            key, given, packed = pack_arrays(dim, args[1:])
+            return key, given, packed + args[0]
 
         self.pack = pack
 

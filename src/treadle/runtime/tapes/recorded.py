@@ -27,12 +27,6 @@ Arguments = Sequence[Any]
 class RecordedLaunch:
     """It holds its arguments by value, but for the arrays' gradients, which are looked up by each backward pass."""
 
-    log: LaunchLog | None = None
-    met: list[bool] | None = None
-    named: Named | None = None
-    sets_input = False
-    """Whether this copies into memory that the tape had not met: a store only if its source has a gradient."""
-
     def __init__(
         self, kernel: Any, compiled: Compiled, plan: Plan, arrays: Arrays, packed: bytes, args: Arguments, split: int
     ) -> None:
@@ -43,6 +37,11 @@ class RecordedLaunch:
         self.packed = packed
         self._args = args
         self._split = split
+        self.log: LaunchLog | None = None
+        self.met: list[bool] | None = None
+        self.named: Named | None = None
+        self.sets_input = False
+        """Whether this copies into memory that the tape had not met: a store only if its source has a gradient."""
         self.reached = arrays
         """The arguments, and the arrays that are stored in them or that their ids lead to."""
         if plan.moves_arrays:
