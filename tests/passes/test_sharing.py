@@ -152,3 +152,14 @@ def test_scattered_adds_go_to_private_buffers():
 def test_a_running_sum_is_kept_in_thread_order():
     sharing, _ = Launch(lambda i, j, n: [(LOAD, i), (STORE, i + 1)], (64,), (65,)).analyse()
     assert (sharing.one_at_a_time, sharing.split) == (True, Split.NOWHERE)
+
+
+@pytest.mark.parametrize("shift", [1, 3])
+def test_a_stencil_that_is_clamped_at_the_edges_needs_only_a_halo_too(shift):
+    def accesses(i, j, n):
+        return [(ADD, (i + step).apply(ops.MAX, 0).apply(ops.MIN, 63), j) for step in (-shift, 0, shift)]
+
+    launch = Launch(accesses, (64, 4), (64, 4))
+    sharing, _ = launch.analyse()
+    farthest = max(abs(t[0] - u[0]) for found in launch.visits().values() for (t, _) in found for (u, _) in found)
+    assert not sharing.private and farthest <= sharing.halo <= 2 * shift

@@ -159,6 +159,17 @@ class Footprints:
                 forms[top] = self._within_type(top, self._derive(top, [forms[s] for s in sources.get(top, ())]))
         return forms[value]
 
+    def following_form(self, value: Value, clamps: int = 2) -> Form:
+        """Like `form`, but a clamped index still follows its thread, within the distance that the clamp moves it."""
+        if clamps and (clamp := value.made_by(ops.MIN) or value.made_by(ops.MAX)):
+            for index, limit in (clamp.operands, clamp.operands[::-1]):
+                if not (bound := self.form(limit)).steps and (form := self.following_form(index, clamps - 1)).steps:
+                    low, high = self.interval(self.form(index))
+                    if clamp.op is ops.MIN:
+                        return form._replace(low=form.low - max(high - bound.low, 0))
+                    return form._replace(high=form.high + max(bound.high - low, 0))
+        return self.form(value)
+
     def _within_type(self, value: Value, form: Form) -> Form:
         """Forget a form whose arithmetic may have wrapped."""
         bits, signed = value.type.bits, value.type.kind == "i"

@@ -150,14 +150,16 @@ def _reach(cluster: list[Access], shape: Sequence[Any] | None, footprints: Footp
     if shape is None or any(access.indices is None for access in cluster):
         return reach
     for position, size in enumerate(shape):
-        forms = [footprints.form(access.indices[position]) for access in cluster if access.indices]
+        indices = [access.indices[position] for access in cluster if access.indices]
+        forms = list(map(footprints.following_form, indices))
+        may_wrap = any(footprints.interval(footprints.form(index))[0] < 0 for index in indices)
         hull = Form(forms[0].steps, min(form.low for form in forms), max(form.high for form in forms))
         low, high = footprints.interval(hull.without_symbols())
         wraps_onto_itself = (
             not high - low < size < math.inf if hull.symbols else low < 0 <= high and not high - low < size
         )
         if (
-            wraps_onto_itself
+            (may_wrap and wraps_onto_itself)
             or any(form.steps != hull.steps for form in forms)
             or not math.isfinite(hull.high - hull.low)
         ):
