@@ -101,3 +101,9 @@ def test_a_wrong_argument_names_the_kernel_and_both_types():
     with pytest.raises((TypeError, RuntimeError)) as caught:
         wp.launch(shifted, 1, [wp.zeros(1, dtype=wp.float64), 0, wp.zeros(1)])
     assert all(word in str(caught.value) for word in ("shifted", "`x`", "float32", "float64"))
+
+
+def test_a_kernel_whose_source_python_has_not_kept():
+    exec("@wp.kernel\ndef lost(x: wp.array[float]):\n    x[0] = 1.0", names := {"wp": wp, "__name__": __name__})
+    with pytest.raises(wp.CompileError, match="cannot find the source of `lost`"):
+        wp.launch(names["lost"], 1, [wp.zeros(1)])

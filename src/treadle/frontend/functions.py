@@ -85,10 +85,10 @@ def lower_function(
             except NeedsMemory as variable:
                 in_memory.append(variable)
                 compilation.unrolled = unrolled
-    except CompileError as error:
-        if not definition.is_builtin:
-            error.positions.insert(0, definition.source.position(scope.node))
-        raise
+            except CompileError as error:
+                if not definition.is_builtin:
+                    error.positions.insert(0, definition.source.position(scope.node))
+                raise
     finally:
         compilation.stack.pop()
     return cache[key]
