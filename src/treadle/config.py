@@ -37,6 +37,10 @@ class DeterministicMode(enum.IntEnum):
     NOT_GUARANTEED, RUN_TO_RUN, GPU_TO_GPU = range(3)
 
 
+deterministic: DeterministicMode = DeterministicMode.NOT_GUARANTEED
+"""Any other mode gives the same bits in every run: a launch then uses one core, or one thread of a GPU."""
+
+
 class LaunchArrayAccessMode(enum.IntEnum):
     RELAXED, CHECKED, STRICT = range(3)
 
@@ -55,7 +59,6 @@ max_unroll: int = 16
 enable_vector_component_overwrites: bool = False
 enable_cpu_blocks: bool = False
 default_grid_stride: bool = True
-deterministic: DeterministicMode = DeterministicMode.NOT_GUARANTEED
 deterministic_max_records: int = 0
 deterministic_debug: bool = False
 cuda_output: str | None = None
@@ -77,6 +80,7 @@ enable_graph_capture_module_load_by_default: bool = True
 enable_mempools_at_init: bool = True
 track_memory: bool = False
 
+_COMPILED_IN = ("mode", "verify_fp", "serial", "deterministic", "enable_backward")
 _listeners: list[Callable[[], None]] = []
 
 
@@ -84,7 +88,7 @@ class _Settings(types.ModuleType):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "mode" and value not in ("release", "debug"):
             raise ValueError(f'the mode is "release" or "debug", not {value!r}')
-        changes_code = name in ("mode", "verify_fp", "serial", "enable_backward") and value != getattr(self, name)
+        changes_code = name in _COMPILED_IN and value != getattr(self, name)
         super().__setattr__(name, value)
         if changes_code:
             for listener in _listeners:

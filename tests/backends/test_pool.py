@@ -125,6 +125,17 @@ def test_a_failed_launch_leaves_nothing_in_the_private_buffers(workers):
     check_scatter(count, 37)
 
 
+def test_a_deterministic_launch_sums_as_one_worker_does(monkeypatch):
+    monkeypatch.setattr(wp.config, "deterministic", wp.DeterministicMode.RUN_TO_RUN)
+    random, count = np.random.default_rng(5), 400_000
+    source, target = random.integers(0, 9, (2, count), np.int32)
+    values, expected = random.random((9, 3), np.float32), np.zeros((9, 3), np.float32)
+    np.add.at(expected, target, 2 * values[source])
+    out = wp.zeros(9, dtype=wp.vec3)
+    wp.launch(scatter, count, [wp.array(values, dtype=wp.vec3), wp.array(source), wp.array(target), out])
+    np.testing.assert_array_equal(out.numpy(), expected)
+
+
 def test_python_threads_launch_and_differentiate_at_once(workers):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(check_scatter, [200_000 + workers] * 8, [11, 12] * 4))

@@ -67,7 +67,7 @@ def make_plan(
         len(extents),
         kind,
         sharing,
-        config.serial,
+        config.serial or bool(config.deterministic),
         constants=usage.constants(arrays),
         shared_memory=device.max_shared_memory_per_block,
         aliased=frozenset(usage.roots[k] for pair in usage.overlaps(arrays) for k in pair[:2]),
@@ -99,7 +99,8 @@ class GpuPlan(Plan):
         self.device, self.number, self.threads = device, next(_numbers), math.prod(grid.extents)
         self.address, self.prefix = bytes(8), bytes(ARGUMENTS)
         self.function = device.function(code.text, code.emitted.entry, code.needs.shared)
-        self.in_order = config.serial or (bool(code.variant.watched) and self.threads >= 2**32 - 1)
+        is_untraceable = bool(code.variant.watched) and self.threads >= 2**32 - 1
+        self.in_order = config.serial or bool(config.deterministic) or is_untraceable
         self.sufficed = dict.fromkeys(code.filled_tables, FIRST_CAPACITY)
         """For each table that the launch fills, a capacity that has been enough so far."""
         self.needs_arrays = bool(code.variant.watched or self.sufficed)

@@ -239,7 +239,8 @@ class Planner:
         usage, units = self.usage, grid.units
         work = units * self.work * -(-grid.width // host().width)
         workers = max(1, min(worker_count(), units, work // WORK_FOR_A_WORKER))
-        if sharing.split is Split.NOWHERE or config.serial or (sharing.private and footprints is None):
+        keeps_order = sharing.split is Split.NOWHERE or config.serial or config.deterministic
+        if keeps_order or (sharing.private and footprints is None):
             workers = 1
         private = []
         for root, adds in sharing.private.items() if workers > 1 and footprints else ():
