@@ -25,12 +25,13 @@ from treadle.runtime.launches.arguments import Arrays, Signature, reachable_arra
 from treadle.runtime.launches.handles import Named
 from treadle.runtime.launches.planner import Plan
 from treadle.runtime.memory.allocation import Allocation
+from treadle.runtime.memory.spans import span, whole_box
 from treadle.runtime.memory.visits import Visits
 from treadle.runtime.recording import current
 from treadle.runtime.tapes.backward import Sweep
 from treadle.runtime.tapes.cuts import Cuts
 from treadle.runtime.tapes.hidden_writes import unwatched
-from treadle.runtime.tapes.journal import Journal, span
+from treadle.runtime.tapes.journal import Journal
 from treadle.runtime.tapes.tape import Tape
 from treadle.types.scalars import pointer
 from treadle.types.values import describe
@@ -101,7 +102,7 @@ class Checkpoint:
             raise RuntimeError("the steps of a checkpoint cannot write to the gradients of their arrays")
 
     def needs(self, given: array[Any]) -> list[tuple[int, int]]:
-        return [(0, size - 1) for size in given.shape]
+        return whole_box(given)
 
     def unfold(self, sweep: Sweep) -> None:
         """Differentiate the run. Memory is as its last step left it, before and after."""

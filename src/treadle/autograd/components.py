@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from treadle.runtime.arrays.array import array
 from treadle.runtime.memory.float_fields import float_fields
-from treadle.runtime.tapes.journal import preserve, raw_elements
+from treadle.runtime.memory.spans import raw_elements
+from treadle.runtime.tapes.journal import preserve
 
 Numbers = NDArray[np.float64]
 

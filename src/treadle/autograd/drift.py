@@ -16,7 +16,7 @@ from treadle.autograd.scripts import ADVICE
 from treadle.autograd.snapshots import LazySnapshot
 from treadle.runtime.arrays.array import array
 from treadle.runtime.memory.float_fields import float_fields
-from treadle.runtime.tapes.journal import span
+from treadle.runtime.memory.spans import span
 
 ALLOWED = {2: 5e-2, 4: 1e-3, 8: 1e-7}
 """The relative drift, by the bytes in the least precise float."""

@@ -11,8 +11,8 @@ from treadle.autograd.second_order import RecordedTangents
 from treadle.runtime.arrays.array import array
 from treadle.runtime.arrays.transfers import clone
 from treadle.runtime.memory.shadows import holds_floats
+from treadle.runtime.memory.spans import overlap
 from treadle.runtime.recording import paused
-from treadle.runtime.tapes.journal import overlap
 from treadle.runtime.tapes.tangents import Tangents
 from treadle.types.scalars import is_scalar
 from treadle.types.values import describe

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import gc
 import operator
-import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
@@ -18,7 +17,7 @@ import numpy as np
 
 from treadle.runtime.arrays.array import array
 from treadle.runtime.memory.allocation import Allocation
-from treadle.runtime.tapes.journal import raw_elements
+from treadle.runtime.memory.spans import checksum_of, raw_elements
 
 ADVICE = (
     "A step must depend only on `t` and on what arrays hold. Choose among buffers by `t`, update arrays in place, "
@@ -148,4 +147,4 @@ def _matters_outside(role: _Role) -> bool:
 
 
 def _checksum(given: array[Any]) -> int:
-    return zlib.crc32(np.ascontiguousarray(np.asarray(raw_elements(given))).view(np.uint8).data)
+    return checksum_of(raw_elements(given))

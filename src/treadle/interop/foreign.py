@@ -48,9 +48,7 @@ class Foreign(NamedTuple):
             if layout.size
             else allocate(0, self.device)
         )
-        borrowed: array[Any] = object.__new__(array)
-        borrowed._place(layout, memory, self.ptr if layout.size else memory.address)
-        return borrowed
+        return array._on(layout, memory, self.ptr if layout.size else memory.address)
 
 
 def element_shape(dtype: Any) -> tuple[int, ...]:

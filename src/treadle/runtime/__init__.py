@@ -1,6 +1,7 @@
-"""Everything between a user's call and the back ends. Start with `launches`, then `tapes`.
+"""Everything between a user's call and the back ends.
 
-The modules that are named here stand on launches, and arrays reach them late, as `runtime.transfers` and so on.
+Read `memory`, `arrays`, `kernels`, `launches`, `tapes`, `graphs` and `cuda`, in that order. The modules that are named
+here stand on others that need them in turn, and which therefore reach them late, as `runtime.transfers` and so on.
 """
 
 from treadle.runtime import streams

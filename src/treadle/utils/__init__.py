@@ -1,4 +1,4 @@
-"""Operations on whole arrays. They are made of launches, so tapes differentiate them and graphs capture them."""
+"""Operations on whole arrays. All but colouring are launches, which tapes differentiate and graphs capture."""
 
 from collections.abc import Callable
 from typing import Any

@@ -10,7 +10,7 @@ import numpy as np
 
 from treadle.runtime.arrays.array import array
 from treadle.runtime.arrays.indexed import indexedarray
-from treadle.runtime.tapes.journal import raw_elements
+from treadle.runtime.memory.spans import raw_elements
 from treadle.types.arrays import ArrayType, IndexedArrayType
 from treadle.types.composites import is_composite
 from treadle.types.scalars import bfloat16, is_scalar

@@ -22,6 +22,7 @@ from treadle.runtime.kernels.closures import as_function
 from treadle.runtime.kernels.compiled import compiling
 from treadle.runtime.kernels.kernel import Kernel
 from treadle.runtime.launches.launching import launch
+from treadle.runtime.memory.shadows import holds_floats
 from treadle.types.arrays import array_type
 from treadle.types.composites import is_composite, scalar_of
 from treadle.types.functions import BUILTINS, Definition, Function
@@ -75,7 +76,7 @@ def map(
         return kernel
     if outputs is None:
         is_active = any(given.requires_grad for given in arrays)
-        outputs = [empty(shape, dtype, device, requires_grad=is_active and _holds_floats(dtype)) for dtype in results]
+        outputs = [empty(shape, dtype, device, requires_grad=is_active and holds_floats(dtype)) for dtype in results]
     launch(kernel, shape, inputs, outputs)
     return out if out is not None else outputs if outputs[1:] else outputs[0]
 
@@ -84,10 +85,6 @@ def operate(builtin: Function, *operands: Any, out: Any = None) -> Any:
     if any(type_of(operand) is None for operand in operands):
         return NotImplemented
     return map(builtin, *operands, out=out)
-
-
-def _holds_floats(dtype: Any) -> bool:
-    return any(leaf.kind == "f" for _, leaf in dtype._leaves_)
 
 
 def _common_shape(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:

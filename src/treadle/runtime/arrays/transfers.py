@@ -18,10 +18,11 @@ from treadle.runtime.devices import CPU, Device, DeviceLike
 from treadle.runtime.kernels.cache import thread_pool
 from treadle.runtime.kernels.kernel import Kernel
 from treadle.runtime.launches.launching import launch
+from treadle.runtime.memory.spans import raw_elements
 from treadle.runtime.memory.views import device_of
 from treadle.runtime.recording import current, now_or_at_replay, paused, refuse_in_forward_mode, transfer
 from treadle.runtime.streams import ScopedStream
-from treadle.runtime.tapes.journal import Clear, preserve, raw_elements
+from treadle.runtime.tapes.journal import Clear, preserve
 from treadle.runtime.tapes.recorded import RecordedLaunch
 from treadle.types.composites import is_composite, scalar_of
 from treadle.types.generics import type_name

@@ -16,8 +16,8 @@ from treadle.runtime.cuda.status import FLAGS_SIZE, REPORTS_SIZE, read_reports
 from treadle.runtime.launches.arguments import Arrays
 from treadle.runtime.launches.handles import arrays_behind_ids
 from treadle.runtime.launches.usage import Knowledge
+from treadle.runtime.memory.spans import span
 from treadle.runtime.memory.views import DeviceView
-from treadle.runtime.tapes.journal import span
 
 if TYPE_CHECKING:
     from treadle.runtime.cuda.plans import GpuPlan

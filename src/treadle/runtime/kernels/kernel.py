@@ -214,7 +214,7 @@ def func(
 ) -> Any:
     """Define a function that kernels can call. Defining its name again with other types adds an overload.
 
-    Every call is inlined, whatever `inline` says.
+    The compiler decides which calls to inline, whatever `inline` says.
     """
     if not isinstance(inline, bool | None):
         raise TypeError(f"inline must be a bool or None, not {describe(inline)}")

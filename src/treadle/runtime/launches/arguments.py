@@ -61,8 +61,7 @@ class Signature:
                 self._add(tree)
         for position, parameter in enumerate(self.arrays):
             self.offsets[parameter.retained] = self.size + 8 * position
-        self.packing = Packing(self.types)
-        self.pack: Callable[[Any, Sequence[Any]], tuple[Any, Arrays, bytes]] = self.packing.packer()
+        self.pack: Callable[[Any, Sequence[Any]], tuple[Any, Arrays, bytes]] = Packing(self.types).packer()
         """`pack(dim, args)` returns a key that determines the launch's plan, the arrays, and the block.
 
         It raises for anything but the plainest arguments, and leaves the types of arrays to whoever makes a plan.

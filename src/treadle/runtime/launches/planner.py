@@ -28,7 +28,7 @@ from treadle.runtime.launches.arguments import ArgumentError, Arrays
 from treadle.runtime.launches.assumptions import Assumptions
 from treadle.runtime.launches.placement import device_for
 from treadle.runtime.launches.usage import Knowledge, Usage
-from treadle.runtime.tapes.journal import span
+from treadle.runtime.memory.spans import span
 
 MAX_PLANS = 4096
 MAX_BOXES = 65536

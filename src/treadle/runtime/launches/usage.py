@@ -16,8 +16,8 @@ from treadle.passes.sharing import Pass, Region, Sharing, analyse_sharing
 from treadle.runtime.arrays.array import array
 from treadle.runtime.launches.arguments import Arrays, Signature, reachable_arrays
 from treadle.runtime.launches.handles import arrays_behind_ids, ids_in
+from treadle.runtime.memory.spans import overlap
 from treadle.runtime.recording import current
-from treadle.runtime.tapes.journal import overlap
 from treadle.types.scalars import int64, is_scalar, uint64
 
 MAX_SHORT_AXES = 512

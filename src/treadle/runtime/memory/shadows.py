@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from treadle.runtime.arrays.array import array
 from treadle.runtime.memory.allocation import Allocation, allocate
 from treadle.runtime.memory.layout import layout_of
-from treadle.runtime.tapes.journal import span
+from treadle.runtime.memory.spans import span
 
 
 class Shadows:

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary, ref
 from treadle.runtime.arrays.array import array
 from treadle.runtime.memory.allocation import Allocation
 from treadle.runtime.memory.layout import Layout
-from treadle.runtime.tapes.journal import overlap
+from treadle.runtime.memory.spans import overlap, span
 
 
 class Visits:
@@ -22,7 +22,7 @@ class Visits:
         views, key = self._views.setdefault(given._memory, {}), (given._address, given._layout)
         if key not in views or views[key][0]() is None:
             views[key] = ref(given if given._base is None else given._base), given.grad
-            low, high = given._address + given._layout.low, given._address + given._layout.high
+            low, high = span(given)
             known = self._ranges.get(given._memory, (low, high))
             self._ranges[given._memory] = min(low, known[0]), max(high, known[1])
 

@@ -11,6 +11,7 @@ from treadle.runtime.arrays.array import array
 from treadle.runtime.arrays.transfers import before_write, copy
 from treadle.runtime.launches.batches import Batch
 from treadle.runtime.memory.allocation import Allocation
+from treadle.runtime.memory.spans import whole_box
 from treadle.runtime.recording import current, paused
 from treadle.runtime.tapes.hidden_writes import as_scratch, undo_writes
 from treadle.runtime.tapes.journal import Clear, Journal, Undo
@@ -24,7 +25,7 @@ class RecordedFunction:
     reached: Sequence[array[Any]]
 
     def needs(self, given: array[Any]) -> list[tuple[int, int]]:
-        return [(0, size - 1) for size in given.shape]
+        return whole_box(given)
 
 
 @dataclass

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import zlib
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from treadle.passes.footprints import Box
 from treadle.runtime.arrays.array import array
-from treadle.runtime.tapes.journal import raw_elements
+from treadle.runtime.memory.spans import checksum_of, raw_box
 
 if TYPE_CHECKING:
     from treadle.runtime.tapes.recorded import RecordedLaunch
@@ -37,5 +34,4 @@ class Checksums:
 
 
 def _checksum(given: array[Any], box: Box) -> int:
-    needed = raw_elements(given)[tuple(slice(first, last + 1) for first, last in box)]
-    return zlib.crc32(np.ascontiguousarray(needed).view(np.uint8).data)
+    return checksum_of(raw_box(given, box))

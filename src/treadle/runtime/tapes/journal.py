@@ -18,6 +18,8 @@ from numpy.typing import NDArray
 from treadle.passes.footprints import Box
 from treadle.runtime.arrays.array import array
 from treadle.runtime.memory.allocation import Allocation
+from treadle.runtime.memory.spans import overlap as overlap
+from treadle.runtime.memory.spans import raw_box, span, whole_box
 from treadle.runtime.recording import current, transfer
 
 watching: set[Journal] = set()
@@ -164,14 +166,14 @@ def preserve(target: array[Any], footprint: Callable[[], Box | None] | None = No
             continue  # A graph holds the saves for its own tapes, and sees to the others at each replay.
         need.settle()
         if need.low < need.high:
-            box = footprint() if footprint else [(0, size - 1) for size in target.shape]
+            box = footprint() if footprint else whole_box(target)
             if box is None:
                 return
             low, high = span(target, box)
             if low >= need.high or high <= need.low:
                 continue
             if journal.is_open:
-                view = raw_elements(target)[tuple(slice(first, last + 1) for first, last in box)]
+                view = raw_box(target, box)
             else:  # Whatever is written from now on, one copy of the range will do.
                 low, high = int(need.low), int(need.high)
                 view = memory.view(low, [high - low], [1], np.uint8)
@@ -179,34 +181,3 @@ def preserve(target: array[Any], footprint: Callable[[], Box | None] | None = No
             if low > need.low or high < need.high or view.nbytes != high - low:
                 continue
         del memory.watchers[journal]
-
-
-def raw_elements(given: array[Any]) -> NDArray[Any]:
-    """A NumPy view of an array in which each element is opaque."""
-    size = given.dtype._size_
-    return given._memory.view(
-        given._address, given.shape, given.strides, f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"
-    )
-
-
-def overlap(a: array[Any], b: array[Any]) -> bool:
-    if a._memory is not b._memory or span(a)[1] <= span(b)[0] or span(b)[1] <= span(a)[0]:
-        return False
-    try:
-        return np.shares_memory(raw_elements(a), raw_elements(b), max_work=10_000)  # type: ignore[arg-type]
-    except RuntimeError:
-        return True
-
-
-def span(given: array[Any], box: Box | None = None) -> tuple[int, int]:
-    """The addresses at which an array, or a box of its elements, starts and ends."""
-    if box is None:
-        return given._address + given._layout.low, given._address + given._layout.high
-    low = high = given._address
-    for (first, last), stride in zip(box, given._layout.strides):
-        if last < first:
-            return low, low
-        low, high = (
-            (low + first * stride, high + last * stride) if stride > 0 else (low + last * stride, high + first * stride)
-        )
-    return low, high + given._kernel_type_.dtype._size_

@@ -8,7 +8,8 @@ from typing import Any
 from treadle.runtime.arrays.array import array
 from treadle.runtime.memory.allocation import Allocation
 from treadle.runtime.memory.shadows import holds_floats
-from treadle.runtime.tapes.journal import Journal, overlap
+from treadle.runtime.memory.spans import overlap
+from treadle.runtime.tapes.journal import Journal
 from treadle.runtime.tapes.recorded import RecordedLaunch
 
 

@@ -17,6 +17,7 @@ from treadle.runtime.launches.handles import Named
 from treadle.runtime.launches.packers import null_array
 from treadle.runtime.launches.planner import Plan
 from treadle.runtime.memory.allocation import Allocation
+from treadle.runtime.memory.spans import whole_box
 from treadle.runtime.recording import current
 from treadle.runtime.tapes.checksums import Checksums
 from treadle.runtime.tapes.journal import preserve
@@ -93,7 +94,7 @@ class RecordedLaunch:
         """The elements of an array whose values the adjoint may read."""
         if self.named and given in self.named.arrays and self.derivative.fullest.is_indirect:
             is_needed = self.named.arrays[given] or self.derivative.fullest.searches
-            return [(0, size - 1) for size in given.shape] if is_needed else None
+            return whole_box(given) if is_needed else None
         return self.plan.box(self.derivative.fullest, given, self.arrays, self.packed, writes=False)
 
     def backward(self, retained: Mapping[Allocation, int], batch: Any = None) -> Plan | None:

@@ -14,7 +14,7 @@ from treadle.runtime import recording
 from treadle.runtime.arrays.array import array
 from treadle.runtime.arrays.transfers import clear
 from treadle.runtime.graphs.captured_tapes import capture_backward
-from treadle.runtime.tapes import diagram as tape_graph
+from treadle.runtime.tapes import diagram
 from treadle.runtime.tapes.backward import BackwardPass, RecordedFunction
 from treadle.runtime.tapes.by_hand import Gradients, adjoint_of
 from treadle.runtime.tapes.cuts import find_cut
@@ -34,7 +34,7 @@ class Tape:
     def __init__(self) -> None:
         self._lease = Lease()
         self.journal = self._lease.journal
-        self.scopes: list[tape_graph.Marker] = []
+        self.scopes: list[diagram.Marker] = []
         self.gradients = Gradients()
         """The gradient of each array that the last backward pass met."""
         self.failed_kernel: str | None = None
@@ -122,7 +122,7 @@ class Tape:
 
     def record_scope_end(self, remove_scope_if_empty: bool = True) -> None:
         """End the innermost scope."""
-        tape_graph.end_scope(self.scopes, len(self.journal.steps), remove_scope_if_empty)
+        diagram.end_scope(self.scopes, len(self.journal.steps), remove_scope_if_empty)
 
     def visualize(
         self,
@@ -144,7 +144,7 @@ class Tape:
         """
         inputs, outputs = track_inputs or (), track_outputs or ()
         labels = dict([*zip(inputs, track_input_names or ()), *zip(outputs, track_output_names or ())])
-        code = tape_graph.draw(
+        code = diagram.draw(
             self.journal.steps,
             () if ignore_graph_scopes else self.scopes,
             labels | dict(array_labels or {}),
