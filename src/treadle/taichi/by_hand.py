@@ -20,7 +20,7 @@ from treadle.runtime.kernels.compiled import Activity, Compiled, remembered
 from treadle.runtime.launches.arguments import Arrays
 from treadle.runtime.launches.launching import launch
 from treadle.runtime.launches.usage import Knowledge, Usage
-from treadle.runtime.tapes.journal import overlap
+from treadle.runtime.memory.spans import overlap
 from treadle.taichi.stages import Arguments, Stage
 from treadle.taichi.storage import KernelCompilation
 
