@@ -1,4 +1,7 @@
-"""The builtins. `intrinsics` holds the few that emit IR themselves; the rest are written in the kernel language."""
+"""The builtins, which `public` lists. Most are written in the kernel language: start with `operators`.
+
+Those of `intrinsics`, `constructors`, `atomics`, `local_arrays` and `printing` emit IR themselves.
+"""
 
 from treadle.library import (
     atomics,

@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 from treadle.errors import UnsupportedError
 from treadle.frontend.calls import fail_if_reached
 from treadle.frontend.scope import Scope
-from treadle.types.functions import Definition, Function
+from treadle.library.definitions import private_intrinsic
+from treadle.types.functions import Function
 from treadle.types.layout import lay_out
 from treadle.types.named import vec3
 from treadle.types.scalars import float32, int32, uint64
@@ -58,6 +59,4 @@ def builtin_named(name: str) -> Function:
         return fail_if_reached(scope, _lack(name), dtype or next((x for x in args if isinstance(x, type)), by_name))
 
     reached.__name__ = name
-    function = Function(Definition(reached, is_builtin=True))
-    function.overloads[0].is_intrinsic = True
-    return function
+    return private_intrinsic(reached)

@@ -28,7 +28,7 @@ VectorLike = TypeVar("VectorLike", Vector, Quaternion)
 AnyVector, AnyMatrix = vector(Any, Scalar), matrix((Any, Any), Scalar)
 Scaled = TypeVar("Scaled", AnyVector, AnyMatrix, quaternion(Scalar), transformation(Scalar))
 """Any composite of the signature's `Scalar`."""
-FloatVector, FloatMatrix = vector(Any, Float), matrix((Any, Any), Float)
+FloatVector = vector(Any, Float)
 Vec2, Vec3, Vec6 = (vector(n, Float) for n in (2, 3, 6))
 Mat22, Mat33, Mat44, Mat66 = (matrix((n, n), Float) for n in (2, 3, 4, 6))
 Quat, Pose = quaternion(Float), transformation(Float)

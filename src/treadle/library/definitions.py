@@ -1,4 +1,4 @@
-"""Decorators for kernel-language functions of the library that are not builtins themselves."""
+"""Decorators for the functions that serve builtins: helpers, custom gradients and replays."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +11,13 @@ Python = Callable[..., Any]
 def helper(python: Python) -> Function:
     """Define a function that is compiled as builtins are, but that kernels cannot reach by its name."""
     return Function(Definition(python, is_builtin=True))
+
+
+def private_intrinsic(python: Python) -> Function:
+    """Define a helper that runs at compile time, and emits IR through its first argument, the scope."""
+    function = helper(python)
+    function.overloads[0].is_intrinsic = True
+    return function
 
 
 def gradient_of(function: Function) -> Callable[[Python], None]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.interop.torch import from_torch, is_tensor
 from treadle.runtime import recording
 from treadle.runtime.arrays.transfers import clear
 from treadle.runtime.tapes import tape
@@ -61,8 +62,6 @@ class Tape:
 
 
 def _as_loss(loss: Any) -> Any:
-    from treadle.interop.torch import from_torch, is_tensor
-
     if not isinstance(loss, DenseField) and not is_tensor(loss):
         raise TypeError(f"the loss must be a scalar field, an ndarray or a tensor, not a {type(loss).__name__}")
     found = loss.array if isinstance(loss, DenseField) else from_torch(loss)

@@ -85,10 +85,8 @@ class Backward:
         return signature.pack(1, signature.convert(stage.fields + args))[1:]
 
     def _find_needs(self, args: Arguments) -> _Needs:
-        readers, replays = (
-            [],
-            [],
-        )  # Each program that runs: its stage, its usage, and the first stage that can spoil it.
+        readers = []  # Each program that runs: its stage, its usage, and the first stage that can spoil it.
+        replays = []
         for k, stage in enumerate(self.stages):
             activity = Activity(tuple(given._grad is not None for given in self._packed(stage, args)[0]), ())
             readers.append((k, stage.only.derivative(frozenset()).planner(activity, False).usage, k + 1))

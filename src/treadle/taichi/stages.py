@@ -145,10 +145,10 @@ class Splitter:
                 if stretch.element is not None:
                     values = rewriter.current(list(stretch.exports))
                     stretch.element.access(rewriter.builder, ops.STORE, range(len(values)), values)
-                found.append(self._stage(rewriter.builder.finish(), [], stretch, self.where))
+                found.append(self._stage(rewriter.builder.finish(), [], stretch))
             if loop := stretch.loop:
                 rewriter = self._begun(loop.blocks[0].free_values(), loop=loop)
-                found.append(self._stage(rewriter.builder.finish(), loop.operands, stretch, self.where))
+                found.append(self._stage(rewriter.builder.finish(), loop.operands, stretch))
         return found
 
     def result_reader(self) -> Reader:
@@ -168,7 +168,7 @@ class Splitter:
         rewriter.inline(Block(body=insts))
         return rewriter
 
-    def _stage(self, block: Block, counts: Sequence[Value], before: _Stretch, where: Position) -> Stage:
+    def _stage(self, block: Block, counts: Sequence[Value], before: _Stretch) -> Stage:
         used, parameters, fields = set(block.free_values()), dict[str, Tree](), []
         for each, (tree, storage) in self.compilation.fields.items():
             if not used.isdisjoint(tree.leaves):
@@ -180,7 +180,8 @@ class Splitter:
         parameters |= self.shared
         block.params = leaves(tuple(parameters.values()))
         check_local_memory(block)
-        compiled = Compiled(Program(where.function, block), parameters, where, has_backward=True, is_debug=False)
+        program = Program(self.where.function, block)
+        compiled = Compiled(program, parameters, self.where, has_backward=True, is_debug=False)
         in_memory = self._needs_memory(counts)
         read = self._exported(counts, before) if in_memory else self._computed(counts)
 

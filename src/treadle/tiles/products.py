@@ -18,7 +18,7 @@ from treadle.ir.expr import Expr
 from treadle.tiles.core import MEANINGS, Tile, foreach, is_tile, option, repeat, require_shape, when
 from treadle.tiles.elementwise import LANES, apart_from, copy, update
 from treadle.types.functions import intrinsic
-from treadle.types.scalars import float32, float64, is_scalar
+from treadle.types.scalars import ScalarType, float32, float64, is_scalar
 
 SUMS_AT_ONCE = 8
 """The entries of a product that one iteration keeps in registers: enough to hide the latency of a multiply-add."""
@@ -50,10 +50,15 @@ def float_matrix(scope: Scope, thing: Any, role: str, ndims: tuple[int, ...] = (
     return tile
 
 
+def working_type(tile: Tile) -> ScalarType:
+    """The floats in which to compute with a tile: its own, or float32 if those are smaller."""
+    return float64 if tile.dtype is float64 else float32
+
+
 def multiply(a: Tile, b: Tile, out: Tile, alpha: float = 1.0, beta: float = 1.0) -> None:
     """Set `out` to `alpha * a @ b + beta * out`. Each iteration sums a few rows of one or two columns."""
     builder, (m, depth), n = a.builder, a.shape, b.shape[1]
-    dtype = float64 if out.dtype is float64 else float32
+    dtype = working_type(out)
     if a.dtype is not dtype:
         a = copy(a, a.like(dtype))
     if b.dtype is not dtype or (n > 1 and b.strides[1].constant != dtype._size_):
@@ -111,7 +116,7 @@ def _product(a: Tile, b: Tile, out: Tile, alpha: float, beta: float) -> None:
 
 def _factor(scope: Scope, thing: Any, out: Tile, name: str) -> Expr:
     thing = thing.literal if isinstance(thing, Rounded) else thing
-    dtype = float64 if out.dtype is float64 else float32
+    dtype = working_type(out)
     if is_literal(thing):
         return Expr(scope.builder, const(dtype, thing))
     if not is_scalar(structure(thing)):

@@ -13,9 +13,8 @@ from treadle.ir.core import Value
 from treadle.ir.expr import Expr
 from treadle.tiles.core import Tile, foreach, option, repeat, require_shape, when
 from treadle.tiles.elementwise import apply, copy, fill
-from treadle.tiles.products import float_matrix, multiply, snapshot, with_gradient
+from treadle.tiles.products import float_matrix, multiply, snapshot, with_gradient, working_type
 from treadle.types.functions import BUILTINS, intrinsic
-from treadle.types.scalars import float32, float64
 
 MIN_COLUMNS_AT_ONCE = 4
 """With fewer right-hand sides than this, a solve shares out rows instead."""
@@ -29,7 +28,7 @@ def _square(scope: Scope, thing: Any, role: str) -> Tile:
 
 def _widened(tile: Tile) -> Tile:
     """A copy to work on."""
-    return copy(tile, tile.like(float64 if tile.dtype is float64 else float32))
+    return copy(tile, tile.like(working_type(tile)))
 
 
 def _flipped(tile: Tile, *axes: int) -> Tile:
@@ -138,12 +137,12 @@ def _entries(like: Tile, entry: Any) -> Tile:
     return fill(like.builder, like.dtype, like.shape, lambda i, j: [entry(i, j).value])
 
 
-def _cholesky(scope: Scope, matrix: Any, fill_mode: Any, target: Any = None) -> Tile:
+def _cholesky(scope: Scope, matrix: Any, fill_mode: Any, in_place: bool = False) -> Tile:
     given, is_lower = _square(scope, matrix, "`A`"), _is_lower(fill_mode)
     full = _widened(given.T if is_lower else given)
     upper = _entries(full, lambda i, j: (i <= j).where(full[i, j], 0.0))
     _factorise(upper)
-    return copy(upper.T if is_lower else upper, given if target else given.like())
+    return copy(upper.T if is_lower else upper, given if in_place else given.like())
 
 
 def _is_lower(fill_mode: Any) -> bool:
@@ -162,7 +161,7 @@ def tile_cholesky(scope: Scope, A: Any, fill_mode: Any = "lower") -> Any:
 @intrinsic
 def tile_cholesky_inplace(scope: Scope, A: Any, fill_mode: Any = "lower") -> None:
     """Replace ``A`` by what `tile_cholesky` returns."""
-    _cholesky(scope, A, fill_mode, A)
+    _cholesky(scope, A, fill_mode, in_place=True)
 
 
 @intrinsic

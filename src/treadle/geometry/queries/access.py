@@ -8,20 +8,13 @@ from treadle.geometry.records import BVH, HASH_GRID, MESH, BvhRecord, GridRecord
 from treadle.ir import ops
 from treadle.ir.builder import Builder, zero
 from treadle.ir.core import NULL, Value, const
-from treadle.library.definitions import helper
+from treadle.library.definitions import helper, private_intrinsic
 from treadle.library.intrinsics import cast, primitive, require
 from treadle.runtime.launches.handles import ADDRESS_BITS, KIND_BITS
-from treadle.types.functions import Function
 from treadle.types.scalars import float32, int32, int64, pointer, uint64
 
 KIND_MASK = (1 << KIND_BITS) - 1
 ADDRESS_MASK = (1 << ADDRESS_BITS) - 1 - KIND_MASK
-
-
-def private_intrinsic(python: Any) -> Function:
-    function = helper(python)
-    function.overloads[0].is_intrinsic = True
-    return function
 
 
 def _load(builder: Builder, address: Value, offset: Value, dtype: Any) -> Tree:

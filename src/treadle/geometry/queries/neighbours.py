@@ -7,11 +7,12 @@ from treadle.geometry.records import GridRecord
 from treadle.library.annotations import Vec3
 from treadle.library.definitions import helper
 from treadle.library.intrinsics import require
+from treadle.library.precision import widened
 from treadle.library.scalar_math import floor, isnan
 from treadle.types.functions import builtin
 from treadle.types.generics import Float, ref
 from treadle.types.named import vec3i
-from treadle.types.scalars import float32, float64, int32, int64, uint32, uint64
+from treadle.types.scalars import float64, int32, int64, uint32, uint64
 from treadle.types.structs import struct
 
 
@@ -33,11 +34,6 @@ class HashGridQuery:
 
     def __class_getitem__(cls, dtype: Any) -> Any:
         return cls
-
-
-@helper
-def widened(x: Float) -> Any:
-    return x if type(x) is float64 else float32(x)
 
 
 @helper
