@@ -30,7 +30,7 @@ from treadle.passes.finite_checks import check_finite
 from treadle.passes.flow import storage_of
 from treadle.passes.fuse import FUSABLE
 from treadle.passes.storage import clear, overwritten_reads
-from treadle.types.scalars import float32
+from treadle.types.scalars import UNSIGNED, float32
 
 Adjoints = dict[Value, Value]
 """From a primal value to its adjoint so far. One that is missing is zero."""
@@ -356,7 +356,8 @@ class Reverse(LogRewriter):
         # The other atomics act on one scalar: as an exchange if this thread's value went in, and else as a load.
         old, new = Expr(builder, self.copies[inst.results[0]]), operands[3]
         if op is ops.COMPARE_EXCHANGE:
-            went_in = old.apply(ops.EQ, operands[4])
+            bits = UNSIGNED[old.type.bits]
+            went_in = old.bitcast(bits).apply(ops.EQ, old.like(operands[4]).bitcast(bits))
         else:
             went_in = old.apply(ops.COMBINER[op], new).apply(ops.NE, old)
         return builder.branch(went_in.value, take, leave)
