@@ -1,7 +1,7 @@
 """The log of a launch: the values that its adjoint needs and cannot compute again.
 
 These are the results of atomics, and loads from memory that the same launch writes. With them logged, an adjoint never
-has to repeat or undo a store.
+has to repeat or undo a store. The results of `keep` are logged too, to spare it a search.
 """
 
 from collections.abc import Iterable

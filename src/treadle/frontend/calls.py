@@ -1,4 +1,4 @@
-"""Calls. A function is lowered once for each signature, and each call copies that IR in."""
+"""Calls. A function is lowered once for each signature, and each call copies that IR in unless it is large and pure."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The one way to make IR. The builder folds constants and reuses what is already computed, so a copy is simplified."""
+"""Making IR. The builder folds constants and reuses what is already computed, so a copy is simplified."""
 
 from __future__ import annotations
 

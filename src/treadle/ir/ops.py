@@ -165,7 +165,7 @@ BITCAST = Op("bitcast", 1)
 KEEP = Op("keep", 1, INTEGERS, fold=lambda x: x)
 """The same integer. A recorded launch logs it, so that its adjoint need not repeat the search that found it."""
 LIBM = Op("libm", effect=Effect.READS)
-"""The elementary op `attr`, as the C library computes it. Back ends use this for rare arguments."""
+"""The elementary op `attr`, as the C library computes it. Back ends use this for what they do not expand."""
 
 # Threads and checks
 

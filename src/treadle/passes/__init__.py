@@ -1,1 +1,1 @@
-"""Transformations and analyses of the IR, one to a file. `pipeline` puts the transformations in order."""
+"""Transformations and analyses of the IR, one to a file. `pipeline` puts in order those that precede autodiff."""

@@ -7,7 +7,6 @@ computed again there if it is an index, and else waits in a slot: an element of 
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial as bind
 
@@ -17,6 +16,7 @@ from treadle.ir.builder import Builder, Values, zero
 from treadle.ir.core import NULL, TRUE, Block, Inst, Op, Program, Value, const
 from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
+from treadle.passes.flow import count_uses
 from treadle.passes.uniformity import COLLECTIVE, Runner, Uniformity, is_index_arithmetic, may_spin, memory_of, within
 from treadle.types.scalars import int64, pointer
 
@@ -46,7 +46,7 @@ class _Splitter(Rewriter):
     ) -> None:
         super().__init__()
         self.block_dim, self.analysis = block_dim, Uniformity(program.block, private)
-        self.varying, self.uses = self.analysis.varying, _count_uses(program.block.walk())
+        self.varying, self.uses = self.analysis.varying, count_uses(Block((), program.block.body))
         self.present = (block_dim - Expr(self.builder, absent(self.builder))).value
         self.pending: list[Inst] = []
         """What every thread has to do before the next barrier."""
@@ -101,7 +101,8 @@ class _Splitter(Rewriter):
         if not (insts := self.pending):
             return
         self.pending, self.pending_memory = [], {}
-        own_uses, piece = _count_uses(Block((), insts).walk()), Block((), insts)
+        piece = Block((), insts)
+        own_uses = count_uses(piece)
         for inst in list(insts):
             for value in inst.results:
                 if self.uses[value] > own_uses[value] and value not in self.depths:
@@ -264,9 +265,3 @@ class _Thread(Rewriter):
         if op is ops.LOAD:
             return self.builder.effect(op, (*slot, offset), (0,), [value.type])
         return self.builder.effect(op, (*slot, offset, value), (0,))
-
-
-def _count_uses(insts: Iterable[Inst]) -> Counter[Value]:
-    return Counter(
-        value for inst in insts for values in (inst.operands, *(b.yields for b in inst.blocks)) for value in values
-    )

@@ -1,5 +1,6 @@
-"""How values pass through regions, and reachability over such links."""
+"""What many passes ask: how values pass through regions, what uses them, and what can be reached from where."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
@@ -23,6 +24,16 @@ def links(inst: Inst) -> Iterator[tuple[Value, Value]]:
 def storage_of(inst: Inst) -> Value | None:
     """The piece of a block's memory that an instruction reads or writes, if any."""
     return inst.operands[0] if inst.op in ops.MEMORY and inst.operands[0].made_by(ops.SHARED) else None
+
+
+def count_uses(block: Block) -> Counter[Value]:
+    """How often each value is an operand or a yield, in a block and in those nested in it."""
+    uses = Counter(block.yields)
+    for inst in block.walk():
+        uses.update(inst.operands)
+        for inner in inst.blocks:
+            uses.update(inner.yields)
+    return uses
 
 
 def describes_blocks(block: Block) -> bool:

@@ -1,15 +1,14 @@
 """Fuse multiply-adds.
 
-This happens once, before autodiff, and no later stage may do it: a recomputed value must have the bits that it had in
-the forward pass, or a branch could go the other way.
+This happens once, before autodiff, and no later stage may do it to a primal value: a recomputed one must have the bits
+that it had in the forward pass, or a branch could go the other way.
 """
-
-from collections import Counter
 
 from treadle.ir import ops
 from treadle.ir.builder import Values
 from treadle.ir.core import Inst, Program
 from treadle.ir.rewriter import Rewriter
+from treadle.passes.flow import count_uses
 from treadle.types.scalars import float32, float64
 
 FUSABLE = (float32, float64)
@@ -22,11 +21,7 @@ def fuse_multiply_adds(program: Program) -> Program:
 class _Fuser(Rewriter):
     def __init__(self, program: Program) -> None:
         super().__init__()
-        self.uses = Counter(program.block.yields)
-        for inst in program.block.walk():
-            self.uses.update(inst.operands)
-            for block in inst.blocks:
-                self.uses.update(block.yields)
+        self.uses = count_uses(program.block)
 
     def rewrite(self, inst: Inst, operands: Values) -> Values:
         if inst.op not in (ops.ADD, ops.SUB) or operands[0].type not in FUSABLE:

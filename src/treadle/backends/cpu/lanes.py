@@ -10,7 +10,7 @@ from treadle.backends.cpu.masks import MaskWriter
 from treadle.backends.cpu.target import Target
 from treadle.backends.cpu.variance import Variance
 from treadle.backends.llvm.arithmetic import Arithmetic
-from treadle.backends.llvm.text import Reg, constant, element_type, integers, literal
+from treadle.backends.llvm.text import Reg, constant, integers, literal, stored_element
 from treadle.ir.core import Value
 
 
@@ -159,5 +159,5 @@ class Lanes:
 
     def fetch(self, pointer: Reg, value: Value) -> Reg:
         """Load what was stored of `value`: a scalar if it is uniform, and a vector otherwise."""
-        element = "i8" if value.type.kind == "b" else element_type(value.type)
+        element = stored_element(value.type)
         return self.loaded(self.out.load(element, 0 if self.variance.uniform(value) else self.width, pointer), value)

@@ -1,7 +1,7 @@
 """Memory ops on a vector of threads.
 
 Elements that lie side by side move as one wide access. Otherwise each lane moves rows of up to four scalars, in lane
-order. Adds are plain: the launch's schedule keeps other workers away, or gives each a buffer of its own.
+order. An `accumulate` is a plain add: the schedule keeps other workers away, or gives each a buffer of its own.
 """
 
 from __future__ import annotations

@@ -1,1 +1,1 @@
-"""The CUDA back end: one GPU thread for each thread, through LLVM to PTX. Start with `emission`."""
+"""The CUDA back end: the CPU's emitter at one lane, through LLVM to PTX. Start with `emission`."""

@@ -16,7 +16,7 @@ from treadle.backends.cuda.kernel import Kernel
 from treadle.backends.cuda.meetings import groups_that_meet
 from treadle.backends.cuda.target import WARP
 from treadle.backends.cuda.text import SHARED, i32
-from treadle.backends.llvm.text import Reg, element_type, i64, literal
+from treadle.backends.llvm.text import Reg, element_type, i64, literal, stored_element
 from treadle.errors import CompileError
 from treadle.ir import ops
 from treadle.ir.core import Block, Inst, Program, Value
@@ -107,7 +107,7 @@ class BlockKernel(Kernel):
         self.wait_for_readers()
         self.as_first(act)
         self.barrier()
-        elements = ["i8" if result.type.kind == "b" else element_type(result.type) for result in inst.results]
+        elements = [stored_element(result.type) for result in inst.results]
         passed = [out.read(element, self.mailbox(position)) for position, element in enumerate(elements)]
         lanes.define(inst.results, list(map(lanes.loaded, passed, inst.results)))
         self.has_read = bool(passed)

@@ -18,7 +18,7 @@ from treadle.backends.cuda.interface import MEETING, REPORT_SIZE, TABLE_FULL, Gp
 from treadle.backends.cuda.memory import GpuMemory
 from treadle.backends.cuda.text import GENERIC, GLOBAL, i32
 from treadle.backends.cuda.thread import Thread
-from treadle.backends.llvm.text import Reg, element_type, i64
+from treadle.backends.llvm.text import Reg, i64, stored_element
 from treadle.ir import ops
 from treadle.ir.calls import called
 from treadle.ir.core import Block, Inst, Program, Value
@@ -75,7 +75,7 @@ class Kernel(Thread):
     def emit(self, block: Block, offsets: Mapping[Value, int]) -> None:
         out, params = self.out, Block((), block.body).free_values()
         for param in params:
-            loaded = out.argument(_stored_element(param), "%args", offsets[param])
+            loaded = out.argument(stored_element(param.type), "%args", offsets[param])
             self.lanes.define([param], [self.lanes.loaded(loaded, param)])
         self.needs.arguments = round_up(max((offsets[param] + param.type._size_ for param in params), default=8), 8)
         self.place_buffers([inst.attr for inst in block.walk() if inst.op is ops.BUFFER])
@@ -239,8 +239,4 @@ class Kernel(Thread):
 
     def emit_restore(self, inst: Inst) -> list[Reg]:
         [result] = inst.results
-        return [self.lanes.loaded(self.out.read(_stored_element(result), self.slot(inst)), result)]
-
-
-def _stored_element(value: Value) -> str:
-    return "i8" if value.type.kind == "b" else element_type(value.type)
+        return [self.lanes.loaded(self.out.read(stored_element(result.type), self.slot(inst)), result)]

@@ -8,7 +8,7 @@ from fractions import Fraction
 from functools import cache
 from pathlib import Path
 
-from treadle.backends.llvm.elementary import RARE, expand_elementary, polynomial
+from treadle.backends.llvm.elementary import LOG_TWO, RARE, expand_elementary, polynomial
 from treadle.ir import ops
 from treadle.ir.builder import Builder, Values
 from treadle.ir.core import Block, Inst, Op, Program, Value, const
@@ -20,7 +20,6 @@ from treadle.types.scalars import float32, float64, int64
 REDUCE_ANGLE = Op("reduce_angle")
 """`(x, quarters)`: an angle within a quarter turn of zero that has the sine of `x` plus so many quarter turns."""
 
-_LOG_TWO = Fraction("0.693147180559945309417232121458176568075500134360255254120680009")
 _LOG_TEN = Fraction("2.302585092994045684017991454684364207601101488628772976033327900")
 Pair = tuple[Expr, Expr]
 """A number as the sum of a double and a far smaller one."""
@@ -141,7 +140,7 @@ def _long_log(x: Expr) -> Pair:
     cube, cube_error = _product(square, s)
     third = _times((cube, cube_error + square_error * s), Fraction(2, 3))
     tail = cube * square * polynomial(square, (2 / (2 * k + 5) for k in range(12)))
-    whole = _times((exponent.cast(float64) - is_subnormal.where(x.like(60.0), 0.0), x.like(0.0)), _LOG_TWO)
+    whole = _times((exponent.cast(float64) - is_subnormal.where(x.like(60.0), 0.0), x.like(0.0)), LOG_TWO)
     series, series_error = _sum(2.0 * s, third[0])
     high, error = _sum(whole[0], series)
     return _sum(high, error + series_error + whole[1] + third[1] + 2.0 * s_error / (1.0 - square) + tail)
@@ -204,7 +203,7 @@ _FUNCTIONS: dict[Op, Callable[..., Expr]] = {
     ops.SINH: lambda x: _half_exponential(x).apply(ops.COPYSIGN, x),
     ops.COSH: _half_exponential,
     ops.ATAN2: _atan2,
-    ops.LOG2: lambda x: _logarithm(x, _LOG_TWO),
+    ops.LOG2: lambda x: _logarithm(x, LOG_TWO),
     ops.LOG10: lambda x: _logarithm(x, _LOG_TEN),
     ops.POW: _power,
     ops.REM: _remainder,

@@ -1,7 +1,7 @@
 """Replace elementary functions by arithmetic, which vectorises where a call to the C library would not.
 
-Each function reduces its argument to a short interval and sums a Taylor series there. Rare arguments branch to the C
-library. The manual states the errors, and the tests measure them.
+Each function reduces its argument to a short interval and sums a Taylor series there. Rare arguments, and a few
+whole functions, go to the C library. The manual states the errors, and the tests measure them.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ RARE = "rare"
 """The `attr` of an `if` whose first arm is seldom taken."""
 
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472296")
-_LOG_TWO = Fraction("0.693147180559945309417232121458176568075500134360255254120680009")
+LOG_TWO = Fraction("0.693147180559945309417232121458176568075500134360255254120680009")
 _LOG_TWO_HEAD = Fraction(22713, 32768)
 """So few bits that its product with an exponent is exact."""
 
@@ -80,8 +80,8 @@ def _power_of_two(exponent: Expr, like: Expr) -> Expr:
 
 def _split_exponential(x: Expr) -> tuple[Expr, Expr]:
     """`n` and `m` such that exp(x) = 2**n * (1 + m)."""
-    n = (x * float(1 / _LOG_TWO)).apply(ops.RINT)
-    r = n.apply(ops.FMA, float(_LOG_TWO_HEAD - _LOG_TWO), n.apply(ops.FMA, -float(_LOG_TWO_HEAD), x))
+    n = (x * float(1 / LOG_TWO)).apply(ops.RINT)
+    r = n.apply(ops.FMA, float(_LOG_TWO_HEAD - LOG_TWO), n.apply(ops.FMA, -float(_LOG_TWO_HEAD), x))
     series = polynomial(r, (1 / math.factorial(k) for k in range(2, _by_precision(x, 8, 14))))
     return n.cast(SIGNED[32]), (r * r).apply(ops.FMA, series, r)
 
@@ -125,7 +125,7 @@ def _log(x: Expr) -> Expr:
     # log(1 + f) = 2 atanh(s), arranged so that the exact `f` carries most of the result.
     s, half_square = f / (f + 2.0), f * f * 0.5
     tail = s * s * polynomial(s * s, (2 / (2 * k + 3) for k in range(_by_precision(x, 4, 10))))
-    small = s.apply(ops.FMA, half_square + tail, n * float(_LOG_TWO - _LOG_TWO_HEAD)) - half_square
+    small = s.apply(ops.FMA, half_square + tail, n * float(LOG_TWO - _LOG_TWO_HEAD)) - half_square
     result = n.apply(ops.FMA, float(_LOG_TWO_HEAD), small + f)
     special = x.apply(ops.EQ, 0.0).where(-math.inf, (x < 0.0).where(math.nan, x))
     return ((x > 0.0) & (x < math.inf)).where(result, special)

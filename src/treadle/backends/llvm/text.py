@@ -41,6 +41,11 @@ def element_type(dtype: ScalarType) -> str:
     return "float" if dtype is float32 else "double" if dtype is float64 else f"i{dtype.bits}"
 
 
+def stored_element(dtype: ScalarType) -> str:
+    """In memory a truth value is a byte."""
+    return "i8" if dtype.kind == "b" else element_type(dtype)
+
+
 def literal(element: str, lanes: int, number: Any) -> Reg:
     text = f"0x{struct.pack('>d', number).hex()}" if element[0] != "i" else str(int(number))
     return Reg(element, lanes, f"splat ({element} {text})" if lanes else text)
