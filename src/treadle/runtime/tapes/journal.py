@@ -18,8 +18,7 @@ from numpy.typing import NDArray
 from treadle.passes.footprints import Box
 from treadle.runtime.arrays.array import array
 from treadle.runtime.memory.allocation import Allocation
-from treadle.runtime.memory.spans import overlap as overlap
-from treadle.runtime.memory.spans import raw_box, span, whole_box
+from treadle.runtime.memory.spans import overlap, raw_box, span, whole_box
 from treadle.runtime.recording import current, transfer
 
 watching: set[Journal] = set()
