@@ -86,3 +86,18 @@ def test_an_adjoint_takes_the_branch_and_the_cell_that_its_launch_took():
     backward_from(tape, out)
     assert len(set(out.numpy())) > 1
     np.testing.assert_array_equal(cells.grad.numpy()[1::2] + 2 * sides.grad.numpy(), out.numpy())
+
+
+@wp.kernel
+def swap_if_equal(a: wp.array[float], compare: wp.array[float], value: wp.array[float]):
+    i = wp.tid()
+    wp.atomic_cas(a, i, compare[i], value[i])
+
+
+def test_the_gradient_of_a_compare_and_swap_follows_the_bits_as_the_swap_does():
+    a, value = wp.array([0.0, -0.0, np.nan, 1.0], dtype=float, requires_grad=True), wp.full(4, 7.0, requires_grad=True)
+    with wp.Tape() as tape:
+        wp.launch(swap_if_equal, 4, [a, wp.array([0.0, 0.0, np.nan, 2.0], dtype=float), value])
+    tape.backward(grads={a: wp.ones(4)})
+    assert a.numpy().tolist() == [7, 0, 7, 1]
+    assert value.grad.numpy().tolist() == [1, 0, 1, 0] and a.grad.numpy().tolist() == [0, 1, 0, 1]

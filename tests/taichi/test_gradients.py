@@ -343,3 +343,21 @@ def test_large_matrices_take_indices_that_are_not_constant():
         run(2)
     assert_close(loss, 12 * START.sum() + 6 * (START[:2] ** 2 - START[:2]).sum())
     assert_close(x.grad, 12 + 6 * (2 * START - 1) * (np.arange(N) < 2))
+
+
+@pytest.mark.parametrize("matrix", [[[2, 0], [0, 2]], [[0, 0], [0, 0]], [[1, -3], [-3, 2]], [[-5, 0], [0, 4]]])
+def test_eigenvectors_in_two_dimensions_have_a_gradient_at_equal_values_too(matrix):
+    a, loss = ti.Matrix.field(2, 2, ti.f32, (), needs_grad=True), ti.field(ti.f32, (), needs_grad=True)
+    found = ti.Vector.field(2, ti.f32, ())
+
+    @ti.kernel
+    def rebuild():
+        values, vectors = ti.sym_eig(a[None])
+        again = vectors @ ti.Matrix([[values[0], 0], [0, values[1]]]) @ vectors.transpose()
+        found[None], loss[None] = values, again[0, 1] + 3 * again[0, 0]
+
+    a[None] = matrix
+    with ti.ad.Tape(loss):
+        rebuild()
+    np.testing.assert_allclose(found.to_numpy(), np.linalg.eigvalsh(matrix)[::-1], atol=1e-5)
+    np.testing.assert_allclose(a.grad.to_numpy(), [[3, 0.5], [0.5, 0]], atol=1e-3)

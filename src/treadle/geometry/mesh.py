@@ -78,9 +78,9 @@ class Mesh:
     @points.setter
     def points(self, points: array[Any]) -> None:
         row = _checked_points(points, self.device, self._points.size)
+        self._fit(row)
         self._points = points
         self._handle.publish(points=row)
-        self._fit(row)
 
     @property
     def velocities(self) -> array[Any] | None:

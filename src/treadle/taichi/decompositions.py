@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.frontend.calls import call
 from treadle.library.decompositions import eig3, svd2, svd3
-from treadle.taichi.functions import atan2, select, sqrt
+from treadle.taichi.functions import select, sqrt
 from treadle.taichi.matrices import Matrix, Vector
 from treadle.taichi.settings import current_scope
 from treadle.taichi.symbols import is_float
@@ -57,9 +57,11 @@ def sym_eig(A: Any, dt: Any = None) -> Any:
     if A.n == 3:
         vectors, negated = _builtin(eig3, -A)
         return -negated, vectors
-    mean, offset = A.trace() / 2, Vector([A[0, 0] - A[1, 1], A[0, 1] + A[1, 0]]) / 2
-    radius = offset.norm()
-    return Vector([mean + radius, mean - radius]), Matrix.rotation2d(atan2(offset.y, offset.x) / 2)
+    # A closed form would lose the gradient at equal values. The third value is below both, and so comes last.
+    size = abs(A).sum()
+    vectors, values = _builtin(eig3, Matrix([[*A[0, :], 0], [*A[1, :], 0], [0, 0, select(size == 0, -1, -2 * size)]]))
+    x, y = vectors[:2, 0] * select(vectors[0, 0] < 0, -1, 1)
+    return values[:2], Matrix([[x, -y], [y, x]])
 
 
 def solve(A: Any, b: Any, dt: Any = None) -> Any:
