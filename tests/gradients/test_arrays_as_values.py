@@ -1,6 +1,7 @@
 """Arrays that a kernel chooses, slices or loads from memory."""
 
 import numpy as np
+import pytest
 from gradients.support import (
     Ints,
     Reals,
@@ -173,3 +174,13 @@ def test_an_array_with_a_stride_of_zero():
         x.zero_()
     backward_from(tape, out)
     assert_grad(x, np.array([240]))
+
+
+def test_an_array_that_is_made_of_another_on_a_tape_passes_its_gradient_back():
+    a = wp.array([1.0, 2.0], dtype=float, requires_grad=True)
+    with wp.Tape() as tape:
+        b = wp.array(a, requires_grad=True)
+        with pytest.warns(wp.GradientWarning, match="changes the dtype"):
+            wp.array(a, dtype=wp.float64, requires_grad=True)
+    tape.backward(grads={b: wp.array([3.0, 4.0], dtype=float)})
+    assert a.grad.numpy().tolist() == [3, 4]

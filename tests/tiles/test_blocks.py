@@ -289,3 +289,24 @@ def test_a_chain_of_operations_on_elements_is_one_loop():
         y[wp.tid()] = wp.tile_sum(wp.tile_map(wp.sin, t) * t + 1.0)[0]
 
     assert wp.explain(chain, "ir").count("foreach") == 1
+
+
+@wp.kernel
+def share_of_block(x: wp.array2d[wp.float64], y: wp.array2d[wp.float64]):
+    i, j = wp.tid()
+    y[i, j] = x[i, j] / wp.tile_sum(wp.tile(x[i, j]))[0]
+
+
+@pytest.mark.parametrize("shape", [(2, 4), (1, 8), (3, 3)])
+def test_checking_a_tape_launches_its_blocks_as_they_were(shape, monkeypatch):
+    x = wp.array(np.random.default_rng(0).uniform(1, 2, shape), requires_grad=True)
+    with wp.Tape() as tape:
+        wp.launch(share_of_block, shape, [x], [wp.zeros_like(x)], block_dim=4)
+    launches = set()
+
+    def note(kernel, dim, args, **options):
+        launches.add((dim, options["block_dim"], len(args)))
+        wp.launch(kernel, dim, args, **options)
+
+    monkeypatch.setattr("treadle.autograd.subjects.launch", note)
+    assert wp.autograd.gradcheck_tape(tape, show_summary=False) and launches == {(shape, 4, 2)}

@@ -95,3 +95,9 @@ def test_casts_between_scalars_and_vectors():
 def test_mistakes_are_named(call, reason):
     with pytest.raises((RuntimeError, TypeError, ValueError, IndexError), match=reason):
         call(wp.zeros(4, int))
+
+
+def test_a_sum_may_be_stored_over_its_own_terms():
+    values = wp.array([1.0, 2.0, 3.0], dtype=float)
+    wp.utils.array_sum(values, out=values[0:1])
+    assert values.numpy().tolist() == [6, 2, 3]

@@ -14,6 +14,7 @@ from treadle.autograd.plots import plot_subject
 from treadle.autograd.subjects import Function, Mask, Subject
 from treadle.runtime.arrays import transfers
 from treadle.runtime.devices import DeviceLike
+from treadle.runtime.kernels.blocks import as_launched
 from treadle.runtime.kernels.kernel import Kernel
 from treadle.runtime.memory.float_fields import float_fields
 from treadle.runtime.tapes.tape import Tape
@@ -89,7 +90,9 @@ def gradcheck_tape(
         if not isinstance(kernel, Kernel) or not step.compiled.has_backward or kernel.module.name == transfers.__name__:
             continue
         if kernel.key not in (blacklist_kernels or ()) and kernel.key in (whitelist_kernels or [kernel.key]):
-            subject = Subject(kernel, step.dim, step.inputs, step.outputs)
+            blocks = step.compiled.blocks
+            dim, outputs = as_launched(blocks, step.dim, step.outputs) if blocks else (step.dim, step.outputs)
+            subject = Subject(kernel, dim, step.inputs, outputs, block_dim=blocks and blocks.block_dim)
             verdicts.append(check.run(subject, (input_output_masks or {}).get(kernel.key)))
     if show_summary:
         print(f"Launches: {verdicts.count(True)} passed, {verdicts.count(False)} failed, of {len(launches)} recorded")

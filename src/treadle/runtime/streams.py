@@ -125,17 +125,17 @@ class ScopedStream:
 
 def record_event(event: Event | None = None, external: bool = False) -> Event:
     """Mark the present point of the current stream with an event, and return that."""
-    return get_stream().record_event(event)
+    return get_stream().record_event(event, external)
 
 
 def wait_event(event: Event, external: bool = False) -> None:
     """Have the current stream wait for an event."""
-    get_stream().wait_event(event)
+    get_stream().wait_event(event, external)
 
 
 def wait_stream(other_stream: Stream, event: Event | None = None, external: bool = False) -> None:
     """Have the current stream wait for another."""
-    get_stream().wait_stream(other_stream, event)
+    get_stream().wait_stream(other_stream, event, external)
 
 
 def synchronize_stream(stream_or_device: Stream | DeviceLike = None) -> None:

@@ -7,7 +7,9 @@ from typing import Any
 from treadle.library.public import dot, tid
 from treadle.runtime.arrays.array import array
 from treadle.runtime.arrays.creation import empty
+from treadle.runtime.arrays.transfers import clone
 from treadle.runtime.launches.launching import launch
+from treadle.runtime.memory.spans import overlap
 from treadle.types.composites import scalar_of, vector
 from treadle.utils.common import (
     as_row,
@@ -88,6 +90,7 @@ def _reduce(
     check_dtype("out", result, dtype)
     if result.shape != shape:
         raise RuntimeError(f"`out` must have the shape {shape}, not {result.shape}")
+    inputs = [clone(given) if overlap(given, result) else given for given in inputs]
     if axis is not None:
         views = [_with_axis_first(given, axis)[:count] for given in inputs]
         launch(kernel, views[0].shape[1:], views, [_with_axis_first(result, axis)])

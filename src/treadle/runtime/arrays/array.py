@@ -104,6 +104,8 @@ class array(ArrayBase[DType]):
         elif requires_grad:
             self.requires_grad = True
         self.pinned, self.retain_grad = pinned and device is CPU, retain_grad
+        if isinstance(data, ArrayBase) and (current.observer or (current.tape and self._grad is not None)):
+            runtime.transfers.follow_construction(self, data)
 
     def _place(self, layout: Layout, memory: Allocation, ptr: int) -> None:
         if memory.device is not CPU or layout.ordinal >= 0:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from treadle.errors import GradientWarning
 from treadle.library.intrinsics import thread_indices
 from treadle.runtime.arrays.array import array
 from treadle.runtime.arrays.creation import empty_like
@@ -18,6 +20,7 @@ from treadle.runtime.devices import CPU, Device, DeviceLike
 from treadle.runtime.kernels.cache import thread_pool
 from treadle.runtime.kernels.kernel import Kernel
 from treadle.runtime.launches.launching import launch
+from treadle.runtime.memory.shadows import holds_floats
 from treadle.runtime.memory.spans import raw_elements
 from treadle.runtime.memory.views import device_of
 from treadle.runtime.recording import current, now_or_at_replay, paused, refuse_in_forward_mode, transfer
@@ -188,6 +191,18 @@ def clear(arrays: Iterable[array[Any]]) -> None:
     else:
         for address, size in ranges:
             ctypes.memset(address, 0, size)
+
+
+def follow_construction(made: array[Any], data: Any) -> None:
+    """Let derivatives pass from an array to one that was made of it, as through `clone`."""
+    source = data if isinstance(data, array) else data.data
+    if made._memory is source._memory or not (holds_floats(made.dtype) and holds_floats(data.dtype)):
+        return
+    if made.dtype is data.dtype and made.shape == data.shape:
+        copy(made, data)
+    elif source.requires_grad or current.tangents is not None:
+        fact = "no derivative passes through `array(a)` where that changes the dtype or the shape of `a`"
+        warnings.warn(f"{fact}: use `reshape`, `view` or `utils.array_cast`", GradientWarning, stacklevel=3)
 
 
 def restore_at_each_replay(made: array[Any], data: Any) -> None:

@@ -35,7 +35,12 @@ class Cooperative:
         self._compiled: dict[Blocks, Compiled] = {}
 
     def compiled(self, blocks: Blocks) -> Compiled:
-        return remembered(self._compiled, blocks, lambda: self.compile_for(blocks))
+        def make() -> Compiled:
+            made = self.compile_for(blocks)
+            made.blocks = blocks
+            return made
+
+        return remembered(self._compiled, blocks, make)
 
     def for_launch(
         self, dim: int | Sequence[int], block_dim: int | None, args: Sequence[Any]
@@ -55,6 +60,15 @@ class Cooperative:
             raise ArgumentError(f"a launch may have {MAX_BLOCKS:,} blocks, but this one has {count:,}")
         blocks = Blocks(size, len(extents), Cut.ACROSS_ROWS, is_ragged=rest > 0)
         return self.compiled(blocks), (count + (rest > 0),), (*args, _extents_type(blocks)(*extents))
+
+
+def as_launched(blocks: Blocks, counts: tuple[int, ...], args: Sequence[Any]) -> tuple[tuple[int, ...], Sequence[Any]]:
+    """The inverse of `for_launch`: the threads and the arguments that the user gave."""
+    if blocks.cut is Cut.ACROSS_ROWS:
+        return tuple(map(int, args[-1])), args[:-1]
+    if blocks.cut is Cut.ROWS:
+        return (*counts, blocks.block_dim), args
+    return (*counts[:-1], counts[-1] * blocks.block_dim), args
 
 
 def checked_block_dim(block_dim: Any) -> int:

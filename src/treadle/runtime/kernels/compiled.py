@@ -72,6 +72,8 @@ class Activity(NamedTuple):
 class Compiled:
     cooperates = False
     """Whether this only stands in for a kernel with tiles, which is compiled for the blocks of each launch."""
+    blocks: Any = None
+    """Those blocks, if this is such a kernel compiled for them."""
 
     def __init__(
         self, lowered: Program, parameters: Mapping[str, Tree], where: Position, has_backward: bool, is_debug: bool
