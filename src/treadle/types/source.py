@@ -50,9 +50,6 @@ class Source:
     def _as_written(self) -> ast.FunctionDef:
         name = self.code.co_name
         where = [Position(self.file, self.code.co_firstlineno, name)]
-        if not self.lines:
-            advice = "Python keeps no source for code from `exec` or standard input: put the function in a file."
-            raise CompileError(f"cannot find the source of `{name}`", advice, where)
         text = "".join(self.lines)
         if name == "<lambda>":
             candidates = _lambdas(text, self.code)
@@ -62,6 +59,10 @@ class Source:
         else:
             tree = _definitions(text).get((name, self.code.co_firstlineno))
         if tree is None or (self.may_have_changed and not self._was_compiled_from(text, tree)):
+            # Python gives the text of `python -c` for all code that is called "<string>", that from `exec` too.
+            if not self.lines or self.file == "<string>":
+                advice = "Python keeps no source for code from `exec` or standard input: put the function in a file."
+                raise CompileError(f"cannot find the source of `{name}`", advice, where)
             fact = f"the source of `{name}` is not in {self.file}, or has changed since Python read it"
             raise CompileError(fact, "Import the module again.", where)
         return tree
