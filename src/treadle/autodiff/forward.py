@@ -13,6 +13,7 @@ from functools import partial as bind
 from functools import reduce
 from typing import Any
 
+from treadle.autodiff.atomics import went_in
 from treadle.autodiff.products import product_tangents
 from treadle.errors import CompileError
 from treadle.ir import ops
@@ -24,7 +25,6 @@ from treadle.ir.rewriter import Rewriter
 from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.flow import executed, links, reachable, storage_of
 from treadle.passes.fuse import FUSABLE
-from treadle.types.scalars import UNSIGNED
 
 Slots = dict[ops.Slot, ops.Slot]
 
@@ -241,13 +241,8 @@ class _Forward(Rewriter):
         # These act on each scalar alone: as an exchange if this thread's value went in, and else as a load.
         found: list[Value] = []
         for k in fields:
-            old = Expr(builder, results[k])
-            if op is ops.COMPARE_EXCHANGE:
-                bits = UNSIGNED[old.type.bits]
-                went_in = old.bitcast(bits).apply(ops.EQ, old.like(operands[4]).bitcast(bits))
-            else:
-                went_in = old.apply(ops.COMBINER[op], operands[3 + k]).apply(ops.NE, old)
-            found += builder.branch(went_in.value, bind(emit, ops.EXCHANGE, [k]), bind(emit, ops.LOAD, [k]))
+            replaced = went_in(op, Expr(builder, results[k]), operands[3 + k :])
+            found += builder.branch(replaced, bind(emit, ops.EXCHANGE, [k]), bind(emit, ops.LOAD, [k]))
         return found
 
 

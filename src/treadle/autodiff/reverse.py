@@ -17,6 +17,7 @@ from functools import partial as bind
 from typing import NoReturn
 
 from treadle.autodiff.activity import find_active
+from treadle.autodiff.atomics import went_in
 from treadle.autodiff.log import Forward, Log, LogRewriter
 from treadle.autodiff.products import sweep_product
 from treadle.errors import CompileError
@@ -30,7 +31,7 @@ from treadle.passes.finite_checks import check_finite
 from treadle.passes.flow import storage_of
 from treadle.passes.fuse import FUSABLE
 from treadle.passes.storage import clear, overwritten_reads
-from treadle.types.scalars import UNSIGNED, float32
+from treadle.types.scalars import float32
 
 Adjoints = dict[Value, Value]
 """From a primal value to its adjoint so far. One that is missing is zero."""
@@ -354,13 +355,8 @@ class Reverse(LogRewriter):
         if op in (ops.ACCUMULATE, ops.FETCH_ADD):
             return emit(ops.FETCH_ADD, given) if seeded else emit(ops.LOAD)
         # The other atomics act on one scalar: as an exchange if this thread's value went in, and else as a load.
-        old, new = Expr(builder, self.copies[inst.results[0]]), operands[3]
-        if op is ops.COMPARE_EXCHANGE:
-            bits = UNSIGNED[old.type.bits]
-            went_in = old.bitcast(bits).apply(ops.EQ, old.like(operands[4]).bitcast(bits))
-        else:
-            went_in = old.apply(ops.COMBINER[op], new).apply(ops.NE, old)
-        return builder.branch(went_in.value, take, leave)
+        old = Expr(builder, self.copies[inst.results[0]])
+        return builder.branch(went_in(op, old, operands[3:]), take, leave)
 
 
 def _refuse(fact: str, *culprits: Inst) -> NoReturn:

@@ -69,10 +69,8 @@ def lower(program: Program, variant: Variant, target: Target) -> Program:
 
 
 def _prepared(program: Program, variant: Variant, target: Target) -> Program:
-    program = expand_elementary(program, target.has_fma, {})
-    program = transform_called(
-        program, lambda function: remove_dead_code(expand_elementary(function, target.has_fma, {}))
-    )
+    program = expand_elementary(program, target.has_fma)
+    program = transform_called(program, lambda function: remove_dead_code(expand_elementary(function, target.has_fma)))
     program = coalesce(unswitch(program), variant.unstable, variant.deferrable)
     steady = set(program.block.params) - variant.unstable
     return hoist(remove_dead_code(program, keep_checks=not variant.is_adjoint), steady, variant.deferrable)

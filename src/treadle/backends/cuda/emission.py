@@ -21,6 +21,7 @@ from treadle.ir.core import Inst, Program, Value
 from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.flow import describes_blocks
 from treadle.passes.hoist import hoist
+from treadle.passes.specialise import specialise
 
 
 class Emitted(NamedTuple):
@@ -35,12 +36,13 @@ class Emitted(NamedTuple):
 
 def lower(program: Program, variant: GpuVariant) -> Program:
     """The IR as the emitter takes it."""
-    program = transform_called(_expand(program, dict(variant.constants)), lambda f: remove_dead_code(_expand(f, {})))
+    program = _expand(specialise(program, dict(variant.constants), ()))
+    program = transform_called(program, lambda function: remove_dead_code(_expand(function)))
     return hoist(remove_dead_code(program, keep_checks=not variant.is_adjoint))
 
 
-def _expand(program: Program, constants: Mapping[Value, Value]) -> Program:
-    return replace_library_calls(expand_elementary(program, True, constants))
+def _expand(program: Program) -> Program:
+    return replace_library_calls(expand_elementary(program, True))
 
 
 def emit_kernel(

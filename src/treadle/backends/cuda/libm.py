@@ -52,7 +52,7 @@ def _function(op: Op, is_double: bool) -> Block:
     builder = Builder([Value(dtype) for _ in op.partials])
     precision = dtype if op in (ops.REM, ops.CBRT, ops.ERF, ops.ERFC) else float64
     result = _FUNCTIONS[op](*(Expr(builder, param).cast(precision) for param in builder.block.params))
-    program = expand_elementary(Program(op.name, builder.finish([result.cast(dtype).value])), True, {})
+    program = expand_elementary(Program(op.name, builder.finish([result.cast(dtype).value])), True)
     return remove_dead_code(_WithoutRareArms().run(program)).block
 
 

@@ -7,13 +7,13 @@ whole functions, go to the C library. The manual states the errors, and the test
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from fractions import Fraction
 from typing import Any
 
 from treadle.ir import ops
 from treadle.ir.builder import Values
-from treadle.ir.core import Inst, Op, Program, Value
+from treadle.ir.core import Inst, Op, Program
 from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
 from treadle.types.scalars import SIGNED, float32, float64
@@ -27,14 +27,14 @@ _LOG_TWO_HEAD = Fraction(22713, 32768)
 """So few bits that its product with an exponent is exact."""
 
 
-def expand_elementary(program: Program, has_fma: bool, constants: Mapping[Value, Value]) -> Program:
-    """Return a copy of the program, in which some parameters are also replaced by `constants`."""
-    return _Expander(has_fma, constants).run(program)
+def expand_elementary(program: Program, has_fma: bool) -> Program:
+    """Return a copy of the program."""
+    return _Expander(has_fma).run(program)
 
 
 class _Expander(Rewriter):
-    def __init__(self, has_fma: bool, constants: Mapping[Value, Value]) -> None:
-        super().__init__(copies=constants)
+    def __init__(self, has_fma: bool) -> None:
+        super().__init__()
         self.has_fma = has_fma
 
     def rewrite(self, inst: Inst, operands: Values) -> Values:

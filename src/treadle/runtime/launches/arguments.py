@@ -18,7 +18,7 @@ from treadle.runtime.arrays.array import array
 from treadle.runtime.arrays.exchange import borrow
 from treadle.runtime.arrays.indexed import indexedarray
 from treadle.runtime.devices import CPU
-from treadle.runtime.launches.packers import Packing, null_array, repacker
+from treadle.runtime.launches.packers import null_array, packer, repacker
 from treadle.types.arrays import ArrayType, IndexedArrayType
 from treadle.types.composites import is_composite
 from treadle.types.generics import type_name
@@ -61,7 +61,7 @@ class Signature:
                 self._add(tree)
         for position, parameter in enumerate(self.arrays):
             self.offsets[parameter.retained] = self.size + 8 * position
-        self.pack: Callable[[Any, Sequence[Any]], tuple[Any, Arrays, bytes]] = Packing(self.types).packer()
+        self.pack: Callable[[Any, Sequence[Any]], tuple[Any, Arrays, bytes]] = packer(self.types)
         """`pack(dim, args)` returns a key that determines the launch's plan, the arrays, and the block.
 
         It raises for anything but the plainest arguments, and leaves the types of arrays to whoever makes a plan.

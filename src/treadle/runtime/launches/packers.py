@@ -16,46 +16,34 @@ from treadle.types.structs import array_fields
 from treadle.types.values import coerce
 
 
-class Packing:
-    """The source that packs `arg0`, `arg1` and so on. It holds none of the user's names."""
-
-    def __init__(self, types: Sequence[Any]) -> None:
-        self.names: dict[str, Any] = {"join": b"".join, "reach": _reach, "coerce": coerce}
-        self.parameters = "".join(f"arg{k}, " for k in range(len(types)))
-        self.lines: list[str] = []
-        """They run first. They raise for a value of the wrong type, as the expressions may."""
-        self.arrays: list[str] = []
-        values = [self._add(k, dtype) for k, dtype in enumerate(types)]
-        self.key = f"(dim, len({{{self.each('._memory')}}}), {self.each('._layout')})"
-        self.pieces = self.each("._packed") + "".join(f"{value}, " for value in values if value)
-
-    def each(self, suffix: str = "") -> str:
-        return "".join(f"{name}{suffix}, " for name in self.arrays)
-
-    def _add(self, k: int, dtype: Any) -> str | None:
-        """Return the expression for an argument's bytes, unless it is an array."""
-        self.names[f"type{k}"] = dtype
+def packer(types: Sequence[Any]) -> Any:
+    """The source calls the arguments `arg0`, `arg1` and so on, and holds none of the user's names."""
+    names: dict[str, Any] = {"join": b"".join, "reach": _reach, "coerce": coerce}
+    lines = ["def pack(dim, args):", f"[{', '.join(f'arg{k}' for k in range(len(types)))}] = args"]
+    arrays, values = list[str](), ""
+    for k, dtype in enumerate(types):
+        names[f"type{k}"] = dtype
         if isinstance(dtype, ArrayType):
-            self.arrays.append(f"arg{k}")
-            return None
-        if is_scalar(dtype):
-            self.names[f"pack{k}"] = struct.Struct(dtype.code).pack
+            arrays.append(f"arg{k}")
+        elif is_scalar(dtype):
+            names[f"pack{k}"] = struct.Struct(dtype.code).pack
             is_plain = dtype not in (float16, bfloat16) and dtype.kind != "b"
-            return f"pack{k}(arg{k})" if is_plain else f"pack{k}(type{k}.to_storage(coerce(arg{k}, type{k})))"
-        own = f"arg{k}._kernel_type_" if isinstance(dtype, IndexedArrayType) else f"arg{k}.__class__"
-        self.lines.append(f"if {own} is not type{k}: raise TypeError")
-        for path, inner, _ in array_fields(dtype):
-            number = len(self.arrays)
-            self.names[f"path{number}"] = path, inner
-            self.lines.append(f"array{number} = reach(arg{k}, *path{number})")
-            self.arrays.append(f"array{number}")
-        return f"bytes(arg{k})"
+            values += f"pack{k}(arg{k}), " if is_plain else f"pack{k}(type{k}.to_storage(coerce(arg{k}, type{k}))), "
+        else:
+            values += f"bytes(arg{k}), "
+            own = f"arg{k}._kernel_type_" if isinstance(dtype, IndexedArrayType) else f"arg{k}.__class__"
+            lines.append(f"if {own} is not type{k}: raise TypeError")
+            for path, inner, _ in array_fields(dtype):
+                names[f"path{len(arrays)}"] = path, inner
+                lines.append(f"array{len(arrays)} = reach(arg{k}, *path{len(arrays)})")
+                arrays.append(f"array{len(arrays)}")
 
-    def packer(self) -> Any:
-        result = f"return {self.key}, ({self.each()}), join(({self.pieces}))"
-        return define(
-            "\n    ".join(["def pack(dim, args):", f"[{self.parameters}] = args", *self.lines, result]), self.names
-        )
+    def each(suffix: str) -> str:
+        return "".join(f"{name}{suffix}, " for name in arrays)
+
+    key = f"(dim, len({{{each('._memory')}}}), {each('._layout')})"
+    lines.append(f"return {key}, ({each('')}), join(({each('._packed')}{values}))")
+    return define("\n    ".join(lines), names)
 
 
 @cache

@@ -1,0 +1,15 @@
+"""What both modes need to know of an atomic that may leave memory as it was."""
+
+from treadle.ir import ops
+from treadle.ir.builder import Values
+from treadle.ir.core import Op, Value
+from treadle.ir.expr import Expr
+from treadle.types.scalars import UNSIGNED
+
+
+def went_in(op: Op, old: Expr, values: Values) -> Value:
+    """Whether this thread's value, the first of the op's `values`, replaced `old`. A swap compares bits."""
+    if op is ops.COMPARE_EXCHANGE:
+        bits = UNSIGNED[old.type.bits]
+        return old.bitcast(bits).apply(ops.EQ, old.like(values[1]).bitcast(bits)).value
+    return old.apply(ops.COMBINER[op], values[0]).apply(ops.NE, old).value
