@@ -280,21 +280,24 @@ def _vector_grid(extents: tuple[int, ...], assumptions: Assumptions) -> Grid:
     return Grid(extents, width, axis, assumptions.usage.shift(axis) % width if extents[axis] >= 4 * width else 0)
 
 
-def _work(block: Block) -> int:
+def _work(block: Block, of_functions: dict[Block, int] | None = None) -> int:
+    """Estimate one vector's work. `of_functions` remembers callees, since call paths can be exponentially many."""
+    of_functions = {} if of_functions is None else of_functions
     total = 1
     for inst in block.body:
+        nested = sum(_work(inner, of_functions) for inner in inst.blocks)
         if inst.op is ops.LOOP:
             limit = inst.operands[0].constant
-            total += _work(inst.blocks[0]) * (limit if limit is not None and 0 <= limit < 2**31 else ASSUMED_TRIPS)
+            total += nested * (limit if limit is not None and 0 <= limit < 2**31 else ASSUMED_TRIPS)
         elif inst.op is ops.PRODUCT:
             total += math.prod(inst.attr)
         elif inst.op is ops.FOREACH:
-            total += _work(inst.blocks[0]) * -(-math.prod(inst.attr.shape) // host().width)
+            total += nested * -(-math.prod(inst.attr.shape) // host().width)
         elif inst.op is ops.CALL:
-            total += _work(inst.attr)
+            if inst.attr not in of_functions:
+                of_functions[inst.attr] = _work(inst.attr, of_functions)
+            total += of_functions[inst.attr]
         else:
             is_costly = inst.op in (ops.DIV, ops.SQRT, ops.EXP, ops.LOG, ops.SIN, ops.COS, ops.TANH, ops.POW)
-            total += sum(map(_work, inst.blocks)) + (
-                4 + 4 * len(inst.attr) if inst.op in ops.MEMORY else 10 if is_costly else 1
-            )
-    return total
+            total += nested + (4 + 4 * len(inst.attr) if inst.op in ops.MEMORY else 10 if is_costly else 1)
+    return min(total, 2**62)  # The scheduler multiplies this by floats, which must not overflow.
