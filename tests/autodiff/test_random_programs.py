@@ -46,7 +46,7 @@ def run_compiled(case, level, width, programs, data):
     own = frozenset(root for buffer in case.buffers if buffer.role == "own" for root in (buffer.data, buffer.grad))
     tables = frozenset(buffer.grad for buffer in case.buffers if buffer.role == "table")
     for program in filter(None, (forward, adjoint)):
-        variant = Variant(width, 1, 0, is_adjoint=program is adjoint, unstable=own, deferrable=tables)
+        variant = Variant(width, 1, 0, is_adjoint=program is adjoint, read_write=own, deferrable=tables)
         run_native(program, case.arguments(data, grads), THREADS, variant, target_for(level), slots, log)
     thread_pool().free_blocks(log.ctypes.data)
     return flat(grads)

@@ -13,6 +13,6 @@ def test_machine_code_agrees_with_the_interpreter(level, width, program_seed):
     expected, actual = case.memory(), case.memory()
     interpret_all(case.program, case.arguments(expected), range(THREADS))
     written = {role: frozenset(b.data for b in case.buffers if b.role == role) for role in ("own", "sums")}
-    variant = Variant(width, 1, 0, unstable=written["own"], deferrable=written["sums"])
+    variant = Variant(width, 1, 0, read_write=written["own"], deferrable=written["sums"])
     run_native(case.program, case.arguments(actual), THREADS, variant, target_for(level))
     case.assert_same(actual, expected)

@@ -72,11 +72,11 @@ def test_loops_over_neighbours_nest_and_end_early_and_go_in_the_order_of_the_cel
     grid, out = wp.HashGrid(8, 8, 8), wp.zeros(len(points), dtype=wp.vec3i)
     grid.build(vec3s(points), 1.0)
     wp.launch(leave_early, len(points), [grid.id, vec3s(points)], [out])
-    order, sharing = np.lexsort(np.floor(points).T), in_cells_near(points, 1.0, 0.0, 8).sum(axis=1)
+    order, dependences = np.lexsort(np.floor(points).T), in_cells_near(points, 1.0, 0.0, 8).sum(axis=1)
     for i, is_near in enumerate(in_cells_near(points, 1.0, 1.0, 8)):
         near = order[is_near[order]]
         taken = near[near % 3 != 0][:5]
-        assert out.numpy()[i].tolist() == [len(taken), sharing[taken].sum(), [*near[near >= i + 10], -1][0]]
+        assert out.numpy()[i].tolist() == [len(taken), dependences[taken].sum(), [*near[near >= i + 10], -1][0]]
 
 
 @wp.kernel

@@ -10,7 +10,7 @@ from treadle.ir.printer import show
 from treadle.ir.verifier import verify
 from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.finite_checks import add_finite_checks
-from treadle.passes.fuse import fuse_multiply_adds
+from treadle.passes.fma import fuse_multiply_adds
 from treadle.passes.hoist import hoist
 from treadle.passes.simplify import simplify
 from treadle.passes.sink import sink

@@ -14,7 +14,7 @@ from functools import reduce
 from typing import Any
 
 from treadle.autodiff.atomics import went_in
-from treadle.autodiff.products import product_tangents
+from treadle.autodiff.matmul import product_tangents
 from treadle.errors import CompileError
 from treadle.ir import ops
 from treadle.ir.builder import Values, zero
@@ -24,24 +24,24 @@ from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
 from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.flow import executed, links, reachable, storage_of
-from treadle.passes.fuse import FUSABLE
+from treadle.passes.fma import FUSABLE
 
 Slots = dict[ops.Slot, ops.Slot]
 
 
 def tangent_program(
-    primal: Program, seeds: Mapping[Value, Value], slots: Slots | None = None, passes_on: bool = True
+    primal: Program, seeds: Mapping[Value, Value], slots: Slots | None = None, propagates: bool = True
 ) -> Program:
     """`seeds` gives the tangent of some parameters. Those that are not parameters already are added after the others.
 
     Memory that is reached through any other pointer, or through one that is loaded, is constant. `slots` gains the slot
     for the tangent of each saved value, and is shared by a program that leaves a log and one that reads it. Without
-    `passes_on`, all that the program writes is constant.
+    `propagates`, all that the program writes is constant.
     """
     primal = inline_calls(primal, limit=math.inf)
     forward = _Forward(primal, seeds, {} if slots is None else slots)
     sources = [*seeds, *forward.slots, *_own_memory(primal.block)]
-    forward.varied = _find_varied(primal.block, sources, "fp" if passes_on else "p")
+    forward.varied = _find_varied(primal.block, sources, "fp" if propagates else "p")
     program = forward.run(primal)
     program.block.params = list(
         dict.fromkeys([*primal.block.params, *(t for t in seeds.values() if t.constant is None)])

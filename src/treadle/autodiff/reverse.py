@@ -19,7 +19,7 @@ from typing import NoReturn
 from treadle.autodiff.activity import find_active
 from treadle.autodiff.atomics import went_in
 from treadle.autodiff.log import Forward, Log, LogRewriter
-from treadle.autodiff.products import sweep_product
+from treadle.autodiff.matmul import sweep_product
 from treadle.errors import CompileError
 from treadle.ir import ops
 from treadle.ir.builder import Values, zero
@@ -29,7 +29,7 @@ from treadle.ir.rewriter import Rewriter
 from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.finite_checks import check_finite
 from treadle.passes.flow import storage_of
-from treadle.passes.fuse import FUSABLE
+from treadle.passes.fma import FUSABLE
 from treadle.passes.storage import clear, overwritten_reads
 from treadle.types.scalars import float32
 
@@ -43,18 +43,18 @@ def adjoint_program(
     inactive: Collection[Value] = (),
     retained: Mapping[Value, Value] | None = None,
     checks_finite: bool = False,
-    passes_on: bool = True,
+    propagates: bool = True,
     keeps_rules: bool = False,
 ) -> Program:
     """`inactive` holds the `grad` parameters that are null. `retained` maps others to where stores leave a copy.
 
-    Without `passes_on`, stores take their gradients and nothing receives them. With `keeps_rules`, the calls that it
+    Without `propagates`, stores take their gradients and nothing receives them. With `keeps_rules`, the calls that it
     computes again keep their custom gradients, for whoever differentiates the result.
     """
     reverse = Reverse(log, retained or {}, checks_finite)
     reverse.keeps_rules = keeps_rules
     reverse.copies, reverse.overwritten = dict.fromkeys(inactive, NULL), overwritten_reads(primal.block)
-    if passes_on:
+    if propagates:
         reverse.active = find_active(primal.block, lambda grad: grad is not NULL and grad not in inactive)
     reverse.builder.block.params, reverse.params = primal.block.params, set(primal.block.params)
     reverse.differentiate(primal.block)

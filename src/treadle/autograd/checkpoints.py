@@ -192,23 +192,25 @@ class _Follower:
     def takes(
         self, kernel: Any, compiled: Compiled, plan: Plan, arrays: Arrays, packed: bytes, is_recorded: bool
     ) -> bool:
-        signature, usage, extents = compiled.signature, plan.usage, plan.grid.extents
+        signature, effects, extents = compiled.signature, plan.effects, plan.grid.extents
         if signature not in self._scalars:
             scalars = [value for value in signature.offsets if value.type is not pointer]
             self._scalars[signature] = signature.reader(sorted(scalars, key=signature.offsets.__getitem__))
         details = extents, is_recorded, compiled.where, repr(self._scalars[signature](packed))
         self.script.note(f"a launch of kernel `{compiled.name}`", details, arrays, plan.read, plan.written)
         stored = (
-            [*reachable_arrays(arrays), *Named(usage.possible_ids(arrays, packed)).arrays] if plan.moves_arrays else []
+            [*reachable_arrays(arrays), *Named(effects.possible_ids(arrays, packed)).arrays]
+            if plan.moves_arrays
+            else []
         )
         for given in (*arrays, *stored) if self.lasting is None else ():
             self.seen.add(given)
-        indirect = [given for given in stored if given._layout.is_writable and INDIRECT in usage.written]
+        indirect = [given for given in stored if given._layout.is_writable and INDIRECT in effects.written]
         for target in (*(arrays[position] for position in plan.written), *indirect):
             if self._must_save(target):
                 low, high = span(target)
                 if high - low > SAVED_WHOLE:
-                    box = plan.box(usage, target, arrays, packed, writes=True)
+                    box = plan.box(effects, target, arrays, packed, writes=True)
                     first, end = (low, low) if box is None else span(target, box)
                     low, high = (first, end) if 2 * (end - first) < high - low else (low, high)
                 self._save(target._memory, low, high)

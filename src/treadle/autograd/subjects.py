@@ -60,8 +60,8 @@ class Subject:
             self.inputs = _variables(input_names, self.args)
             self.outputs = _variables(output_names, self.args[len(inputs) :])
             if not outputs:
-                usage = compiled.usage
-                written = {compiled.signature.arrays[k].name for k in usage.positions(usage.written)}
+                effects = compiled.effects
+                written = {compiled.signature.arrays[k].name for k in effects.positions(effects.written)}
                 self.outputs = [each for each in self.inputs if each.name in written]
             restores = True
         else:

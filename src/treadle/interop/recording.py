@@ -38,7 +38,7 @@ class Recording:
             reached += step.reached
             if isinstance(step, RecordedLaunch):
                 written += [step.arrays[k] for k in step.plan.written]
-                written += step.reached[len(step.arrays) :] if INDIRECT in step.plan.usage.written else ()
+                written += step.reached[len(step.arrays) :] if INDIRECT in step.plan.effects.written else ()
             else:
                 written += [given for given in step.reached if given._layout.is_writable]
         varied = {given._memory for given in written if holds_floats(given.dtype)}

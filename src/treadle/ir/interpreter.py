@@ -8,7 +8,7 @@ from typing import Any
 from treadle.ir import ops
 from treadle.ir.core import Block, Inst, Program, Value
 from treadle.ir.folding import evaluate
-from treadle.ir.products import factors
+from treadle.ir.matmul import factors
 
 
 def interpret(

@@ -24,7 +24,7 @@ from treadle.frontend.objects import (
 )
 from treadle.frontend.overloads import NoOverload
 from treadle.frontend.scope import Scope
-from treadle.ir import ops, products
+from treadle.ir import matmul, ops
 from treadle.ir.core import Op, const
 from treadle.ir.expr import Expr
 from treadle.passes.sink import WHERE
@@ -109,7 +109,7 @@ def primitive(scope: Scope, op: Op, *operands: Any) -> Any:
 def product_in_loops(scope: Scope, a: Tree, b: Tree) -> Any:
     """Multiply two matrices by one instruction, for which a back end emits loops."""
     (rows, inner), columns = a.type._shape_, b.type._shape_[1]
-    values = products.multiply(scope.builder, products.in_rows(a.leaves, inner), products.in_rows(b.leaves, columns))
+    values = matmul.multiply(scope.builder, matmul.in_rows(a.leaves, inner), matmul.in_rows(b.leaves, columns))
     return Tree(matrix_type((rows, columns), a.type.dtype), values)
 
 

@@ -20,8 +20,8 @@ from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
 from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.fission import split_threads
-from treadle.passes.fusion import fuse_foreach
 from treadle.passes.lockstep import cut_branches
+from treadle.passes.loop_fusion import fuse_foreach
 from treadle.passes.sink import sink
 from treadle.passes.tile_pointers import settle_pointers
 from treadle.types.layout import round_up

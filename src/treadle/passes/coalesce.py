@@ -8,9 +8,9 @@ from treadle.ir.core import Block, Effect, Inst, Program, Value
 MAX_SCALARS = 4
 
 
-def coalesce(program: Program, unstable: Collection[Value], deferrable: Collection[Value]) -> Program:
-    """Change `program` in place. `sharing` says what the roots are that are `unstable` and `deferrable`."""
-    steady = {param for param in program.block.params if param not in unstable}
+def coalesce(program: Program, read_write: Collection[Value], deferrable: Collection[Value]) -> Program:
+    """Change `program` in place. `dependences` says what the roots are that are `read_write` and `deferrable`."""
+    steady = {param for param in program.block.params if param not in read_write}
     for block in [program.block, *(block for inst in program.block.walk() for block in inst.blocks)]:
         _coalesce_within(block, steady, deferrable)
     return program

@@ -81,7 +81,7 @@ class IndexSlice:
         self.sources = sources
         self.params = [param for param in program.block.params if param in needed]
         """The parameters on which the footprints depend."""
-        self.tables = {load.operands[0] for value in needed if (load := value.made_by(ops.LOAD))}
+        self.index_arrays = {load.operands[0] for value in needed if (load := value.made_by(ops.LOAD))}
         """The pointers to the arrays from which parts of indices are loaded."""
 
 
@@ -123,7 +123,7 @@ class Footprints:
 
     def are_apart(self, these: Sequence[Access], those: Sequence[Access], shape: Sequence[Any]) -> bool:
         """Whether two groups of accesses surely have no element in common."""
-        if not boxes_meet(self.box(these, shape), self.box(those, shape)):
+        if not boxes_overlap(self.box(these, shape), self.box(those, shape)):
             return True
         if any(access.indices is None for access in (*these, *those)):
             return False
@@ -267,5 +267,5 @@ def fill(outline: Outline, shape: Sequence[Any], numbers: Mapping[Value, int]) -
     return box
 
 
-def boxes_meet(a: Box, b: Box) -> bool:
+def boxes_overlap(a: Box, b: Box) -> bool:
     return all(max(p[0], q[0]) <= min(p[1], q[1]) for p, q in zip(a, b))

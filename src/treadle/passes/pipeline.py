@@ -3,7 +3,7 @@
 from treadle.ir.calls import inline_calls, transform_called
 from treadle.ir.core import Program
 from treadle.passes.dead_code import remove_dead_code
-from treadle.passes.fuse import fuse_multiply_adds
+from treadle.passes.fma import fuse_multiply_adds
 from treadle.passes.simplify import simplify
 from treadle.passes.sink import sink
 

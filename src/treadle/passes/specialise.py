@@ -8,17 +8,17 @@ from treadle.ir.core import Inst, Program, Value
 from treadle.ir.rewriter import Rewriter
 
 
-def specialise(program: Program, known: Mapping[Value, Value], respected: Collection[Value]) -> Program:
-    """`known` gives a constant or another parameter for some. `respected` holds the sizes that no index leaves."""
-    return _Specialiser(known, respected).run(program)
+def specialise(program: Program, known: Mapping[Value, Value], in_bounds: Collection[Value]) -> Program:
+    """`known` gives a constant or another parameter for some. `in_bounds` holds the sizes that no index leaves."""
+    return _Specialiser(known, in_bounds).run(program)
 
 
 class _Specialiser(Rewriter):
-    def __init__(self, known: Mapping[Value, Value], respected: Collection[Value]) -> None:
+    def __init__(self, known: Mapping[Value, Value], in_bounds: Collection[Value]) -> None:
         super().__init__(copies=known)
-        self.respected = respected
+        self.in_bounds = in_bounds
 
     def rewrite(self, inst: Inst, operands: Values) -> Values:
-        if inst.op is ops.INDEX and inst.operands[2] in self.respected:
+        if inst.op is ops.INDEX and inst.operands[2] in self.in_bounds:
             return (self.builder.apply(ops.INDEX, *operands, attr=ops.PROVED),)
         return super().rewrite(inst, operands)

@@ -15,11 +15,11 @@ from treadle.ir import ops
 from treadle.ir.builder import Values
 from treadle.ir.core import Inst, Program, Value
 from treadle.ir.rewriter import Rewriter
-from treadle.passes.footprints import boxes_meet
+from treadle.passes.footprints import boxes_overlap
 from treadle.runtime.kernels.compiled import Activity, Compiled, remembered
 from treadle.runtime.launches.arguments import Arrays
+from treadle.runtime.launches.effects import MemoryEffects, Specialisation
 from treadle.runtime.launches.launching import launch
-from treadle.runtime.launches.usage import Knowledge, Usage
 from treadle.runtime.memory.spans import overlap
 from treadle.taichi.stages import Arguments, Stage
 from treadle.taichi.storage import KernelCompilation
@@ -29,7 +29,7 @@ class _Hazard(NamedTuple):
     """A backward pass reads an array for one stage, and another stage may have overwritten it."""
 
     stage: int
-    reader: Usage
+    reader: MemoryEffects
     read: Value
     later: int
     written: Value
@@ -67,16 +67,16 @@ class Backward:
             launch(replay, replay.measure(args), replay.fields + args, record_tape=False)  # type: ignore[arg-type]
         packs = [self._packed(stage, args) for stage in self.stages] if needs.hazards else []
 
-        def box(k: int, usage: Usage, target: Any, writes: bool) -> Any:
-            footprints = usage.footprints(Knowledge.TABLES, self.stages[k].measure(args), *packs[k])
-            return usage.box(footprints, target, packs[k][0], writes)
+        def box(k: int, effects: MemoryEffects, target: Any, writes: bool) -> Any:
+            footprints = effects.footprints(Specialisation.INDEX_ARRAYS, self.stages[k].measure(args), *packs[k])
+            return effects.box(footprints, target, packs[k][0], writes)
 
         for k, reader, read, later, written in needs.hazards:
-            writer = self.stages[later].only.usage
+            writer = self.stages[later].only.effects
             source, target = reader.array_of(read, packs[k][0]), writer.array_of(written, packs[later][0])
             if source is target or overlap(source, target):
                 boxes = box(k, reader, source, False), box(later, writer, target, True)
-                if None not in boxes and (source is not target or boxes_meet(*boxes)):
+                if None not in boxes and (source is not target or boxes_overlap(*boxes)):
                     self._refuse(f"values of `{read.name}` that the kernel overwrites")
 
     @staticmethod
@@ -89,22 +89,22 @@ class Backward:
         replays = []
         for k, stage in enumerate(self.stages):
             activity = Activity(tuple(given._grad is not None for given in self._packed(stage, args)[0]), ())
-            readers.append((k, stage.only.derivative(frozenset()).planner(activity, False).usage, k + 1))
+            readers.append((k, stage.only.derivative(frozenset()).planner(activity, False).effects, k + 1))
         is_measured = any(stage.is_measured_in_memory for stage in self.stages)
-        if is_measured or any(usage.read & self.hidden for _, usage, _ in readers):
+        if is_measured or any(effects.read & self.hidden for _, effects, _ in readers):
             for k, stage in enumerate(self.stages):
-                if stage.only.usage.written & self.hidden:
+                if stage.only.effects.written & self.hidden:
                     replays.append(self._replay(stage))
-                    readers.append((k, replays[-1].only.usage, k))
+                    readers.append((k, replays[-1].only.effects, k))
         hazards = [
             _Hazard(k, reader, read, later, written)
             for k, reader, first in readers
             for read in (p.data for p in reader.signature.arrays if p.data in reader.read - self.hidden)
             for later in range(first, len(self.stages))
-            for written in self.stages[later].only.usage.written
+            for written in self.stages[later].only.effects.written
             if written is read or {read, written} <= self.arguments
         ]
-        draws = any(self.seed in inst.operands for _, usage, _ in readers for inst in usage.program.block.walk())
+        draws = any(self.seed in inst.operands for _, effects, _ in readers for inst in effects.program.block.walk())
         return _Needs(replays, hazards, draws)
 
     def _replay(self, stage: Stage) -> Stage:

@@ -49,9 +49,9 @@ class Instance:
         splitter = Splitter(compilation, where, leaves(result))
         self.stages, self.read_result = splitter.stages(), splitter.result_reader()
         self.hidden_types = [tree.type.dtype for tree in compilation.hidden]
-        written = {root for stage in self.stages for root in stage.only.usage.written}
+        written = {root for stage in self.stages for root in stage.only.effects.written}
         self.is_written = [tree.leaves[0] in written for tree in compilation.parameters.values()]
-        self.names_gradients = any(p.grad in s.only.usage.roots for s in self.stages for p in s.only.signature.arrays)
+        self.names_gradients = any(p.grad in s.only.effects.roots for s in self.stages for p in s.only.signature.arrays)
         self.draws = bool(compilation.draws)
         self.prints = any(inst.op is ops.PRINT for inst in compilation.top.walk())
         self.is_plain = result is None and not (self.hidden_types or self.draws or self.prints)

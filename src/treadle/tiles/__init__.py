@@ -16,7 +16,7 @@ from treadle.tiles.constructors import (
 )
 from treadle.tiles.elementwise import tile_astype, tile_axpy, tile_map
 from treadle.tiles.fourier import tile_fft, tile_ifft
-from treadle.tiles.products import tile_matmul
+from treadle.tiles.matmul import tile_matmul
 from treadle.tiles.reductions import (
     tile_argmax,
     tile_argmin,

@@ -13,7 +13,7 @@ from treadle.ir.core import Value
 from treadle.ir.expr import Expr
 from treadle.tiles.core import Tile, foreach, option, repeat, require_shape, when
 from treadle.tiles.elementwise import apply, copy, fill
-from treadle.tiles.products import float_matrix, multiply, snapshot, with_gradient, working_type
+from treadle.tiles.matmul import float_matrix, multiply, snapshot, with_gradient, working_type
 from treadle.types.functions import BUILTINS, intrinsic
 
 MIN_COLUMNS_AT_ONCE = 4

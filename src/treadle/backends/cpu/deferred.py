@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
-from treadle.backends.cpu.memory import Manner, Memory
+from treadle.backends.cpu.memory import AccessPattern, Memory
 from treadle.backends.cpu.rows import rows_of
 from treadle.backends.llvm.arithmetic import HALVES
 from treadle.backends.llvm.text import Reg, element_type, literal
@@ -16,7 +16,7 @@ from treadle.ir.core import Inst, Value
 
 class Deferred(Protocol):
     insts: list[Inst]
-    manner: Manner
+    pattern: AccessPattern
 
     def add(self, inst: Inst) -> None:
         """Emit what stands for one of the adds, in each vector of the row."""
@@ -28,7 +28,7 @@ class Deferred(Protocol):
 class Total:
     """An add to one address for the whole row. Each lane keeps its own sum."""
 
-    manner = Manner.TOTAL
+    pattern = AccessPattern.TOTAL
 
     def __init__(self, memory: Memory, base: Reg, inst: Inst) -> None:
         self.memory, self.base, self.insts = memory, base, [inst]
@@ -58,7 +58,7 @@ class Window:
     added at once, at the end of the window where the row started. What falls beyond waits for the next vector.
     """
 
-    manner = Manner.WINDOW
+    pattern = AccessPattern.WINDOW
 
     def __init__(self, memory: Memory, base: Reg, shifts: dict[Inst, int]) -> None:
         self.memory, self.base, self.insts = memory, base, list(shifts)

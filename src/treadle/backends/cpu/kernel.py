@@ -17,7 +17,7 @@ from treadle.backends.cpu.deferred import defer_adds
 from treadle.backends.cpu.emitter import WORKER, WORKER_FUEL, Emitter, Site
 from treadle.backends.cpu.frames import LOG_HEADER_SIZE, FrameLayout
 from treadle.backends.cpu.lanes import Lanes
-from treadle.backends.cpu.memory import Manner
+from treadle.backends.cpu.memory import AccessPattern
 from treadle.backends.cpu.target import Target
 from treadle.backends.cpu.unswitch import unswitch
 from treadle.backends.cpu.variance import analyse_variance
@@ -46,33 +46,33 @@ class Variant:
     is_adjoint: bool = False
     constants: frozenset[tuple[Value, Value]] = frozenset()
     """Parameters whose values are known, such as the last stride of a contiguous array, or equal to another's."""
-    unstable: frozenset[Value] = frozenset()
+    read_write: frozenset[Value] = frozenset()
     deferrable: frozenset[Value] = frozenset()
     skew: int = 0
     """The idle lanes that come before the first thread of each row."""
     has_blocks: bool = False
-    respected: frozenset[Value] = frozenset()
+    in_bounds: frozenset[Value] = frozenset()
     """The sizes of arrays that no index leaves."""
-    short: frozenset[Value] = frozenset()
+    offsets_32_bit: frozenset[Value] = frozenset()
     """The pointers to arrays within which offsets fit in 32 bits."""
 
 
 class Emitted(NamedTuple):
     text: str
     sites: list[Site]
-    manners: dict[Inst, Manner]
+    patterns: dict[Inst, AccessPattern]
 
 
 def lower(program: Program, variant: Variant, target: Target) -> Program:
     """The IR as the emitter takes it."""
-    return _prepared(specialise(program, dict(variant.constants), variant.respected), variant, target)
+    return _prepared(specialise(program, dict(variant.constants), variant.in_bounds), variant, target)
 
 
 def _prepared(program: Program, variant: Variant, target: Target) -> Program:
     program = expand_elementary(program, target.has_fma)
     program = transform_called(program, lambda function: remove_dead_code(expand_elementary(function, target.has_fma)))
-    program = coalesce(unswitch(program), variant.unstable, variant.deferrable)
-    steady = set(program.block.params) - variant.unstable
+    program = coalesce(unswitch(program), variant.read_write, variant.deferrable)
+    steady = set(program.block.params) - variant.read_write
     return hoist(remove_dead_code(program, keep_checks=not variant.is_adjoint), steady, variant.deferrable)
 
 
@@ -94,7 +94,7 @@ def emit_kernel(
     program: Program, variant: Variant, target: Target, offsets: Mapping[Value, int], log: Sequence[ops.Slot] = ()
 ) -> Emitted:
     """`offsets` says where each parameter lies in the block of arguments."""
-    special = specialise(program, dict(variant.constants), variant.respected)
+    special = specialise(program, dict(variant.constants), variant.in_bounds)
     program, interior = _prepared(special, variant, target), _second_copy(special, variant, target)
     copies = [program.block, *((interior.bounds, interior.program.block) if interior else ())]
     whole = Program(program.name, Block((), [inst for block in copies for inst in block.body]))
@@ -107,7 +107,7 @@ def emit_kernel(
     prepare_blocks(kernel, program.name, program.block)
     kernel.run_rows(program.block, interior)
     heading = "define void @kernel(ptr %args, ptr %sums, ptr %worker, i64 %first, i64 %last) nounwind"
-    return Emitted("".join([lanes.out.finish(heading), *functions]), kernel.sites, kernel.memory.manners)
+    return Emitted("".join([lanes.out.finish(heading), *functions]), kernel.sites, kernel.memory.patterns)
 
 
 def frame_layout(slots: Sequence[ops.Slot], variant: Variant, target: Target) -> FrameLayout:
@@ -135,7 +135,7 @@ def _function_text(function: Block, caller: Emitter) -> str:
 class _Kernel(Emitter):
     def __init__(self, lanes: Lanes, frames: FrameLayout, variant: Variant) -> None:
         super().__init__(lanes, frames, variant.is_adjoint)
-        self.variant, self.memory.short = variant, variant.short
+        self.variant, self.memory.offsets_32_bit = variant, variant.offsets_32_bit
         self.extents: list[Reg] = []
 
     def load_arguments(self, params: Sequence[Value], offsets: Mapping[Value, int]) -> None:
@@ -222,7 +222,7 @@ class _Kernel(Emitter):
             for inst in block.body:
                 if inst in deferred:
                     deferred[inst].add(inst)
-                    self.memory.manners[inst] = deferred[inst].manner
+                    self.memory.patterns[inst] = deferred[inst].pattern
                 elif inst not in once:
                     self.instruction(inst)
             if variant.is_adjoint:
@@ -268,7 +268,7 @@ class _Kernel(Emitter):
                 or (op is ops.TID and inst.attr == variant.lane_axis)
             ):
                 continue
-            is_steady = op is not ops.LOAD or (operands[0].inst is None and operands[0] not in variant.unstable)
+            is_steady = op is not ops.LOAD or (operands[0].inst is None and operands[0] not in variant.read_write)
             if is_steady and all(operand in same or operand.constant is not None for operand in operands):
                 once[inst] = None
                 same.update(inst.results)

@@ -32,7 +32,7 @@ PREFETCH_DISTANCE = 1024
 """Bytes."""
 
 
-class Manner(enum.Enum):
+class AccessPattern(enum.Enum):
     """How a memory op is done, in the words of a report."""
 
     SCALAR = "scalar"
@@ -54,9 +54,9 @@ class Memory:
         """An adjoint takes lanes in reverse order, and its schedule makes atomic instructions needless."""
         self.streams: set[tuple[object, ...]] = set()
         """The rows of arrays that are prefetched already."""
-        self.manners: dict[Inst, Manner] = {}
+        self.patterns: dict[Inst, AccessPattern] = {}
         self.offsets = Offsets(lanes)
-        self.short: Collection[Value] = ()
+        self.offsets_32_bit: Collection[Value] = ()
         self.rooms = Rooms(lanes)
         self.scattered = Scattered(self)
         self.prefetches = True
@@ -68,20 +68,20 @@ class Memory:
         yield
         self.is_adjoint, self.prefetches = was_adjoint, True
 
-    def choose(self, inst: Inst) -> Manner:
+    def choose(self, inst: Inst) -> AccessPattern:
         base, _, offset = inst.operands[:3]
         step, rows = self.lanes.variance[offset] if self.lanes.variance.uniform(base) else None, rows_of(inst, MAX_ROW)
         if inst.op in ops.ATOMICS and (inst.op is ops.COMPARE_EXCHANGE or not self.is_adjoint):
-            return Manner.ATOMIC
+            return AccessPattern.ATOMIC
         if self.lanes.width == 1 or (step == 0 and inst.op is ops.LOAD):
-            return Manner.SCALAR
+            return AccessPattern.SCALAR
         if step == 0 and inst.op is ops.ACCUMULATE and not any(row.type in HALVES for row in rows):
-            return Manner.REDUCED
+            return AccessPattern.REDUCED
         if len(rows) == 1 and step == len(inst.attr) * rows[0].type._size_:
-            return Manner.WIDE
+            return AccessPattern.WIDE
         run = self.offsets.runs.get(offset) if self.lanes.variance.uniform(base) else None
         if run and len(rows) == 1 and run.stride == len(inst.attr) * rows[0].type._size_ and inst.op in UNORDERED:
-            return Manner.MOSTLY_WIDE
+            return AccessPattern.MOSTLY_WIDE
         if (
             step
             and 0 < step <= MAX_STRIDE
@@ -89,26 +89,35 @@ class Memory:
             and inst.op in STRIDED
             and not is_long(inst)
         ):
-            return Manner.STRIDED
-        return Manner.GATHERED if inst.op is ops.LOAD else Manner.SCATTERED
+            return AccessPattern.STRIDED
+        return AccessPattern.GATHERED if inst.op is ops.LOAD else AccessPattern.SCATTERED
 
     def emit(self, inst: Inst, base: Reg) -> list[Reg]:
         """`base` is the address to which the instruction's offset is added."""
         lanes, offset, rows = self.lanes, inst.operands[2], rows_of(inst, MAX_ROW)
-        manner = self.manners[inst] = self.choose(inst)
-        in_vectors = lanes.width > 1 and manner is not Manner.SCALAR
-        if manner in (Manner.GATHERED, Manner.SCATTERED) and is_long(inst):
+        pattern = self.patterns[inst] = self.choose(inst)
+        in_vectors = lanes.width > 1 and pattern is not AccessPattern.SCALAR
+        if pattern in (AccessPattern.GATHERED, AccessPattern.SCATTERED) and is_long(inst):
             return self.scattered.in_loop(inst, rows, self.address(base, offset, True))
         values = [lanes.stored(lanes.get(value, in_vectors)) for value in inst.operands[3:]]
-        is_spread = manner in (Manner.ATOMIC, Manner.MOSTLY_WIDE, Manner.GATHERED, Manner.SCATTERED)
-        near = self.offsets.low_half(offset) if in_vectors and is_spread and inst.operands[0] in self.short else None
+        is_spread = pattern in (
+            AccessPattern.ATOMIC,
+            AccessPattern.MOSTLY_WIDE,
+            AccessPattern.GATHERED,
+            AccessPattern.SCATTERED,
+        )
+        near = (
+            self.offsets.low_half(offset)
+            if in_vectors and is_spread and inst.operands[0] in self.offsets_32_bit
+            else None
+        )
         if near:
             address = self.out.binary("add", self.out.splat(base, lanes.width), self.out.convert("sext", near, "i64"))
         else:
             address = self.address(base, offset, in_vectors and is_spread)
 
         def one_lane(address: Reg, *scalars: Reg) -> list[Reg]:
-            return self.update_scalars(inst, address, scalars, manner is Manner.ATOMIC)
+            return self.update_scalars(inst, address, scalars, pattern is AccessPattern.ATOMIC)
 
         def anywhere() -> list[Reg]:
             if inst.op is not ops.LOAD:
@@ -116,21 +125,21 @@ class Memory:
             scaled = Scaled(i64(0), near, i64(1)) if near else not base.lanes and self.offsets.scaled.get(offset)
             return self.scattered.gather_scaled(rows, base, scaled) if scaled else self.scattered.gather(rows, address)
 
-        match manner:
-            case Manner.ATOMIC if in_vectors:
+        match pattern:
+            case AccessPattern.ATOMIC if in_vectors:
                 elements = [row.element for row in rows_of(inst, 1) if inst.results]
                 old = lanes.map_lanes([address, *values], elements, one_lane)
-            case Manner.ATOMIC | Manner.SCALAR:
+            case AccessPattern.ATOMIC | AccessPattern.SCALAR:
                 old = one_lane(address, *values)
-            case Manner.REDUCED:
+            case AccessPattern.REDUCED:
                 old = self.add_across_lanes(inst, address, values)
-            case Manner.WIDE:
+            case AccessPattern.WIDE:
                 old = self.side_by_side(inst, rows[0], address, values)
-            case Manner.MOSTLY_WIDE:
+            case AccessPattern.MOSTLY_WIDE:
                 run = self.offsets.runs[offset]
                 wide = partial(self.side_by_side, inst, rows[0], self.out.binary("add", base, run.start), values)
                 old = self.out.either(lanes.any(lanes.among(run.strays)), anywhere, wide, rare=True)
-            case Manner.STRIDED:
+            case AccessPattern.STRIDED:
                 old = self.strided(inst, rows, address, lanes.variance[offset] or 0, values)
             case _:
                 old = anywhere()

@@ -15,8 +15,8 @@ from treadle.backends.llvm.text import Reg, element_type, i64, shaped
 from treadle.errors import CompileError
 from treadle.ir import ops
 from treadle.ir.core import Inst, Value
-from treadle.ir.products import Rows, entries, factors, in_rows
-from treadle.passes.fuse import FUSABLE
+from treadle.ir.matmul import Rows, entries, factors, in_rows
+from treadle.passes.fma import FUSABLE
 
 MAX_BYTES = 4 << 20
 """Half of a worker's stack."""

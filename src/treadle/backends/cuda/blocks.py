@@ -13,7 +13,7 @@ from treadle.backends.cpu.blocks import MAX_BLOCK_MEMORY
 from treadle.backends.cpu.variance import Variance, analyse_foreach
 from treadle.backends.cuda.interface import GpuVariant
 from treadle.backends.cuda.kernel import Kernel
-from treadle.backends.cuda.meetings import groups_that_meet
+from treadle.backends.cuda.races import groups_that_meet
 from treadle.backends.cuda.target import WARP
 from treadle.backends.cuda.text import SHARED, i32
 from treadle.backends.llvm.text import Reg, element_type, i64, literal, stored_element
@@ -85,7 +85,7 @@ class BlockKernel(Kernel):
         if inst.op not in ops.MEMORY:
             return inst.op is ops.PRINT
         device, roots = self.device, self.device.roots[inst]
-        return not roots.isdisjoint(device.shared & device.unstable) if inst.op is ops.LOAD else roots != {LOCAL}
+        return not roots.isdisjoint(device.shared & device.read_write) if inst.op is ops.LOAD else roots != {LOCAL}
 
     def instruction(self, inst: Inst) -> None:
         if self.iteration is None and self.is_done_once(inst):
@@ -93,7 +93,7 @@ class BlockKernel(Kernel):
             return
         super().instruction(inst)
         if inst.op is ops.LOAD:
-            self.has_read |= bool(storage_of(inst) or self.device.roots[inst] & self.device.unstable)
+            self.has_read |= bool(storage_of(inst) or self.device.roots[inst] & self.device.read_write)
 
     def once(self, inst: Inst) -> None:
         """The first thread has the effect, and passes its results on."""
@@ -114,7 +114,7 @@ class BlockKernel(Kernel):
 
     def emit_foreach(self, inst: Inst) -> list[Reg]:
         out, [body], shape, team = self.out, inst.blocks, inst.attr.shape, self.needs.team
-        count, sites, in_order = math.prod(shape), len(self.sites), self.choose_manners(inst)
+        count, sites, in_order = math.prod(shape), len(self.sites), self.choose_patterns(inst)
         sums = [out.variable(literal(element_type(term.type), 0, 0)) for term in body.yields]
         for term, total in zip(body.yields, sums):
             out.store(literal(element_type(term.type), 0, 0), total)
@@ -143,7 +143,7 @@ class BlockKernel(Kernel):
         self.has_read = bool(sums)
         return [self.collect_sum(position, term) for position, term in enumerate(body.yields)]
 
-    def choose_manners(self, foreach: Inst) -> bool:
+    def choose_patterns(self, foreach: Inst) -> bool:
         """Return whether one thread must run all iterations, because a gradient depends on their order."""
         device, [body] = self.device, foreach.blocks
         groups = list(groups_that_meet(foreach, device.roots, self.variant.aliased))

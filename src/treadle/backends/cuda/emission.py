@@ -12,7 +12,7 @@ from treadle.backends.cuda.frames import Frames
 from treadle.backends.cuda.interface import GpuVariant
 from treadle.backends.cuda.kernel import Kernel, Needs
 from treadle.backends.cuda.libm import replace_library_calls
-from treadle.backends.cuda.memory import Manner
+from treadle.backends.cuda.memory import AccessPattern
 from treadle.backends.cuda.thread import Thread
 from treadle.backends.llvm.elementary import expand_elementary
 from treadle.ir import ops
@@ -28,7 +28,7 @@ class Emitted(NamedTuple):
     text: str
     entry: str
     sites: list[Site]
-    manners: dict[Inst, Manner]
+    patterns: dict[Inst, AccessPattern]
     frames: Frames
     needs: Needs
     ordered: list[Inst]
@@ -59,4 +59,4 @@ def emit_kernel(
     entry, needs = f"treadle_{re.sub('[^A-Za-z0-9_]', '_', program.name)}", kernel.needs
     blocks = f"ptr byval([{needs.arguments} x i8]) align 8 %args, ptr byval([{needs.setup} x i8]) align 8 %setup"
     text = "".join([*functions, kernel.out.finish(f"define ptx_kernel void @{entry}({blocks}) nounwind")])
-    return Emitted(text, entry, kernel.sites, kernel.device.manners, kernel.tables, needs, kernel.ordered)
+    return Emitted(text, entry, kernel.sites, kernel.device.patterns, kernel.tables, needs, kernel.ordered)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from treadle.backends.cuda.target import Gpu
 from treadle.ir import ops
 from treadle.ir.core import Value
-from treadle.passes.sharing import Pass, Sharing
+from treadle.passes.dependences import Dependences, Pass
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class GpuVariant:
     ndim: int
     is_adjoint: bool = False
     constants: frozenset[tuple[Value, Value]] = frozenset()
-    unstable: frozenset[Value] = frozenset()
+    read_write: frozenset[Value] = frozenset()
     shared: frozenset[Value] = frozenset()
     """The roots in whose memory threads may meet."""
     watched: frozenset[Value] = frozenset()
@@ -34,12 +34,12 @@ class GpuVariant:
 
 
 def variant_for(
-    target: Gpu, ndim: int, kind: Pass, sharing: Sharing, is_serial: bool = False, **rest: Any
+    target: Gpu, ndim: int, kind: Pass, dependences: Dependences, is_serial: bool = False, **rest: Any
 ) -> GpuVariant:
     """The order of integer accesses does not matter to a gradient, because a recorded launch logs what they gave."""
     watched = [
         cluster
-        for cluster in sharing.contested
+        for cluster in dependences.contested
         if kind is not Pass.PLAIN
         and any(access.inst.op is not ops.ACCUMULATE for access in cluster)
         and any(value.type.kind == "f" for access in cluster for value in access.scalars)
@@ -48,8 +48,8 @@ def variant_for(
         target,
         ndim,
         is_adjoint=kind is Pass.ADJOINT,
-        unstable=frozenset(sharing.unstable),
-        shared=frozenset(access.root for cluster in sharing.contested for access in cluster),
+        read_write=frozenset(dependences.read_write),
+        shared=frozenset(access.root for cluster in dependences.contested for access in cluster),
         watched=frozenset(access.root for cluster in watched for access in cluster),
         keeps_order=is_serial or kind is not Pass.PLAIN,
         **rest,
@@ -72,17 +72,17 @@ class Setup(NamedTuple):
     scratch: Any
     scratch_lanes: Any
     buffers: Any
-    claims: Any
-    claim_groups: Any
+    conflict_table: Any
+    conflict_groups: Any
 
 
 class Outcome(enum.IntEnum):
     STOPPED = 0
     WARNED = 1
-    MET = 2
+    RACED = 2
     """Two threads have met at a watched element."""
     CONTESTED = 3
-    """They have met only in ways that bids settle: see `claims`."""
+    """They have met only in ways that bids settle: see `conflicts`."""
 
 
 class Report(NamedTuple):
@@ -96,7 +96,7 @@ class Report(NamedTuple):
 
 
 REPORT_SIZE = 8 * len(Report._fields)
-CLAIM_GROUP_SIZE = 32 * 24
+CONFLICT_GROUP_SIZE = 32 * 24
 
 TABLE_FULL = ops.Fault(MemoryError, "a loop reached iteration {size}, for which no room had been set aside")
 """Its value is the number of the table."""

@@ -12,7 +12,7 @@ from functools import partial, reduce
 from typing import Any
 
 from treadle.backends.cpu.emitter import Site
-from treadle.backends.cuda.claims import Claims, Verdict
+from treadle.backends.cuda.conflicts import ConflictTable, Verdict
 from treadle.backends.cuda.frames import Frames
 from treadle.backends.cuda.interface import MEETING, REPORT_SIZE, TABLE_FULL, GpuVariant, Outcome, Report, Setup
 from treadle.backends.cuda.memory import GpuMemory
@@ -51,7 +51,7 @@ class Kernel(Thread):
     def __init__(self, program: Program, variant: GpuVariant, log: Sequence[ops.Slot]) -> None:
         super().__init__(variant.target, {f: f"function{k}" for k, f in enumerate(called(program.block))})
         out, insts, self.variant = self.out, list(program.block.walk()), variant
-        self.device = GpuMemory(out, self.lanes, program, variant.ndim, variant.shared, variant.unstable)
+        self.device = GpuMemory(out, self.lanes, program, variant.ndim, variant.shared, variant.read_write)
         self.tables = Frames([*log, *(inst.attr for inst in insts if inst.op is ops.SAVE)])
         count = len(Setup._fields)
         self.words = [
@@ -69,8 +69,8 @@ class Kernel(Thread):
         self.ordered: list[Inst] = []
         """Each `foreach` that one thread runs alone."""
         self.may_spin = not variant.is_adjoint and any(i.op in (ops.EXCHANGE, ops.COMPARE_EXCHANGE) for i in insts)
-        self.claims = Claims(self.device, program, variant.watched, variant.is_adjoint)
-        self.needs = Needs(setup=8 * len(self.words), grain=self.claims.grain)
+        self.conflict_table = ConflictTable(self.device, program, variant.watched, variant.is_adjoint)
+        self.needs = Needs(setup=8 * len(self.words), grain=self.conflict_table.grain)
 
     def emit(self, block: Block, offsets: Mapping[Value, int]) -> None:
         out, params = self.out, Block((), block.body).free_values()
@@ -103,7 +103,7 @@ class Kernel(Thread):
         if inst.op not in ops.MEMORY:
             return super().instruction(inst)
         address = self.device.address(inst)
-        outbid = self.claim(inst, address) if inst in self.claims.kinds else {}
+        outbid = self.claim(inst, address) if inst in self.conflict_table.kinds else {}
         return self.lanes.define(inst.results, self.device.emit(inst, address, outbid))
 
     # Outcomes
@@ -169,13 +169,13 @@ class Kernel(Thread):
     def claim(self, inst: Inst, address: Reg) -> dict[int, Reg]:
         """Return, by their positions, whether to skip the scalars of an op."""
         out, site = self.out, Site(MEETING, inst.where)
-        verdicts, bids = self.claims.claim(inst, address, self.unit, self.setup), self.claims.bids(inst)
+        verdicts, bids = self.conflict_table.claim(inst, address, self.unit, self.setup), self.conflict_table.bids(inst)
 
         def says(verdict: Reg, flag: Verdict) -> Reg:
             return out.binary("icmp ne", out.binary("and", verdict, int(flag)), 0)
 
         overall = reduce(partial(out.binary, "or"), verdicts.values())
-        for outcome in (Outcome.MET, Outcome.CONTESTED)[: 1 + bids]:
+        for outcome in (Outcome.RACED, Outcome.CONTESTED)[: 1 + bids]:
             out.either(
                 says(overall, Verdict[outcome.name]), partial(self.note, outcome, site, i64(0), i64(0)), rare=True
             )

@@ -28,7 +28,7 @@ _VERBS = {
 }
 
 
-class Manner(enum.Enum):
+class AccessPattern(enum.Enum):
     """How a memory op is done, in the words of a report."""
 
     PLAIN = "plain"
@@ -46,10 +46,10 @@ class GpuMemory:
         program: Program,
         ndim: int,
         shared: Collection[Value],
-        unstable: Collection[Value],
+        read_write: Collection[Value],
     ) -> None:
-        """Threads may meet in the memory of the `shared` roots. The launch loads what it writes at the `unstable`."""
-        self.out, self.lanes, self.shared, self.unstable = out, lanes, set(shared), set(unstable)
+        """Threads may meet in the memory of the `shared` roots. The launch loads what it writes at the `read_write`."""
+        self.out, self.lanes, self.shared, self.read_write = out, lanes, set(shared), set(read_write)
         self.roots: dict[Inst, set[Value]] = defaultdict(set)
         for access in find_accesses(program, {}):
             self.roots[access.inst].add(access.root)
@@ -57,7 +57,7 @@ class GpuMemory:
         self.met: Collection[Inst] = ()
         """The ops of the current `foreach` in which its iterations may meet."""
         self.tile_space = GLOBAL
-        self.manners: dict[Inst, Manner] = {}
+        self.patterns: dict[Inst, AccessPattern] = {}
 
     @property
     def mixes_buffers(self) -> bool:
@@ -66,21 +66,21 @@ class GpuMemory:
 
     @property
     def threads_talk(self) -> bool:
-        return not self.shared.isdisjoint(self.unstable) or any(inst.op is ops.LOAD for inst in self.met)
+        return not self.shared.isdisjoint(self.read_write) or any(inst.op is ops.LOAD for inst in self.met)
 
-    def choose(self, inst: Inst) -> Manner:
+    def choose(self, inst: Inst) -> AccessPattern:
         roots = self.roots[inst]
         # An array at a raw address may be any other, so the analysis cannot vouch for it.
         is_shared = INDIRECT in roots or inst in self.met or not roots.isdisjoint(self.shared)
         if inst.op in (ops.LOAD, ops.STORE):
-            if inst in self.met or not roots.isdisjoint(self.shared & self.unstable):
-                return Manner.VOLATILE
-            is_constant = inst.op is ops.LOAD and roots and roots.isdisjoint({LOCAL, INDIRECT, *self.unstable})
-            return Manner.CONSTANT if is_constant else Manner.PLAIN
+            if inst in self.met or not roots.isdisjoint(self.shared & self.read_write):
+                return AccessPattern.VOLATILE
+            is_constant = inst.op is ops.LOAD and roots and roots.isdisjoint({LOCAL, INDIRECT, *self.read_write})
+            return AccessPattern.CONSTANT if is_constant else AccessPattern.PLAIN
         if not is_shared:
-            return Manner.PLAIN
+            return AccessPattern.PLAIN
         is_summed = inst.op is ops.ACCUMULATE and all(value.type.bits >= 32 for value in inst.operands[3:])
-        return Manner.REDUCED if is_summed and self.in_warp.uniform(*inst.operands[:3]) else Manner.ATOMIC
+        return AccessPattern.REDUCED if is_summed and self.in_warp.uniform(*inst.operands[:3]) else AccessPattern.ATOMIC
 
     def address(self, inst: Inst) -> Reg:
         return self.out.binary("add", self.lanes.scalar(inst.operands[0]), self.lanes.scalar(inst.operands[2]))
@@ -88,22 +88,22 @@ class GpuMemory:
     def emit(self, inst: Inst, address: Reg, skipped: Mapping[int, Reg]) -> list[Reg]:
         """Where a scalar is `skipped`, memory stays as it is, and seems to have held the new value already."""
         out, lanes = self.out, self.lanes
-        manner = self.manners[inst] = self.choose(inst)
+        pattern = self.patterns[inst] = self.choose(inst)
         values = [lanes.stored(lanes.scalar(value)) for value in inst.operands[3:]]
-        if manner is Manner.REDUCED:
+        if pattern is AccessPattern.REDUCED:
             adds, *totals = self.sum_over_warp(address, values)
-            return out.either(adds, lambda: self.each_scalar(inst, Manner.ATOMIC, address, totals, {})[:0])
+            return out.either(adds, lambda: self.each_scalar(inst, AccessPattern.ATOMIC, address, totals, {})[:0])
         # Threads that pass data to each other signal by an atomic, which must not overtake that data.
-        is_signal = manner is Manner.ATOMIC and inst.op in ops.ATOMICS and self.threads_talk
+        is_signal = pattern is AccessPattern.ATOMIC and inst.op in ops.ATOMICS and self.threads_talk
         if is_signal:
             out.fence()
-        old = self.each_scalar(inst, manner, address, values, skipped)
+        old = self.each_scalar(inst, pattern, address, values, skipped)
         if is_signal:
             out.fence()
         return [lanes.loaded(reg, result) for reg, result in zip(old, inst.results)]
 
     def each_scalar(
-        self, inst: Inst, manner: Manner, address: Reg, values: Sequence[Reg], skipped: Mapping[int, Reg]
+        self, inst: Inst, pattern: AccessPattern, address: Reg, values: Sequence[Reg], skipped: Mapping[int, Reg]
     ) -> list[Reg]:
         out, old = self.out, list[Reg]()
         space = self.tile_space if storage_of(inst) else GENERIC if LOCAL in self.roots[inst] else GLOBAL
@@ -111,11 +111,18 @@ class GpuMemory:
         def access(field: int, dtype: ScalarType) -> list[Reg]:
             pointer = out.pointer(address, inst.attr[field], space)
             if inst.op is ops.LOAD:
-                return [out.read(element_type(dtype), pointer, manner is Manner.VOLATILE, manner is Manner.CONSTANT)]
+                return [
+                    out.read(
+                        element_type(dtype),
+                        pointer,
+                        pattern is AccessPattern.VOLATILE,
+                        pattern is AccessPattern.CONSTANT,
+                    )
+                ]
             if inst.op is ops.STORE:
-                out.write(values[field], pointer, manner is Manner.VOLATILE)
+                out.write(values[field], pointer, pattern is AccessPattern.VOLATILE)
                 return []
-            update = self.atomically if manner is Manner.ATOMIC else self.alone
+            update = self.atomically if pattern is AccessPattern.ATOMIC else self.alone
             return [update(inst, dtype, pointer, values[field], values[-1])]
 
         for field, value in enumerate((inst.results or inst.operands[3:])[: len(inst.attr)]):

@@ -18,8 +18,8 @@ from treadle.backends.llvm.arithmetic import Arithmetic
 from treadle.backends.llvm.text import Reg, constant, element_type
 from treadle.ir import ops
 from treadle.ir.core import Block, Inst
-from treadle.ir.products import factors, transposed
-from treadle.passes.fuse import FUSABLE
+from treadle.ir.matmul import factors, transposed
+from treadle.passes.fma import FUSABLE
 from treadle.types.scalars import float64
 
 MAX_PRINTED = 32

@@ -12,30 +12,30 @@ from treadle.backends.cuda.interface import GpuVariant, variant_for
 from treadle.backends.cuda.target import SHARED_MEMORY, named_gpu
 from treadle.ir.core import Program
 from treadle.ir.printer import show
+from treadle.passes.dependences import Dependences, Pass
 from treadle.passes.flow import storage_of
-from treadle.passes.sharing import Pass, Sharing
 from treadle.runtime.kernels.explain import fact_at
-from treadle.runtime.launches.usage import Usage
+from treadle.runtime.launches.effects import MemoryEffects
 
 
 def explain_for_gpu(
-    usage: Usage,
+    effects: MemoryEffects,
     program: Program,
     log: Log,
     stage: str,
     arch: str,
     ndim: int,
     is_adjoint: bool,
-    sharing: Sharing,
+    dependences: Dependences,
     constants: Any,
 ) -> list[str]:
     target, kind = named_gpu(arch), Pass.ADJOINT if is_adjoint else Pass.PLAIN
     variant = variant_for(
-        target, ndim, kind, sharing, constants=constants, shared_memory=SHARED_MEMORY[int(arch[3:])] << 10
+        target, ndim, kind, dependences, constants=constants, shared_memory=SHARED_MEMORY[int(arch[3:])] << 10
     )
     if stage == "lowered":
         return [show(lower(program, variant))]
-    emitted = emit_kernel(program, variant, usage.signature.offsets, list(log.slots.values()))
+    emitted = emit_kernel(program, variant, effects.signature.offsets, list(log.slots.values()))
     if stage == "report":
         return [f"{program.name}: {_schedule(emitted, variant)}", *dict.fromkeys(_accesses(emitted))]
     return [emitted.text if stage == "llvm" else compile_text(emitted.text, target, assembly=True)]
@@ -56,6 +56,6 @@ def _accesses(emitted: Emitted) -> Iterator[str]:
     for foreach in emitted.ordered:
         yield fact_at(foreach.where, "run by one thread of each block, as its iterations may meet")
     yield "Memory:"
-    for inst, manner in emitted.manners.items():
+    for inst, pattern in emitted.patterns.items():
         name = "a tile" if storage_of(inst) else inst.operands[0].name or "an array chosen at run time"
-        yield fact_at(inst.where, f"{inst.op.name} {name}: {manner.value}")
+        yield fact_at(inst.where, f"{inst.op.name} {name}: {pattern.value}")

@@ -21,13 +21,13 @@ from treadle.backends.cpu.pool import ARGUMENTS
 from treadle.backends.cuda.interface import TABLE_FULL, Outcome, Report, Setup, variant_for
 from treadle.backends.cuda.target import WARP
 from treadle.ir import ops
-from treadle.passes.sharing import Pass
+from treadle.passes.dependences import Pass
 from treadle.runtime.cuda.code import Capacities, GpuCode
 from treadle.runtime.cuda.trials import Trial
 from treadle.runtime.cuda.work import Work
 from treadle.runtime.launches.arguments import Arrays
+from treadle.runtime.launches.effects import MemoryEffects, Specialisation
 from treadle.runtime.launches.planner import Grid, Plan, Planner
-from treadle.runtime.launches.usage import Knowledge, Usage
 from treadle.runtime.tapes.journal import watching
 from treadle.runtime.tapes.recorded import raise_failure
 from treadle.types.layout import round_up
@@ -51,30 +51,30 @@ _logs: WeakValueDictionary[bytes, GpuLog] = WeakValueDictionary()
 def make_plan(
     device: CudaDevice,
     planner: Planner,
-    levels: Sequence[Knowledge],
+    levels: Sequence[Specialisation],
     extents: tuple[int, ...],
     arrays: Arrays,
     packed: bytes,
-) -> tuple[Plan, Knowledge]:
-    usage, kind = planner.usage, planner.kind
+) -> tuple[Plan, Specialisation]:
+    effects, kind = planner.effects, planner.kind
     for level in levels:
-        sharing, _ = usage.sharing(level, kind, 0, extents, arrays, packed)
-        only_adds = all(access.inst.op is ops.ACCUMULATE for cluster in sharing.contested for access in cluster)
-        if only_adds and not (sharing.unstable and kind is Pass.RECORDED):
+        dependences, _ = effects.dependences(level, kind, 0, extents, arrays, packed)
+        only_adds = all(access.inst.op is ops.ACCUMULATE for cluster in dependences.contested for access in cluster)
+        if only_adds and not (dependences.read_write and kind is Pass.RECORDED):
             break
     variant = variant_for(
         device.target,
         len(extents),
         kind,
-        sharing,
+        dependences,
         config.serial or bool(config.deterministic),
-        constants=usage.constants(arrays),
+        constants=effects.constants(arrays),
         shared_memory=device.max_shared_memory_per_block,
-        aliased=frozenset(usage.roots[k] for pair in usage.overlaps(arrays) for k in pair[:2]),
+        aliased=frozenset(effects.roots[k] for pair in effects.overlaps(arrays) for k in pair[:2]),
     )
     code: Any = planner.code_for(variant)  # type: ignore[arg-type]
     grid = Grid(extents, 1, len(extents) - 1, has_blocks=planner.has_blocks)
-    return GpuPlan(device, usage, grid, code, arrays), level
+    return GpuPlan(device, effects, grid, code, arrays), level
 
 
 class GpuLog:
@@ -94,8 +94,8 @@ class GpuPlan(Plan):
     code: GpuCode
     device: CudaDevice
 
-    def __init__(self, device: CudaDevice, usage: Usage, grid: Grid, code: GpuCode, arrays: Arrays) -> None:
-        super().__init__(usage, grid, code)
+    def __init__(self, device: CudaDevice, effects: MemoryEffects, grid: Grid, code: GpuCode, arrays: Arrays) -> None:
+        super().__init__(effects, grid, code)
         self.device, self.number, self.threads = device, next(_numbers), math.prod(grid.extents)
         self.address, self.prefix = bytes(8), bytes(ARGUMENTS)
         self.function = device.function(code.text, code.emitted.entry, code.needs.shared)
@@ -106,7 +106,7 @@ class GpuPlan(Plan):
         self.needs_arrays = bool(code.variant.watched or self.sufficed)
         self.arrays: Any = [None if given.size else given for given in arrays]
         """Only a copy for one launch holds the arrays. The empty ones serve to describe a failure."""
-        self.general, self._read_integers = self, usage.signature.reader(code.integers)
+        self.general, self._read_integers = self, effects.signature.reader(code.integers)
         self._plain: tuple[int, int, bytes] | None = None
         if not (self.needs_arrays or code.frames.offsets or code.needs.buffers or code.needs.tiles_in_scratch):
             blocks, size = self._shape(0, self.in_order)
@@ -158,7 +158,7 @@ class GpuPlan(Plan):
         if self.code.sites[report.site].fault.stops:
             for journal in list(watching):
                 if any(getattr(getattr(step, "plan", None), "number", 0) == self.number for step in journal.steps):
-                    journal.flaw = f"a launch of kernel `{self.usage.signature.name}` did not finish"
+                    journal.flaw = f"a launch of kernel `{self.effects.signature.name}` did not finish"
         raise_failure(self, self.arrays, _as_failure(report))
 
     def _run_on_trial(self, block: bytes, log: GpuLog | None) -> bytes | None:
@@ -170,9 +170,9 @@ class GpuPlan(Plan):
             outcomes = trial.outcomes()
             stop = outcomes.get(Outcome.STOPPED)
             full: Any = stop and code.sites[stop.site].fault is TABLE_FULL and code.frames.tables[stop.value]
-            if Outcome.MET in outcomes:
+            if Outcome.RACED in outcomes:
                 in_order = True
-                self._warn_of_order(outcomes[Outcome.MET])
+                self._warn_of_order(outcomes[Outcome.RACED])
             elif stop and full in self.sufficed and trial.can_be_undone:
                 self.sufficed[full], has_all_bids = max(4 * capacities[full], stop.size + 1), False
             elif Outcome.CONTESTED in outcomes and not (has_all_bids or stop):
@@ -180,12 +180,12 @@ class GpuPlan(Plan):
             else:
                 report = stop or outcomes.get(Outcome.WARNED)
                 return report and _as_failure(report)
-            trial.undo(keeps_claims=has_all_bids)
+            trial.undo(keeps_conflict_table=has_all_bids)
 
     def _warn_of_order(self, meeting: Report) -> None:
         if self.threads >= SLOW_IN_ORDER and not self.code.variant.is_adjoint:
             fault, where = self.code.sites[meeting.site]
-            fact = f"kernel `{self.usage.signature.name}` runs one thread at a time, which is very slow on a GPU"
+            fact = f"kernel `{self.effects.signature.name}` runs one thread at a time, which is very slow on a GPU"
             advice = "That keeps its gradient right. Give each thread elements of its own, or use `atomic_add`."
             warnings.warn(f"{fact}: {fault.message}\n{where}\n{advice}", RuntimeWarning, stacklevel=5)
 
@@ -212,10 +212,12 @@ class GpuPlan(Plan):
         )
         lanes, arguments = round_up(blocks * size, 16), self._padded(block)
         frames_size, logged = sizes[ops.SCRATCH_ROOT] * lanes, (log.memory.address, log.lanes) if log else (0, 0)
-        claims = (status.claims, status.claim_groups) if isinstance(status, Trial) and not in_order else (0, 0)
+        conflict_table = (
+            (status.conflict_table, status.conflict_groups) if isinstance(status, Trial) and not in_order else (0, 0)
+        )
 
         def enqueue(stream: int, scratch: int) -> None:
-            setup = self._setup(status, places, *logged, scratch, lanes, scratch + frames_size, *claims)
+            setup = self._setup(status, places, *logged, scratch, lanes, scratch + frames_size, *conflict_table)
             self.function.launch(stream, blocks, size, arguments, setup)
 
         return Work(enqueue, frames_size + blocks * (size * needs.buffers + needs.tiles_in_scratch), self)

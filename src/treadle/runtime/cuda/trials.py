@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from treadle.backends.cuda.interface import CLAIM_GROUP_SIZE, Outcome, Report
+from treadle.backends.cuda.interface import CONFLICT_GROUP_SIZE, Outcome, Report
 from treadle.ir import ops
 from treadle.ir.core import Value
 from treadle.passes.accesses import INDIRECT, Access
 from treadle.runtime.cuda.status import FLAGS_SIZE, REPORTS_SIZE, read_reports
 from treadle.runtime.launches.arguments import Arrays
+from treadle.runtime.launches.effects import Specialisation
 from treadle.runtime.launches.handles import arrays_behind_ids
-from treadle.runtime.launches.usage import Knowledge
 from treadle.runtime.memory.spans import span
 from treadle.runtime.memory.views import DeviceView
 
 if TYPE_CHECKING:
     from treadle.runtime.cuda.plans import GpuPlan
 
-_CLAIMS_START = 256
+_CONFLICT_TABLE_START = 256
 
 
 class Trial:
@@ -30,26 +30,28 @@ class Trial:
 
     def __init__(self, plan: GpuPlan, arrays: Arrays, packed: bytes) -> None:
         self.plan, self.arrays, self.packed = plan, arrays, packed
-        usage, device = plan.usage, plan.device
-        self.footprints = usage.footprints(Knowledge.INTEGERS, plan.grid.extents, arrays, packed)
-        writes = [access for access in usage.accesses if access.inst.op is not ops.LOAD]
+        effects, device = plan.effects, plan.device
+        self.footprints = effects.footprints(Specialisation.INTEGERS, plan.grid.extents, arrays, packed)
+        writes = [access for access in effects.accesses if access.inst.op is not ops.LOAD]
         self.can_be_undone = not any(_is_at_raw_address(access) for access in writes)
         written = [DeviceView(device, None, low, [high - low]) for low, high in set(self._ranges(writes))]
         self.saved = [(view, view.copy()) for view in written]
-        self.claim_groups = self._claim_groups()
-        self.memory = DeviceView.empty(device, [_CLAIMS_START + self.claim_groups * CLAIM_GROUP_SIZE], np.uint8)
+        self.conflict_groups = self._conflict_groups()
+        self.memory = DeviceView.empty(
+            device, [_CONFLICT_TABLE_START + self.conflict_groups * CONFLICT_GROUP_SIZE], np.uint8
+        )
         self.flags, self.reports = self.memory.address, self.memory.address + FLAGS_SIZE
-        self.claims = self.memory.address + _CLAIMS_START
+        self.conflict_table = self.memory.address + _CONFLICT_TABLE_START
         self.memory[...] = 0
 
     def outcomes(self) -> dict[Outcome, Report]:
         """Wait for the launch."""
         return read_reports(np.asarray(self.memory[FLAGS_SIZE : FLAGS_SIZE + REPORTS_SIZE]).tobytes())
 
-    def undo(self, keeps_claims: bool) -> None:
+    def undo(self, keeps_conflict_table: bool) -> None:
         for view, content in self.saved:
             view[...] = content
-        self.memory[: _CLAIMS_START if keeps_claims else None] = 0
+        self.memory[: _CONFLICT_TABLE_START if keeps_conflict_table else None] = 0
 
     def _ranges(self, accesses: list[Access]) -> Iterator[tuple[int, int]]:
         for root in {access.root for access in accesses}:
@@ -62,25 +64,25 @@ class Trial:
 
     def _views(self, root: Value) -> list[tuple[Any, int]]:
         """Arrays, and how far from each the memory lies that a root reaches."""
-        usage = self.plan.usage
+        effects = self.plan.effects
         if root is INDIRECT:
             named = [each for each in arrays_behind_ids() if each.device is self.plan.device]
-            views = [*usage.views(root, self.arrays), *named, *(each.grad for each in named if each.requires_grad)]
+            views = [*effects.views(root, self.arrays), *named, *(each.grad for each in named if each.requires_grad)]
             return [(view, 0) for view in views]
-        if root is not usage.parameters[root][1].retained:
-            return [(view, 0) for view in usage.views(root, self.arrays)]
-        grad, [copy] = self.arrays[usage.parameters[root][0]].grad, usage.signature.reader([root])(self.packed)
+        if root is not effects.parameters[root][1].retained:
+            return [(view, 0) for view in effects.views(root, self.arrays)]
+        grad, [copy] = self.arrays[effects.parameters[root][0]].grad, effects.signature.reader([root])(self.packed)
         return [(grad, copy - grad._address)]
 
-    def _claim_groups(self) -> int:
+    def _conflict_groups(self) -> int:
         """A power of two, with room for twice what the launch can touch. With too few it would only run in order."""
         plan, grain = self.plan, self.plan.code.needs.grain
-        accesses = [access for access in plan.usage.accesses if access.root in plan.code.variant.watched]
+        accesses = [access for access in plan.effects.accesses if access.root in plan.code.variant.watched]
         groups = sum((high - low) // (32 * grain) + 2 for low, high in self._ranges(accesses))
         if not plan.code.needs.has_blocks and not any(access.in_loop for access in accesses):
             pieces = sum(value.type._size_ // grain for access in accesses for value in access.scalars)
             groups = min(groups, pieces * math.prod(plan.grid.extents))
-        groups = min(2 * groups + 16, plan.device.total_memory // (8 * CLAIM_GROUP_SIZE))
+        groups = min(2 * groups + 16, plan.device.total_memory // (8 * CONFLICT_GROUP_SIZE))
         return 1 << (groups - 1).bit_length() if accesses else 0
 
 

@@ -20,13 +20,13 @@ from treadle.errors import CompileError, Position
 from treadle.frontend.objects import Tree
 from treadle.ir import ops
 from treadle.ir.core import Program, Value
+from treadle.passes.dependences import Pass
 from treadle.passes.finite_checks import add_finite_checks
 from treadle.passes.pipeline import optimise
-from treadle.passes.sharing import Pass
 from treadle.runtime.kernels.code import Code
 from treadle.runtime.launches.arguments import Signature
+from treadle.runtime.launches.effects import MemoryEffects
 from treadle.runtime.launches.planner import Planner
-from treadle.runtime.launches.usage import Usage
 
 _compiler_lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -84,13 +84,13 @@ class Compiled:
         self.lowered = lowered
         self.primal = expand_gradients(optimise(lowered))
         self.primal.block.params = [*lowered.block.params, *(parameter.retained for parameter in self.signature.arrays)]
-        self.usage = Usage(self.primal, self.signature)
-        self.plain = Planner(self.usage, Pass.PLAIN, lambda variant: self.code(variant, Log()))
+        self.effects = MemoryEffects(self.primal, self.signature)
+        self.plain = Planner(self.effects, Pass.PLAIN, lambda variant: self.code(variant, Log()))
         # A hand-written gradient that assigns to an array may count on having its threads run one at a time.
         rules = [inst.blocks[2] for inst in self.primal.block.walk() if inst.op is ops.CUSTOM]
         is_serial = any(inst.op is ops.STORE for rule in rules for inst in rule.walk())
         self.recorded = Planner(
-            self.usage, Pass.RECORDED, lambda v: self.code(v, self.derivative(v.unstable).log), is_serial
+            self.effects, Pass.RECORDED, lambda v: self.code(v, self.derivative(v.read_write).log), is_serial
         )
         self._codes: dict[Any, Code] = {}
         self._derivatives: dict[frozenset[Value], Derivative] = {}
@@ -105,31 +105,31 @@ class Compiled:
             self._codes, (variant, slots), lambda: Code(self.forward(log), variant, self.signature.offsets, slots)
         )
 
-    def derivative(self, unstable: frozenset[Value]) -> Derivative:
-        return remembered(self._derivatives, unstable, lambda: Derivative(self, unstable))
+    def derivative(self, read_write: frozenset[Value]) -> Derivative:
+        return remembered(self._derivatives, read_write, lambda: Derivative(self, read_write))
 
 
 class Derivative:
-    """The adjoints of the launches that overwrite, themselves, what they load from the `unstable` roots."""
+    """The adjoints of the launches that overwrite, themselves, what they load from the `read_write` roots."""
 
-    def __init__(self, compiled: Compiled, unstable: frozenset[Value]) -> None:
+    def __init__(self, compiled: Compiled, read_write: frozenset[Value]) -> None:
         self.compiled = compiled
-        accesses = [a for a in compiled.usage.accesses if a.inst.op in ops.ATOMICS or a.root in unstable]
-        accesses += compiled.usage.local_accesses
+        accesses = [a for a in compiled.effects.accesses if a.inst.op in ops.ATOMICS or a.root in read_write]
+        accesses += compiled.effects.local_accesses
         kept = [inst for inst in compiled.primal.block.walk() if inst.op is ops.KEEP]
         self.log = Log(result for inst in [*(access.inst for access in accesses), *kept] for result in inst.results)
         if self.log.values:
-            self.log.keep_only_those_read_by(self.fullest.program)
+            self.log.keep_only_those_read_by(self.all_active.program)
         self._planners: dict[Any, Planner] = {}
         self.checked_by_hand: set[Activity] = set()
 
     @cached_property
-    def fullest(self) -> Usage:
+    def all_active(self) -> MemoryEffects:
         """The adjoint with every array active. Gradients can be attached after recording, so plan for this."""
         with compiling():
             compiled = self.compiled
-            return Usage(
-                adjoint_program(compiled.primal, self.log, passes_on=compiled.has_backward), compiled.signature
+            return MemoryEffects(
+                adjoint_program(compiled.primal, self.log, propagates=compiled.has_backward), compiled.signature
             )
 
     def planner(self, activity: Activity, has_log: bool = True) -> Planner:
@@ -150,4 +150,4 @@ class Derivative:
         def code_for(variant: Variant) -> Code:
             return remembered(codes, variant, lambda: Code(program, variant, signature.offsets, slots))
 
-        return Planner(Usage(program, signature), Pass.ADJOINT, code_for)
+        return Planner(MemoryEffects(program, signature), Pass.ADJOINT, code_for)

@@ -12,13 +12,13 @@ from treadle.errors import Position
 from treadle.ir import ops
 from treadle.ir.core import Program, const
 from treadle.ir.printer import show
+from treadle.passes.dependences import Dependences, Pass, Split
 from treadle.passes.flow import storage_of
 from treadle.passes.pipeline import PASSES
-from treadle.passes.sharing import Pass, Sharing, Split
 from treadle.runtime.kernels.blocks import DEFAULT_BLOCK_DIM, Cooperative
 from treadle.runtime.kernels.compiled import Activity, Compiled, compiling
 from treadle.runtime.kernels.kernel import Kernel
-from treadle.runtime.launches.usage import Knowledge, Usage
+from treadle.runtime.launches.effects import MemoryEffects, Specialisation
 from treadle.types.scalars import int64
 
 _EARLY_STAGES = ["frontend", *dict.fromkeys(run.__name__ for run in PASSES)]
@@ -61,32 +61,34 @@ def explain(
         if stage in _EARLY_STAGES:
             return show(_after(compiled.lowered, stage))
         ndim = 1 + max((inst.attr for inst in compiled.primal.block.walk() if inst.op is ops.TID), default=0)
-        sharing = _sharing(compiled.usage, Pass.RECORDED if adjoint else Pass.PLAIN, ndim)
-        usage, program, log = compiled.usage, compiled.forward(Log()), Log()
+        dependences = _dependences(compiled.effects, Pass.RECORDED if adjoint else Pass.PLAIN, ndim)
+        effects, program, log = compiled.effects, compiled.forward(Log()), Log()
         has_blocks = compiled.plain.has_blocks
-        width = 1 if sharing.one_at_a_time or has_blocks else target.width
+        width = 1 if dependences.one_at_a_time or has_blocks else target.width
         if adjoint:
-            derivative = compiled.derivative(frozenset(sharing.unstable))
+            derivative = compiled.derivative(frozenset(dependences.read_write))
             log = derivative.log
             program = derivative.program(Activity((True,) * len(compiled.signature.arrays), ()), log)
-            usage = Usage(program, compiled.signature)
-            sharing = _sharing(usage, Pass.ADJOINT, ndim)
+            effects = MemoryEffects(program, compiled.signature)
+            dependences = _dependences(effects, Pass.ADJOINT, ndim)
         if stage == "ir":
             return show(program)
         dense = frozenset((p.strides[-1], const(int64, p.type.dtype._size_)) for p in compiled.signature.arrays)
         if is_gpu:
             from treadle.runtime.cuda.explain import explain_for_gpu
 
-            lines = explain_for_gpu(usage, program, log, stage, str(arch), ndim, adjoint, sharing, dense)
-            return "\n".join([*lines, *(_saved(compiled, usage, log) if adjoint and stage == "report" else ())])
-        shared = frozenset(sharing.unstable), frozenset(sharing.deferrable)
+            lines = explain_for_gpu(effects, program, log, stage, str(arch), ndim, adjoint, dependences, dense)
+            return "\n".join([*lines, *(_saved(compiled, effects, log) if adjoint and stage == "report" else ())])
+        shared = frozenset(dependences.read_write), frozenset(dependences.deferrable)
         variant = Variant(width, ndim, ndim - 1, adjoint, dense, *shared, has_blocks=has_blocks)
         if stage == "lowered":
             return show(lower(program, variant, target))
         emitted = emit_kernel(program, variant, target, compiled.signature.offsets, list(log.slots.values()))
         if stage == "report":
-            saved = _saved(compiled, usage, log) if adjoint else ()
-            return "\n".join([f"{program.name}: {_schedule(sharing, variant)}", *_accesses(emitted, sharing), *saved])
+            saved = _saved(compiled, effects, log) if adjoint else ()
+            return "\n".join(
+                [f"{program.name}: {_schedule(dependences, variant)}", *_accesses(emitted, dependences), *saved]
+            )
         return emitted.text if stage == "llvm" else str(compile_text(emitted.text, target, assembly=True))
 
 
@@ -98,38 +100,38 @@ def _after(program: Program, stage: str) -> Program:
     return program
 
 
-def _sharing(usage: Usage, kind: Pass, ndim: int) -> Sharing:
-    return usage.sharing(Knowledge.NOTHING, kind, 0, [1] * ndim, (), b"")[0]
+def _dependences(effects: MemoryEffects, kind: Pass, ndim: int) -> Dependences:
+    return effects.dependences(Specialisation.NOTHING, kind, 0, [1] * ndim, (), b"")[0]
 
 
-def _schedule(sharing: Sharing, variant: Variant) -> str:
+def _schedule(dependences: Dependences, variant: Variant) -> str:
     width = variant.width
     lanes = f"{width} threads to a vector" if width > 1 else "one thread at a time, as one may load what another writes"
     lanes = "a block at a time, with its tiles in vectors" if variant.has_blocks else lanes
     workers = {
         Split.ANYWHERE: "on all cores",
-        Split.BETWEEN_ROWS: f"on all cores, in bands of rows{' that take turns' if sharing.halo else ''}",
+        Split.BETWEEN_ROWS: f"on all cores, in bands of rows{' that take turns' if dependences.halo else ''}",
         Split.NOWHERE: "on one core, as the order of the threads may matter",
     }
-    return f"{lanes}, {workers[sharing.split]}"
+    return f"{lanes}, {workers[dependences.split]}"
 
 
 def fact_at(where: Position | None, fact: str) -> str:
     return f"  line {where.line}: {fact}\n      {where.text.strip()}" if where else f"  {fact}"
 
 
-def _accesses(emitted: Emitted, sharing: Sharing) -> Iterator[str]:
+def _accesses(emitted: Emitted, dependences: Dependences) -> Iterator[str]:
     yield "Memory:"
     lines: dict[str, None] = {}
-    for inst, manner in emitted.manners.items():
+    for inst, pattern in emitted.patterns.items():
         root = inst.operands[0]
-        private = ", into a private buffer for each core" * (inst.op is ops.ACCUMULATE and root in sharing.private)
+        private = ", into a private buffer for each core" * (inst.op is ops.ACCUMULATE and root in dependences.private)
         name = "a tile" if storage_of(inst) else root.name or "an array chosen at run time"
-        lines[fact_at(inst.where, f"{inst.op.name} {name}: {manner.value}{private}")] = None
+        lines[fact_at(inst.where, f"{inst.op.name} {name}: {pattern.value}{private}")] = None
     yield from lines
 
 
-def _saved(compiled: Compiled, adjoint: Usage, log: Log) -> Iterator[str]:
+def _saved(compiled: Compiled, adjoint: MemoryEffects, log: Log) -> Iterator[str]:
     yield "Saved:"
     facts: dict[tuple[Any, str], int] = {}
     places = [(value.inst and value.inst.where, "logged by the forward launch") for value in log.slots]

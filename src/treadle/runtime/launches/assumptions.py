@@ -9,7 +9,7 @@ from treadle.backends.cpu.variance import analyse_variance
 from treadle.ir import ops
 from treadle.ir.core import Program, Value
 from treadle.runtime.launches.arguments import Arrays
-from treadle.runtime.launches.usage import Knowledge, Usage
+from treadle.runtime.launches.effects import MemoryEffects, Specialisation
 
 MAX_SHORT_SPAN = 1 << 30
 MAX_WIDTH = 32
@@ -20,12 +20,12 @@ MAX_WIDENED = 250
 class Assumptions:
     """They follow from the shapes alone, and most launches of a kernel share them, so that it is compiled once."""
 
-    def __init__(self, usage: Usage) -> None:
-        self.usage = usage
-        sizes = {size for parameter in usage.signature.arrays for size in parameter.shape}
+    def __init__(self, effects: MemoryEffects) -> None:
+        self.effects = effects
+        sizes = {size for parameter in effects.signature.arrays for size in parameter.shape}
         self.indices: dict[Value, set[Value]] = defaultdict(set)
         """For each size of an array, the indices that are checked against it."""
-        for inst in usage.program.block.walk():
+        for inst in effects.program.block.walk():
             if inst.op is ops.INDEX and inst.operands[2] in sizes:
                 self.indices[inst.operands[2]].add(inst.operands[1])
         self._widenings: dict[int, int] = {}
@@ -34,27 +34,27 @@ class Assumptions:
         self, extents: Sequence[int], arrays: Arrays
     ) -> tuple[frozenset[Value], frozenset[tuple[Value, Value]]]:
         """The sizes that no index leaves, and pairs of others that are equal and have an index in common."""
-        footprints = self.usage.footprints(Knowledge.SHAPES, extents, arrays, b"")
-        respected, equal, first = set(), set(), dict[tuple[int, Value], Value]()
+        footprints = self.effects.footprints(Specialisation.SHAPES, extents, arrays, b"")
+        in_bounds, equal, first = set(), set(), dict[tuple[int, Value], Value]()
         for size, indices in self.indices.items():
             number = footprints.known[size]
             if all(low >= 0 and high < number for low, high in map(footprints.interval, map(footprints.form, indices))):
-                respected.add(size)
+                in_bounds.add(size)
                 continue
             twin = next((other for (n, index), other in first.items() if n == number and index in indices), size)
             first.update({(number, index): twin for index in indices if (number, index) not in first})
             equal.add((size, twin))
-        return frozenset(respected), frozenset(pair for pair in equal if pair[0] is not pair[1])
+        return frozenset(in_bounds), frozenset(pair for pair in equal if pair[0] is not pair[1])
 
-    def short_roots(self, arrays: Arrays) -> frozenset[Value]:
+    def roots_with_32_bit_offsets(self, arrays: Arrays) -> frozenset[Value]:
         """The pointers to arrays within which offsets fit in 32 bits."""
-        layouts = {root: arrays[position]._layout for root, (position, _) in self.usage.parameters.items()}
+        layouts = {root: arrays[position]._layout for root, (position, _) in self.effects.parameters.items()}
         return frozenset(root for root, layout in layouts.items() if layout.high - layout.low < MAX_SHORT_SPAN)
 
     def widths(self, native: int, lane_axis: int) -> list[int]:
         """How many threads should run together, in order of preference."""
         if lane_axis not in self._widenings:
-            self._widenings[lane_axis] = _widening(self.usage.program, lane_axis)
+            self._widenings[lane_axis] = _widening(self.effects.program, lane_axis)
         return [native * k for k in (4, 2, 1) if k <= self._widenings[lane_axis] and native * k <= MAX_WIDTH]
 
 

@@ -14,9 +14,9 @@ from treadle.runtime.kernels.blocks import Cooperative
 from treadle.runtime.kernels.kernel import Kernel
 from treadle.runtime.launches.arguments import Arrays, check_count, reachable_arrays
 from treadle.runtime.launches.commands import Launch
+from treadle.runtime.launches.effects import Specialisation
 from treadle.runtime.launches.handles import arrays_behind_ids
 from treadle.runtime.launches.planner import Plan
-from treadle.runtime.launches.usage import Knowledge
 from treadle.runtime.memory.layout import as_extents
 from treadle.runtime.recording import current, refuse_in_forward_mode
 from treadle.runtime.streams import ScopedStream
@@ -113,29 +113,35 @@ def launch(
 
 def _preserve(plan: Plan, target: Any, arrays: Arrays, packed: bytes) -> None:
     def footprint() -> Box | None:
-        usage, grid = plan.usage, plan.grid
-        box = plan.box(usage, target, arrays, packed, writes=True)
+        effects, grid = plan.effects, plan.grid
+        box = plan.box(effects, target, arrays, packed, writes=True)
         # Reading an array of indices pays only if it can spare a copy of far more.
-        if box and usage.tables and math.prod(high - low + 1 for low, high in box) > 8 * grid.units * grid.width:
-            return usage.box(usage.footprints(Knowledge.TABLES, grid.extents, arrays, packed), target, arrays, True)
+        if (
+            box
+            and effects.index_arrays
+            and math.prod(high - low + 1 for low, high in box) > 8 * grid.units * grid.width
+        ):
+            return effects.box(
+                effects.footprints(Specialisation.INDEX_ARRAYS, grid.extents, arrays, packed), target, arrays, True
+            )
         return box
 
     preserve(target, footprint)
 
 
 def _targets(plan: Plan, arrays: Arrays) -> list[Any]:
-    indirect = [*plan.usage.views(INDIRECT, arrays), *arrays_behind_ids()] if INDIRECT in plan.usage.written else []
+    indirect = [*plan.effects.views(INDIRECT, arrays), *arrays_behind_ids()] if INDIRECT in plan.effects.written else []
     return [arrays[position] for position in plan.written] + indirect
 
 
 def _follow_stored_arrays(plan: Plan, arrays: Arrays, packed: bytes) -> None:
     """Account for the arrays whose descriptors a launch loads from memory or stores there."""
-    usage = plan.usage
+    effects = plan.effects
     targets = _targets(plan, arrays)
     for target in targets[len(plan.written) :]:
         if target._memory.watchers:
             _preserve(plan, target, arrays, packed)
-    stored = [arrays[position] for position in usage.stored] + reachable_arrays(arrays) * usage.stores_loaded_arrays
+    stored = [arrays[position] for position in effects.stored] + reachable_arrays(arrays) * effects.stores_loaded_arrays
     for target in targets:
         if stored and any(array_fields(target.dtype)):
             target._refer_to(stored)

@@ -18,16 +18,16 @@ from treadle.backends.cpu.target import host
 from treadle.ir import ops
 from treadle.ir.core import Block, Value
 from treadle.passes.accesses import INDIRECT
+from treadle.passes.dependences import Dependences, Pass, Split
 from treadle.passes.flow import describes_blocks
 from treadle.passes.footprints import Box, Footprints, Outline, fill
-from treadle.passes.sharing import Pass, Sharing, Split
 from treadle.runtime.devices import CPU, Accelerator, Device, accelerators
 from treadle.runtime.kernels.cache import thread_pool
 from treadle.runtime.kernels.code import Code, LaunchLog
 from treadle.runtime.launches.arguments import ArgumentError, Arrays
 from treadle.runtime.launches.assumptions import Assumptions
+from treadle.runtime.launches.effects import MemoryEffects, Specialisation
 from treadle.runtime.launches.placement import device_for
-from treadle.runtime.launches.usage import Knowledge, Usage
 from treadle.runtime.memory.spans import span
 
 MAX_PLANS = 4096
@@ -83,33 +83,35 @@ class Plan:
     needs_arrays = False
     """Whether each launch needs the plan that `for_launch` returns."""
 
-    def __init__(self, usage: Usage, grid: Grid, code: Code) -> None:
-        self.usage, self.grid, self.code = usage, grid, code
-        self.unstable = code.variant.unstable
-        self.read, self.written = usage.positions(usage.read), usage.positions(usage.written)
-        self.moves_arrays = usage.is_indirect or usage.stores_loaded_arrays or bool(usage.stored)
-        self.tables: dict[Value, Any] = {}
+    def __init__(self, effects: MemoryEffects, grid: Grid, code: Code) -> None:
+        self.effects, self.grid, self.code = effects, grid, code
+        self.read_write = code.variant.read_write
+        self.read, self.written = effects.positions(effects.read), effects.positions(effects.written)
+        self.moves_arrays = effects.is_indirect or effects.stores_loaded_arrays or bool(effects.stored)
+        self.index_arrays: dict[Value, Any] = {}
         """The bounds that the arrays of indices have in every launch of this plan, if it depends on them."""
         self.adjoint_plans: dict[Any, Plan] = {}
         self._boxes: dict[Any, Box | None] = {}
         self._outlines: dict[Any, Outline | None] = {}
 
-    def box(self, usage: Usage, target: Any, arrays: Arrays, packed: bytes, writes: bool) -> Box | None:
+    def box(self, effects: MemoryEffects, target: Any, arrays: Arrays, packed: bytes, writes: bool) -> Box | None:
         """The elements of `target` that this launch's program, or its adjoint, may write or else load."""
-        subject, integers = (usage, writes, *[given is target for given in arrays]), usage.read_integers(packed)
-        if (box := self._boxes.get((subject, integers), _UNKNOWN)) is not _UNKNOWN and not usage.is_indirect:
+        subject, integers = (effects, writes, *[given is target for given in arrays]), effects.read_integers(packed)
+        if (box := self._boxes.get((subject, integers), _UNKNOWN)) is not _UNKNOWN and not effects.is_indirect:
             return box
         if subject not in self._outlines:
-            footprints = usage.footprints(Knowledge.SHAPES, self.grid.extents, arrays, packed, self.tables)
-            accesses = usage.accesses_to(footprints, target, arrays, writes)
-            is_tight = not usage.is_indirect and footprints.keeps_all_symbols(accesses)
+            footprints = effects.footprints(Specialisation.SHAPES, self.grid.extents, arrays, packed, self.index_arrays)
+            accesses = effects.accesses_to(footprints, target, arrays, writes)
+            is_tight = not effects.is_indirect and footprints.keeps_all_symbols(accesses)
             self._outlines[subject] = footprints.outline(accesses, target.ndim) if is_tight else None
         if (outline := self._outlines[subject]) is not None:
-            box = fill(outline, target.shape, dict(zip(usage.integers, integers)))
+            box = fill(outline, target.shape, dict(zip(effects.integers, integers)))
             box = box if all(low <= high for low, high in box) else None
         else:
-            footprints = usage.footprints(Knowledge.INTEGERS, self.grid.extents, arrays, packed, self.tables)
-            box = usage.box(footprints, target, arrays, writes)
+            footprints = effects.footprints(
+                Specialisation.INTEGERS, self.grid.extents, arrays, packed, self.index_arrays
+            )
+            box = effects.box(footprints, target, arrays, writes)
         if len(self._boxes) > MAX_BOXES:
             self._boxes.clear()
         self._boxes[subject, integers] = box
@@ -126,23 +128,25 @@ class Plan:
 
 
 class PoolPlan(Plan):
-    def __init__(self, usage: Usage, grid: Grid, code: Code, native: Any) -> None:
-        super().__init__(usage, grid, code)
+    def __init__(self, effects: MemoryEffects, grid: Grid, code: Code, native: Any) -> None:
+        super().__init__(effects, grid, code)
         self.device, self.native, self.run = CPU, native, thread_pool().run
         self.address = struct.pack("Q", ctypes.addressof(native))
         self.prefix = self.address + bytes(8)
 
 
 class Planner:
-    def __init__(self, usage: Usage, kind: Pass, code_for: Callable[[Variant], Code], is_serial: bool = False) -> None:
-        self.usage, self.kind, self.code_for = usage, kind, code_for
+    def __init__(
+        self, effects: MemoryEffects, kind: Pass, code_for: Callable[[Variant], Code], is_serial: bool = False
+    ) -> None:
+        self.effects, self.kind, self.code_for = effects, kind, code_for
         self.is_serial = is_serial or config.serial
-        self.assumptions = Assumptions(usage)
-        self.work = _work(usage.program.block)
-        self.has_blocks = describes_blocks(usage.program.block)
+        self.assumptions = Assumptions(effects)
+        self.work = _work(effects.program.block)
+        self.has_blocks = describes_blocks(effects.program.block)
         self.plans: dict[Any, Plan] = {}
         """By the key that `Signature.pack` returns, where that is all that they depend on."""
-        self._levels: dict[Any, Knowledge] = {}
+        self._levels: dict[Any, Specialisation] = {}
         self._particular: dict[Any, Plan] = {}
 
     def find(
@@ -156,16 +160,16 @@ class Planner:
         device: Device | None = None,
     ) -> Plan:
         """`grid` is given for an adjoint."""
-        usage = self.usage
-        may_overlap |= usage.is_indirect
-        device = device_for(usage, arrays, packed, device) if accelerators else CPU
+        effects = self.effects
+        may_overlap |= effects.is_indirect
+        device = device_for(effects, arrays, packed, device) if accelerators else CPU
         if device is not CPU and not any(given.size for given in arrays):
             key = key, device  # Otherwise the arrays' layouts say where the launch runs.
         if key not in self._levels:
-            usage.signature.check_arrays(arrays)
-        overlaps = usage.overlaps(arrays) if may_overlap else ()
+            effects.signature.check_arrays(arrays)
+        overlaps = effects.overlaps(arrays) if may_overlap else ()
         if (level := self._levels.get((key, overlaps))) is not None:
-            if plan := self._particular.get((key, overlaps, *usage.facts(level, arrays, packed).items())):
+            if plan := self._particular.get((key, overlaps, *effects.facts(level, arrays, packed).items())):
                 return plan.for_launch(arrays)
         if len(self._particular) > MAX_PLANS:
             for table in (self.plans, self._levels, self._particular):
@@ -173,10 +177,10 @@ class Planner:
         plan, reached = self._make(extents, arrays, packed, bool(overlaps), grid, device)
         level = max(reached, level or reached)
         self._levels[key] = self._levels[key, overlaps] = level
-        facts = usage.facts(level, arrays, packed)
-        plan.tables = {root: facts[root] for root in usage.tables if root in facts}
+        facts = effects.facts(level, arrays, packed)
+        plan.index_arrays = {root: facts[root] for root in effects.index_arrays if root in facts}
         self._particular[(key, overlaps, *facts.items())] = plan
-        if level <= Knowledge.SHAPES and not may_overlap and not plan.needs_arrays:
+        if level <= Specialisation.SHAPES and not may_overlap and not plan.needs_arrays:
             self.plans[key] = plan
         return plan.for_launch(arrays)
 
@@ -188,80 +192,90 @@ class Planner:
         overlaps: bool,
         given: Grid | None,
         device: Device,
-    ) -> tuple[Plan, Knowledge]:
-        usage = self.usage
-        views = [(root, view) for root in usage.written - {INDIRECT} for view in usage.views(root, arrays)]
+    ) -> tuple[Plan, Specialisation]:
+        effects = self.effects
+        views = [(root, view) for root in effects.written - {INDIRECT} for view in effects.views(root, arrays)]
         for root, view in views:
             if not view._layout.is_writable:
                 raise ArgumentError(
-                    f"kernel `{usage.signature.name}` writes to `{root.name}`, whose memory is read-only"
+                    f"kernel `{effects.signature.name}` writes to `{root.name}`, whose memory is read-only"
                 )
-        levels = [Knowledge.NOTHING] * (not overlaps and not any(view._layout.overlaps_itself for _, view in views))
-        levels += [Knowledge.SHAPES] + [Knowledge.INTEGERS] * bool(usage.integers)
+        levels = [Specialisation.NOTHING] * (
+            not overlaps and not any(view._layout.overlaps_itself for _, view in views)
+        )
+        levels += [Specialisation.SHAPES] + [Specialisation.INTEGERS] * bool(effects.integers)
         if isinstance(device, Accelerator):
             return device.plan(self, levels, extents, arrays, packed)  # type: ignore[no-any-return]
-        levels += [Knowledge.TABLES] * bool(usage.tables)
+        levels += [Specialisation.INDEX_ARRAYS] * bool(effects.index_arrays)
         in_order = Grid(extents, 1, len(extents) - 1, has_blocks=self.has_blocks)
         grid = given or (in_order if self.is_serial or self.has_blocks else _vector_grid(extents, self.assumptions))
-        sharing, footprints, reached = Sharing(), None, levels[0]
+        dependences, footprints, reached = Dependences(), None, levels[0]
         for level in levels:
-            if level is Knowledge.TABLES and not sharing.one_at_a_time:
+            if level is Specialisation.INDEX_ARRAYS and not dependences.one_at_a_time:
                 break
-            sharing, footprints = usage.sharing(reached := level, self.kind, grid.outermost, extents, arrays, packed)
+            dependences, footprints = effects.dependences(
+                reached := level, self.kind, grid.outermost, extents, arrays, packed
+            )
             is_small = (
                 grid.units * self.work * -(-grid.width // host().width) < 2 * WORK_FOR_A_WORKER or worker_count() == 1
             )
-            if not sharing.one_at_a_time and not (sharing.unstable and self.kind is Pass.RECORDED):
-                if is_small or sharing.is_independent:
+            if not dependences.one_at_a_time and not (dependences.read_write and self.kind is Pass.RECORDED):
+                if is_small or dependences.is_independent:
                     break
-        if sharing.one_at_a_time and grid != in_order:
+        if dependences.one_at_a_time and grid != in_order:
             grid = in_order
-            sharing, footprints = usage.sharing(reached, self.kind, grid.outermost, extents, arrays, packed)
+            dependences, footprints = effects.dependences(reached, self.kind, grid.outermost, extents, arrays, packed)
 
-        respected, equal = self.assumptions.about_sizes(extents, arrays)
+        in_bounds, equal = self.assumptions.about_sizes(extents, arrays)
         variant = Variant(
             grid.width,
             len(extents),
             grid.lane_axis,
             is_adjoint=self.kind is Pass.ADJOINT,
-            constants=frozenset((dict(equal) | dict(usage.constants(arrays))).items()),
-            unstable=frozenset(sharing.unstable),
-            deferrable=frozenset(sharing.deferrable),
+            constants=frozenset((dict(equal) | dict(effects.constants(arrays))).items()),
+            read_write=frozenset(dependences.read_write),
+            deferrable=frozenset(dependences.deferrable),
             skew=grid.skew,
             has_blocks=grid.has_blocks,
-            respected=respected,
-            short=self.assumptions.short_roots(arrays),
+            in_bounds=in_bounds,
+            offsets_32_bit=self.assumptions.roots_with_32_bit_offsets(arrays),
         )
         code = self.code_for(variant)
-        return PoolPlan(usage, grid, code, self._schedule(code, grid, sharing, footprints, arrays)), reached
+        return PoolPlan(effects, grid, code, self._schedule(code, grid, dependences, footprints, arrays)), reached
 
-    def _schedule(self, code: Code, grid: Grid, sharing: Sharing, footprints: Footprints | None, arrays: Arrays) -> Any:
-        usage, units = self.usage, grid.units
+    def _schedule(
+        self, code: Code, grid: Grid, dependences: Dependences, footprints: Footprints | None, arrays: Arrays
+    ) -> Any:
+        effects, units = self.effects, grid.units
         work = units * self.work * -(-grid.width // host().width)
         workers = max(1, min(worker_count(), units, work // WORK_FOR_A_WORKER))
-        keeps_order = sharing.split is Split.NOWHERE or config.serial or config.deterministic
-        if keeps_order or (sharing.private and footprints is None):
+        keeps_order = dependences.split is Split.NOWHERE or config.serial or config.deterministic
+        if keeps_order or (dependences.private and footprints is None):
             workers = 1
         private = []
-        for root, adds in sharing.private.items() if workers > 1 and footprints else ():
-            target, dtype = arrays[usage.parameters[root][0]], adds[0].scalars[0].type
+        for root, adds in dependences.private.items() if workers > 1 and footprints else ():
+            target, dtype = arrays[effects.parameters[root][0]], adds[0].scalars[0].type
             box = footprints.box(adds, target.shape) if footprints else []
             if any(low > high for low, high in box) or any(stride % dtype._size_ for stride in target.strides):
                 workers = 1
             else:
                 low, high = span(target, box)
-                private.append(Private(usage.signature.offsets[root], low - target.ptr, high - low, dtype))
+                private.append(Private(effects.signature.offsets[root], low - target.ptr, high - low, dtype))
         if sum(part.size for part in private) * WORK_TO_MERGE_A_BYTE > work * (1 - 1 / workers):
             workers = 1
 
         # Chunks that are not neighbours cannot meet, so the even ones run first and then the odd ones.
-        phases = 2 if sharing.halo else 1
+        phases = 2 if dependences.halo else 1
         is_flat = len(grid.extents) == 1
-        grain = 1 if is_flat or sharing.split is Split.ANYWHERE else units // max(grid.extents[grid.outermost], 1) or 1
+        grain = (
+            1 if is_flat or dependences.split is Split.ANYWHERE else units // max(grid.extents[grid.outermost], 1) or 1
+        )
         chunks = phases * workers * max(1, min(16, work // (WORK_IN_A_CHUNK * workers * phases)))
-        grains = max(-(-units // (grain * chunks)), -(-sharing.halo // grid.width) if is_flat else sharing.halo, 1)
-        size = usage.signature.size + 8 * len(arrays) * any(
-            root is usage.parameters[root][1].retained for root in usage.written - {INDIRECT}
+        grains = max(
+            -(-units // (grain * chunks)), -(-dependences.halo // grid.width) if is_flat else dependences.halo, 1
+        )
+        size = effects.signature.size + 8 * len(arrays) * any(
+            root is effects.parameters[root][1].retained for root in effects.written - {INDIRECT}
         )
         return thread_pool().plan(code.address, units, grain * grains, workers, phases, grid.extents, size, private)
 
@@ -277,7 +291,7 @@ def _vector_grid(extents: tuple[int, ...], assumptions: Assumptions) -> Grid:
 
     axis = last if fullness(last) >= 0.5 else max(reversed(range(last + 1)), key=fullness)
     width = next((width for width in assumptions.widths(native, axis) if fullness(axis, width) >= 0.85), native)
-    return Grid(extents, width, axis, assumptions.usage.shift(axis) % width if extents[axis] >= 4 * width else 0)
+    return Grid(extents, width, axis, assumptions.effects.shift(axis) % width if extents[axis] >= 4 * width else 0)
 
 
 def _work(block: Block, of_functions: dict[Block, int] | None = None) -> int:

@@ -111,5 +111,7 @@ class Sweep:
 
 def _needs_python(step: Any) -> bool:
     if isinstance(step, RecordedLaunch):
-        return bool(step.plan.tables)  # Its adjoint must be planned as it was, for what its arrays of indices hold.
+        return bool(
+            step.plan.index_arrays
+        )  # Its adjoint must be planned as it was, for what its arrays of indices hold.
     return not isinstance(step, Undo | Clear)

@@ -61,11 +61,11 @@ def launch_adjoint(compiled: Compiled, extents: tuple[int, ...], args: Sequence[
 
 
 def _run(compiled: Compiled, forward: Plan, arrays: Arrays, packed: bytes) -> None:
-    derivative = compiled.derivative(forward.unstable)
+    derivative = compiled.derivative(forward.read_write)
     if derivative.log.values:
         _check_overwrites(derivative, Activity(tuple(each._grad is not None for each in arrays), ()))
     if forward.moves_arrays:
-        Named(forward.usage.possible_ids(arrays, packed)).attach_gradients()
+        Named(forward.effects.possible_ids(arrays, packed)).attach_gradients()
     retentions = retentions_for(arrays)
     try:
         run_adjoint(compiled, forward, arrays, packed, {at: each.begin() for at, each in retentions.items()}, None)
@@ -122,7 +122,7 @@ def _check_overwrites(derivative: Derivative, activity: Activity) -> None:
     needed = [value.inst for value, slot in log.slots.items() if slot in read and value.inst]
     needed = [inst for inst in needed if inst.op in ops.MEMORY]  # Anything else can be computed again.
     program = list(executed(derivative.compiled.primal.block))
-    local = {access.inst for access in derivative.compiled.usage.local_accesses}
+    local = {access.inst for access in derivative.compiled.effects.local_accesses}
     advice = "Record the launch on a `Tape`, which keeps what it needs."
     for inst in needed:
         if inst in local:

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from treadle.ir import ops
 from treadle.passes.accesses import INDIRECT
 from treadle.runtime.arrays.array import array
-from treadle.runtime.launches.usage import Usage
+from treadle.runtime.launches.effects import MemoryEffects
 from treadle.runtime.memory.allocation import Allocation
 from treadle.runtime.memory.shadows import holds_floats
 from treadle.runtime.tapes.recorded import RecordedLaunch
@@ -32,7 +32,7 @@ class Cuts:
         """The first of those that leads to an array with a gradient."""
         self.slip: str | None = None
         """A gradient that is lost in an array of structs, wherever that leads."""
-        self._loaded: dict[Usage, list[int]] = {}
+        self._loaded: dict[MemoryEffects, list[int]] = {}
         """The arguments that each program loads. It is empty until a launch is met that may cut."""
 
     def follow(self, steps: Sequence[Any]) -> None:
@@ -55,11 +55,11 @@ class Cuts:
         return next((self.ends[given._memory] for given in inputs if given._memory in self.ends), None)
 
     def _follow_launch(self, step: RecordedLaunch) -> None:
-        compiled, usage = step.compiled, step.plan.usage
-        if usage not in self._loaded:
-            self._loaded[usage] = usage.positions({a.root for a in usage.accesses if a.inst.op is ops.LOAD})
+        compiled, effects = step.compiled, step.plan.effects
+        if effects not in self._loaded:
+            self._loaded[effects] = effects.positions({a.root for a in effects.accesses if a.inst.op is ops.LOAD})
         stored = list(step.reached[len(step.arrays) :])
-        inputs = [step.arrays[k] for k in self._loaded[usage]] + stored * (INDIRECT in usage.read)
+        inputs = [step.arrays[k] for k in self._loaded[effects]] + stored * (INDIRECT in effects.read)
         inputs = [given for given in inputs if given.size and holds_floats(given.dtype)]
         inherited = self._inherited(inputs)
         for k in step.plan.written:
@@ -93,5 +93,5 @@ def _slips_in_stored_arrays(launch: RecordedLaunch) -> Iterator[str]:
         if origin is not None and origin.grad is not None and origin.grad.ptr != getattr(stored.grad, "ptr", None):
             advice = "Set `requires_grad` or `grad` first, and then make the array of structs."
             yield f"{subject}, which was made before that array had its gradient\n{compiled.where}\n{advice}"
-        elif stored.retain_grad and INDIRECT in launch.plan.usage.written:
+        elif stored.retain_grad and INDIRECT in launch.plan.effects.written:
             yield f"{subject}, and a store made that way takes the gradient despite `retain_grad`\n{compiled.where}"

@@ -20,20 +20,20 @@ from treadle.backends.cpu.pool import ARGUMENTS
 from treadle.frontend.functions import parameter_tree
 from treadle.frontend.objects import Tree
 from treadle.ir.core import Program, Value
+from treadle.passes.dependences import Pass
 from treadle.passes.finite_checks import add_finite_checks
-from treadle.passes.sharing import Pass
 from treadle.runtime.kernels.compiled import Activity, Compiled, Derivative, compiling, remembered
 from treadle.runtime.launches.arguments import ArrayParameter, Arrays, Signature
+from treadle.runtime.launches.effects import MemoryEffects
 from treadle.runtime.launches.planner import Planner
-from treadle.runtime.launches.usage import Usage
 from treadle.types.arrays import ArrayType
 from treadle.types.scalars import int64, pointer
 
 
-def dual_of(base: Compiled, active: tuple[bool, ...], passes_on: bool) -> Any:
+def dual_of(base: Compiled, active: tuple[bool, ...], propagates: bool) -> Any:
     """Return what `launch` takes for a kernel."""
     return remembered(
-        _made_from(base), (active, passes_on), lambda: SimpleNamespace(only=Dual(base, active, passes_on))
+        _made_from(base), (active, propagates), lambda: SimpleNamespace(only=Dual(base, active, propagates))
     )
 
 
@@ -46,7 +46,7 @@ def taking_stored_arrays(base: Compiled, types: tuple[ArrayType, ...]) -> Compil
         own, stored = ({p.data: p.grad for p in parameters} for parameters in (base.signature.arrays, added))
         made.signature = _LongerSignature(base.signature, added)
         made.primal = match_stored_arrays(base.primal, own, stored)
-        made.usage, made._derivatives = Usage(made.primal, made.signature), {}
+        made.effects, made._derivatives = MemoryEffects(made.primal, made.signature), {}
         vars(made)["_duals"] = {}
         return made
 
@@ -62,32 +62,35 @@ def _made_from(base: Compiled) -> dict[Any, Any]:
 class Dual(Compiled):
     """Launch it with the bytes of the kernel's other arguments, the kernel's arrays, and then their tangents."""
 
-    def __init__(self, base: Compiled, active: Sequence[bool], passes_on: bool) -> None:
-        """`active` says which arrays have a tangent. Without `passes_on`, all that the kernel writes is constant."""
+    def __init__(self, base: Compiled, active: Sequence[bool], propagates: bool) -> None:
+        """`active` says which arrays have a tangent. Without `propagates`, all that the kernel writes is constant."""
         vars(self).update(vars(base))
-        self.base, self.passes_on, self.has_backward = base, passes_on, True
+        self.base, self.propagates, self.has_backward = base, propagates, True
         self.pairs = [(own, _tangent_of(own)) for own, varies in zip(base.signature.arrays, active) if varies]
         self.signature = _LongerSignature(base.signature, [tangent for _, tangent in self.pairs])
         self.primal = self.with_tangents(base.primal, {})
-        self.usage = Usage(self.primal, self.signature)
+        self.effects = MemoryEffects(self.primal, self.signature)
         # Threads that meet at an element keep to one order, as on a tape, so that a tangent stays with its value.
-        self.plain = Planner(self.usage, Pass.RECORDED, lambda variant: self.code(variant, Log()))
+        self.plain = Planner(self.effects, Pass.RECORDED, lambda variant: self.code(variant, Log()))
         self.recorded = Planner(
-            self.usage, Pass.RECORDED, lambda v: self.code(v, self.derivative(v.unstable).log), base.recorded.is_serial
+            self.effects,
+            Pass.RECORDED,
+            lambda v: self.code(v, self.derivative(v.read_write).log),
+            base.recorded.is_serial,
         )
         self._codes, self._derivatives = {}, {}
 
     def with_tangents(self, program: Program, slots: Slots, is_adjoint: bool = False) -> Program:
         seeds = {own.data: tangent.data for own, tangent in self.pairs}
         seeds |= {own.grad: tangent.grad for own, tangent in self.pairs if is_adjoint}
-        return tangent_program(program, seeds, slots, self.passes_on)
+        return tangent_program(program, seeds, slots, self.propagates)
 
     def forward(self, log: Log) -> Program:
         program = log.program if isinstance(log, _DualLog) else self.primal
         return add_finite_checks(program) if self.checks_finite else program
 
-    def derivative(self, unstable: frozenset[Value]) -> Derivative:
-        return remembered(self._derivatives, unstable, lambda: _DualDerivative(self, unstable))
+    def derivative(self, read_write: frozenset[Value]) -> Derivative:
+        return remembered(self._derivatives, read_write, lambda: _DualDerivative(self, read_write))
 
 
 class _DualLog(Log):
@@ -103,23 +106,25 @@ class _DualLog(Log):
 class _DualDerivative(Derivative):
     """Exactly the arrays that have a tangent have a gradient, so there is only one adjoint."""
 
-    def __init__(self, dual: Dual, unstable: frozenset[Value]) -> None:
-        if dual.passes_on:
+    def __init__(self, dual: Dual, read_write: frozenset[Value]) -> None:
+        if dual.propagates:
             refuse_second_order(dual.base.primal, [own.data for own, _ in dual.pairs])
         self.compiled = self._dual = dual
-        self.log = self._log = _DualLog(dual, dual.base.derivative(unstable & set(dual.base.usage.roots)).log)
+        self.log = self._log = _DualLog(dual, dual.base.derivative(read_write & set(dual.base.effects.roots)).log)
         self._planners = {}
 
     @cached_property
-    def fullest(self) -> Usage:
+    def all_active(self) -> MemoryEffects:
         dual, log = self._dual, self._log
         inactive = {own.grad for own in dual.base.signature.arrays} - {own.grad for own, _ in dual.pairs}
         with compiling():
-            adjoint = adjoint_program(dual.base.primal, log.base, inactive, passes_on=dual.passes_on, keeps_rules=True)
-            return Usage(dual.with_tangents(adjoint, dict(log.tangent_slots), is_adjoint=True), dual.signature)
+            adjoint = adjoint_program(
+                dual.base.primal, log.base, inactive, propagates=dual.propagates, keeps_rules=True
+            )
+            return MemoryEffects(dual.with_tangents(adjoint, dict(log.tangent_slots), is_adjoint=True), dual.signature)
 
     def program(self, activity: Activity, log: Log) -> Program:
-        return self.fullest.program
+        return self.all_active.program
 
 
 class _LongerSignature(Signature):

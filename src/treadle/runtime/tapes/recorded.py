@@ -46,7 +46,7 @@ class RecordedLaunch:
         self.reached = arrays
         """The arguments, and the arrays that are stored in them or that their ids lead to."""
         if plan.moves_arrays:
-            self.named = Named(plan.usage.possible_ids(arrays, packed))
+            self.named = Named(plan.effects.possible_ids(arrays, packed))
             self.reached = (*arrays, *reachable_arrays(arrays), *self.named.arrays)
 
     @property
@@ -63,7 +63,7 @@ class RecordedLaunch:
 
     @property
     def derivative(self) -> Derivative:
-        return self.compiled.derivative(self.plan.unstable)
+        return self.compiled.derivative(self.plan.read_write)
 
     def run(self, tape: Any, graph: Any) -> None:
         plan, arrays, journal = self.plan, self.arrays, tape.journal
@@ -85,17 +85,17 @@ class RecordedLaunch:
         journal.steps.append(self)
         if self.met is None or any(self.met):
             journal.watch(self, arrays, plan.read)
-            if plan.moves_arrays and INDIRECT in plan.usage.read:
+            if plan.moves_arrays and INDIRECT in plan.effects.read:
                 journal.watch(self, self.reached)
             if config.mode == "debug" and graph is None:
                 journal.steps.append(Checksums(self))
 
     def needs(self, given: array[Any]) -> Box | None:
         """The elements of an array whose values the adjoint may read."""
-        if self.named and given in self.named.arrays and self.derivative.fullest.is_indirect:
-            is_needed = self.named.arrays[given] or self.derivative.fullest.searches
+        if self.named and given in self.named.arrays and self.derivative.all_active.is_indirect:
+            is_needed = self.named.arrays[given] or self.derivative.all_active.searches
             return whole_box(given) if is_needed else None
-        return self.plan.box(self.derivative.fullest, given, self.arrays, self.packed, writes=False)
+        return self.plan.box(self.derivative.all_active, given, self.arrays, self.packed, writes=False)
 
     def backward(self, retained: Mapping[Allocation, int], batch: Any = None) -> Plan | None:
         """`retained` says how far from each gradient's memory its retained copy lies. A `batch` takes the launch."""
@@ -141,7 +141,7 @@ def run_adjoint(
     if (graph := current.graph) is not None:
         if kept:
             raise RuntimeError("a graph cannot capture an adjoint launch on arrays with `retain_grad`: use a `Tape`")
-        stored = plan.usage.views(INDIRECT, arrays) if INDIRECT in plan.usage.written else ()
+        stored = plan.effects.views(INDIRECT, arrays) if INDIRECT in plan.effects.written else ()
         for target in (*_gradients(arrays), *stored):
             graph.will_write(target)
         graph.add_launch(plan, block, arrays, log)
@@ -164,8 +164,8 @@ def _plan_adjoint(
     if len(touched) == len(arrays) and not forward.moves_arrays:
         return None
     activity = Activity(tuple(given._grad is not None for given in arrays), kept)
-    planner = compiled.derivative(forward.unstable).planner(activity, has_log)
-    if not planner.usage.written:
+    planner = compiled.derivative(forward.read_write).planner(activity, has_log)
+    if not planner.effects.written:
         return None
     full_key = (key, forward.grid, *[given._layout for given in arrays])
     may_overlap = len({each._memory for each in touched}) < len(touched)
@@ -176,7 +176,7 @@ def _plan_adjoint(
 
 
 def raise_failure(plan: Plan, arrays: Arrays, report: bytes) -> None:
-    failure, signature = read_failure(report), plan.usage.signature
+    failure, signature = read_failure(report), plan.effects.signature
     thread = plan.grid.thread(failure.unit, failure.lane)
     unit = "block" if plan.grid.has_blocks else "thread"
     stage = "the backward pass of kernel" if plan.code.variant.is_adjoint else "kernel"

@@ -91,15 +91,15 @@ class Tangents:
         if plan.moves_arrays:
             stored = self._stored_arrays(compiled, plan, arrays, packed)
             compiled = taking_stored_arrays(compiled, tuple(given._kernel_type_ for given in stored))
-            arrays, usage = (*arrays, *stored), compiled.usage
-            read, written = usage.positions(usage.read), usage.positions(usage.written)
+            arrays, effects = (*arrays, *stored), compiled.effects
+            read, written = effects.positions(effects.read), effects.positions(effects.written)
         has_inputs = any(self._varies(arrays[position]) for position in read)
         outputs = [arrays[position] for position in written if holds_floats(arrays[position].dtype)]
         if has_inputs and outputs and not compiled.has_backward and not self._is_stopped:
             fact = f"no tangent passes through kernel `{compiled.name}`, because `enable_backward` is false"
             warnings.warn(f"{fact}\n{compiled.where}", GradientWarning, stacklevel=3)
-        passes_on = has_inputs and compiled.has_backward and not self._is_stopped
-        for output in outputs * passes_on:
+        propagates = has_inputs and compiled.has_backward and not self._is_stopped
+        for output in outputs * propagates:
             self._shadows.of(output)
         is_fill = _is_transfer(kernel) and not has_inputs and not any(arrays[k].requires_grad for k in read)
         may_set_inputs = is_fill or not compiled.has_backward
@@ -110,7 +110,7 @@ class Tangents:
         if not any(active[position] for position in written):
             return False
         with _unobserved():
-            self._launch(dual_of(compiled, active, passes_on), plan, values, arrays, active)
+            self._launch(dual_of(compiled, active, propagates), plan, values, arrays, active)
         return True
 
     def _launch(self, dual: Any, plan: Plan, values: bytes, arrays: Arrays, active: tuple[bool, ...]) -> None:
@@ -126,17 +126,17 @@ class Tangents:
 
     def _stored_arrays(self, compiled: Compiled, plan: Plan, arrays: Arrays, packed: bytes) -> Arrays:
         """Those of the arrays that a launch finds in memory, or by an id, which have a tangent or may get one."""
-        usage = plan.usage
-        if not self._is_stopped and any(self._varies(arrays[position]) for position in usage.stored):
+        effects = plan.effects
+        if not self._is_stopped and any(self._varies(arrays[position]) for position in effects.stored):
             fact = f"forward mode cannot follow kernel `{compiled.name}`, which stores an array in another array"
             raise RuntimeError(f"{fact}\n{compiled.where}")
         uses = {
             access.inst.op
-            for access in usage.accesses
+            for access in effects.accesses
             if access.root is INDIRECT and any(value.type.kind == "f" for value in access.scalars)
         }
-        found = [*reachable_arrays(arrays), *Named(usage.possible_ids(arrays, packed)).arrays] if uses else []
-        found += [arrays[position] for position in usage.stored if uses]
+        found = [*reachable_arrays(arrays), *Named(effects.possible_ids(arrays, packed)).arrays] if uses else []
+        found += [arrays[position] for position in effects.stored if uses]
         found = [given for given in found if given.size and holds_floats(given.dtype)]
         may_vary = bool(uses - {ops.LOAD}) and any(map(self._varies, [*arrays, *found]))
         chosen = {

@@ -1,4 +1,4 @@
-"""Whether the iterations of one `foreach` may meet at an element. `sharing` only speaks of different blocks.
+"""Whether the iterations of one `foreach` may meet at an element. `dependences` only speaks of different blocks.
 
 The shape is fixed, so the places that the iterations touch can be listed. What is not known of an index is a multiple
 of some number, and places are compared modulo that.

@@ -2,7 +2,7 @@
 
 Where threads only store to an element, the last of them must win, and where they only take its minimum, the one with
 the least value. Each such access bids, and is skipped if it has been outbid. That is exact once all bids are in, so
-the host takes such a launch back and runs it again with the table as it stands. `claims.ll` has the table.
+the host takes such a launch back and runs it again with the table as it stands. `conflicts.ll` has the table.
 """
 
 from __future__ import annotations
@@ -23,13 +23,13 @@ _LOAD, _ADD, _LAST, _LEAST, _GREATEST, _OTHER = (1 << bit for bit in range(6))
 
 
 class Verdict(enum.IntFlag):
-    MET = 1
+    RACED = 1
     CONTESTED = 2
     """Several threads bid for the element, and do nothing else with it."""
     OUTBID = 4
 
 
-class Claims:
+class ConflictTable:
     def __init__(self, memory: GpuMemory, program: Program, watched: Collection[Value], is_adjoint: bool) -> None:
         self.memory, self.out = memory, memory.out
         insts = list(program.block.walk())
@@ -42,7 +42,7 @@ class Claims:
         }
         # The second run must make the same bids, so no thread may see anything unwatched that depends on timing.
         seen = [inst for inst in memory.roots if any(x in used and x.type.kind != "f" for x in inst.results)]
-        racing = memory.shared & memory.unstable
+        racing = memory.shared & memory.read_write
         if any(inst.op in ops.ATOMICS or memory.roots[inst] & racing for inst in seen):
             self.kinds = {inst: kind if kind <= _ADD else _OTHER for inst, kind in self.kinds.items()}
         self.grain = min((size for inst in self.kinds for _, _, size in _floats(inst)), default=1)
@@ -53,7 +53,7 @@ class Claims:
     def claim(self, inst: Inst, address: Reg, unit: Reg, setup: Setup) -> dict[int, Reg]:
         """Return the `Verdict` for the position of each float among the scalars of an op."""
         out, kind, verdicts = self.out, self.kinds[inst], dict[int, Reg]()
-        out.globals["claim"] = Path(__file__).with_name("claims.ll").read_text()
+        out.globals["claim"] = Path(__file__).with_name("conflicts.ll").read_text()
         number = out.binary("add", unit, 1)
         thread = out.convert("trunc", number, "i32")
         for field, at, size in _floats(inst):
@@ -62,7 +62,9 @@ class Claims:
             heeded = out.select(out.binary("icmp eq", bid, 0), i32(~int(Verdict.OUTBID)), i32(-1))
             for piece in range(at, at + size, self.grain):
                 key = out.binary("udiv", out.binary("add", address, piece), self.grain)
-                verdict = out.call("i32", 0, "claim", setup.claims, setup.claim_groups, key, thread, i32(kind), bid)
+                verdict = out.call(
+                    "i32", 0, "claim", setup.conflict_table, setup.conflict_groups, key, thread, i32(kind), bid
+                )
                 verdicts[field] = out.binary("or", verdicts.get(field, i32(0)), out.binary("and", verdict, heeded))
         return verdicts
 

@@ -1,4 +1,4 @@
-; The table of claims, which returns a `Verdict`: see claims.py.
+; The table of claims, which returns a `Verdict`: see conflicts.py.
 ;
 ; A hash table has an entry {i64 key, i32 first thread, i32 flags, i64 best bid} for each scalar that has been touched.
 ; The flags are the kinds of access so far, and 64 once a second thread has come. Loads commute with each other, and so

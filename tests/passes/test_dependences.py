@@ -14,8 +14,8 @@ from treadle.ir.core import NULL, Program, Value, const
 from treadle.ir.expr import Expr
 from treadle.ir.interpreter import interpret
 from treadle.passes.accesses import find_accesses
+from treadle.passes.dependences import Pass, Region, Split, analyse_dependences
 from treadle.passes.footprints import Footprints, IndexSlice, fill
-from treadle.passes.sharing import Pass, Region, Split, analyse_sharing
 from treadle.types.scalars import float32, int8, int32, int64, pointer, uint8
 
 LOAD, STORE, ADD = ops.LOAD, ops.STORE, ops.ACCUMULATE
@@ -44,7 +44,7 @@ class Launch:
         extents, shape = ([n if knows_sizes else math.inf for n in sizes] for sizes in (self.extents, self.shape))
         footprints = Footprints(IndexSlice(self.program, self.accesses), extents, self.known if knows_argument else {})
         regions = {self.root: Region(frozenset([self.root]), shape)}
-        return analyse_sharing(self.accesses, regions, footprints, Pass.RECORDED, 0), footprints
+        return analyse_dependences(self.accesses, regions, footprints, Pass.RECORDED, 0), footprints
 
     def visits(self):
         """For each element, the threads that touch it and the access by which they do."""
@@ -81,7 +81,7 @@ def random_launch(rng):
 
 
 def check_claims(launch, visits, knows_sizes, knows_argument):
-    sharing, footprints = launch.analyse(knows_sizes, knows_argument)
+    dependences, footprints = launch.analyse(knows_sizes, knows_argument)
     shape = launch.shape if knows_sizes else [math.inf] * len(launch.shape)
     boxes = {access: fill(footprints.outline([access], len(shape)), shape, launch.known) for access in launch.accesses}
     for element, visitors in visits.items():
@@ -91,12 +91,14 @@ def check_claims(launch, visits, knows_sizes, knows_argument):
             used = {a.inst.op, b.inst.op}
             if used == {LOAD}:
                 continue
-            assert LOAD not in used or sharing.unstable
-            assert ADD not in used or used == {ADD} or not sharing.deferrable
-            if t != u and not (used == {ADD} and sharing.private):
-                assert LOAD not in used or sharing.one_at_a_time
-                assert sharing.split is not Split.ANYWHERE
-                assert sharing.split is Split.NOWHERE or abs(t[0] - u[0]) <= (sharing.halo if used == {ADD} else 0)
+            assert LOAD not in used or dependences.read_write
+            assert ADD not in used or used == {ADD} or not dependences.deferrable
+            if t != u and not (used == {ADD} and dependences.private):
+                assert LOAD not in used or dependences.one_at_a_time
+                assert dependences.split is not Split.ANYWHERE
+                assert dependences.split is Split.NOWHERE or abs(t[0] - u[0]) <= (
+                    dependences.halo if used == {ADD} else 0
+                )
 
 
 def test_claims_hold_for_random_indices(program_seed):
@@ -128,9 +130,9 @@ def test_common_launches_are_proved_independent(accesses, extents, shape):
 
 def test_a_step_of_a_history_is_independent_whatever_its_number():
     launch = Launch(lambda i, j, n: [(LOAD, n - 1, i - 1), (LOAD, n, i), (STORE, n + 1, i)], (64,), (8, 64))
-    sharing, _ = launch.analyse(knows_argument=False)
-    assert sharing.is_independent
-    assert not sharing.unstable
+    dependences, _ = launch.analyse(knows_argument=False)
+    assert dependences.is_independent
+    assert not dependences.read_write
 
 
 def test_rows_that_are_a_whole_size_apart_may_be_one():
@@ -139,19 +141,19 @@ def test_rows_that_are_a_whole_size_apart_may_be_one():
 
 
 def test_the_adds_of_a_stencil_need_only_a_halo():
-    sharing, _ = Launch(lambda i, j, n: [(ADD, i), (ADD, i + 2)], (64,), (66,)).analyse()
-    assert (sharing.halo, sharing.private, sharing.one_at_a_time) == (2, {}, False)
+    dependences, _ = Launch(lambda i, j, n: [(ADD, i), (ADD, i + 2)], (64,), (66,)).analyse()
+    assert (dependences.halo, dependences.private, dependences.one_at_a_time) == (2, {}, False)
 
 
 def test_scattered_adds_go_to_private_buffers():
-    sharing, _ = Launch(lambda i, j, n: [(ADD, (i * i).apply(ops.REM, 7))], (64,), (7,)).analyse()
-    assert sharing.private
-    assert sharing.split is Split.ANYWHERE
+    dependences, _ = Launch(lambda i, j, n: [(ADD, (i * i).apply(ops.REM, 7))], (64,), (7,)).analyse()
+    assert dependences.private
+    assert dependences.split is Split.ANYWHERE
 
 
 def test_a_running_sum_is_kept_in_thread_order():
-    sharing, _ = Launch(lambda i, j, n: [(LOAD, i), (STORE, i + 1)], (64,), (65,)).analyse()
-    assert (sharing.one_at_a_time, sharing.split) == (True, Split.NOWHERE)
+    dependences, _ = Launch(lambda i, j, n: [(LOAD, i), (STORE, i + 1)], (64,), (65,)).analyse()
+    assert (dependences.one_at_a_time, dependences.split) == (True, Split.NOWHERE)
 
 
 @pytest.mark.parametrize("shift", [1, 3])
@@ -160,6 +162,6 @@ def test_a_stencil_that_is_clamped_at_the_edges_needs_only_a_halo_too(shift):
         return [(ADD, (i + step).apply(ops.MAX, 0).apply(ops.MIN, 63), j) for step in (-shift, 0, shift)]
 
     launch = Launch(accesses, (64, 4), (64, 4))
-    sharing, _ = launch.analyse()
+    dependences, _ = launch.analyse()
     farthest = max(abs(t[0] - u[0]) for found in launch.visits().values() for (t, _) in found for (u, _) in found)
-    assert not sharing.private and farthest <= sharing.halo <= 2 * shift
+    assert not dependences.private and farthest <= dependences.halo <= 2 * shift

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container
 from treadle.ir import ops
 from treadle.ir.builder import Builder, Values, zero
 from treadle.ir.core import Inst, Value
-from treadle.ir.products import entries, factors, in_rows, multiply, transposed
+from treadle.ir.matmul import entries, factors, in_rows, multiply, transposed
 
 
 def sweep_product(

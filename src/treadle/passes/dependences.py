@@ -42,13 +42,13 @@ class Region(NamedTuple):
 
 
 @dataclass
-class Sharing:
+class Dependences:
     one_at_a_time: bool = False
     """Whether threads must not be lanes of one vector, because one may load what another writes."""
     split: Split = Split.ANYWHERE
     halo: int = 0
     """How far apart, along the outermost axis, two threads can be that add to one element."""
-    unstable: set[Value] = field(default_factory=set)
+    read_write: set[Value] = field(default_factory=set)
     """The roots from which the launch may load something that it also writes."""
     deferrable: set[Value] = field(default_factory=set)
     """The roots whose adds meet no other access, and so may happen late."""
@@ -62,24 +62,24 @@ class Sharing:
         return not (self.one_at_a_time or self.split or self.halo or self.private)
 
 
-def analyse_sharing(
+def analyse_dependences(
     accesses: Iterable[Access], regions: Mapping[Value, Region], footprints: Footprints, kind: Pass, outermost: int
-) -> Sharing:
-    sharing = Sharing()
+) -> Dependences:
+    dependences = Dependences()
     by_region: dict[frozenset[Value], list[Access]] = defaultdict(list)
     for access in filter(footprints.happens, accesses):
         by_region[regions[access.root].roots].append(access)
         if access.in_loop and access.inst.op in (ops.EXCHANGE, ops.COMPARE_EXCHANGE) and kind is not Pass.ADJOINT:
-            sharing.one_at_a_time = True  # It may be a spin lock, on which lanes in lockstep would wait for ever.
+            dependences.one_at_a_time = True  # It may be a spin lock, on which lanes in lockstep would wait for ever.
     for members in by_region.values():
         shape = regions[members[0].root].shape
         for cluster in _clusters(members, shape, footprints):
-            _constrain(sharing, cluster, shape, footprints, kind, outermost)
-    return sharing
+            _constrain(dependences, cluster, shape, footprints, kind, outermost)
+    return dependences
 
 
 def _constrain(
-    sharing: Sharing,
+    dependences: Dependences,
     cluster: list[Access],
     shape: Sequence[Any] | None,
     footprints: Footprints,
@@ -91,18 +91,21 @@ def _constrain(
     if used == {ops.LOAD}:
         return
     if ops.LOAD in used:
-        sharing.unstable |= roots
+        dependences.read_write |= roots
     if used == {ops.ACCUMULATE}:
-        sharing.deferrable |= roots
+        dependences.deferrable |= roots
     reach = _reach(cluster, shape, footprints)
     if all(reach.get(axis) == 0 for axis, extent in enumerate(footprints.extents) if extent > 1):
         return
-    sharing.contested.append(cluster)
+    dependences.contested.append(cluster)
 
     types = {value.type for access in cluster for value in access.scalars}
     if used == {ops.ACCUMULATE}:
         if outermost in reach and reach[outermost] <= footprints.extents[outermost] / 8:
-            sharing.split, sharing.halo = max(sharing.split, Split.BETWEEN_ROWS), max(sharing.halo, reach[outermost])
+            dependences.split, dependences.halo = (
+                max(dependences.split, Split.BETWEEN_ROWS),
+                max(dependences.halo, reach[outermost]),
+            )
             return
         if (
             shape is not None
@@ -110,15 +113,15 @@ def _constrain(
             and types.pop().bits >= 32
             and all(a.inst.operands[0] is a.root for a in cluster)
         ):
-            sharing.private.update(dict.fromkeys(roots, cluster))
+            dependences.private.update(dict.fromkeys(roots, cluster))
             return
     elif kind is not Pass.ADJOINT:
         has_gradient = kind is Pass.RECORDED and any(dtype.kind == "f" for dtype in types)
         if ops.LOAD in used or (has_gradient and used & {ops.FETCH_MIN, ops.FETCH_MAX, ops.COMPARE_EXCHANGE}):
-            sharing.one_at_a_time = True
+            dependences.one_at_a_time = True
         elif not has_gradient and ops.ACCUMULATE not in used:
             return  # Atomics are safe, and of several stores any one may survive.
-    sharing.split = max(sharing.split, Split.BETWEEN_ROWS if reach.get(outermost) == 0 else Split.NOWHERE)
+    dependences.split = max(dependences.split, Split.BETWEEN_ROWS if reach.get(outermost) == 0 else Split.NOWHERE)
 
 
 def _clusters(accesses: list[Access], shape: Sequence[Any] | None, footprints: Footprints) -> list[list[Access]]:

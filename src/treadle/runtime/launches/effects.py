@@ -11,8 +11,8 @@ from typing import Any
 from treadle.ir import ops
 from treadle.ir.core import NULL, Program, Value, const
 from treadle.passes.accesses import INDIRECT, LOCAL, Access, find_accesses, stored_roots
+from treadle.passes.dependences import Dependences, Pass, Region, analyse_dependences
 from treadle.passes.footprints import Box, Footprints, IndexSlice
-from treadle.passes.sharing import Pass, Region, Sharing, analyse_sharing
 from treadle.runtime.arrays.array import array
 from treadle.runtime.launches.arguments import Arrays, Signature, reachable_arrays
 from treadle.runtime.launches.handles import arrays_behind_ids, ids_in
@@ -24,16 +24,16 @@ MAX_SHORT_AXES = 512
 """Bytes."""
 
 
-class Knowledge(enum.IntEnum):
+class Specialisation(enum.IntEnum):
     NOTHING = 0
     SHAPES = 1
     INTEGERS = 2
     """The integer arguments too."""
-    TABLES = 3
+    INDEX_ARRAYS = 3
     """The least and the greatest number in each array of indices too."""
 
 
-class Usage:
+class MemoryEffects:
     def __init__(self, program: Program, signature: Signature) -> None:
         self.program, self.signature = program, signature
         self.parameters = {
@@ -57,10 +57,12 @@ class Usage:
         self.integers = [param for param in self.slice.params if param not in shapes]
         self.integers.sort(key=signature.offsets.__getitem__)
         self.read_integers = signature.reader(self.integers)
-        self.tables = [
-            p.data for p in signature.arrays if p.data in self.slice.tables - self.written and is_scalar(p.type.dtype)
+        self.index_arrays = [
+            p.data
+            for p in signature.arrays
+            if p.data in self.slice.index_arrays - self.written and is_scalar(p.type.dtype)
         ]
-        self._general: dict[Any, Sharing] = {}
+        self._general: dict[Any, Dependences] = {}
 
     def positions(self, roots: set[Value]) -> list[int]:
         return sorted({self.parameters[root][0] for root in roots if root is not INDIRECT})
@@ -140,14 +142,14 @@ class Usage:
                                 found.append((j, i, same))
         return tuple(dict.fromkeys(found))
 
-    def facts(self, level: Knowledge, arrays: Arrays, packed: bytes) -> dict[Value, Any]:
+    def facts(self, level: Specialisation, arrays: Arrays, packed: bytes) -> dict[Value, Any]:
         """What is known of a launch at this level, beyond its shapes."""
         known: dict[Value, Any] = {}
-        if level >= Knowledge.INTEGERS:
+        if level >= Specialisation.INTEGERS:
             known.update(zip(self.integers, self.read_integers(packed)))
-        if level >= Knowledge.TABLES and current.graph is None:  # A graph is replayed with other indices.
+        if level >= Specialisation.INDEX_ARRAYS and current.graph is None:  # A graph is replayed with other indices.
             outputs = [view for root in self.written for view in self.views(root, arrays)]
-            for root in self.tables:
+            for root in self.index_arrays:
                 table = self.array_of(root, arrays)
                 if table.size and table.device.is_cpu and not any(overlap(table, output) for output in outputs):
                     known[root] = int(table.numpy().min()), int(table.numpy().max())
@@ -155,13 +157,13 @@ class Usage:
 
     def footprints(
         self,
-        level: Knowledge,
+        level: Specialisation,
         extents: Sequence[int],
         arrays: Arrays,
         packed: bytes,
-        tables: Mapping[Value, Any] | None = None,
+        index_arrays: Mapping[Value, Any] | None = None,
     ) -> Footprints:
-        known = {**(tables or {}), **self.facts(level, arrays, packed)}
+        known = {**(index_arrays or {}), **self.facts(level, arrays, packed)}
         for parameter, given in zip(self.signature.arrays, arrays):
             known.update(zip(parameter.shape, given.shape))
         return Footprints(self.slice, extents, known)
@@ -182,18 +184,18 @@ class Usage:
             if a.root in roots and (a.inst.op is not ops.LOAD) == writes and footprints.happens(a)
         ]
 
-    def sharing(
-        self, level: Knowledge, kind: Pass, outermost: int, extents: Sequence[int], arrays: Arrays, packed: bytes
-    ) -> tuple[Sharing, Footprints | None]:
-        if level is Knowledge.NOTHING:
+    def dependences(
+        self, level: Specialisation, kind: Pass, outermost: int, extents: Sequence[int], arrays: Arrays, packed: bytes
+    ) -> tuple[Dependences, Footprints | None]:
+        if level is Specialisation.NOTHING:
             if (key := (kind, outermost, len(extents))) not in self._general:
                 shapes = {root: [math.inf] * p.type.ndim for root, (_, p) in self.parameters.items()}
                 regions = {root: Region(frozenset([root]), shapes.get(root)) for root in self.roots}
                 footprints = Footprints(self.slice, [math.inf] * len(extents), {})
-                self._general[key] = analyse_sharing(self.accesses, regions, footprints, kind, outermost)
+                self._general[key] = analyse_dependences(self.accesses, regions, footprints, kind, outermost)
             return self._general[key], None
         footprints = self.footprints(level, extents, arrays, packed)
-        return analyse_sharing(self.accesses, self._regions(arrays), footprints, kind, outermost), footprints
+        return analyse_dependences(self.accesses, self._regions(arrays), footprints, kind, outermost), footprints
 
     def _regions(self, arrays: Arrays) -> dict[Value, Region]:
         regions = {}
