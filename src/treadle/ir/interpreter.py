@@ -57,12 +57,12 @@ class _Thread:
                 return [self.index[attr] if attr < len(self.index) else 0]
             case ops.CHECK:
                 if not operands[0]:
-                    raise attr.error(attr.message)
+                    raise attr.error(attr.format(operands[1]))
                 return [operands[1]]
             case ops.INDEX:
                 offset, index, size, stride = operands
                 if not -size <= index < size:
-                    raise attr.error(attr.message)
+                    raise attr.error(attr.format(index, size))
                 return [offset + index % size * stride]
             case ops.BUFFER:
                 return [ctypes.addressof(self.buffers.setdefault(attr, ctypes.create_string_buffer(attr.size)))]

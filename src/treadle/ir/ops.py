@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
@@ -180,12 +181,24 @@ PRINT = Op("print", effect=Effect.WRITES)
 
 
 class Fault(NamedTuple):
-    """What a failed check reports. `{value}` and `{size}` in the message stand for the numbers involved."""
+    """What a failed check reports. `{value}` and `{size}` in the message stand for the numbers involved.
+
+    `{{` stands for one brace. Text of the user's goes into a message through `escaped`.
+    """
 
     error: type[Exception]
     message: str
     stops: bool = True
     """Whether the launch ends at once. Otherwise it runs to its end, and the first fault is reported then."""
+
+    def format(self, value: object = "?", size: object = "?") -> str:
+        fields = {"{{": "{", "{value}": str(value), "{size}": str(size)}
+        return re.sub(r"\{\{|\{value}|\{size}", lambda match: fields[match[0]], self.message)
+
+
+def escaped(text: str) -> str:
+    """`text` as a part of a fault's message, in which it has no fields."""
+    return text.replace("{", "{{")
 
 
 PROVED = Fault(IndexError, "index {value} was taken to lie within the size {size}")
@@ -250,6 +263,11 @@ float results, and yields those of the operands.
 """
 CALL = Op("call", effect=Effect.READS)
 """What the block `attr` yields, given the operands. It only computes, and sees no value but its parameters."""
+INLINE = Op("inline", effect=Effect.WRITES)
+"""What its block, a function that other instructions share, yields given the operands.
+
+Only the front end emits this, to put off a large copy. Any copy of the program expands it.
+"""
 PRODUCT = Op("product", effect=Effect.READS)
 """`(*a, *b, *addend)`: the matrix `a @ b + addend` for the `Product` in `attr`, row by row. The addend is optional."""
 GRADIENT = Op("gradient")

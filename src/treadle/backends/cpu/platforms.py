@@ -95,6 +95,100 @@ define internal i32 @own_processor() { ret i32 0 }
 define internal void @avoid_processor(i32 %processor, ptr %avoided) #0 { ret void }
 """
 
+# `start_thread` starts a detached thread with a stack of a given size, whatever `threading.stack_size` says.
+_POSIX_THREADS = """
+declare i32 @pthread_attr_init(ptr)
+declare i32 @pthread_attr_setstacksize(ptr, i64)
+declare i32 @pthread_attr_destroy(ptr)
+declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i32 @pthread_detach(ptr)
+declare ptr @pthread_self()
+define internal i1 @start_thread(ptr %function, ptr %argument, i64 %stack_size) #0 {
+entry:
+  %attributes = alloca [32 x i64]
+  %thread_at = alloca ptr
+  call i32 @pthread_attr_init(ptr %attributes)
+  call i32 @pthread_attr_setstacksize(ptr %attributes, i64 %stack_size)
+  %status = call i32 @pthread_create(ptr %thread_at, ptr %attributes, ptr %function, ptr %argument)
+  call i32 @pthread_attr_destroy(ptr %attributes)
+  %started = icmp eq i32 %status, 0
+  br i1 %started, label %detach, label %done
+detach:
+  %thread = load ptr, ptr %thread_at
+  call i32 @pthread_detach(ptr %thread)
+  br label %done
+done:
+  ret i1 %started
+}
+"""
+# `stack_end` returns the lowest address of this thread's stack, or null if that cannot be found.
+_GNU_STACK = """
+declare i32 @pthread_getattr_np(ptr, ptr)
+declare i32 @pthread_attr_getstack(ptr, ptr, ptr)
+define internal ptr @stack_end() #0 {
+entry:
+  %attributes = alloca [32 x i64]
+  %end_at = alloca ptr
+  %size_at = alloca i64
+  store ptr null, ptr %end_at
+  %thread = call ptr @pthread_self()
+  %status = call i32 @pthread_getattr_np(ptr %thread, ptr %attributes)
+  %is_known = icmp eq i32 %status, 0
+  br i1 %is_known, label %read, label %done
+read:
+  call i32 @pthread_attr_getstack(ptr %attributes, ptr %end_at, ptr %size_at)
+  call i32 @pthread_attr_destroy(ptr %attributes)
+  br label %done
+done:
+  %end = load ptr, ptr %end_at
+  ret ptr %end
+}
+"""
+_APPLE_STACK = """
+declare ptr @pthread_get_stackaddr_np(ptr)
+declare i64 @pthread_get_stacksize_np(ptr)
+define internal ptr @stack_end() #0 {
+  %thread = call ptr @pthread_self()
+  %top = call ptr @pthread_get_stackaddr_np(ptr %thread)
+  %size = call i64 @pthread_get_stacksize_np(ptr %thread)
+  %down = sub i64 0, %size
+  %end = getelementptr i8, ptr %top, i64 %down
+  ret ptr %end
+}
+"""
+_UNKNOWN_STACK = """
+define internal ptr @stack_end() #0 { ret ptr null }
+"""
+_WINDOWS_THREADS_AND_STACK = """
+declare ptr @CreateThread(ptr, i64, ptr, ptr, i32, ptr)
+declare i32 @CloseHandle(ptr)
+declare void @GetCurrentThreadStackLimits(ptr, ptr)
+define internal i1 @start_thread(ptr %function, ptr %argument, i64 %stack_size) #0 {
+entry:
+  ; The flag is STACK_SIZE_PARAM_IS_A_RESERVATION.
+  %thread = call ptr @CreateThread(ptr null, i64 %stack_size, ptr %function, ptr %argument, i32 65536, ptr null)
+  %started = icmp ne ptr %thread, null
+  br i1 %started, label %detach, label %done
+detach:
+  call i32 @CloseHandle(ptr %thread)
+  br label %done
+done:
+  ret i1 %started
+}
+define internal ptr @stack_end() #0 {
+  %end_at = alloca ptr
+  %top_at = alloca ptr
+  call void @GetCurrentThreadStackLimits(ptr %end_at, ptr %top_at)
+  %end = load ptr, ptr %end_at
+  ret ptr %end
+}
+"""
+
 
 def platform_text(target: Target) -> str:
-    return (_X86 if target.is_x86 else _ANY_PROCESSOR) + (_LINUX if "linux" in target.triple else _ANY_SYSTEM)
+    processor = _X86 if target.is_x86 else _ANY_PROCESSOR
+    if "linux" in target.triple:
+        return processor + _LINUX + _POSIX_THREADS + _GNU_STACK
+    if "windows" in target.triple:
+        return processor + _ANY_SYSTEM + _WINDOWS_THREADS_AND_STACK
+    return processor + _ANY_SYSTEM + _POSIX_THREADS + (_APPLE_STACK if "apple" in target.triple else _UNKNOWN_STACK)

@@ -1,20 +1,22 @@
-; The thread pool. pool.py compiles this file with pace.ll and support.ll, and fills in their $$placeholders.
+; The thread pool. pool.py compiles this file with pace.ll, stacks.ll and support.ll, and fills in their $$placeholders.
 ;
 ; The pool holds one job. Its chunks are dealt out evenly, so that a worker meets the same memory launch after launch;
 ; whoever runs out takes from the others. The caller works too, and waits only for workers that have joined the job, so
 ; one that is late or missing is harmless.
 
 ; What pool.py prepares for a launch: entry, units, units in a chunk, workers, phases, bytes of arguments,
-; private buffers, their bytes in all, extents, and a `%Pace` with padding, since the workers read its neighbours.
+; private buffers, their bytes in all, extents, a `%Pace` with padding, since the workers read its neighbours, and the
+; bytes of stack to check for, or 0.
 ; The first field of a launch's arguments points to its plan.
-%Plan = type { ptr, i64, i64, i64, i64, i64, i64, i64, [4 x i64], [3 x %Pace], [0 x %Private] }
+%Plan = type { ptr, i64, i64, i64, i64, i64, i64, i64, [4 x i64], [3 x %Pace], i64, [0 x %Private] }
 ; Where the pointer is among the arguments, the start and the length of its range, its place in a worker's buffer, and
 ; the function that adds that buffer to the range.
 %Private = type { i64, i64, i64, i64, ptr }
 ; Entry, arguments, units, units in a chunk, workers, phase, phases, chunks in this phase, outcome, the caller's
-; Python state, the first fault of outcomes 1 and 2, the launch's position in its list, and a lock for the faults.
+; Python state, the first fault of outcomes 1 and 2, the launch's position in its list, a lock for the faults, and
+; whether worker 0 is a delegate of the caller.
 ; Outcomes: 0 none, 1 a fault that lets the launch go on, 2 one that ends it, 3 no memory, 4 a Python exception.
-%Job = type { ptr, ptr, i64, i64, i64, i64, i64, i64, i64, ptr, [2 x %Fault], i64, i64 }
+%Job = type { ptr, ptr, i64, i64, i64, i64, i64, i64, i64, ptr, [2 x %Fault], i64, i64, i64 }
 ; Site, unit, lane, value, size, position, rank.
 %Fault = type { i64, i64, i64, i64, i64, i64, i64 }
 ; One thread's part in a job: the job, the thread's number, work until it next polls, its list of scratch blocks.
@@ -53,7 +55,7 @@ declare ptr @PyThread_allocate_lock()
 declare i32 @PyThread_acquire_lock(ptr, i32)
 declare i32 @PyThread_acquire_lock_timed(ptr, i64, i32)
 declare void @PyThread_release_lock(ptr)
-declare i64 @PyThread_start_new_thread(ptr, ptr)
+declare void @PyThread_free_lock(ptr)
 $platform
 
 ; Python's entry: run the launch whose arguments are `bytes`. `none` is None, which is returned unless there is a fault.
@@ -94,7 +96,7 @@ run:
   %position_at = getelementptr %Job, ptr %job, i32 0, i32 11
   store i64 %position, ptr %position_at
   %args = call ptr @PyBytes_AsString(ptr %bytes)
-  call void @run_timed(ptr %job, ptr %args)
+  call void @run_with_stack(ptr %job, ptr %args)
   %following = add i64 %position, 1
   br label %next
 done:
@@ -201,7 +203,7 @@ furnish:
   br i1 %is_helper, label %start, label %measure
 start:
   %argument = inttoptr i64 %number to ptr
-  call i64 @PyThread_start_new_thread(ptr @serve, ptr %argument)
+  call i1 @start_thread(ptr @serve, ptr %argument, i64 $worker_stack)
   br label %measure
 measure:
   %size_at = getelementptr %Seat, ptr @seats, i64 %number, i32 5
@@ -298,7 +300,7 @@ doze:
   call i32 @PyThread_acquire_lock_timed(ptr %lock, i64 50, i32 0)
   %since_check = and i64 %spins, 255
   %is_due = icmp eq i64 %since_check, 255
-  call void @check_signals(ptr %job, i1 %is_due)
+  call void @poll_signals(ptr %job, i1 %is_due)
   br label %wait
 done:
   ret void
@@ -460,7 +462,7 @@ duplicate:
   br label %move
 move:
   %k = phi i64 [0, %duplicate], [%next, %move]
-  %private_at = getelementptr %Plan, ptr %plan, i32 0, i32 10, i64 %k
+  %private_at = getelementptr %Plan, ptr %plan, i32 0, i32 11, i64 %k
   %private = load %Private, ptr %private_at
   %argument = extractvalue %Private %private, 0
   %start = extractvalue %Private %private, 1
@@ -489,7 +491,7 @@ entry:
   br label %range
 range:
   %k = phi i64 [0, %entry], [%next, %merged]
-  %private_at = getelementptr %Plan, ptr %plan, i32 0, i32 10, i64 %k
+  %private_at = getelementptr %Plan, ptr %plan, i32 0, i32 11, i64 %k
   %private = load %Private, ptr %private_at
   %argument = extractvalue %Private %private, 0
   %start = extractvalue %Private %private, 1
@@ -531,6 +533,16 @@ define void @forget_threads() #0 {
   store i64 0, ptr @busy
   store i64 0, ptr @open_job
   store i64 0, ptr @joined
+  ret void
+}
+
+; Only the caller has Python's state. While a delegate works in its place, the caller checks for itself.
+define internal void @poll_signals(ptr %job, i1 %is_wanted) #0 {
+  %delegated_at = getelementptr %Job, ptr %job, i32 0, i32 13
+  %delegated = load i64, ptr %delegated_at
+  %is_caller = icmp eq i64 %delegated, 0
+  %goes_ahead = and i1 %is_wanted, %is_caller
+  call void @check_signals(ptr %job, i1 %goes_ahead)
   ret void
 }
 

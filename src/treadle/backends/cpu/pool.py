@@ -28,6 +28,14 @@ SUPPORT = ["treadle_poll", "treadle_fail", "treadle_grow"]
 _ONE_ARGUMENT = 8  # METH_O
 _PIECE = 1 << 18
 _PACE_WORDS = 7
+_WORKER_STACK = 16 << 20
+_STACK_RESERVE = 1 << 20
+"""What a new thread has beyond a kernel's needs, for the C library and for thread-local variables."""
+_CALLEES_STACK = 32 << 10
+"""For what a kernel calls: the pool, `printf` and Python's signal handlers."""
+_UNCHECKED_STACK = 8 << 10
+"""A kernel that needs less runs on any thread that can run Python."""
+_MAX_SPILLED = 4 << 20
 _MERGED = {"float": "fadd", "double": "fadd", "i32": "add", "i64": "add"}
 
 
@@ -55,6 +63,27 @@ class Failure(NamedTuple):
         return cls(*struct.unpack("6q", report))
 
 
+class EntryPoint(int):
+    """The address of a kernel's code, with a bound on the bytes of stack that it needs."""
+
+    stack_size: int
+
+    @classmethod
+    def of(cls, address: int, text: str, code: bytes) -> EntryPoint:
+        entry = cls(address)
+        allocated = sum(_size_of(dtype) + 64 for dtype in re.findall(r" = alloca ([^,\n]+)", text))
+        # LLVM does not tell what it spills. A slot has at most 64 bytes, and takes two instructions of 4 or more.
+        entry.stack_size = allocated + min(8 * len(code), _MAX_SPILLED)
+        return entry
+
+
+def _size_of(llvm_type: str) -> int:
+    """The bytes of an array, a vector or a scalar, such as `[3 x <8 x float>]`."""
+    *counts, element = llvm_type.strip("]>").split(" x ")
+    size = -(-int(element[1:]) // 8) if element.startswith("i") else 4 if element == "float" else 8
+    return size * math.prod(int(count.lstrip("[<")) for count in counts)
+
+
 class Moves(bytes):
     """The arguments of a launch that clears or copies memory. They keep their plan alive."""
 
@@ -62,12 +91,15 @@ class Moves(bytes):
 
 
 def pool_text(target: Target) -> str:
-    text = "".join(Path(__file__).with_name(f"{name}.ll").read_text() for name in ("pace", "pool", "support"))
+    names = ("pace", "pool", "stacks", "support")
+    text = "".join(Path(__file__).with_name(f"{name}.ll").read_text() for name in names)
     return Template(text).substitute(
         max_workers=MAX_WORKERS,
         platform=platform_text(target),
         merges="".join(_merge_text(element, target) for element in _MERGED),
         spins=20_000 if target.is_x86 else 500_000,
+        worker_stack=_WORKER_STACK,
+        stack_reserve=_STACK_RESERVE,
         fuel=1 << 27,
         parallel_merge_bytes=1 << 16,
         window=8,
@@ -141,10 +173,13 @@ class Pool:
             "timings",
             "forget_threads",
             "free_blocks",
+            "create_stack_key",
             *SUPPORT,
             *(f"merge_{name}" for name in _MERGED),
         ]
         self.library = link(code, exports, api)
+        if ctypes.PYFUNCTYPE(ctypes.c_int)(self.library["create_stack_key"])():
+            raise MemoryError("cannot start the thread pool")
         self.support = {name: self.library[name] for name in SUPPORT}
         self.free_blocks = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.library["free_blocks"])
         self.ticks: Callable[[], int] = ctypes.PYFUNCTYPE(ctypes.c_int64)(self.library["ticks"])
@@ -184,6 +219,9 @@ class Pool:
         private: Sequence[Private] = (),
     ) -> Any:
         """Return a plan. A launch's arguments start with its address."""
+        stack_size = entry.stack_size + argument_size if isinstance(entry, EntryPoint) else 0
+        if stack_size > _WORKER_STACK - _STACK_RESERVE:
+            workers = 1
         ranges, total = list[int](), 0
         for argument, start, size, dtype in private:
             ranges += [argument, start, size, total, self.library[f"merge_{element_type(dtype)}"]]
@@ -199,6 +237,7 @@ class Pool:
             total,
             *(*extents, 1, 1, 1, 1)[:4],
             *[0] * 3 * _PACE_WORDS,
+            stack_size + _CALLEES_STACK if stack_size > _UNCHECKED_STACK else 0,
             *ranges,
         ]
         return (ctypes.c_int64 * len(words))(*words)

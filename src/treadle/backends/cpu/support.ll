@@ -6,7 +6,7 @@ define i64 @treadle_poll(ptr %worker) #0 {
   %number_at = getelementptr %Worker, ptr %worker, i32 0, i32 1
   %number = load i64, ptr %number_at
   %is_caller = icmp eq i64 %number, 0
-  call void @check_signals(ptr %job, i1 %is_caller)
+  call void @poll_signals(ptr %job, i1 %is_caller)
   %outcome_at = getelementptr %Job, ptr %job, i32 0, i32 8
   %outcome = load atomic i64, ptr %outcome_at monotonic, align 8
   %is_alive = icmp ult i64 %outcome, 2

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from treadle import config
 from treadle.backends.cpu.frames import LOG_HEADER_SIZE
 from treadle.backends.cpu.kernel import Variant, emit_kernel, frame_layout
-from treadle.backends.cpu.pool import Failure
+from treadle.backends.cpu.pool import EntryPoint, Failure
 from treadle.backends.cpu.target import host, link
 from treadle.ir import ops
 from treadle.ir.core import Program, Value
@@ -39,7 +39,7 @@ class Code:
         self.program, self.variant = program, variant
         self.text, self.sites, _ = emit_kernel(program, variant, host(), offsets, log)
         self.library = link(code := machine_code(self.text), ["kernel"], thread_pool().support)
-        self.address: int = self.library["kernel"]
+        self.address: int = EntryPoint.of(self.library["kernel"], self.text, code)
         name_code(self.address, code, program.name, variant.is_adjoint)
         self.log_size = frame_layout(log, variant, host()).sizes[ops.LOG_ROOT]
         """The bytes of log that each vector of threads needs."""
@@ -48,7 +48,7 @@ class Code:
     def report(self, failure: Failure, culprit: str, advice: str = "") -> None:
         """Raise the error that a check stands for. Debug mode only warns of what does not end a launch."""
         fault, where = self.sites[failure.site]
-        fact = fault.message.replace("{value}", str(failure.value)).replace("{size}", str(failure.size))
+        fact = fault.format(failure.value, failure.size)
         message = "\n".join(filter(None, [f"{fact} ({culprit})", where and str(where), advice]))
         if fault.stops or config.verify_fp:
             raise fault.error(message)
