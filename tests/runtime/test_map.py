@@ -49,6 +49,45 @@ def test_a_lambda_is_compiled_again_only_if_what_it_reads_has_changed():
     assert scaled(2.0, return_kernel=True) is scaled(2.0, return_kernel=True)
 
 
+class Settings:
+    gain = 0.0
+
+
+def test_a_lambda_sees_changes_within_what_it_reads():
+    table, numbers, objects, vector = {"gains": [0.0]}, np.zeros(2, np.float32), [Settings()], wp.vec2()
+
+    def gain():
+        return table["gains"][0]
+
+    @wp.func
+    def scale(x: float):
+        return x * table["gains"][0]
+
+    functions = [
+        lambda x: x * table["gains"][0],
+        lambda x: x * numbers[1],
+        lambda x: x * objects[0].gain,
+        lambda x: x * vector[1],
+        lambda x: x * wp.static(gain()),
+        lambda x: scale(x),
+        lambda x: sum([x * numbers[k] for k in range(2)]),
+        lambda x: x * wp.static(Settings().gain),
+    ]
+    for value in (2.0, 3.0, 2.0):
+        table["gains"][0] = numbers[1] = Settings.gain = vector[1] = value
+        assert [wp.map(function, wp.ones(1)).list()[0] for function in functions] == [value] * len(functions)
+
+
+def test_equal_containers_share_code_but_not_their_later_changes():
+    def scaled(table, dtype, **options):
+        return wp.map(lambda x: x * table["gain"], wp.ones(1, dtype), **options)
+
+    first = {"gain": 7.0}
+    assert scaled(first, float, return_kernel=True) is scaled({"gain": 7.0}, float, return_kernel=True)
+    first["gain"] = 8.0
+    assert scaled({"gain": 7.0}, wp.float64).list() == [7.0]
+
+
 @pytest.mark.parametrize(
     "call, error, reason",
     [
