@@ -95,12 +95,12 @@ def test_a_constant_is_read_again_after_its_module_is_marked(results):
 def test_assertions_are_checked_in_debug_mode():
     @wp.kernel(module=wp.Module("checked"))
     def check(n: int):
-        assert n > 0, "n is {not} positive"
+        assert n > 0, "{value} is {not} positive"
 
     saved = dict(wp.get_module_options(check.module))
     wp.set_module_options({"mode": "debug"}, check.module)
     wp.launch(check, 1, [1])
-    with pytest.raises(AssertionError, match=r"n is \{not} positive"):
+    with pytest.raises(AssertionError, match=r"\{value} is \{not} positive"):
         wp.launch(check, 1, [0])
     wp.set_module_options(saved, check.module)
     wp.launch(check, 1, [0])

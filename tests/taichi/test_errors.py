@@ -114,3 +114,19 @@ def test_a_gpu_falls_back_to_the_cpu_with_a_notice(capsys):
     assert "running on the CPU" in capsys.readouterr().err
     with pytest.raises(RuntimeError, match="no CUDA device"):
         ti.init(arch=ti.cuda, enable_fallback=False)
+
+
+def test_braces_in_messages_and_names_stay_text():
+    @ti.kernel
+    def run(x: ti.template(), n: int):
+        assert n < 9, "{value} of {{size}} \0 left"
+        x[n] = 1
+
+    ti.init(debug=True)
+    x = ti.field(int, 2, name="{size}")
+    with pytest.raises(AssertionError, match=r"failed: \{value} of \{\{size}} \x00 left"):
+        run(x, 9)
+    with pytest.raises(IndexError, match=r"index 5 is out of bounds for `\{size}`, whose size is 2"):
+        run(x, 5)
+    with pytest.raises(IndexError, match=r"index -1 is below the start of axis 0 of `\{size}`"):
+        run(x, -1)

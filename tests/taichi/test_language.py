@@ -307,3 +307,22 @@ def test_print_formats_numbers_and_keeps_text_as_it_is(capfd):
     show(-3, vec2(1, 2.5))
     ti.sync()
     assert capfd.readouterr().out == "100%s|-3|[1.000000, 2.500000]|2.50|-3%\n"
+
+
+def test_print_shows_a_nul(capfd):
+    @ti.kernel
+    def show(n: int):
+        print("a\0b", n, "\x000\0")
+
+    show(4)
+    ti.sync()
+    assert capfd.readouterr().out == "a\\0b 4 \\00\\0\n"
+
+
+@pytest.mark.parametrize("number", [float, np.float32])
+def test_the_two_zeros_are_different_templates(number):
+    @ti.kernel
+    def angle(y: ti.template(), x: float) -> float:
+        return ti.atan2(y, x)
+
+    assert [angle(number(y), -1) for y in (0.0, -0.0)] == pytest.approx([np.pi, -np.pi])

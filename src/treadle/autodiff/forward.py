@@ -6,19 +6,18 @@ pointers and floats pass through branches, loops and frames in the same way, and
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial as bind
 from functools import reduce
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from treadle.autodiff.atomics import went_in
 from treadle.autodiff.matmul import product_tangents
 from treadle.errors import CompileError
 from treadle.ir import ops
 from treadle.ir.builder import Values, zero
-from treadle.ir.calls import inline_calls
 from treadle.ir.core import NULL, Block, Inst, Op, Program, Value, const
 from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
@@ -27,6 +26,8 @@ from treadle.passes.flow import executed, links, reachable, storage_of
 from treadle.passes.fma import FUSABLE
 
 Slots = dict[ops.Slot, ops.Slot]
+
+_dependences: WeakKeyDictionary[Block, list[tuple[int, int]]] = WeakKeyDictionary()
 
 
 def tangent_program(
@@ -38,7 +39,6 @@ def tangent_program(
     for the tangent of each saved value, and is shared by a program that leaves a log and one that reads it. Without
     `propagates`, all that the program writes is constant.
     """
-    primal = inline_calls(primal, limit=math.inf)
     forward = _Forward(primal, seeds, {} if slots is None else slots)
     sources = [*seeds, *forward.slots, *_own_memory(primal.block)]
     forward.varied = _find_varied(primal.block, sources, "fp" if propagates else "p")
@@ -67,6 +67,24 @@ def _own_memory(block: Block) -> list[Value]:
 
 def _find_varied(block: Block, seeds: Iterable[Any], kinds: str) -> set[Any]:
     """The values and slots whose tangent may not be zero."""
+    return reachable(seeds, _tangent_flow(block, kinds))
+
+
+def _dependences_of(function: Block) -> list[tuple[int, int]]:
+    """Each pair of positions of a parameter, and of a result to which its tangent may flow."""
+    if function not in _dependences:
+        edges = _tangent_flow(function, "f")
+        pairs = []
+        for source, param in enumerate(function.params):
+            if param.type.kind == "f":
+                varied = reachable([param], edges)
+                pairs += [(source, target) for target, value in enumerate(function.yields) if value in varied]
+        _dependences[function] = pairs
+    return _dependences[function]
+
+
+def _tangent_flow(block: Block, kinds: str) -> dict[Any, list[Any]]:
+    """From each value and slot, to those of these kinds of scalar whose tangents are computed from its tangent."""
     edges: dict[Any, list[Any]] = defaultdict(list)
     for inst in executed(block):
         op = inst.op
@@ -75,6 +93,8 @@ def _find_varied(block: Block, seeds: Iterable[Any], kinds: str) -> set[Any]:
             pairs = [(inst.operands[0], result) for result in inst.results if result.type.kind == "f"]
         elif op is ops.CUSTOM and inst.attr.gradient:
             pairs += [(operand, y) for operand in inst.operands for y in inst.results if y.type.kind == "f"]
+        elif op is ops.CALL:
+            pairs = [(inst.operands[source], inst.results[target]) for source, target in _dependences_of(inst.attr)]
         elif op is ops.PRODUCT:
             first, *others = inst.results
             pairs = [*((operand, first) for operand in inst.operands), *((first, other) for other in others)]
@@ -88,7 +108,7 @@ def _find_varied(block: Block, seeds: Iterable[Any], kinds: str) -> set[Any]:
         for source, target in pairs:
             if target.type.kind in kinds:
                 edges[source].append(target)
-    return reachable(seeds, edges)
+    return edges
 
 
 class _Forward(Rewriter):
@@ -101,6 +121,8 @@ class _Forward(Rewriter):
         self.tangents = dict(seeds)
         """From a primal value to its tangent. One that is missing is zero."""
         self.varied: set[Any] = set()
+        self.duals: dict[tuple[Block, tuple[int, ...]], Block] = {}
+        """By the primal function and the positions of its varied parameters."""
 
     def tangents_of(self, values: Iterable[Value]) -> list[Value]:
         return [self.tangents.get(value) or zero(value.type) for value in values]
@@ -116,7 +138,9 @@ class _Forward(Rewriter):
             sums = self.builder.foreach(inst.attr, lambda *at: self.inline_with_tangents(inst.blocks[0], inst, at))
             return self.split(inst.results, sums)
         if op is ops.CUSTOM:
-            return self.call(inst)
+            return self.custom_call(inst)
+        if op is ops.CALL and not self.varied.isdisjoint(inst.results):
+            return self.call(inst, operands)
         results = super().rewrite(inst, operands)
         if op in ops.MEMORY:
             self.access(inst, operands, results)
@@ -172,7 +196,29 @@ class _Forward(Rewriter):
         initial = [*operands[1:], *self.tangents_of(self.passed(inst.operands, inst))]
         return self.split(inst.results, self.builder.loop(operands[0], initial, body, inst.attr))
 
-    def call(self, inst: Inst) -> Values:
+    def call(self, inst: Inst, operands: Values) -> Values:
+        sources = {source for source, _ in _dependences_of(inst.attr)}
+        varied = tuple(k for k in sorted(sources) if inst.operands[k] in self.varied)
+        if (inst.attr, varied) not in self.duals:
+            self.duals[inst.attr, varied] = self.dual_function(inst.attr, varied)
+        dual = self.duals[inst.attr, varied]
+        arguments = [*operands, *self.tangents_of(inst.operands[k] for k in varied)]
+        results = [Value(value.type) for value in dual.yields]
+        return self.split(inst.results, self.builder.append(ops.CALL, arguments, results, dual))
+
+    def dual_function(self, function: Block, varied: Sequence[int]) -> Block:
+        """It also takes the tangents of the `varied` parameters, and also yields those of the results that vary."""
+        arguments = [Value(param.type) for param in function.params]
+        seeds = {function.params[k]: Value(function.params[k].type) for k in varied}
+        inner = _Forward(Program("function", function), seeds, {})
+        inner.varied = _find_varied(function, seeds, "f")
+        inner.duals = self.duals
+        inner.builder.block.params = [*arguments, *seeds.values()]
+        results = inner.inline(function, arguments)
+        tangents = inner.tangents_of(value for value in function.yields if value in inner.varied)
+        return remove_dead_code(Program("function_dual", inner.builder.finish([*results, *tangents]))).block
+
+    def custom_call(self, inst: Inst) -> Values:
         """A hand-written gradient gives one row of the Jacobian for each unit cotangent."""
         body, replay, gradient = inst.blocks
         if not inst.attr.gradient or inst.attr.is_exact:

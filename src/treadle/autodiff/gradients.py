@@ -6,6 +6,7 @@ from treadle.autodiff.reverse import Adjoints, Reverse
 from treadle.errors import CompileError
 from treadle.ir import ops
 from treadle.ir.builder import Values, zero
+from treadle.ir.calls import check_size
 from treadle.ir.core import Inst, Program, Value, const
 from treadle.ir.rewriter import Rewriter
 from treadle.passes.dead_code import remove_dead_code
@@ -23,6 +24,7 @@ class _Expander(Rewriter):
         if inst.op is not ops.GRADIENT:
             return super().rewrite(inst, operands)
         block = self.copy(inst.blocks[0])
+        check_size(self.builder.count)  # Each level of nesting multiplies the code.
         for inner in executed(block):
             if inner.op in ops.MEMORY and inner.op is not ops.LOAD:
                 fact = "`grad` cannot take a function that writes to an array"

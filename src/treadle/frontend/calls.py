@@ -109,7 +109,7 @@ def _call_function(
 
 def fail_if_reached(scope: Scope, message: str, result_type: Any) -> Tree | None:
     """Stand in for a call that Treadle cannot make. A kernel whose threads never get here still runs."""
-    scope.builder.apply(ops.CHECK, FALSE, TRUE, attr=ops.Fault(UnsupportedError, message))
+    scope.builder.apply(ops.CHECK, FALSE, TRUE, attr=ops.Fault(UnsupportedError, ops.escaped(message)))
     return zeros(as_type(result_type)) if is_concrete(as_type(result_type)) else None
 
 

@@ -23,6 +23,7 @@ from treadle.frontend.scope import (
 from treadle.frontend.statements import Statements
 from treadle.ir import ops
 from treadle.ir.builder import Builder
+from treadle.ir.calls import check_size
 from treadle.ir.core import NULL, TRUE, Program, Value, const
 from treadle.ir.rewriter import Rewriter
 from treadle.types.arrays import ArrayType
@@ -30,15 +31,12 @@ from treadle.types.functions import Definition
 from treadle.types.generics import type_name
 from treadle.types.structs import array_fields
 
-MAX_INSTRUCTIONS = 1_000_000
-
 _builtins_lowered: dict[Any, Lowered] = {}
 
 
 class FunctionScope(Statements):
     def lower(self, definition: Definition, arguments: dict[str, Any], in_rule: bool, adjoints: int = 0) -> Lowered:
-        if self.builder.count > MAX_INSTRUCTIONS:
-            raise CompileError(f"this kernel has grown past the limit of {MAX_INSTRUCTIONS:,} operations")
+        check_size(self.builder.count)
         return lower_function(self.compilation, definition, arguments, in_rule, adjoints)
 
     def run(self) -> Any:
@@ -50,7 +48,8 @@ class FunctionScope(Statements):
             if self.returned is None or self.returned[0] is None:
                 self.unless(RETURNED, lambda: self.leave(None), tree)
             else:
-                fault = ops.Fault(RuntimeError, f"`{self.definition.name}` reached its end without a `return`")
+                name = ops.escaped(self.definition.name)
+                fault = ops.Fault(RuntimeError, f"`{name}` reached its end without a `return`")
                 self.builder.apply(ops.CHECK, self.flag(RETURNED), TRUE, attr=fault)
         return self.variables[RESULT]
 

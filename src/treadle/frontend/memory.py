@@ -118,7 +118,7 @@ def _shape(builder: Builder, array: Tree) -> Values:
 def _step(builder: Builder, array: Tree, axis: int, offset: Value, index: Value, name: str) -> Value:
     ndim = array.type.ndim
     what = f"`{name}`" if ndim == 1 else f"axis {axis} of `{name}`"
-    fault = ops.Fault(IndexError, f"index {{value}} is out of bounds for {what}, whose size is {{size}}")
+    fault = ops.Fault(IndexError, f"index {{value}} is out of bounds for {ops.escaped(what)}, whose size is {{size}}")
     if index.type.bits < 32:
         index = builder.cast(index, int32)
     return builder.apply(ops.INDEX, offset, index, array.leaves[3 + axis], array.leaves[3 + ndim + axis], attr=fault)

@@ -102,15 +102,17 @@ class Fixed:
 
     content: Any
 
+    def _key(self) -> object:
+        content = self.content
+        if isinstance(content, float):
+            return type(content), content.hex()  # As numbers, 0.0 equals -0.0 and a NaN equals nothing.
+        return (type(content), content) if isinstance(content, int | str) else id(content)
+
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Fixed) or type(self.content) is not type(other.content):
-            return False
-        return self.content is other.content or (
-            isinstance(self.content, int | float | str) and self.content == other.content
-        )
+        return isinstance(other, Fixed) and self._key() == other._key()
 
     def __hash__(self) -> int:
-        return hash(self.content if isinstance(self.content, int | float | str) else id(self.content))
+        return hash(self._key())
 
 
 class NotConstant(CompileError):

@@ -287,7 +287,7 @@ def _alternatives(builder: Builder, part: Any, size: int, what: str) -> list[tup
         return [(TRUE, known_index(part))]
     given = Expr(builder, index_value(part))
     given = given.cast(int32) if given.type.bits < 32 else given
-    fault = ops.Fault(IndexError, f"index {{value}} is out of bounds for {what}")
+    fault = ops.Fault(IndexError, f"index {{value}} is out of bounds for {ops.escaped(what)}")
     fits = given < size if given.type.kind == "u" else (given >= -size) & (given < size)
     checked = fits.apply(ops.CHECK, given, attr=fault).cast(int32)
     wrapped = (checked < 0).where(checked + size, checked)

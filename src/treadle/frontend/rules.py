@@ -9,8 +9,8 @@ from treadle.frontend.overloads import Arguments
 from treadle.frontend.scope import Lowered, Scope
 from treadle.ir import ops
 from treadle.ir.builder import Builder, Values, zero
+from treadle.ir.calls import inline
 from treadle.ir.core import Block, Value
-from treadle.ir.rewriter import Rewriter
 from treadle.types.functions import Definition
 
 
@@ -43,7 +43,7 @@ def refuse_unsupported(*blocks: Block) -> None:
     """Derivatives leave out checks, so in their code a call that Treadle cannot make must be refused at once."""
     for inst in (inst for block in blocks for inst in block.walk()):
         if inst.op is ops.CHECK and inst.attr.error is UnsupportedError:
-            raise CompileError(inst.attr.message, positions=[inst.where] if inst.where else [])
+            raise CompileError(inst.attr.format(), positions=[inst.where] if inst.where else [])
 
 
 def _gradient(scope: Scope, definition: Definition, rule: Definition, arguments: Arguments, lowered: Lowered) -> Block:
@@ -71,7 +71,7 @@ def _named(definition: Definition, rule: Definition, values: Sequence[Any]) -> A
 def _copy(builder: Builder, function: Lowered, values: Values, params: Values = ()) -> Block:
     builder.forget_memory()
     with builder.nested(params) as block:
-        block.yields = Rewriter(builder).inline(function.block, values)
+        block.yields = inline(builder, function.block, values)
     return block
 
 

@@ -112,7 +112,7 @@ class Statements(Expressions):
     def execute_Assert(self, node: ast.Assert) -> None:
         if self.compilation.is_debug:
             text = node.msg.value if isinstance(node.msg, ast.Constant) else ast.unparse(node.test)
-            fault = ops.Fault(AssertionError, f"assertion failed: {text!s}")
+            fault = ops.Fault(AssertionError, f"assertion failed: {ops.escaped(str(text))}")
             self.builder.apply(ops.CHECK, self.condition(node.test), TRUE, attr=fault)
 
     def execute_If(self, node: ast.If) -> None:

@@ -1,9 +1,11 @@
 """Calls to large functions. Copying one in at every call would make compile time grow with the calls times its size."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
+from treadle.errors import CompileError
 from treadle.ir import ops
 from treadle.ir.builder import Builder, Values
 from treadle.ir.core import Block, Effect, Inst, Program, Value
@@ -12,16 +14,43 @@ from treadle.ir.rewriter import Rewriter
 MIN_CALLED_SIZE = 120
 MAX_COPIED_SIZE = 2_000
 """The instructions that all the copies of one function may add to a program."""
+MIN_DEFERRED_SIZE = 10_000
+MAX_INSTRUCTIONS = 1_000_000
 
 _sizes: WeakKeyDictionary[Block, int] = WeakKeyDictionary()
+_pure_sizes: WeakKeyDictionary[Block, int] = WeakKeyDictionary()
+
+
+def check_size(instructions: int) -> None:
+    if instructions > MAX_INSTRUCTIONS:
+        fact = f"this kernel has grown past the limit of {MAX_INSTRUCTIONS:,} operations"
+        raise CompileError(fact, "Each call counts as a copy of its function. Call large functions from fewer places.")
 
 
 def call(builder: Builder, function: Block, arguments: Values) -> Values:
     """Copy a function in, unless it is large and only computes. Then `inline_calls` decides, once it can count."""
     size = _size_if_pure(function)
     if size < max(MIN_CALLED_SIZE, 3 * (len(function.params) + len(function.yields))):
-        return Rewriter(builder).inline(function, arguments)
+        return inline(builder, function, arguments)
     return builder.append(ops.CALL, arguments, [Value(value.type) for value in function.yields], function)
+
+
+def inline(builder: Builder, function: Block, arguments: Values) -> Values:
+    """Copy a function in. A very large copy is only counted for now, so that a kernel that is too large fails fast."""
+    may_fold = any(argument.constant is not None and argument.type.kind != "f" for argument in arguments)
+    passed = dict(zip(function.params, arguments))
+    computed = [value for value in function.yields if value.constant is None and value not in passed]
+    # The front end asks where a pointer comes from.
+    if _size(function) < MIN_DEFERRED_SIZE or may_fold or any(value.type.kind == "p" for value in computed):
+        return Rewriter(builder).inline(function, arguments)
+    builder.count += _size(function)
+    check_size(builder.count)
+    builder.forget_memory()
+    results = builder.append(ops.INLINE, arguments, [Value(value.type) for value in function.yields], None, [function])
+    return [
+        passed.get(value, result) if value.constant is None else value
+        for value, result in zip(function.yields, results)
+    ]
 
 
 def called(block: Block) -> list[Block]:
@@ -50,9 +79,24 @@ def transform_called(program: Program, transform: Callable[[Program], Program]) 
 
 def inline_calls(program: Program, limit: float = MAX_COPIED_SIZE) -> Program:
     """Copy in each function whose copies, beyond the first, stay within `limit` instructions."""
-    callers = Counter(inst.attr for inst in program.block.walk() if inst.op is ops.CALL)
-    chosen = {function for function, count in callers.items() if (count - 1) * _size_if_pure(function) <= limit}
+    own = _call_sites(program.block)
+    # A function that others call too is compiled by itself anyway, so here even its first copy is an extra one.
+    elsewhere = sum(map(_call_sites, called(program.block)), Counter[Block]())
+    chosen = {
+        function
+        for function, count in own.items()
+        if (count + elsewhere[function] - 1) * _size_if_pure(function) <= limit
+    }
     return inline_calls(_Inliner(chosen).run(program), limit) if chosen else program
+
+
+def _call_sites(block: Block) -> Counter[Block]:
+    return Counter(inst.attr for inst in block.walk() if inst.op is ops.CALL)
+
+
+def inline_all_calls(program: Program) -> Program:
+    check_size(sum(_size_if_pure(inst.attr) if inst.op is ops.CALL else 1 for inst in program.block.walk()))
+    return inline_calls(program, limit=math.inf)
 
 
 class _Inliner(Rewriter):
@@ -66,11 +110,30 @@ class _Inliner(Rewriter):
         return super().rewrite(inst, operands)
 
 
+def _size(block: Block) -> int:
+    if block not in _sizes:
+        size = len(block.body)
+        for inst in block.body:
+            for inner in inst.blocks:
+                size += _size(inner)
+        _sizes[block] = size
+    return _sizes[block]
+
+
 def _size_if_pure(function: Block) -> int:
     """Its instructions with those of the functions that it calls, or 0 if it loops, can fail or touches memory."""
-    if function not in _sizes:
-        insts = list(function.walk())
+    if any(value.type.kind == "p" for value in function.yields):
+        return 0  # The analyses of memory must see which array it returns.
+    if function not in _pure_sizes:
         barred = (ops.LOOP, ops.CUSTOM, ops.GRADIENT, ops.TID, ops.LANE, ops.ABSENT, ops.GRAD_OF)
-        is_pure = all(i.op is ops.CALL or (i.op.effect is Effect.NONE and i.op not in barred) for i in insts)
-        _sizes[function] = sum(_size_if_pure(i.attr) if i.op is ops.CALL else 1 for i in insts) * is_pure
-    return _sizes[function]
+        size = 0
+        for inst in function.walk():
+            if inst.op is ops.CALL:
+                size += _size_if_pure(inst.attr)
+            elif inst.op.effect is Effect.NONE and inst.op not in barred:
+                size += 1
+            else:
+                size = 0
+                break
+        _pure_sizes[function] = size
+    return _pure_sizes[function]

@@ -87,7 +87,7 @@ class Inst:
     def effect(self) -> Effect:
         if not self.blocks:
             return self.op.effect
-        return max([self.op.effect, *(inst.effect for block in self.blocks for inst in block.body)])
+        return max([self.op.effect, *(inst.op.effect for block in self.blocks for inst in block.walk())])
 
 
 @dataclass(eq=False)

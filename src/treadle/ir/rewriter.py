@@ -47,6 +47,8 @@ class Rewriter:
             )
         if op is ops.FOREACH:
             return builder.foreach(inst.attr, lambda *params: self.inline(inst.blocks[0], params))
+        if op is ops.INLINE:
+            return self.inline(inst.blocks[0], operands)
         types = [result.type for result in inst.results]
         if inst.blocks or op in (ops.CALL, ops.PRODUCT, ops.SHARED):
             blocks = [self.copy(block) for block in inst.blocks]

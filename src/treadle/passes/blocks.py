@@ -6,7 +6,6 @@ This comes before everything else, autodiff included. Start at `block_program`.
 from __future__ import annotations
 
 import enum
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import reduce
@@ -14,7 +13,7 @@ from typing import NamedTuple
 
 from treadle.ir import ops
 from treadle.ir.builder import Builder, Values, zero
-from treadle.ir.calls import inline_calls
+from treadle.ir.calls import inline_all_calls
 from treadle.ir.core import Inst, Program, Value
 from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
@@ -47,7 +46,7 @@ class Blocks(NamedTuple):
 
 
 def block_program(program: Program, blocks: Blocks, extents: Sequence[Value]) -> Program:
-    program = settle_pointers(inline_calls(program, limit=math.inf))
+    program = settle_pointers(inline_all_calls(program))
     placer = _Placer(program, blocks, extents)
     # What only one side of a `where` needs must sink into it before it can count as work for the whole block.
     program = sink(remove_dead_code(placer.run(program)))

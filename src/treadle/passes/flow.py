@@ -53,7 +53,9 @@ def reachable(starts: Iterable[Node], edges: Mapping[Node, Iterable[Node]]) -> s
 
 def executed(block: Block) -> Iterator[Inst]:
     """The instructions that a forward pass may run: all but those of custom derivative rules."""
-    for inst in block.body:
+    pending = block.body[::-1]
+    while pending:
+        inst = pending.pop()
         yield inst
-        for inner in inst.blocks[:1] if inst.op is ops.CUSTOM else inst.blocks:
-            yield from executed(inner)
+        for inner in reversed(inst.blocks[:1] if inst.op is ops.CUSTOM else inst.blocks):
+            pending += inner.body[::-1]

@@ -38,7 +38,8 @@ def _place(block: Block, taken: dict[Value, range], offsets: dict[Value, int], a
                 for other in sorted(taken.values(), key=lambda span: span.start):
                     start = other.stop if other.start < start + size else start
                 offsets[piece], taken[piece], end = start, range(start, start + size), max(end, start + size)
-        end = max([end, *(_place(inner, taken, offsets, alignment) for inner in inst.blocks)])
+        for inner in inst.blocks:
+            end = max(end, _place(inner, taken, offsets, alignment))
         for piece in pieces:
             if last_uses[piece] is inst:
                 del taken[piece]

@@ -12,7 +12,8 @@ from typing import Any
 
 from treadle.errors import CompileError
 from treadle.ir import ops
-from treadle.ir.core import Op
+from treadle.ir.builder import Builder
+from treadle.ir.core import Op, Value
 from treadle.taichi.fields import Field
 from treadle.taichi.matrices import Matrix, Vector
 from treadle.taichi.settings import current_scope
@@ -129,22 +130,29 @@ atomic_mul = Atomic(None, operator.mul)
 
 def print(*args: Any, sep: str = " ", end: str = "\n") -> None:
     scope = current_scope("this `print`")
-    pieces = (sep.join(map(_shown, args)) + end).split("\0")
-    text, operands = pieces[0].replace("%", "%%"), []
-    for number, following in zip(pieces[1::2], pieces[2::2]):
-        value, spec = scope.compilation.formatted[int(number)]
-        is_whole = value.type.kind != "f"
-        if not (parts := re.fullmatch(rf"([-+ 0]?\d*(?:\.\d+)?)([{'dioxX' if is_whole else 'eEfFgG'}]?)", spec)):
-            raise CompileError(f"cannot print {value.type.__name__} in the format {spec!r}")
-        letter = parts[2] or ("f" if not is_whole else "u" if value.type.kind == "u" else "d")
-        text += f"%{parts[1]}{'ll' * is_whole}{letter}{following.replace('%', '%%')}"
-        operands.append(scope.builder.cast(value, uint64 if letter == "u" else int64) if is_whole else value)
+    text = ""
+    operands = []
+    for piece in scope.compilation.pieces(sep.join(map(_shown, args)) + end):
+        if isinstance(piece, str):
+            text += piece.replace("%", "%%").replace("\0", "\\0")  # A NUL would end C's format.
+        else:
+            conversion, operand = _c_conversion(scope.builder, *piece)
+            text += conversion
+            operands.append(operand)
     scope.builder.effect(ops.PRINT, operands, text)
 
 
-def without_values(text: str) -> str:
-    """A string with a question mark for each run-time number."""
-    return "?".join(text.split("\0")[::2])
+def _c_conversion(builder: Builder, value: Value, spec: str) -> tuple[str, Value]:
+    """The conversion of `printf` for one of Python's formats, and the operand that it reads."""
+    is_integer = value.type.kind != "f"
+    letters = "dioxX" if is_integer else "eEfFgG"
+    if not (parts := re.fullmatch(rf"([-+ 0]?\d*(?:\.\d+)?)([{letters}]?)", spec)):
+        raise CompileError(f"cannot print {value.type.__name__} in the format {spec!r}")
+    layout, letter = parts.groups()
+    if not is_integer:
+        return f"%{layout}{letter or 'f'}", value
+    letter = letter or ("u" if value.type.kind == "u" else "d")
+    return f"%{layout}ll{letter}", builder.cast(value, uint64 if letter == "u" else int64)
 
 
 def _shown(thing: Any) -> str:

@@ -105,4 +105,8 @@ def template_key(given: Any) -> Any:
     """Numbers, strings and sequences of them count by their values, and other objects by their identities."""
     if not isinstance(given, _BY_VALUE):
         return id(given)
-    return (type(given), *map(template_key, given)) if isinstance(given, _SEQUENCES) else (type(given), given)
+    if isinstance(given, _SEQUENCES):
+        return type(given), *map(template_key, given)
+    if isinstance(given, float | np.floating):
+        return type(given), float(given).hex()  # As numbers, 0.0 equals -0.0 and a NaN equals nothing.
+    return type(given), given

@@ -11,13 +11,13 @@ from typing import Any
 from treadle.errors import CompileError
 from treadle.frontend import places
 from treadle.frontend.buffers import local_element
-from treadle.frontend.functions import MAX_INSTRUCTIONS
 from treadle.frontend.loops import run_loop, trip_limit
 from treadle.frontend.objects import Range, Tree, describe, leaves, scalar, structure
 from treadle.frontend.places import Place
 from treadle.frontend.scope import BROKE, EXITS, RESULT
 from treadle.frontend.statements import Body
 from treadle.ir import ops
+from treadle.ir.calls import check_size
 from treadle.ir.core import TRUE, Block, Value, const
 from treadle.ir.expr import Expr
 from treadle.taichi import forms, types
@@ -33,6 +33,8 @@ from treadle.types.scalars import int32, int64, is_scalar
 
 MAX_DEPTH = 64
 """How deeply functions may call one another. Only templates can end a recursion."""
+MAX_CALLS = 50_000
+"""Calls can be exponentially many in their depth, and yet emit no instruction that counts toward the kernel's size."""
 
 _ATOMIC: dict[type, forms.Atomic] = {
     ast.Add: forms.atomic_add,
@@ -67,8 +69,11 @@ class TaichiScope(Expressions):
         if len(self.compilation.stack) > MAX_DEPTH:
             fact = f"functions call one another more than {MAX_DEPTH} deep"
             raise CompileError(fact, "A recursion must be ended by a `ti.static` condition.")
-        if self.builder.count > MAX_INSTRUCTIONS:
-            raise CompileError(f"this kernel has grown past the limit of {MAX_INSTRUCTIONS:,} operations")
+        self.compilation.calls += 1
+        if self.compilation.calls > MAX_CALLS:
+            fact = f"this kernel has grown past the limit of {MAX_CALLS:,} inlined calls"
+            raise CompileError(fact, "Each call of a `ti.func` is compiled anew. Call it from fewer places.")
+        check_size(self.builder.count)
         try:
             given = function.bind(args, named)
         except TypeError as error:
@@ -217,12 +222,9 @@ class TaichiScope(Expressions):
         if self.compilation.is_debug:
             text = ast.unparse(node.test) if node.msg is None else self.python(str, self.evaluate(node.msg))
             self.focus(node)
-            self.builder.apply(
-                ops.CHECK,
-                holds,
-                TRUE,
-                attr=ops.Fault(AssertionError, f"assertion failed: {forms.without_values(text)}"),
-            )
+            shown = "".join(piece if isinstance(piece, str) else "?" for piece in self.compilation.pieces(text))
+            fault = ops.Fault(AssertionError, f"assertion failed: {ops.escaped(shown)}")
+            self.builder.apply(ops.CHECK, holds, TRUE, attr=fault)
 
     def evaluate_NamedExpr(self, node: ast.NamedExpr) -> Any:
         self.assign(node.target, self.evaluate(node.value))

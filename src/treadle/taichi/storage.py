@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
@@ -24,6 +25,9 @@ from treadle.taichi.symbols import Symbol, lift
 from treadle.types.arrays import MAX_DIMENSIONS, array_type
 from treadle.types.composites import scalar_of
 from treadle.types.scalars import UNSIGNED, int32, uint64
+
+_PLACEHOLDER = re.compile("\ufdd0([0-9]{1,9})\ufdd1")
+"""Its delimiters are noncharacters, which Unicode keeps for a program's internal use."""
 
 
 class Storage:
@@ -58,15 +62,18 @@ class Storage:
             return guarded
         for axis, index in enumerate(indices):
             if cfg.debug or self.offset[axis]:  # Otherwise a negative index counts from the end.
-                fault = ops.Fault(IndexError, f"index {{value}} is below the start of axis {axis} of `{self.name}`")
+                fault = self._fault("is below the start of", axis)
                 given = (index >= 0).apply(ops.CHECK, index + self.offset[axis], attr=fault)
                 indices[axis] = given - self.offset[axis]
         return self._element(indices)
 
+    def _fault(self, problem: str, axis: int) -> ops.Fault:
+        return ops.Fault(IndexError, f"index {{value}} {problem} axis {axis} of `{ops.escaped(self.name)}`")
+
     def _element(self, indices: list[Expr]) -> Element:
         for axis in range(MAX_DIMENSIONS, len(indices)):
             index, size = indices.pop(MAX_DIMENSIONS), self.shape[axis]
-            fault = ops.Fault(IndexError, f"index {{value}} is out of bounds for axis {axis} of `{self.name}`")
+            fault = self._fault("is out of bounds for", axis)
             indices[MAX_DIMENSIONS - 1] *= size
             indices[MAX_DIMENSIONS - 1] += ((index >= 0) & (index < size)).apply(ops.CHECK, index, attr=fault)
         return Element(self.tree, [index.value for index in indices] or [zero(int32)], self.name)
@@ -141,6 +148,8 @@ class KernelCompilation(Compilation):
     """How many places draw random numbers."""
     iterations: list[Value] = field(default_factory=list)
     """The counters of the loops around what is being lowered."""
+    calls: int = 0
+    """How many calls of functions have been inlined."""
     serializes: bool = False
     """Whether `loop_config` has asked that the next loop run in order."""
     detached: frozenset[Field] = frozenset()
@@ -181,4 +190,14 @@ class KernelCompilation(Compilation):
     def placeholder(self, value: Value, spec: str) -> str:
         """The text that stands for a run-time number in a string, until `print` takes that apart."""
         self.formatted.append((value, spec))
-        return f"\0{len(self.formatted) - 1}\0"
+        return f"\ufdd0{len(self.formatted) - 1}\ufdd1"
+
+    def pieces(self, text: str) -> Iterator[str | tuple[Value, str]]:
+        """Take a string apart into text, and run-time numbers with their formats."""
+        end = 0
+        for match in _PLACEHOLDER.finditer(text):
+            if int(match[1]) < len(self.formatted):
+                yield text[end : match.start()]
+                yield self.formatted[int(match[1])]
+                end = match.end()
+        yield text[end:]

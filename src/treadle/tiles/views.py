@@ -80,7 +80,7 @@ def _step(tile: Tile, offset: Expr, axis: int, index: Value, name: str) -> Expr:
     if index.constant is not None and not -extent <= index.constant < extent:
         raise CompileError(f"index {index.constant} {message} {extent}")
     index = tile.builder.cast(index, int32) if index.type.bits < 32 else index
-    fault = ops.Fault(IndexError, f"index {{value}} {message} {{size}}")
+    fault = ops.Fault(IndexError, f"index {{value}} {ops.escaped(message)} {{size}}")
     return offset.apply(ops.INDEX, index, const(int32, extent), tile.strides[axis], attr=fault)
 
 

@@ -18,24 +18,24 @@ class _MayChange(Exception):
 
 def identity(definition: Definition) -> Hashable | None:
     """The code of a function with all that it takes from around it at present, or None if that cannot be told."""
+    seen = [definition]
     try:
-        found = _of_definition(definition, ())
+        # The list grows meanwhile, so each function is described once however many paths of calls lead to it.
+        found = tuple(_of_definition(function, seen) for function in seen)
         hash(found)
     except (_MayChange, CompileError, TypeError):
         return None
     return found
 
 
-def _of_definition(definition: Definition, callers: tuple[Definition, ...]) -> Hashable:
-    if definition in callers:
-        return callers.index(definition)
+def _of_definition(definition: Definition, seen: list[Definition]) -> Hashable:
     source = definition.source
     if source.transformers or definition.refusal:
         raise _MayChange
     defaults = [parameter.default for parameter in definition.signature.parameters.values()]
     values = (*source.static_values.values(), *defaults, definition.gradient, definition.replay, *_outer(definition))
     annotations = tuple(getattr(each, "_kernel_type_", each) for each in definition.annotations.values())
-    return source.tree, annotations, _of_value(values, (*callers, definition))
+    return source.tree, annotations, _of_value(values, seen)
 
 
 def _outer(definition: Definition) -> Iterator[Any]:
@@ -66,13 +66,15 @@ def _outer(definition: Definition) -> Iterator[Any]:
             yield value
 
 
-def _of_value(value: Any, callers: tuple[Definition, ...]) -> Any:
+def _of_value(value: Any, seen: list[Definition]) -> Any:
     if isinstance(value, tuple):
-        return tuple(_of_value(part, callers) for part in value)
+        return tuple(_of_value(part, seen) for part in value)
     if isinstance(value, Definition):
-        return _of_definition(value, callers)
+        if value not in seen:
+            seen.append(value)
+        return seen.index(value)
     if isinstance(value, Function):
-        return value if value.is_builtin else (value.key, _of_value(tuple(value.overloads), callers))
+        return value if value.is_builtin else (value.key, _of_value(tuple(value.overloads), seen))
     if isinstance(value, ScalarValue | Composite):
         return type(value), bytes(value)
     if isinstance(value, int | float | str | enum.Enum | None):

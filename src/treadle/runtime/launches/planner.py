@@ -299,7 +299,7 @@ def _work(block: Block, of_functions: dict[Block, int] | None = None) -> int:
     of_functions = {} if of_functions is None else of_functions
     total = 1
     for inst in block.body:
-        nested = sum(_work(inner, of_functions) for inner in inst.blocks)
+        nested = sum([_work(inner, of_functions) for inner in inst.blocks])  # A generator would use up the C stack.
         if inst.op is ops.LOOP:
             limit = inst.operands[0].constant
             total += nested * (limit if limit is not None and 0 <= limit < 2**31 else ASSUMED_TRIPS)
