@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial as bind
 from functools import reduce
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from treadle.autodiff.atomics import went_in
@@ -22,7 +21,7 @@ from treadle.ir.core import NULL, Block, Inst, Op, Program, Value, const
 from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
 from treadle.passes.dead_code import remove_dead_code
-from treadle.passes.flow import executed, links, reachable, storage_of
+from treadle.passes.flow import Carrier, executed, links, reachable, storage_of
 from treadle.passes.fma import FUSABLE
 
 Slots = dict[ops.Slot, ops.Slot]
@@ -40,7 +39,7 @@ def tangent_program(
     `propagates`, all that the program writes is constant.
     """
     forward = _Forward(primal, seeds, {} if slots is None else slots)
-    sources = [*seeds, *forward.slots, *_own_memory(primal.block)]
+    sources: list[Carrier] = [*seeds, *forward.slots, *_own_memory(primal.block)]
     forward.varied = _find_varied(primal.block, sources, "fp" if propagates else "p")
     program = forward.run(primal)
     program.block.params = list(
@@ -53,7 +52,7 @@ def refuse_second_order(primal: Program, seeds: Iterable[Value]) -> None:
     """Raise if the adjoint of a program has no derivative that can be trusted."""
     varied = _find_varied(primal.block, [*seeds, *_own_memory(primal.block)], "fp")
     for inst in executed(primal.block):
-        if inst.op is ops.CUSTOM and inst.attr.replay_for and not varied.isdisjoint(inst.operands):
+        if inst.op is ops.CUSTOM and inst.rules.replay_for and not varied.isdisjoint(inst.operands):
             fact = "the gradient of a singular value or eigenvalue decomposition cannot be differentiated again"
             raise CompileError(
                 fact, "Use invariants, such as traces and determinants.", [inst.where] if inst.where else []
@@ -65,7 +64,7 @@ def _own_memory(block: Block) -> list[Value]:
     return [result for inst in block.walk() if inst.op in (ops.BUFFER, ops.SHARED) for result in inst.results]
 
 
-def _find_varied(block: Block, seeds: Iterable[Any], kinds: str) -> set[Any]:
+def _find_varied(block: Block, seeds: Iterable[Carrier], kinds: str) -> set[Carrier]:
     """The values and slots whose tangent may not be zero."""
     return reachable(seeds, _tangent_flow(block, kinds))
 
@@ -83,25 +82,25 @@ def _dependences_of(function: Block) -> list[tuple[int, int]]:
     return _dependences[function]
 
 
-def _tangent_flow(block: Block, kinds: str) -> dict[Any, list[Any]]:
+def _tangent_flow(block: Block, kinds: str) -> dict[Carrier, list[Carrier]]:
     """From each value and slot, to those of these kinds of scalar whose tangents are computed from its tangent."""
-    edges: dict[Any, list[Any]] = defaultdict(list)
+    edges: dict[Carrier, list[Carrier]] = defaultdict(list)
     for inst in executed(block):
         op = inst.op
-        pairs: list[tuple[Any, Any]] = list(links(inst))
+        pairs: list[tuple[Carrier, Carrier]] = list(links(inst))
         if op in ops.MEMORY:
             pairs = [(inst.operands[0], result) for result in inst.results if result.type.kind == "f"]
-        elif op is ops.CUSTOM and inst.attr.gradient:
+        elif op is ops.CUSTOM and inst.rules.gradient:
             pairs += [(operand, y) for operand in inst.operands for y in inst.results if y.type.kind == "f"]
         elif op is ops.CALL:
-            pairs = [(inst.operands[source], inst.results[target]) for source, target in _dependences_of(inst.attr)]
+            pairs = [(inst.operands[source], inst.results[target]) for source, target in _dependences_of(inst.function)]
         elif op is ops.PRODUCT:
             first, *others = inst.results
             pairs = [*((operand, first) for operand in inst.operands), *((first, other) for other in others)]
         elif op is ops.SAVE:
-            pairs = [(inst.operands[1], inst.attr)]
+            pairs = [(inst.operands[1], inst.slot)]
         elif op is ops.RESTORE:
-            pairs = [(inst.attr, inst.results[0])]
+            pairs = [(inst.slot, inst.results[0])]
         elif not inst.blocks:
             given = [operand for operand, partial in zip(inst.operands, op.partials) if partial]
             pairs = [(operand, inst.results[0]) for operand in given if operand.type.kind == inst.results[0].type.kind]
@@ -116,11 +115,11 @@ class _Forward(Rewriter):
         super().__init__()
         self.seeds, self.slots = seeds, slots
         declared = [inst for inst in primal.block.walk() if inst.op is ops.BUFFER]
-        shadows = {inst.attr: ops.Buffer(inst.attr.size) for inst in declared}
-        self.buffers = {inst.results[0]: shadows[inst.attr] for inst in declared}
+        shadows = {inst.buffer: ops.Buffer(inst.buffer.size) for inst in declared}
+        self.buffers = {inst.results[0]: shadows[inst.buffer] for inst in declared}
         self.tangents = dict(seeds)
         """From a primal value to its tangent. One that is missing is zero."""
-        self.varied: set[Any] = set()
+        self.varied: set[Carrier] = set()
         self.duals: dict[tuple[Block, tuple[int, ...]], Block] = {}
         """By the primal function and the positions of its varied parameters."""
 
@@ -131,11 +130,11 @@ class _Forward(Rewriter):
         op = inst.op
         if op is ops.IF:
             arms = [bind(self.inline_with_tangents, block, inst) for block in inst.blocks]
-            return self.split(inst.results, self.builder.branch(operands[0], arms[0], arms[1], inst.attr))
+            return self.split(inst.results, self.builder.branch(operands[0], arms[0], arms[1], inst.hint))
         if op is ops.LOOP:
             return self.loop(inst, operands)
         if op is ops.FOREACH:
-            sums = self.builder.foreach(inst.attr, lambda *at: self.inline_with_tangents(inst.blocks[0], inst, at))
+            sums = self.builder.foreach(inst.space, lambda *at: self.inline_with_tangents(inst.blocks[0], inst, at))
             return self.split(inst.results, sums)
         if op is ops.CUSTOM:
             return self.custom_call(inst)
@@ -145,12 +144,12 @@ class _Forward(Rewriter):
         if op in ops.MEMORY:
             self.access(inst, operands, results)
         elif op is ops.SHARED:
-            self.tangents.update(zip(inst.results, self.builder.shared(inst.attr)))
-        elif op is ops.SAVE and inst.attr in self.varied:
+            self.tangents.update(zip(inst.results, self.builder.shared(inst.storage)))
+        elif op is ops.SAVE and inst.slot in self.varied:
             [tangent] = self.tangents_of(inst.operands[1:])
-            self.builder.append(ops.SAVE, (operands[0], tangent), (), self.slot(inst.attr))
+            self.builder.append(ops.SAVE, (operands[0], tangent), (), self.slot(inst.slot))
         elif op is ops.PRODUCT and inst.results[0] in self.varied:
-            found = product_tangents(self.builder, inst.attr, operands, self.tangents_of(inst.operands))
+            found = product_tangents(self.builder, inst.product, operands, self.tangents_of(inst.operands))
             self.tangents.update(zip(inst.results, found))
         elif results and inst.results[0] in self.varied:
             self.tangents[inst.results[0]] = self.derivative(inst, operands, results[0])
@@ -161,7 +160,7 @@ class _Forward(Rewriter):
         if inst.op is ops.BUFFER:
             return builder.apply(ops.BUFFER, attr=self.buffers[inst.results[0]])
         if inst.op is ops.RESTORE:
-            return builder.apply(ops.RESTORE, operands[0], attr=self.slot(inst.attr))
+            return builder.apply(ops.RESTORE, operands[0], attr=self.slot(inst.slot))
         if inst.op is ops.SELECT:
             return builder.apply(ops.SELECT, operands[0], *self.tangents_of(inst.operands[1:]))
         arguments = [Expr(builder, value) for value in (result, *operands)]
@@ -194,14 +193,14 @@ class _Forward(Rewriter):
             return self.inline_with_tangents(block, inst, self.split(block.params, params))
 
         initial = [*operands[1:], *self.tangents_of(self.passed(inst.operands, inst))]
-        return self.split(inst.results, self.builder.loop(operands[0], initial, body, inst.attr))
+        return self.split(inst.results, self.builder.loop(operands[0], initial, body, inst.descending))
 
     def call(self, inst: Inst, operands: Values) -> Values:
-        sources = {source for source, _ in _dependences_of(inst.attr)}
+        sources = {source for source, _ in _dependences_of(inst.function)}
         varied = tuple(k for k in sorted(sources) if inst.operands[k] in self.varied)
-        if (inst.attr, varied) not in self.duals:
-            self.duals[inst.attr, varied] = self.dual_function(inst.attr, varied)
-        dual = self.duals[inst.attr, varied]
+        if (inst.function, varied) not in self.duals:
+            self.duals[inst.function, varied] = self.dual_function(inst.function, varied)
+        dual = self.duals[inst.function, varied]
         arguments = [*operands, *self.tangents_of(inst.operands[k] for k in varied)]
         results = [Value(value.type) for value in dual.yields]
         return self.split(inst.results, self.builder.append(ops.CALL, arguments, results, dual))
@@ -221,10 +220,10 @@ class _Forward(Rewriter):
     def custom_call(self, inst: Inst) -> Values:
         """A hand-written gradient gives one row of the Jacobian for each unit cotangent."""
         body, replay, gradient = inst.blocks
-        if not inst.attr.gradient or inst.attr.is_exact:
+        if not inst.rules.gradient or inst.rules.is_exact:
             return self.split(inst.results, self.inline_with_tangents(body, inst))
         self.check_rule(inst)
-        if inst.attr.replay and inst.attr.replay_for and not self.varied.isdisjoint(inst.results):
+        if inst.rules.replay and inst.rules.replay_for and not self.varied.isdisjoint(inst.results):
             body = replay  # Its rule gives the derivative at the nearby point that the replay returns.
         results, outputs = self.inline(body), [result for result in inst.results if result.type.kind == "f"]
         tangents = [Expr(self.builder, tangent) for tangent in self.tangents_of(inst.operands)]
@@ -279,7 +278,7 @@ class _Forward(Rewriter):
 
         def emit(op: Op, chosen: Sequence[int]) -> Values:
             given = [] if op is ops.LOAD else self.tangents_of(inst.operands[3 + k] for k in chosen)
-            places, types = tuple(inst.attr[k] for k in chosen), [results[k].type for k in chosen if results]
+            places, types = tuple(inst.field_offsets[k] for k in chosen), [results[k].type for k in chosen if results]
             return builder.effect(op, (base, NULL, operands[2], *given), places, types)
 
         if op not in (ops.FETCH_MIN, ops.FETCH_MAX, ops.COMPARE_EXCHANGE):

@@ -21,7 +21,7 @@ class Log:
         self.tables: dict[tuple[ops.Table, Inst], ops.Table] = {}
 
     def keep_only_those_read_by(self, adjoint: Program) -> None:
-        read = {inst.attr for inst in adjoint.block.walk() if inst.op is ops.RESTORE}
+        read = {inst.slot for inst in adjoint.block.walk() if inst.op is ops.RESTORE}
         self.slots = {value: slot for value, slot in self.slots.items() if slot in read}
         self.values = set(self.slots)
 

@@ -20,9 +20,9 @@ def sweep_product(
     add: Callable[[Value, Value], None],
 ) -> None:
     """Give each active operand of `inst` its share of the `seeds`. `operands` are their recomputed values."""
-    a, b, _ = factors(inst.attr, operands)
-    left, right, addend = factors(inst.attr, inst.operands)
-    seed = in_rows(seeds, inst.attr.columns)
+    a, b, _ = factors(inst.product, operands)
+    left, right, addend = factors(inst.product, inst.operands)
+    seed = in_rows(seeds, inst.product.columns)
     for targets, x, y in ((entries(left), seed, transposed(b)), (entries(right), transposed(a), seed)):
         if not any(target in active for target in targets):
             continue

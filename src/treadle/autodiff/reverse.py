@@ -86,7 +86,7 @@ class Reverse(LogRewriter):
         own = [inst for inst in block.body if inst.op is ops.SHARED]
         self.refilled = {inst.results[0]: True for inst in own}
         self.inline(block, arguments)
-        uncleared = {inst.results[1]: inst.attr for inst in own}
+        uncleared = {inst.results[1]: inst.storage for inst in own}
         for value, seed in zip(block.yields, seeds):
             self.add(adjoints, value, seed)
         caller = self.builder.where
@@ -109,12 +109,12 @@ class Reverse(LogRewriter):
             return ()
         if op is ops.KEEP and inst.results[0] in self.log.values:
             return [self.restore(self.log, inst.results[0])]
-        if op is ops.CUSTOM and inst.attr.gradient and self.keeps_rules and not inst.attr.is_exact:
-            body, verbatim = self.copy(inst.blocks[1 if inst.attr.replay else 0]), Rewriter(self.builder, self.copies)
+        if op is ops.CUSTOM and inst.rules.gradient and self.keeps_rules and not inst.rules.is_exact:
+            body, verbatim = self.copy(inst.blocks[1 if inst.rules.replay else 0]), Rewriter(self.builder, self.copies)
             blocks, results = (body, Block(), verbatim.copy(inst.blocks[2])), [Value(y.type) for y in inst.results]
             return self.builder.append(op, operands, results, ops.Rules(replay=False, gradient=True), blocks)
         if op is ops.CUSTOM:
-            return self.inline(inst.blocks[1 if inst.attr.replay else 0])
+            return self.inline(inst.blocks[1 if inst.rules.replay else 0])
         if op is ops.LOOP:
             return self.recompute_loop(inst, operands)
         if op is ops.SHARED:
@@ -124,7 +124,9 @@ class Reverse(LogRewriter):
             return super().rewrite(inst, operands)
         if (tile := storage_of(inst)) in self.depths:
             return self.recompute_in_tile(inst, tile, [operands[0], NULL, *operands[2:]])
-        values = self.builder.effect(ops.LOAD, operands[:3], inst.attr, [result.type for result in inst.results])
+        values = self.builder.effect(
+            ops.LOAD, operands[:3], inst.field_offsets, [result.type for result in inst.results]
+        )
         return [
             self.restore(self.log, old) if old in self.log.values else new for old, new in zip(inst.results, values)
         ]
@@ -150,7 +152,7 @@ class Reverse(LogRewriter):
             return self.inline(loop.blocks[0], (iteration, *carried))
 
         self.loops.append(loop)
-        results = self.builder.loop(operands[0], operands[1:], body, loop.attr)
+        results = self.builder.loop(operands[0], operands[1:], body, loop.descending)
         self.loops.pop()
         return results
 
@@ -184,10 +186,10 @@ class Reverse(LogRewriter):
                 self.sweep_loop(inst, seeds, adjoints)
         elif op is ops.FOREACH:
             self.sweep_foreach(inst, seeds, adjoints)
-        elif op is ops.CUSTOM and inst.attr.gradient:
+        elif op is ops.CUSTOM and inst.rules.gradient:
             self.apply_custom_gradient(inst, seeds, adjoints)
         elif op is ops.CUSTOM:
-            for inner in inst.blocks[0].walk() if inst.attr.replay else ():
+            for inner in inst.blocks[0].walk() if inst.rules.replay else ():
                 if inner in self.overwritten and storage_of(inner) in self.depths:
                     _refuse("a function with a replay reads a tile that the kernel changes afterwards", inst, inner)
             self.differentiate(inst.blocks[0], (), seeds, adjoints)
@@ -200,11 +202,11 @@ class Reverse(LogRewriter):
         elif seeded and op is ops.RESTORE:
             fact = "cannot differentiate `grad` of a function whose loop carries values"
             raise CompileError(fact, positions=[inst.where] if inst.where else [])
-        elif seeded:
+        elif seeds and (seed := seeds[0]):
             arguments = [Expr(self.builder, value) for value in self.current([*inst.results, *inst.operands])]
             for operand, partial in zip(inst.operands, op.partials):
                 if partial and operand in self.active:
-                    term = partial(arguments[0].like(seeds[0]), *arguments)
+                    term = partial(Expr(self.builder, seed), *arguments)
                     self.add(adjoints, operand, term.cast(operand.type).value)
 
     def sweep_branch(self, inst: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
@@ -249,7 +251,7 @@ class Reverse(LogRewriter):
         initial += [adjoints.get(value, zero(value.type)) for value in free]
         [trips] = self.current(loop.operands[:1] if block.yields[0] is TRUE else loop.results[:1])
         self.loops.append(loop)
-        _, *sums = builder.loop(trips, initial, body, descending=not loop.attr)
+        _, *sums = builder.loop(trips, initial, body, descending=not loop.descending)
         self.loops.pop()
         adjoints.update(zip(free, sums[len(carried) :]))
         for k, total in zip(carried, sums):
@@ -265,17 +267,17 @@ class Reverse(LogRewriter):
             return [term if term.type.bits >= 32 else builder.cast(term, float32) for term in terms]
 
         self.loops.append(inst)
-        sums = builder.foreach(inst.attr._replace(descending=not inst.attr.descending), body)
+        sums = builder.foreach(inst.space._replace(descending=not inst.space.descending), body)
         self.loops.pop()
         for value, total in zip(free, sums):
             self.add(adjoints, value, builder.cast(total, value.type))
 
     def sweep_call(self, inst: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
         wanted = [k for k, operand in enumerate(inst.operands) if operand in self.active]
-        key = (inst.attr, tuple(wanted), *(seed is None for seed in seeds))
+        key = (inst.function, tuple(wanted), *(seed is None for seed in seeds))
         if key not in self.functions:
             self.functions[key] = self.adjoint_function(
-                inst.attr, wanted, [seed and Value(seed.type) for seed in seeds]
+                inst.function, wanted, [seed and Value(seed.type) for seed in seeds]
             )
         arguments = [*self.current(inst.operands), *filter(None, seeds)]
         terms = [Value(inst.operands[k].type) for k in wanted]
@@ -307,7 +309,7 @@ class Reverse(LogRewriter):
 
     def sweep_memory(self, inst: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
         [grad] = self.current(inst.operands[1:2])
-        values = inst.operands[3:][: len(inst.attr)]
+        values = inst.operands[3:][: len(inst.field_offsets)]
         if inst.op is ops.LOAD:
             fields = [k for k, seed in enumerate(seeds) if seed]
         else:
@@ -331,7 +333,7 @@ class Reverse(LogRewriter):
         types = [value.type for value in given]
 
         def emit(op: Op, values: Values = (), base: Value = grad) -> Values:
-            places, returns = tuple(inst.attr[k] for k in fields), () if op is ops.ACCUMULATE else types
+            places, returns = tuple(inst.field_offsets[k] for k in fields), () if op is ops.ACCUMULATE else types
             return builder.effect(op, (base, NULL, operands[2], *values), places, returns)
 
         def take() -> Values:

@@ -50,7 +50,7 @@ def check_local_memory(kernel: Block) -> None:
     total = 0
     for inst in kernel.walk():
         if inst.op is ops.BUFFER:
-            total += inst.attr.size
+            total += inst.buffer.size
             _check_size(total // 2, [inst.where] if inst.where else [])  # Half of the buffers are gradients.
 
 
@@ -68,7 +68,7 @@ def copy_if_local(builder: Builder, value: Any) -> Any:
         return value
     dtype, extents = value.type.dtype, value.field("shape").leaves
     shape = [extent.constant for extent in extents]
-    if None in shape or math.prod(shape) * dtype._size_ != buffer.attr.size:
+    if None in shape or math.prod(shape) * dtype._size_ != buffer.buffer.size:
         return value
     if list(value.leaves) != dense_array(builder, dtype, (*value.leaves[:2], zero(int64)), extents).leaves:
         return value

@@ -42,8 +42,8 @@ def call_with_rules(scope: Scope, definition: Definition, arguments: Arguments, 
 def refuse_unsupported(*blocks: Block) -> None:
     """Derivatives leave out checks, so in their code a call that Treadle cannot make must be refused at once."""
     for inst in (inst for block in blocks for inst in block.walk()):
-        if inst.op is ops.CHECK and inst.attr.error is UnsupportedError:
-            raise CompileError(inst.attr.format(), positions=[inst.where] if inst.where else [])
+        if inst.op is ops.CHECK and inst.fault.error is UnsupportedError:
+            raise CompileError(inst.fault.format(), positions=[inst.where] if inst.where else [])
 
 
 def _gradient(scope: Scope, definition: Definition, rule: Definition, arguments: Arguments, lowered: Lowered) -> Block:

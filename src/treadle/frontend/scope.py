@@ -223,7 +223,7 @@ class Scope(ABC):
                 pairs |= self._reconcile(name, *endings)
         for side, block in enumerate(blocks):
             block.yields = leaves(tuple(pair[side] for pair in pairs.values()))
-        merged = iter(self.builder.join(condition, *blocks))
+        merged = iter(self.builder.join(condition, blocks[0], blocks[1]))
         self.variables |= {name: rebuild(structure(pair[0]), merged) for name, pair in pairs.items()}
 
     def _reconcile(self, name: str, *endings: Variables) -> dict[str, tuple[Any, Any]]:

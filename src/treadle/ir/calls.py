@@ -57,7 +57,8 @@ def called(block: Block) -> list[Block]:
     """The functions that a block calls, directly or not, each after one of its callers."""
     found = [block]
     for caller in found:
-        found += dict.fromkeys(inst.attr for inst in caller.walk() if inst.op is ops.CALL and inst.attr not in found)
+        callees = dict.fromkeys(inst.function for inst in caller.walk() if inst.op is ops.CALL)
+        found += [callee for callee in callees if callee not in found]
     return found[1:]
 
 
@@ -68,9 +69,9 @@ def transform_called(program: Program, transform: Callable[[Program], Program]) 
     def redirect(block: Block) -> Block:
         for inst in block.walk():
             if inst.op is ops.CALL:
-                if inst.attr not in copies:
-                    copies[inst.attr] = redirect(transform(Program("function", inst.attr)).block)
-                inst.attr = copies[inst.attr]
+                if inst.function not in copies:
+                    copies[inst.function] = redirect(transform(Program("function", inst.function)).block)
+                inst.attr = copies[inst.function]
         return block
 
     redirect(program.block)
@@ -91,11 +92,11 @@ def inline_calls(program: Program, limit: float = MAX_COPIED_SIZE) -> Program:
 
 
 def _call_sites(block: Block) -> Counter[Block]:
-    return Counter(inst.attr for inst in block.walk() if inst.op is ops.CALL)
+    return Counter(inst.function for inst in block.walk() if inst.op is ops.CALL)
 
 
 def inline_all_calls(program: Program) -> Program:
-    check_size(sum(_size_if_pure(inst.attr) if inst.op is ops.CALL else 1 for inst in program.block.walk()))
+    check_size(sum(_size_if_pure(inst.function) if inst.op is ops.CALL else 1 for inst in program.block.walk()))
     return inline_calls(program, limit=math.inf)
 
 
@@ -105,8 +106,8 @@ class _Inliner(Rewriter):
         self.chosen = chosen
 
     def rewrite(self, inst: Inst, operands: Values) -> Values:
-        if inst.op is ops.CALL and inst.attr in self.chosen:
-            return Rewriter(self.builder).inline(inst.attr, operands)
+        if inst.op is ops.CALL and inst.function in self.chosen:
+            return Rewriter(self.builder).inline(inst.function, operands)
         return super().rewrite(inst, operands)
 
 
@@ -129,7 +130,7 @@ def _size_if_pure(function: Block) -> int:
         size = 0
         for inst in function.walk():
             if inst.op is ops.CALL:
-                size += _size_if_pure(inst.attr)
+                size += _size_if_pure(inst.function)
             elif inst.op.effect is Effect.NONE and inst.op not in barred:
                 size += 1
             else:

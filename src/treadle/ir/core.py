@@ -10,11 +10,15 @@ import enum
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle.errors import Position
 from treadle.types import scalars
-from treadle.types.scalars import ScalarType
+from treadle.types.scalars import Number, ScalarType
+
+if TYPE_CHECKING:
+    from treadle.ir import ops
+    from treadle.ir.expr import Expr
 
 
 class Effect(enum.IntEnum):
@@ -39,10 +43,12 @@ class Op:
     """The kinds of scalar that the operands may have, which all have one type. Empty for ops with other rules."""
     result: ScalarType | None = None
     """The result's type, if it is not that of the operands."""
-    fold: Callable[..., Any] | None = None
-    partials: Sequence[Callable[..., Any] | None] = ()
+    fold: Callable[..., Number] | None = None
+    partials: Sequence[Callable[..., Expr] | None] = ()
     """One function `(d, y, *operands)` for each operand, linear in `d`, where `y` is the result."""
     effect: Effect = Effect.NONE
+    attribute: type | None = None
+    """The class of its instructions' `attr`, if they have one."""
 
     def __repr__(self) -> str:
         return self.name
@@ -51,35 +57,62 @@ class Op:
 class Value:
     """A scalar. `inst` is None for a constant and for a block's parameter."""
 
-    __slots__ = ("constant", "inst", "name", "natural", "type")
+    __slots__ = ("constant", "inst", "name", "non_negative", "type")
 
-    def __init__(self, dtype: ScalarType, name: str = "", natural: bool = False) -> None:
-        self.type, self.name = dtype, name
-        self.natural = natural
+    def __init__(self, dtype: ScalarType, name: str = "", non_negative: bool = False) -> None:
+        self.type = dtype
+        self.name = name
+        self.non_negative = non_negative
         """Whether this integer is never negative, short of overflow, so that as an index it does not wrap."""
         self.inst: Inst | None = None
         self.constant: Any = None
+        """None, or the bool, int or float that `type` calls for."""
 
     def made_by(self, op: Op) -> Inst | None:
         return self.inst if self.inst is not None and self.inst.op is op else None
 
 
 class Inst:
-    """`attr` holds what is fixed at compile time, and `where` the user's code that the instruction came from."""
+    """`attr` holds what is fixed at compile time, and `where` the user's code that the instruction came from.
+
+    The op decides the type of `attr`. Code that knows the op reads it through one of the typed aliases below, which all
+    name that one slot, like the members of a C union. The verifier checks that it holds what the op declares.
+    """
 
     __slots__ = ("attr", "blocks", "op", "operands", "results", "where")
+
+    axis: int
+    buffer: ops.Buffer
+    descending: bool
+    fault: ops.Fault
+    field_offsets: tuple[int, ...]
+    format: str
+    function: Block
+    hint: ops.Hint | None
+    library_op: Op
+    product: ops.Product
+    rules: ops.Rules
+    slot: ops.Slot
+    space: ops.IterationSpace
+    storage: ops.Storage
+    table: ops.Table
+    target_type: ScalarType
 
     def __init__(
         self,
         op: Op,
         operands: Sequence[Value],
         results: Sequence[Value],
-        attr: Any = None,
+        attr: ops.Attribute = None,
         blocks: Sequence[Block] = (),
         where: Position | None = None,
     ) -> None:
-        self.op, self.operands, self.results = op, operands, results
-        self.attr, self.blocks, self.where = attr, blocks, where
+        self.op = op
+        self.operands = operands
+        self.results = results
+        self.attr: Any = attr
+        self.blocks = blocks
+        self.where = where
         for result in results:
             result.inst = self
 
@@ -88,6 +121,11 @@ class Inst:
         if not self.blocks:
             return self.op.effect
         return max([self.op.effect, *(inst.op.effect for block in self.blocks for inst in block.walk())])
+
+
+# Sharing the slot's descriptor makes an alias as fast as `attr` itself, which a property would not be.
+for _alias in Inst.__annotations__:
+    setattr(Inst, _alias, vars(Inst)["attr"])
 
 
 @dataclass(eq=False)
@@ -107,7 +145,8 @@ class Block:
 
     def free_values(self) -> list[Value]:
         """The values from outside that the block uses, other than constants."""
-        defined, used = set(self.params), list(self.yields)
+        defined = set(self.params)
+        used = list(self.yields)
         for inst in self.walk():
             defined.update(inst.results)
             used += inst.operands
@@ -125,10 +164,10 @@ class Program:
     block: Block
 
 
-_constants: dict[tuple[Any, ...], Value] = {}
+_constants: dict[tuple[object, ...], Value] = {}
 
 
-def const(dtype: ScalarType, number: Any) -> Value:
+def const(dtype: ScalarType, number: Number) -> Value:
     """The one value of this type that stands for `number`."""
     key = (dtype, number if number == number else "nan", number == 0 and math.copysign(1, number))
     if (value := _constants.get(key)) is None:
@@ -138,7 +177,7 @@ def const(dtype: ScalarType, number: Any) -> Value:
         elif exact == 0 and dtype.kind != "f" and key[2] == -1:
             value = const(dtype, 0)
         else:
-            value = Value(dtype, natural=dtype.kind != "f" and exact >= 0)
+            value = Value(dtype, non_negative=dtype.kind != "f" and exact >= 0)
             value.constant = exact
         value = _constants.setdefault(key, value)
     return value

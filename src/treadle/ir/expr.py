@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 from treadle.ir import ops
 from treadle.ir.builder import Builder
 from treadle.ir.core import Op, Value, const
 from treadle.types.scalars import ScalarType
 
+Operand: TypeAlias = "Expr | Value | float"
 
-def _forward(op: Op) -> Callable[[Expr, Any], Expr]:
+
+def _forward(op: Op) -> Callable[[Expr, Operand], Expr]:
     return lambda self, other: self.apply(op, other)
 
 
-def _reflected(op: Op) -> Callable[[Expr, Any], Expr]:
+def _reflected(op: Op) -> Callable[[Expr, Operand], Expr]:
     return lambda self, other: self.like(other).apply(op, self)
 
 
@@ -31,18 +33,19 @@ class Expr:
     def type(self) -> ScalarType:
         return self.value.type
 
-    def like(self, other: Any) -> Expr:
+    def like(self, other: Operand) -> Expr:
         if isinstance(other, Expr):
             return other
         return Expr(self.builder, other if isinstance(other, Value) else const(self.type, other))
 
-    def apply(self, op: Op, *others: Any, attr: Any = None) -> Expr:
+    def apply(self, op: Op, *others: Operand, attr: ops.Attribute = None) -> Expr:
         operands = [self.like(other).value for other in others]
         return Expr(self.builder, self.builder.apply(op, self.value, *operands, attr=attr))
 
-    def where(self, a: Any, b: Any) -> Expr:
-        """`a` where this condition holds, and `b` elsewhere."""
+    def where(self, a: Operand, b: Operand) -> Expr:
+        """`a` where this condition holds, and `b` elsewhere. One of them must be an `Expr`."""
         typed = a if isinstance(a, Expr) else b
+        assert isinstance(typed, Expr)
         return self.apply(ops.SELECT, typed.like(a), typed.like(b))
 
     def cast(self, dtype: ScalarType) -> Expr:

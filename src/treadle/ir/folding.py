@@ -15,14 +15,14 @@ import numpy as np
 from treadle.ir import ops
 from treadle.ir.core import FALSE, TRUE, Op, Value, const
 from treadle.types import scalars
-from treadle.types.scalars import ScalarType
+from treadle.types.scalars import Number, ScalarType
 
 if TYPE_CHECKING:
     from treadle.ir.builder import Builder
 
 
-def evaluate(op: Op, numbers: Sequence[Any], source: ScalarType, result: ScalarType) -> Any:
-    """The value of a pure op whose last operand has the type `source`."""
+def evaluate(op: Op, numbers: Sequence[Number], source: ScalarType, result: ScalarType) -> Any:
+    """The value of a pure op whose last operand has the type `source`: the kind of number that `result` calls for."""
     if op is ops.BITCAST:
         return result.from_storage(struct.unpack(result.code, bytes(source(numbers[0])))[0])
     if op is ops.CAST and result.kind in "iu" and not math.isfinite(numbers[0]):
@@ -55,7 +55,9 @@ def _mul(b: Builder, x: Value, y: Value) -> Value | None:
         return b.apply(ops.MUL, y, x)
     if y.constant == 0 and x.type.kind != "f":
         return y
-    return x if y.constant == 1 else b.apply(ops.NEG, x) if y.constant == -1 else None
+    if y.constant == -1:
+        return b.apply(ops.NEG, x)
+    return x if y.constant == 1 else None
 
 
 def _div(b: Builder, x: Value, y: Value) -> Value | None:
@@ -70,7 +72,11 @@ def _involution(op: Op) -> Callable[[Builder, Value], Value | None]:
 
 def _logic(absorbing: Value, neutral: Value) -> Callable[[Builder, Value, Value], Value | None]:
     def rule(b: Builder, x: Value, y: Value) -> Value | None:
-        return absorbing if absorbing in (x, y) else y if x in (neutral, y) else x if y is neutral else None
+        if absorbing in (x, y):
+            return absorbing
+        if x in (neutral, y):
+            return y
+        return x if y is neutral else None
 
     return rule
 
@@ -106,5 +112,24 @@ RULES: dict[Op, Callable[..., Value | None]] = {
     ops.CHECK: lambda b, condition, value: value if condition is TRUE else None,
 }
 
-KEEPS_NATURAL = {ops.ADD, ops.MUL, ops.DIV, ops.REM, ops.MIN, ops.MAX, ops.SHR, ops.AND, ops.TID, ops.LANE, ops.SAME}
+_KEEPS_NON_NEGATIVE = {
+    ops.ADD,
+    ops.MUL,
+    ops.DIV,
+    ops.REM,
+    ops.MIN,
+    ops.MAX,
+    ops.SHR,
+    ops.AND,
+    ops.TID,
+    ops.LANE,
+    ops.SAME,
+}
 """The ops whose integer result is not negative if no operand is."""
+
+
+def is_non_negative(op: Op, operands: Sequence[Value], result: ScalarType) -> bool:
+    """Whether the result of an op is known not to be negative, short of overflow."""
+    if result.kind == "i" and (op in _KEEPS_NON_NEGATIVE or (op is ops.CAST and result.bits >= 32)):
+        return all(operand.non_negative and operand.type.kind == "i" for operand in operands)
+    return result.kind == "u"

@@ -10,19 +10,22 @@ from treadle.ir.core import Block, Inst, Program, Value
 from treadle.ir.folding import evaluate
 from treadle.ir.matmul import factors
 
+Frame = dict[ops.Slot | tuple[ops.Table, int], Any]
+"""The number in each slot, and the frame of each iteration of the tables that this frame owns."""
+
 
 def interpret(
-    program: Program, arguments: Sequence[Any], thread: Sequence[int] = (0,), log: dict[Any, Any] | None = None
+    program: Program, arguments: Sequence[Any], thread: Sequence[int] = (0,), log: Frame | None = None
 ) -> list[Any]:
     """Run one thread and return what the program yields. Pointers are real addresses."""
     return _Thread(thread, {} if log is None else log).run(program.block, arguments)
 
 
 class _Thread:
-    def __init__(self, index: Sequence[int], log: dict[Any, Any]) -> None:
+    def __init__(self, index: Sequence[int], log: Frame) -> None:
         self.index = index
         self.roots = {ops.LOG_ROOT: log, ops.SCRATCH_ROOT: {}}
-        self.buffers: dict[ops.Buffer | Value, Any] = {}
+        self.buffers: dict[ops.Buffer | Value, ctypes.Array[ctypes.c_char]] = {}
         self.numbers: dict[Value, Any] = {}
 
     def read(self, values: Sequence[Value]) -> list[Any]:
@@ -35,14 +38,14 @@ class _Thread:
         return self.read(block.yields)
 
     def execute(self, inst: Inst, operands: list[Any]) -> list[Any]:
-        op, attr = inst.op, inst.attr
+        op = inst.op
         match op:
             case ops.IF:
                 return self.run(inst.blocks[0 if operands[0] else 1])
             case ops.CUSTOM:
                 return self.run(inst.blocks[0])
             case ops.CALL:
-                return self.run(attr, operands)
+                return self.run(inst.function, operands)
             case ops.PRODUCT:
                 return _product(inst, operands)
             case ops.LOOP:
@@ -51,38 +54,40 @@ class _Thread:
                 return self.foreach(inst)
             case ops.SHARED:
                 for result in inst.results:
-                    self.buffers[result] = ctypes.create_string_buffer(b"\xff" * attr.size)
+                    self.buffers[result] = ctypes.create_string_buffer(b"\xff" * inst.storage.size)
                 return [ctypes.addressof(self.buffers[result]) for result in inst.results]
             case ops.TID:
-                return [self.index[attr] if attr < len(self.index) else 0]
+                return [self.index[inst.axis] if inst.axis < len(self.index) else 0]
             case ops.CHECK:
                 if not operands[0]:
-                    raise attr.error(attr.format(operands[1]))
+                    raise inst.fault.error(inst.fault.format(operands[1]))
                 return [operands[1]]
             case ops.INDEX:
                 offset, index, size, stride = operands
                 if not -size <= index < size:
-                    raise attr.error(attr.format(index, size))
+                    raise inst.fault.error(inst.fault.format(index, size))
                 return [offset + index % size * stride]
             case ops.BUFFER:
-                return [ctypes.addressof(self.buffers.setdefault(attr, ctypes.create_string_buffer(attr.size)))]
+                memory = self.buffers.setdefault(inst.buffer, ctypes.create_string_buffer(inst.buffer.size))
+                return [ctypes.addressof(memory)]
             case ops.FRAME:
-                return [operands[0].setdefault((attr, operands[1]), {}) if operands else self.roots[attr]]
+                return [operands[0].setdefault((inst.table, operands[1]), {}) if operands else self.roots[inst.table]]
             case ops.SAVE:
-                operands[0][attr] = operands[1]
+                operands[0][inst.slot] = operands[1]
                 return []
             case ops.RESTORE:
-                return [operands[0][attr]]
+                return [operands[0][inst.slot]]
             case ops.PRINT:
-                print(attr % tuple(operands), end="")
+                print(inst.format % tuple(operands), end="")
                 return []
         if op in ops.MEMORY:
-            return [_access(inst, operands, field) for field in range(len(attr))]
-        return [evaluate(attr if op is ops.LIBM else op, operands, inst.operands[-1].type, inst.results[0].type)]
+            return [_access(inst, operands, field) for field in range(len(inst.field_offsets))]
+        pure_op = inst.library_op if op is ops.LIBM else op
+        return [evaluate(pure_op, operands, inst.operands[-1].type, inst.results[0].type)]
 
     def loop(self, inst: Inst, limit: int, carried: list[Any]) -> list[Any]:
         trips = 0
-        for iteration in range(limit - 1, -1, -1) if inst.attr else range(limit):
+        for iteration in range(limit - 1, -1, -1) if inst.descending else range(limit):
             go_on, *carried = self.run(inst.blocks[0], [iteration, *carried])
             trips += 1
             if not go_on:
@@ -90,15 +95,17 @@ class _Thread:
         return [trips, *carried]
 
     def foreach(self, inst: Inst) -> list[Any]:
-        rounds, sums = list(enumerate(itertools.product(*map(range, inst.attr.shape)))), [0] * len(inst.results)
-        for round_, indices in reversed(rounds) if inst.attr.descending else rounds:
+        rounds = list(enumerate(itertools.product(*map(range, inst.space.shape))))
+        sums = [0] * len(inst.results)
+        for round_, indices in reversed(rounds) if inst.space.descending else rounds:
             terms = self.run(inst.blocks[0], [round_, *indices])
             sums = [result.type.convert(total + term) for result, total, term in zip(inst.results, sums, terms)]
         return sums
 
 
 def _product(inst: Inst, operands: list[Any]) -> list[Any]:
-    (a, b, addend), dtype = factors(inst.attr, operands), inst.results[0].type
+    a, b, addend = factors(inst.product, operands)
+    dtype = inst.results[0].type
     sums = [sum(x * y for x, y in zip(row, column)) for row in a for column in zip(*b)]
     return [dtype.convert(total + (addend[k] if addend else 0)) for k, total in enumerate(sums)]
 
@@ -107,7 +114,7 @@ def _access(inst: Inst, operands: list[Any], field: int) -> Any:
     """Carry out a memory op on one scalar, and return what was there before."""
     op = inst.op
     dtype = (inst.results[field] if inst.results else inst.operands[3 + field]).type
-    cell = dtype._type_.from_address(operands[0] + operands[2] + inst.attr[field])
+    cell = dtype._type_.from_address(operands[0] + operands[2] + inst.field_offsets[field])
     old = dtype.from_storage(cell.value)
     if op is not ops.LOAD and (op is not ops.COMPARE_EXCHANGE or bytes(cell) == bytes(dtype(operands[4]))):
         new = operands[3 + field]

@@ -20,7 +20,8 @@ def multiply(builder: Builder, a: Rows[Value], b: Rows[Value], addend: Values = 
 
 def factors(shape: ops.Product, operands: Sequence[Entry]) -> tuple[Rows[Entry], Rows[Entry], Sequence[Entry]]:
     """The two matrices and the addend among the operands of a product."""
-    middle, end = shape.rows * shape.inner, (shape.rows + shape.columns) * shape.inner
+    middle = shape.rows * shape.inner
+    end = middle + shape.inner * shape.columns
     return in_rows(operands[:middle], shape.inner), in_rows(operands[middle:end], shape.columns), operands[end:]
 
 

@@ -1,27 +1,34 @@
 """The op table: each primitive's type rule, constant folding and partial derivatives.
 
 A scalar linear map is its own transpose, so a partial serves reverse and forward mode alike. Its arguments are
-`Expr`s, on which operators emit instructions and `x.apply(OP, ...)` emits any other op. Every other builtin is written
-in the kernel language, in `library`.
+`Expr`s, on which operators emit instructions and `x.apply(OP, ...)` emits any other op. The builtins are made of these
+ops: most are kernel code in `library`, while constructors, atomics, printing and tiles emit IR from Python.
+
+Where an op has an attribute, its description uses the name under which `Inst` gives that attribute.
 """
 
 from __future__ import annotations
 
+import enum
 import math
 import operator
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
-from treadle.ir.core import Effect, Op
+from treadle.ir.core import Block, Effect, Op
 from treadle.types import scalars
+from treadle.types.scalars import Number, ScalarType
+
+if TYPE_CHECKING:
+    from treadle.ir.expr import Expr
 
 NUMBERS, INTEGERS, BITS, ANY = "fiu", "iu", "iub", "fiubp"
-Partial = Callable[..., Any]
+Partial = Callable[..., "Expr"]
 
 
 def _unbounded(partial: Partial) -> Partial:
@@ -29,20 +36,20 @@ def _unbounded(partial: Partial) -> Partial:
     return lambda d, *rest: _cancelled(d, partial(d, *rest))
 
 
-def _cancelled(factor: Any, product: Any) -> Any:
+def _cancelled(factor: Expr, product: Expr) -> Expr:
     # Only a NaN is replaced. A product that is merely zero still has a derivative, which second order needs.
     return (factor.apply(EQ, 0.0) & product.apply(NE, product)).where(0.0, product)
 
 
-def _divide(a: Any, b: Any) -> Any:
+def _divide(a: float, b: float) -> float:
     if isinstance(a, float):
-        return np.divide(a, b)
+        return float(np.divide(a, b))
     return (abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)) if b else a
 
 
-def _remainder(a: Any, b: Any) -> Any:
+def _remainder(a: float, b: float) -> float:
     if isinstance(a, float):
-        return np.fmod(a, b)
+        return float(np.fmod(a, b))
     return a - _divide(a, b) * b if b else 0
 
 
@@ -51,24 +58,24 @@ def _fused(a: float, b: float, c: float) -> float:
     return float(Fraction(a) * Fraction(b) + Fraction(c)) or rough * 0.0 if math.isfinite(rough) else rough
 
 
-def _float(name: str, fold: Callable[..., Any], *partials: Partial | None) -> Op:
+def _float(name: str, fold: Callable[..., Number], *partials: Partial | None) -> Op:
     return Op(name, len(partials), "f", fold=fold, partials=partials)
 
 
-def _inverse_sine_partial(d: Any, x: Any) -> Any:
+def _inverse_sine_partial(d: Expr, x: Expr) -> Expr:
     # Zero at the ends, where callers usually arrive by clamping.
     return (x.apply(ABS) < 1.0).where(d / ((1.0 - x) * (1.0 + x)).apply(SQRT), 0.0)
 
 
-def _error_function_partial(d: Any, x: Any) -> Any:
+def _error_function_partial(d: Expr, x: Expr) -> Expr:
     return d * (2.0 / math.sqrt(math.pi)) * (-x * x).apply(EXP)
 
 
-def _chosen(d: Any, y: Any, a: Any, b: Any) -> Any:
+def _chosen(d: Expr, y: Expr, a: Expr, b: Expr) -> Expr:
     return y.apply(EQ, b).where(d, 0.0)
 
 
-def _not_chosen(d: Any, y: Any, a: Any, b: Any) -> Any:
+def _not_chosen(d: Expr, y: Expr, a: Expr, b: Expr) -> Expr:
     return y.apply(EQ, b).where(0.0, d)
 
 
@@ -159,25 +166,21 @@ SELECT = Op(
     fold=lambda condition, a, b: a if condition else b,
     partials=[None, lambda d, y, c, a, b: c.where(d, 0.0), lambda d, y, c, a, b: c.where(0.0, d)],
 )
-CAST = Op("cast", 1, fold=lambda x: x, partials=[lambda d, y, x: d])
-"""Convert to the type `attr`. Whoever applies a partial converts its result likewise."""
-BITCAST = Op("bitcast", 1)
-"""The same bits as the type `attr`."""
+CAST = Op("cast", 1, fold=lambda x: x, partials=[lambda d, y, x: d], attribute=type)
+"""Convert to `target_type`. Whoever applies a partial converts its result likewise."""
+BITCAST = Op("bitcast", 1, attribute=type)
+"""The same bits as `target_type`."""
 KEEP = Op("keep", 1, INTEGERS, fold=lambda x: x)
 """The same integer. A recorded launch logs it, so that its adjoint need not repeat the search that found it."""
-LIBM = Op("libm", effect=Effect.READS)
-"""The elementary op `attr`, as the C library computes it. Back ends use this for what they do not expand."""
+LIBM = Op("libm", effect=Effect.READS, attribute=Op)
+"""The elementary `library_op`, as the C library computes it. Back ends use this for what they do not expand."""
+REDUCE_ANGLE = Op("reduce_angle")
+"""`(x, quarters)`: an angle within a quarter turn of zero that has the sine of `x` plus so many quarter turns.
+
+It occurs only as the `library_op` of a `libm` on a GPU.
+"""
 
 # Threads and checks
-
-TID = Op("tid", 0, result=scalars.int32)
-"""This thread's index along the axis `attr` of the launch."""
-CHECK = Op("check", 2, partials=[None, lambda d, y, c, x: d], effect=Effect.FAILS)
-"""`(condition, value)`: pass `value` on, or report the `Fault` in `attr`."""
-INDEX = Op("index", 4, result=scalars.int64, effect=Effect.FAILS)
-"""`(offset, index, size, stride)`: `offset + index * stride`, or the `Fault` in `attr`. A negative index wraps."""
-PRINT = Op("print", effect=Effect.WRITES)
-"""Print the operands by the C format `attr`."""
 
 
 class Fault(NamedTuple):
@@ -201,25 +204,34 @@ def escaped(text: str) -> str:
     return text.replace("{", "{{")
 
 
+TID = Op("tid", 0, result=scalars.int32, attribute=int)
+"""This thread's index along `axis` of the launch."""
+CHECK = Op("check", 2, partials=[None, lambda d, y, c, x: d], effect=Effect.FAILS, attribute=Fault)
+"""`(condition, value)`: pass `value` on, or report `fault`."""
+INDEX = Op("index", 4, result=scalars.int64, effect=Effect.FAILS, attribute=Fault)
+"""`(offset, index, size, stride)`: `offset + index * stride`, or `fault`. A negative index wraps."""
+PRINT = Op("print", effect=Effect.WRITES, attribute=str)
+"""Print the operands by the C `format`."""
+
 PROVED = Fault(IndexError, "index {value} was taken to lie within the size {size}")
-"""The `attr` of an `index` that is known to lie in `[0, size)`, so that a back end need neither wrap nor check it."""
+"""The `fault` of an `index` that is known to lie in `[0, size)`, so that a back end need neither wrap nor check it."""
 
 
-# Memory. The operands are `(data, grad, offset, *values)`, and `attr` holds the byte offset of each scalar within the
-# element at `data + offset`. Only autodiff looks at `grad`. The atomic ops return what memory held before.
+# Memory. The operands are `(data, grad, offset, *values)`, and `field_offsets` holds the byte offset of each scalar
+# within the element at `data + offset`. Only autodiff looks at `grad`. Atomic ops return the old contents.
 
-LOAD = Op("load", effect=Effect.READS)
-STORE = Op("store", effect=Effect.WRITES)
-ACCUMULATE = Op("accumulate", effect=Effect.WRITES)
+LOAD = Op("load", effect=Effect.READS, attribute=tuple)
+STORE = Op("store", effect=Effect.WRITES, attribute=tuple)
+ACCUMULATE = Op("accumulate", effect=Effect.WRITES, attribute=tuple)
 """An atomic add whose result nobody needs, which the back end may therefore defer."""
-FETCH_ADD = Op("fetch_add", effect=Effect.WRITES)
-FETCH_MIN = Op("fetch_min", effect=Effect.WRITES)
-FETCH_MAX = Op("fetch_max", effect=Effect.WRITES)
-FETCH_AND = Op("fetch_and", effect=Effect.WRITES)
-FETCH_OR = Op("fetch_or", effect=Effect.WRITES)
-FETCH_XOR = Op("fetch_xor", effect=Effect.WRITES)
-EXCHANGE = Op("exchange", effect=Effect.WRITES)
-COMPARE_EXCHANGE = Op("compare_exchange", effect=Effect.WRITES)
+FETCH_ADD = Op("fetch_add", effect=Effect.WRITES, attribute=tuple)
+FETCH_MIN = Op("fetch_min", effect=Effect.WRITES, attribute=tuple)
+FETCH_MAX = Op("fetch_max", effect=Effect.WRITES, attribute=tuple)
+FETCH_AND = Op("fetch_and", effect=Effect.WRITES, attribute=tuple)
+FETCH_OR = Op("fetch_or", effect=Effect.WRITES, attribute=tuple)
+FETCH_XOR = Op("fetch_xor", effect=Effect.WRITES, attribute=tuple)
+EXCHANGE = Op("exchange", effect=Effect.WRITES, attribute=tuple)
+COMPARE_EXCHANGE = Op("compare_exchange", effect=Effect.WRITES, attribute=tuple)
 """The values are `(desired, expected)`, for one scalar."""
 
 COMBINER = {
@@ -242,36 +254,17 @@ class Buffer:
     size: int
 
 
-BUFFER = Op("buffer", 0, result=scalars.pointer, effect=Effect.READS)
-"""The address of the `Buffer` in `attr`. It holds zeros at first, and later whatever an earlier thread left there."""
+BUFFER = Op("buffer", 0, result=scalars.pointer, effect=Effect.READS, attribute=Buffer)
+"""The address of `buffer`. It holds zeros at first, and later whatever an earlier thread left there."""
 
 # Regions
 
-IF = Op("if")
-"""`(condition)`: the results are what the first block yields if it holds, and what the second yields otherwise."""
-LOOP = Op("loop")
-"""`(limit, *initial)`: run the block at most `limit` times.
 
-The block takes `(iteration, *carried)` and yields `(go_on, *carried)`. The results are `(trips, *carried)`. The
-iteration counts up from 0 or, if `attr` is true, down from `limit - 1`; such a loop always goes on.
-"""
-CUSTOM = Op("custom")
-"""A call with hand-written derivative `Rules`, and the blocks `(body, replay, gradient)`.
-
-The results are what `body` yields. A backward pass recomputes them by `replay`. `gradient` takes the adjoints of the
-float results, and yields those of the operands.
-"""
-CALL = Op("call", effect=Effect.READS)
-"""What the block `attr` yields, given the operands. It only computes, and sees no value but its parameters."""
-INLINE = Op("inline", effect=Effect.WRITES)
-"""What its block, a function that other instructions share, yields given the operands.
-
-Only the front end emits this, to put off a large copy. Any copy of the program expands it.
-"""
-PRODUCT = Op("product", effect=Effect.READS)
-"""`(*a, *b, *addend)`: the matrix `a @ b + addend` for the `Product` in `attr`, row by row. The addend is optional."""
-GRADIENT = Op("gradient")
-"""The partial derivatives, at the operands, of the one value that the block computes from its parameters."""
+class Hint(enum.Enum):
+    WHERE = "where"
+    """The `if` stands for `where(...)`, so even a check may sink into one of its arms."""
+    RARE = "rare"
+    """The first arm is seldom taken."""
 
 
 class Product(NamedTuple):
@@ -289,22 +282,51 @@ class Rules(NamedTuple):
     """Whether the gradient is only a quicker way to the body's own derivative, which forward mode may take instead."""
 
 
+IF = Op("if", attribute=Hint)
+"""`(condition)`: the results are what the first block yields if it holds, and what the second yields otherwise.
+
+It may have a `hint`.
+"""
+LOOP = Op("loop", attribute=bool)
+"""`(limit, *initial)`: run the block at most `limit` times.
+
+The block takes `(iteration, *carried)` and yields `(go_on, *carried)`. The results are `(trips, *carried)`. The
+iteration counts up from 0 or, if it is `descending`, down from `limit - 1`; such a loop always goes on.
+"""
+CUSTOM = Op("custom", attribute=Rules)
+"""A call with hand-written derivative `rules`, and the blocks `(body, replay, gradient)`.
+
+The results are what `body` yields. A backward pass recomputes them by `replay`. `gradient` takes the adjoints of the
+float results, and yields those of the operands.
+"""
+CALL = Op("call", effect=Effect.READS, attribute=Block)
+"""What the block `function` yields, given the operands. It only computes, and sees no value but its parameters."""
+INLINE = Op("inline", effect=Effect.WRITES)
+"""What its block, a function that other instructions share, yields given the operands.
+
+Only the front end emits this, to put off a large copy. Any copy of the program expands it.
+"""
+PRODUCT = Op("product", effect=Effect.READS, attribute=Product)
+"""`(*a, *b, *addend)`: the matrix `a @ b + addend` with the sizes in `product`, row by row. The addend is optional."""
+GRADIENT = Op("gradient")
+"""The partial derivatives, at the operands, of the one value that the block computes from its parameters."""
+
 # Blocks. A program with these ops describes one block of threads, and `tid` is the index of that block. What is
 # outside every `foreach` happens once for the block, and all of its threads see the same values there.
 
 
-class Spread(NamedTuple):
+class IterationSpace(NamedTuple):
     shape: tuple[int, ...]
     descending: bool = False
-    """Whether a back end that keeps to an order, among iterations that touch one element, takes the reverse."""
+    """Whether a back end that orders conflicting iterations takes the reverse order."""
     serial: bool = False
     """Whether iterations must not run in lockstep, because one may wait for another."""
     threads: bool = False
-    """Whether the iterations are the user's threads. Any others meet in a tile only to add."""
+    """Whether the iterations are the user's threads. Any others conflict in a tile only by adding."""
 
 
-FOREACH = Op("foreach", 0, effect=Effect.READS)
-"""Run the block for each index in the shape of the `Spread` in `attr`, shared among the threads. These do not nest.
+FOREACH = Op("foreach", 0, effect=Effect.READS, attribute=IterationSpace)
+"""Run the block for each index in the iteration `space`, shared among the threads. These do not nest.
 
 It starts once all that comes before it is done, and is done before anything that follows. The block takes
 `(round, *indices)`, all int64. `round` counts the iterations that one thread runs, in any way that is the same for
@@ -317,18 +339,18 @@ class Storage(NamedTuple):
     length: int
     pitch: int
     """The bytes from one element to the next."""
-    fields: tuple[tuple[int, scalars.ScalarType], ...]
-    """The place and the type of each scalar in an element."""
+    fields: tuple[tuple[int, ScalarType], ...]
+    """The byte offset and the type of each scalar in an element."""
 
     @property
     def size(self) -> int:
         return self.length * self.pitch
 
 
-SHARED = Op("shared", 0, effect=Effect.READS)
-"""The addresses `(data, grad)` of two new pieces of a block's memory, each laid out as the `Storage` in `attr`.
+SHARED = Op("shared", 0, effect=Effect.READS, attribute=Storage)
+"""The addresses `(data, grad)` of two new allocations in a block's memory, each laid out as `storage`.
 
-They hold anything at first. Only memory ops use them, directly, so one that is no op's `data` needs no room.
+They hold anything at first. Only memory ops use them, directly, so one that is no op's `data` takes no memory.
 """
 
 # The front end describes one thread even where there are tiles, with these ops besides. `passes.blocks` removes them.
@@ -337,8 +359,8 @@ LANE = Op("lane", 0, result=scalars.int64)
 """This thread's index within its block."""
 ABSENT = Op("absent", 0, result=scalars.int64)
 """How many threads the block lacks, because it is the last of a launch."""
-SAME = Op("same", 1, effect=Effect.FAILS)
-"""Pass on an integer, or report the `Fault` in `attr` if the threads of the block do not all have the same."""
+SAME = Op("same", 1, effect=Effect.FAILS, attribute=Fault)
+"""Pass on an integer, or report `fault` if the threads of the block do not all have the same."""
 BARRIER = Op("barrier", 0, effect=Effect.WRITES)
 """Wait for the other threads of the block."""
 GRAD_OF = Op("grad_of", 1)
@@ -369,14 +391,20 @@ class Slot:
     """The place of one scalar in each frame of a table."""
 
     table: Table
-    type: scalars.ScalarType
+    type: ScalarType
 
 
-FRAME = Op("frame", result=scalars.pointer, effect=Effect.READS)
-"""`(parent frame, iteration)`: a frame of the `Table` in `attr`. The frame of a root takes no operands."""
-SAVE = Op("save", 2, effect=Effect.WRITES)
-"""`(frame, value)`: fill the `Slot` in `attr`."""
-RESTORE = Op("restore", 1, effect=Effect.READS)
-"""`(frame)`: read the `Slot` in `attr`."""
+FRAME = Op("frame", result=scalars.pointer, effect=Effect.READS, attribute=Table)
+"""`(parent frame, iteration)`: a frame of `table`. The frame of a root takes no operands."""
+SAVE = Op("save", 2, effect=Effect.WRITES, attribute=Slot)
+"""`(frame, value)`: fill `slot`."""
+RESTORE = Op("restore", 1, effect=Effect.READS, attribute=Slot)
+"""`(frame)`: read `slot`."""
+
+Attribute: TypeAlias = (
+    "Block | Buffer | Fault | Hint | IterationSpace | Op | Product | Rules | ScalarType | Slot | Storage | Table"
+    " | bool | int | str | tuple[int, ...] | None"
+)
+"""What an instruction's `attr` may be."""
 
 TABLE = {op.name: op for op in list(vars().values()) if isinstance(op, Op)}

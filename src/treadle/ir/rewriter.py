@@ -26,7 +26,8 @@ class Rewriter:
 
     def inline(self, block: Block, arguments: Values = ()) -> Values:
         """Copy a block's instructions to where the builder is, and return what it yields."""
-        builder, copies = self.builder, self.copies
+        builder = self.builder
+        copies = self.copies
         caller = builder.where
         copies.update(zip(block.params, arguments))
         for inst in block.body:
@@ -37,16 +38,17 @@ class Rewriter:
 
     def rewrite(self, inst: Inst, operands: Values) -> Values:
         """Emit what stands for `inst`, whose operands are now `operands`, and return what stands for its results."""
-        op, builder = inst.op, self.builder
+        op = inst.op
+        builder = self.builder
         if op is ops.IF:
             then, otherwise = inst.blocks
-            return builder.branch(operands[0], lambda: self.inline(then), lambda: self.inline(otherwise), inst.attr)
+            return builder.branch(operands[0], lambda: self.inline(then), lambda: self.inline(otherwise), inst.hint)
         if op is ops.LOOP:
             return builder.loop(
-                operands[0], operands[1:], lambda *params: self.inline(inst.blocks[0], params), inst.attr
+                operands[0], operands[1:], lambda *params: self.inline(inst.blocks[0], params), inst.descending
             )
         if op is ops.FOREACH:
-            return builder.foreach(inst.attr, lambda *params: self.inline(inst.blocks[0], params))
+            return builder.foreach(inst.space, lambda *params: self.inline(inst.blocks[0], params))
         if op is ops.INLINE:
             return self.inline(inst.blocks[0], operands)
         types = [result.type for result in inst.results]

@@ -24,6 +24,8 @@ def _check_block(block: Block, visible: set[Value], defined: set[Value]) -> str 
             return f"{inst.op} uses a value that is not visible"
         if any(result in defined or result.inst is not inst for result in inst.results):
             return f"{inst.op} does not own its results"
+        if not _has_its_attribute(inst):
+            return f"{inst.op} has an attribute of the wrong type, {inst.attr!r}"
         if not _is_well_typed(inst):
             return f"{inst.op} has operands or results of the wrong types"
         for inner in inst.blocks:
@@ -40,8 +42,15 @@ def _types(values: Sequence[Value]) -> list[scalars.ScalarType]:
     return [value.type for value in values]
 
 
+def _has_its_attribute(inst: Inst) -> bool:
+    if inst.attr is None:
+        return inst.op.attribute in (None, ops.Hint)
+    return inst.op.attribute is not None and isinstance(inst.attr, inst.op.attribute)
+
+
 def _is_well_typed(inst: Inst) -> bool:
-    op, operands, results = inst.op, _types(inst.operands), _types(inst.results)
+    op = inst.op
+    operands, results = _types(inst.operands), _types(inst.results)
     if op.arity not in (None, len(operands)):
         return False
     if op.kinds:
@@ -49,16 +58,13 @@ def _is_well_typed(inst: Inst) -> bool:
     if op in (ops.SELECT, ops.CHECK):
         return operands[0] is scalars.bool and set(operands[1:]) == set(results)
     if op is ops.INDEX:
-        return operands[1].kind in "iu" and [operands[0], *operands[2:]] == [
-            scalars.int64,
-            scalars.int32,
-            scalars.int64,
-        ]
+        offset, index, size, stride = operands
+        return index.kind in "iu" and (offset, size, stride) == (scalars.int64, scalars.int32, scalars.int64)
     if op in ops.MEMORY:
-        moved = results if op is ops.LOAD else operands[3:][: len(inst.attr)]
+        moved = results if op is ops.LOAD else operands[3:][: len(inst.field_offsets)]
         returned = [] if op in (ops.STORE, ops.ACCUMULATE) else moved
         address = [scalars.pointer, scalars.pointer, scalars.int64]
-        return operands[:3] == address and len(moved) == len(inst.attr) and results == returned
+        return operands[:3] == address and len(moved) == len(inst.field_offsets) and results == returned
     if op is ops.IF:
         return operands == [scalars.bool] and all(_types(block.yields) == results for block in inst.blocks)
     if op is ops.LOOP:
@@ -68,8 +74,8 @@ def _is_well_typed(inst: Inst) -> bool:
     if op is ops.FOREACH:
         [block] = inst.blocks
         nests = any(inner.op in (ops.FOREACH, ops.SHARED) for inner in block.walk())
-        params = [scalars.int64] * (len(inst.attr.shape) + 1)
+        params = [scalars.int64] * (len(inst.space.shape) + 1)
         return not nests and _types(block.params) == params and _types(block.yields) == results
     if op is ops.SAVE:
-        return operands == [scalars.pointer, inst.attr.type]
+        return operands == [scalars.pointer, inst.slot.type]
     return True

@@ -27,7 +27,6 @@ from treadle.frontend.scope import Scope
 from treadle.ir import matmul, ops
 from treadle.ir.core import Op, const
 from treadle.ir.expr import Expr
-from treadle.passes.sink import WHERE
 from treadle.types import composites
 from treadle.types.composites import is_composite, scalar_of
 from treadle.types.functions import Function, intrinsic
@@ -85,7 +84,7 @@ def where(scope: Scope, cond: Any, value_if_true: Any, value_if_false: Any) -> A
     b = typed(value_if_false, structure(a))
     if structure(a) != structure(b):
         raise CompileError(f"the two sides of `where` have different types: {describe(a)} and {describe(b)}")
-    chosen = scope.builder.branch(scope.truth(cond), lambda: leaves(a), lambda: leaves(b), WHERE)
+    chosen = scope.builder.branch(scope.truth(cond), lambda: leaves(a), lambda: leaves(b), ops.Hint.WHERE)
     return rebuild(structure(a), iter(chosen))
 
 

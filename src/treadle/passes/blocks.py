@@ -19,10 +19,10 @@ from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
 from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.fission import split_threads
-from treadle.passes.lockstep import cut_branches
+from treadle.passes.lockstep import split_branches
 from treadle.passes.loop_fusion import fuse_foreach
 from treadle.passes.sink import sink
-from treadle.passes.tile_pointers import settle_pointers
+from treadle.passes.tile_pointers import resolve_tile_pointers
 from treadle.types.layout import round_up
 from treadle.types.scalars import ScalarType, int32, int64
 
@@ -46,11 +46,11 @@ class Blocks(NamedTuple):
 
 
 def block_program(program: Program, blocks: Blocks, extents: Sequence[Value]) -> Program:
-    program = settle_pointers(inline_all_calls(program))
+    program = resolve_tile_pointers(inline_all_calls(program))
     placer = _Placer(program, blocks, extents)
     # What only one side of a `where` needs must sink into it before it can count as work for the whole block.
     program = sink(remove_dead_code(placer.run(program)))
-    program, private = cut_branches(program, placer.private)
+    program, private = split_branches(program, placer.private)
     program = split_threads(program, blocks.block_dim, private, placer.absent)
     return fuse_foreach(remove_dead_code(program))
 
@@ -98,7 +98,7 @@ class _Placer(Rewriter):
             is_access = inst.op in ops.MEMORY
             if is_access and inst.operands[0].made_by(ops.BUFFER) and inst.operands[1].made_by(ops.BUFFER):
                 scalars = inst.results or inst.operands[3:]
-                fields[inst.operands[0]].update((at, value.type) for at, value in zip(inst.attr, scalars))
+                fields[inst.operands[0]].update((at, value.type) for at, value in zip(inst.field_offsets, scalars))
             elif is_access:
                 escaped.update(inst.operands[:2])
             escaped.update(inst.operands[2 * is_access :], *(inner.yields for inner in inst.blocks))
@@ -112,7 +112,7 @@ class _Placer(Rewriter):
     def rewrite(self, inst: Inst, operands: Values) -> Values:
         op, size = inst.op, self.blocks.block_dim
         if op is ops.TID:
-            return [self.indices[inst.attr] if inst.attr < len(self.indices) else zero(int32)]
+            return [self.indices[inst.axis] if inst.axis < len(self.indices) else zero(int32)]
         if op is ops.ABSENT:
             return [self.absent(self.builder)]
         if op in ops.MEMORY and inst.operands[0] in self.homes:
@@ -127,4 +127,4 @@ class _Placer(Rewriter):
 
 def _size_of(pointer: Value) -> int:
     assert pointer.inst is not None
-    return int(pointer.inst.attr.size)
+    return int(pointer.inst.buffer.size)

@@ -10,13 +10,13 @@ MAX_SCALARS = 4
 
 def coalesce(program: Program, read_write: Collection[Value], deferrable: Collection[Value]) -> Program:
     """Change `program` in place. `dependences` says what the roots are that are `read_write` and `deferrable`."""
-    steady = {param for param in program.block.params if param not in read_write}
+    invariant = {param for param in program.block.params if param not in read_write}
     for block in [program.block, *(block for inst in program.block.walk() for block in inst.blocks)]:
-        _coalesce_within(block, steady, deferrable)
+        _coalesce_within(block, invariant, deferrable)
     return program
 
 
-def _coalesce_within(block: Block, steady: set[Value], deferrable: Collection[Value]) -> None:
+def _coalesce_within(block: Block, invariant: set[Value], deferrable: Collection[Value]) -> None:
     partners: dict[tuple[object, ...], Inst] = {}
     last_write, joined = None, set()
     for inst in block.body:
@@ -26,12 +26,12 @@ def _coalesce_within(block: Block, steady: set[Value], deferrable: Collection[Va
             base, _, offset = inst.operands[:3]
             earlier, partners[op, base, offset] = partners.get((op, base, offset)), inst
             if earlier is not None and _are_neighbours(earlier, inst):
-                if op is ops.LOAD and base in steady:
+                if op is ops.LOAD and base in invariant:
                     _absorb(earlier, inst)
                     partners[op, base, offset] = earlier
                     joined.add(inst)
                 elif (op is ops.ACCUMULATE and base in deferrable) or (
-                    op is ops.STORE and base in steady and earlier is last_write
+                    op is ops.STORE and base in invariant and earlier is last_write
                 ):
                     _absorb(inst, earlier)
                     joined.add(earlier)
@@ -43,11 +43,12 @@ def _coalesce_within(block: Block, steady: set[Value], deferrable: Collection[Va
 def _move_constant_offset_into_fields(inst: Inst) -> None:
     data, grad, offset, *values = inst.operands
     if (addition := offset.made_by(ops.ADD)) and (distance := addition.operands[1].constant or 0) > 0:
-        inst.operands, inst.attr = [data, grad, addition.operands[0], *values], tuple(at + distance for at in inst.attr)
+        inst.operands = [data, grad, addition.operands[0], *values]
+        inst.attr = tuple(at + distance for at in inst.field_offsets)
 
 
 def _scalars(inst: Inst) -> list[tuple[int, Value]]:
-    return list(zip(inst.attr, inst.results or inst.operands[3:]))
+    return list(zip(inst.field_offsets, inst.results or inst.operands[3:]))
 
 
 def _are_neighbours(a: Inst, b: Inst) -> bool:

@@ -3,17 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import compress
-from typing import Any
 
 from treadle.ir import ops
 from treadle.ir.core import Block, Effect, Inst, Program, Value
 from treadle.passes.flow import links, reachable, storage_of
 
+_Node = Inst | Value | ops.Slot | None
+"""What can be live. None stands for the program, which encloses its top-level instructions."""
+
 
 def remove_dead_code(program: Program, keep_checks: bool = True) -> Program:
     """Change `program` in place. An adjoint has no need of checks that its forward pass has passed."""
-    needs: dict[Any, list[Any]] = defaultdict(list)
-    roots: list[Any] = list(program.block.yields)
+    needs: dict[_Node, list[_Node]] = defaultdict(list)
+    roots: list[_Node] = list(program.block.yields)
 
     def scan(block: Block, region: Inst | None) -> None:
         for inst in block.body:
@@ -21,12 +23,12 @@ def remove_dead_code(program: Program, keep_checks: bool = True) -> Program:
             for result in inst.results:
                 needs[result] = [inst]
             needs[inst] = [region, *_own_needs(inst)]
-            if op is ops.SAVE and inst.attr.table.root is ops.SCRATCH_ROOT:
-                needs[inst.attr].append(inst)
+            if op is ops.SAVE and inst.slot.table.root is ops.SCRATCH_ROOT:
+                needs[inst.slot].append(inst)
             elif storage := storage_of(inst):
                 # A write to a block's memory matters only if something that matters reads that memory.
                 needs[storage] += [inst] * (op is not ops.LOAD)
-            elif op.effect is Effect.WRITES or (_may_fail(inst) and (keep_checks or not inst.attr.stops)):
+            elif op.effect is Effect.WRITES or (_may_fail(inst) and (keep_checks or not inst.fault.stops)):
                 roots.append(inst)
             if inst.blocks:
                 for source, target in links(inst):
@@ -49,12 +51,12 @@ def _tiles_given_gradients(custom: Inst) -> Iterator[Value]:
 
 
 def _may_fail(inst: Inst) -> bool:
-    return inst.op.effect is Effect.FAILS and inst.attr is not ops.PROVED
+    return inst.op.effect is Effect.FAILS and inst.fault is not ops.PROVED
 
 
-def _own_needs(inst: Inst) -> Sequence[Any]:
+def _own_needs(inst: Inst) -> Sequence[_Node]:
     if not inst.blocks:
-        return (inst.attr, *inst.operands) if inst.op is ops.RESTORE else inst.operands
+        return (inst.slot, *inst.operands) if inst.op is ops.RESTORE else inst.operands
     if inst.op is ops.IF or inst.op is ops.FOREACH:
         return inst.operands
     if inst.op is ops.LOOP:
@@ -62,7 +64,7 @@ def _own_needs(inst: Inst) -> Sequence[Any]:
     return [*inst.operands, *(value for block in inst.blocks for value in block.yields)]
 
 
-def _sweep(block: Block, live: set[Any]) -> None:
+def _sweep(block: Block, live: set[_Node]) -> None:
     block.body = [inst for inst in block.body if inst in live]
     for inst in block.body:
         if inst.op is ops.LOOP:
@@ -77,12 +79,12 @@ def _sweep(block: Block, live: set[Any]) -> None:
             kept = [result in live for result in inst.results]
             inst.results = _only(kept, inst.results)
             if inst.op is ops.LOAD:
-                inst.attr = tuple(compress(inst.attr, kept))
+                inst.attr = tuple(compress(inst.field_offsets, kept))
             for arm in inst.blocks:
                 arm.yields = _only(kept, arm.yields)
-        elif inst.op is ops.CUSTOM and inst.attr.replay_for:
-            if live.isdisjoint(inst.results[k] for k in inst.attr.replay_for):
-                inst.attr = inst.attr._replace(replay=False)
+        elif inst.op is ops.CUSTOM and inst.rules.replay_for:
+            if live.isdisjoint(inst.results[k] for k in inst.rules.replay_for):
+                inst.attr = inst.rules._replace(replay=False)
         elif inst.op is ops.FETCH_ADD and live.isdisjoint(inst.results):
             inst.op, inst.results = ops.ACCUMULATE, ()
         for inner in inst.blocks:

@@ -133,7 +133,7 @@ def _clusters(accesses: list[Access], shape: Sequence[Any] | None, footprints: F
         return [accesses]
 
     def meet(a: list[Access], b: list[Access]) -> bool:
-        return bool(_bytes(a) & _bytes(b)) and not footprints.are_apart(a, b, shape)
+        return bool(_bytes(a) & _bytes(b)) and not footprints.are_disjoint(a, b, shape)
 
     clusters = list(by_op.values())
     while pair := next(((a, b) for k, a in enumerate(clusters) for b in clusters[:k] if meet(a, b)), None):
@@ -143,7 +143,9 @@ def _clusters(accesses: list[Access], shape: Sequence[Any] | None, footprints: F
 
 def _bytes(accesses: list[Access]) -> set[int]:
     """Which bytes of an element they touch."""
-    fields = {(at, value.type._size_) for access in accesses for at, value in zip(access.inst.attr, access.scalars)}
+    fields = {
+        (at, value.type._size_) for access in accesses for at, value in zip(access.inst.field_offsets, access.scalars)
+    }
     return {byte for at, size in fields for byte in range(at, at + size)}
 
 

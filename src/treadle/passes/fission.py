@@ -25,10 +25,10 @@ MAX_REPEATED_DEPTH = 24
 
 DIVERGED = ops.Fault(RuntimeError, "only some threads of the block reach this tile operation, which needs them all")
 
-# Steps of the threads' code that exist only here. `attr` is the `(data, grad)` of a slot.
+# Steps of the threads' code that exist only here. `_Splitter.spill_of` has the `(data, grad)` that each one uses.
 _GET, _PUT, _ADD = Op("get"), Op("put"), Op("add_to")
-_AGREE = Op("agree")
-"""Check that the operand is the block's value `attr[0]`, or report the fault `attr[1]`."""
+_AGREE = Op("agree", attribute=ops.Fault)
+"""Check that the operand equals the first thread's, which `_Splitter.expected` has, or report `fault`."""
 
 
 def split_threads(
@@ -53,6 +53,8 @@ class _Splitter(Rewriter):
         self.pending_memory: dict[Value | None, bool] = {}
         """Whether that writes, for each tile that it touches and for None, which stands for all arrays."""
         self.slots: dict[Value, Values] = {}
+        self.spill_of: dict[Inst, Values] = {}
+        self.expected: dict[Inst, Value] = {}
         self.depths: dict[Value, int] = {}
         """For each value that is computed again, the length of its chain."""
 
@@ -109,20 +111,24 @@ class _Splitter(Rewriter):
                     if value.type is pointer and any(each.op is ops.BUFFER for each in piece.walk()):
                         fact = "a local array that a branch chooses cannot be kept across a tile operation"
                         raise CompileError(fact, positions=[inst.where] if inst.where else [])
-                    insts.append(Inst(_PUT, [value], (), self.slots.setdefault(value, self.new_slot(value))))
+                    insts.append(self.transfer(_PUT, value, self.slots.setdefault(value, self.new_slot(value))))
 
         def body(_: Value, lane: Value) -> Values:
             is_present = TRUE if self.present.constant else self.builder.apply(ops.LT, lane, self.present)
             return self.builder.branch(is_present, lambda: _Thread(self, lane).perform(piece))
 
-        self.builder.foreach(ops.Spread((self.block_dim,), serial=may_spin(piece), threads=True), body)
+        self.builder.foreach(ops.IterationSpace((self.block_dim,), serial=may_spin(piece), threads=True), body)
 
     def new_slot(self, like: Value) -> Values:
         return self.builder.shared(ops.Storage(self.block_dim, like.type._size_, ((0, like.type),)))
 
+    def transfer(self, op: Op, value: Value, slot: Values) -> Inst:
+        inst = Inst(op, (), [value]) if op is _GET else Inst(op, [value], ())
+        self.spill_of[inst] = slot
+        return inst
+
     def move(self, op: Op, values: Iterable[Value], slots: Iterable[Values]) -> None:
-        for value, slot in zip(values, slots):
-            self.pending.append(Inst(op, (), [value], slot) if op is _GET else Inst(op, [value], (), slot))
+        self.pending += [self.transfer(op, value, slot) for value, slot in zip(values, slots)]
 
     def agreed(self, value: Value, fault: ops.Fault, region: Inst | None = None) -> Value:
         """The block's value for one that its threads should all have. A failure points into the `region`."""
@@ -131,18 +137,20 @@ class _Splitter(Rewriter):
         self.flush()
         first = _Thread(self, zero(int64)).fetch(value)
         culprits = [each.where for each in within(region) if each.op in COLLECTIVE and each.where] if region else []
-        self.pending.append(Inst(_AGREE, [value], (), (first, fault), where=(*culprits, self.builder.where)[0]))
+        check = Inst(_AGREE, [value], (), fault, where=culprits[0] if culprits else self.builder.where)
+        self.expected[check] = first
+        self.pending.append(check)
         self.flush()
         return first
 
     # What the threads do together. Each returns what stands for the results that are the same for all of them.
 
     def split_same(self, inst: Inst) -> Iterable[tuple[Value, Value]]:
-        return [(inst.results[0], self.agreed(inst.operands[0], inst.attr))]
+        return [(inst.results[0], self.agreed(inst.operands[0], inst.fault))]
 
     def split_foreach(self, inst: Inst) -> Iterable[tuple[Value, Value]]:
         """Iteration `k`, counted row by row, sees the values of the thread `k % block_dim`."""
-        [block], shape = inst.blocks, inst.attr.shape
+        [block], shape = inst.blocks, inst.space.shape
         if nested := next((each for each in block.walk() if each.op in COLLECTIVE), None):
             places = [where for where in (inst.where, nested.where) if where]
             raise CompileError("a function that is applied to elements cannot use tile operations", positions=places)
@@ -155,13 +163,13 @@ class _Splitter(Rewriter):
             lane = lane if self.present.constant else lane.apply(ops.REM, self.present)
             return _Thread(self, lane.value).perform(block, params)
 
-        return zip(inst.results, self.builder.foreach(inst.attr, body))
+        return zip(inst.results, self.builder.foreach(inst.space, body))
 
     def split_if(self, inst: Inst) -> Iterable[tuple[Value, Value]]:
         condition, (own, common) = self.agreed(inst.operands[0], DIVERGED, inst), self.partition(inst.results)
         slots = [self.slots.setdefault(inst.results[k], self.new_slot(inst.results[k])) for k in own]
         then, otherwise = (bind(self.finish, arm, own, slots, common) for arm in inst.blocks)
-        return zip([inst.results[k] for k in common], self.builder.branch(condition, then, otherwise, inst.attr))
+        return zip([inst.results[k] for k in common], self.builder.branch(condition, then, otherwise, inst.hint))
 
     def split_loop(self, inst: Inst) -> Iterable[tuple[Value, Value]]:
         limit, [block] = self.agreed(inst.operands[0], DIVERGED, inst), inst.blocks
@@ -176,7 +184,7 @@ class _Splitter(Rewriter):
             carried = self.finish(block, own, slots, common[1:])
             return [self.agreed(block.yields[0], DIVERGED, inst), *carried]
 
-        results = self.builder.loop(limit, self.current([inst.operands[k] for k in common[1:]]), body, inst.attr)
+        results = self.builder.loop(limit, self.current([inst.operands[k] for k in common[1:]]), body, inst.descending)
         return zip([inst.results[k] for k in common], results)
 
     def split_custom(self, inst: Inst) -> Iterable[tuple[Value, Value]]:
@@ -199,7 +207,7 @@ class _Splitter(Rewriter):
                     self.finish(block, range(len(block.yields)), outputs, ())
             blocks.append(copy)
         self.builder.where = inst.where
-        self.builder.append(ops.CUSTOM, (), (), inst.attr._replace(replay_for=()), blocks)
+        self.builder.append(ops.CUSTOM, (), (), inst.rules._replace(replay_for=()), blocks)
         return ()
 
     def split_gradient(self, inst: Inst) -> Iterable[tuple[Value, Value]]:
@@ -248,15 +256,18 @@ class _Thread(Rewriter):
         if inst.op is ops.LANE:
             return [self.lane]
         if inst.op is _GET:
-            return self.access(ops.LOAD, inst.attr, inst.results[0])
+            return self.access(ops.LOAD, self.splitter.spill_of[inst], inst.results[0])
         if inst.op is _PUT or inst.op is _ADD:
-            return self.access(ops.STORE if inst.op is _PUT else ops.ACCUMULATE, inst.attr, operands[0])
+            return self.access(
+                ops.STORE if inst.op is _PUT else ops.ACCUMULATE, self.splitter.spill_of[inst], operands[0]
+            )
         if inst.op is _AGREE:
-            (first, fault), own = inst.attr, Expr(self.builder, operands[0])
+            first = self.splitter.expected[inst]
+            own = Expr(self.builder, operands[0])
             agrees = own.apply(ops.EQ, first)
-            if fault is DIVERGED and own.type is int64:  # No loop runs for a limit below 1.
+            if inst.fault is DIVERGED and own.type is int64:  # No loop runs for a limit below 1.
                 agrees = own.apply(ops.MAX, 0).apply(ops.EQ, own.like(first).apply(ops.MAX, 0))
-            agrees.apply(ops.CHECK, TRUE, attr=fault)
+            agrees.apply(ops.CHECK, TRUE, attr=inst.fault)
             return ()
         return super().rewrite(inst, operands)
 

@@ -8,6 +8,8 @@ from treadle.ir import ops
 from treadle.ir.core import Block, Inst, Value
 
 Node = TypeVar("Node", bound=Hashable)
+Carrier = Value | ops.Slot
+"""What a number passes through on its way from one instruction to another."""
 
 
 def links(inst: Inst) -> Iterator[tuple[Value, Value]]:

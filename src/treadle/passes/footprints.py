@@ -68,7 +68,7 @@ class IndexSlice:
                 self.limits[inst.blocks[0].params[0]] = inst.operands[0]
                 sources[inst.blocks[0].params[0]] = inst.operands[:1]
             elif inst.op is ops.FOREACH:
-                for index, extent in zip(inst.blocks[0].params[1:], inst.attr.shape):
+                for index, extent in zip(inst.blocks[0].params[1:], inst.space.shape):
                     self.limits[index] = const(index.type, extent)
                     sources[index] = [self.limits[index]]
             elif inst.op is ops.IF:
@@ -121,7 +121,7 @@ class Footprints:
             for access in accesses
         )
 
-    def are_apart(self, these: Sequence[Access], those: Sequence[Access], shape: Sequence[Any]) -> bool:
+    def are_disjoint(self, these: Sequence[Access], those: Sequence[Access], shape: Sequence[Any]) -> bool:
         """Whether two groups of accesses surely have no element in common."""
         if not boxes_overlap(self.box(these, shape), self.box(those, shape)):
             return True
@@ -198,8 +198,8 @@ class Footprints:
         if inst is None or value not in self.slice.sources:
             return Form({}, *UNBOUNDED)
         if inst.op is ops.TID:
-            moves = inst.attr < len(self.extents) and self.extents[inst.attr] > 1
-            return Form({inst.attr: 1} if moves else {}, 0, 0)
+            moves = inst.axis < len(self.extents) and self.extents[inst.axis] > 1
+            return Form({inst.axis: 1} if moves else {}, 0, 0)
         return self._combine(inst, operands)
 
     def _combine(self, inst: Inst, operands: list[Form]) -> Form:
@@ -210,7 +210,7 @@ class Footprints:
                 return a if condition.exact else b
             ends = [*self.interval(a), *self.interval(b)]
             return Form({}, min(ends), max(ends))
-        if op is ops.CHECK or (op is ops.CAST and inst.attr.kind != "b"):
+        if op is ops.CHECK or (op is ops.CAST and inst.target_type.kind != "b"):
             return operands[0]
         if None not in numbers:
             source = inst.operands[-1].type

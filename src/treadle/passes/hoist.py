@@ -8,25 +8,28 @@ from treadle.ir.core import Block, Effect, Inst, Program, Value
 from treadle.types import scalars
 
 
-def hoist(program: Program, steady: Collection[Value] = (), deferrable: Collection[Value] = ()) -> Program:
-    """Change `program` in place. Nothing changes what is loaded from the `steady` roots, or sees the `deferrable`."""
-    _hoist_within(program.block, steady, deferrable)
+def hoist(program: Program, invariant: Collection[Value] = (), deferrable: Collection[Value] = ()) -> Program:
+    """Change `program` in place. No write changes what is loaded from the `invariant` roots.
+
+    Nothing but adds touches the `deferrable` roots.
+    """
+    _hoist_within(program.block, invariant, deferrable)
     return program
 
 
-def _hoist_within(block: Block, steady: Collection[Value], deferrable: Collection[Value]) -> None:
+def _hoist_within(block: Block, invariant: Collection[Value], deferrable: Collection[Value]) -> None:
     body: list[Inst] = []
     for inst in block.body:
         for inner in inst.blocks:
-            _hoist_within(inner, steady, deferrable)
+            _hoist_within(inner, invariant, deferrable)
         if inst.op is ops.LOOP or inst.op is ops.FOREACH:
             _extract(inst.blocks[0], set(), body)
-        body += _with_accesses_outside(inst, steady, deferrable) if inst.op is ops.LOOP else [inst]
+        body += _with_accesses_outside(inst, invariant, deferrable) if inst.op is ops.LOOP else [inst]
     block.body = body
 
 
 def _is_pure(inst: Inst) -> bool:
-    return not inst.blocks and (inst.op.effect is Effect.NONE or inst.attr is ops.PROVED)
+    return not inst.blocks and (inst.op.effect is Effect.NONE or (inst.op is ops.INDEX and inst.fault is ops.PROVED))
 
 
 def _extract(block: Block, changing: set[Value], before_loop: list[Inst]) -> None:
@@ -44,13 +47,13 @@ def _extract(block: Block, changing: set[Value], before_loop: list[Inst]) -> Non
     block.body = kept
 
 
-def _with_accesses_outside(loop: Inst, steady: Collection[Value], deferrable: Collection[Value]) -> list[Inst]:
+def _with_accesses_outside(loop: Inst, invariant: Collection[Value], deferrable: Collection[Value]) -> list[Inst]:
     """Checks and loads go before the loop, and adds to one place after it. They happen only if it runs at all."""
     [block], limit = loop.blocks, loop.operands[0]
     changing, before, kept, after = set(block.params), list[Inst](), list[Inst](), list[Inst]()
     for inst in block.body:
         op, operands = inst.op, inst.operands
-        may_move = _is_pure(inst) or op is ops.INDEX or (op is ops.LOAD and operands[0] in steady)
+        may_move = _is_pure(inst) or op is ops.INDEX or (op is ops.LOAD and operands[0] in invariant)
         if may_move and changing.isdisjoint(operands):
             before.append(inst)
         elif op is ops.ACCUMULATE and operands[0] in deferrable and operands[2] not in changing and _is_wide(inst):
@@ -63,8 +66,8 @@ def _with_accesses_outside(loop: Inst, steady: Collection[Value], deferrable: Co
         add.operands = [*add.operands[:3], *(_sum_in(loop, term) for term in add.operands[3:])]
     if not (before or after) or (limit.constant or 0) > 0:
         return [*before, loop, *after]
-    own, runs = [Value(result.type, natural=result.natural) for result in results], Value(scalars.bool)
-    loop = Inst(ops.LOOP, loop.operands, [*own, *loop.results[len(own) :]], loop.attr, loop.blocks, loop.where)
+    own, runs = [Value(result.type, non_negative=result.non_negative) for result in results], Value(scalars.bool)
+    loop = Inst(ops.LOOP, loop.operands, [*own, *loop.results[len(own) :]], loop.descending, loop.blocks, loop.where)
     arms = Block((), [*before, loop, *after], own), Block((), [], initial)
     return [Inst(ops.LT, (initial[0], limit), (runs,)), Inst(ops.IF, (runs,), results, None, arms, loop.where)]
 

@@ -53,7 +53,11 @@ class _Guesser(Rewriter):
         """What each value that has a kind is for the row's first thread, in terms of `row`."""
 
     def rewrite(self, inst: Inst, operands: Values) -> Values:
-        if inst.op is ops.INDEX and inst.attr is not ops.PROVED and self.is_test(operands[1], operands[2], _Kind.ALONG):
+        if (
+            inst.op is ops.INDEX
+            and inst.fault is not ops.PROVED
+            and self.is_test(operands[1], operands[2], _Kind.ALONG)
+        ):
             self.require(operands[1], 0, self.wide(operands[2]) - 1)
             return (self.builder.apply(ops.INDEX, *operands, attr=ops.PROVED),)
         answer = self.guess(inst, *operands) if len(operands) == 2 else None
@@ -122,7 +126,7 @@ class _Guesser(Rewriter):
         keeps_step = op in (ops.ADD, ops.CHECK) or (op is ops.SUB and kinds[1] is not _Kind.ALONG)
         starts = [self.starts.get(operand, operand) for operand in operands]
         if op is ops.TID:
-            kind = _Kind.ALONG if inst.attr == self.axis else _Kind.ACROSS
+            kind = _Kind.ALONG if inst.axis == self.axis else _Kind.ACROSS
         elif _Kind.ALONG not in kinds:
             kind = _Kind.FIXED if not moving else _Kind.ACROSS if moving == [_Kind.ACROSS] and keeps_step else _Kind.ROW
         elif keeps_step and kinds.count(_Kind.ALONG) == 1:

@@ -18,23 +18,23 @@ from treadle.passes.flow import reachable
 from treadle.passes.uniformity import Runner, Uniformity, is_index_arithmetic, may_spin, within
 
 
-def cut_branches(program: Program, private: Collection[Value]) -> tuple[Program, set[Value]]:
+def split_branches(program: Program, private: Collection[Value]) -> tuple[Program, set[Value]]:
     """Return the new program, and what its `private` pieces of memory are now."""
-    cutter = _Cutter(Uniformity(program.block, private))
-    if may_spin(program.block) or not any(map(cutter.needs_cuts, cutter.analysis.runners)):
+    splitter = _BranchSplitter(Uniformity(program.block, private))
+    if may_spin(program.block) or not any(map(splitter.needs_splitting, splitter.analysis.runners)):
         return program, set(private)
-    program = cutter.run(program)
-    return remove_dead_code(program), set(cutter.current(list(private)))
+    program = splitter.run(program)
+    return remove_dead_code(program), set(splitter.current(list(private)))
 
 
-class _Cutter(Rewriter):
+class _BranchSplitter(Rewriter):
     def __init__(self, analysis: Uniformity) -> None:
         super().__init__()
         self.analysis = analysis
         self.repeated: dict[Value, Inst] = {}
         """Indices, which each piece computes for itself: it could not see their form if they were handed to it."""
 
-    def needs_cuts(self, inst: Inst) -> bool:
+    def needs_splitting(self, inst: Inst) -> bool:
         if inst.op is not ops.IF or self.analysis.runners.get(inst) is not Runner.THREADS:
             return False
         uses: dict[Value, list[Op]] = defaultdict(list)
@@ -44,7 +44,7 @@ class _Cutter(Rewriter):
         return any(len(used) > 1 and set(used) not in ({ops.LOAD}, {ops.ACCUMULATE}) for used in uses.values())
 
     def rewrite(self, inst: Inst, operands: Values) -> Values:
-        return self.cut(inst, operands[0], TRUE) if self.needs_cuts(inst) else super().rewrite(inst, operands)
+        return self.cut(inst, operands[0], TRUE) if self.needs_splitting(inst) else super().rewrite(inst, operands)
 
     def cut(self, branch: Inst, condition: Value, outer: Value) -> Values:
         builder = self.builder

@@ -43,14 +43,14 @@ def _conflicts(first: Inst, second: Inst) -> list[Value | None]:
 
 
 def _can_join(first: Inst, second: Inst) -> bool:
-    are_alike = first.attr == second.attr._replace(threads=first.attr.threads)
+    are_alike = first.space == second.space._replace(threads=first.space.threads)
     if not are_alike or sum(1 for inst in (first, second) for _ in within(inst)) > MAX_JOINED:
         return False
     for piece in _conflicts(first, second):
         if piece is None or piece.inst is None:
             return False
         place, *others = {_place(each, inst) for inst in (first, second) for each in _accesses(inst, piece)}
-        if others or place is None or not _is_one_to_one(place, first.attr.shape):
+        if others or place is None or not _is_one_to_one(place, first.space.shape):
             return False
     return True
 
@@ -76,7 +76,7 @@ def _place(access: Inst, foreach: Inst) -> Place | None:
         return None if any(b[1:]) else tuple(x * b[0] for x in a)
 
     declaration = access.operands[0].inst
-    return form(access.operands[2]) if declaration and max(access.attr) < declaration.attr.pitch else None
+    return form(access.operands[2]) if declaration and max(access.field_offsets) < declaration.storage.pitch else None
 
 
 def _is_one_to_one(place: Place, shape: tuple[int, ...]) -> bool:
@@ -94,7 +94,7 @@ def _join(first: Inst, second: Inst) -> None:
     stored: dict[Value | None, dict[int, Value]] = {}
     for inst in earlier.body:
         for piece in (piece for piece, writes in memory_of(inst).items() if writes and piece in shared):
-            stored[piece] = dict(zip(inst.attr, inst.operands[3:])) if inst.op is ops.STORE else {}
+            stored[piece] = dict(zip(inst.field_offsets, inst.operands[3:])) if inst.op is ops.STORE else {}
 
     renamed = dict(zip(later.params, earlier.params))
     for inst in later.body:
@@ -103,7 +103,9 @@ def _join(first: Inst, second: Inst) -> None:
         for each in within(inst):
             known = stored.get(storage_of(each), {}) if each.op is ops.LOAD else {}
             renamed.update(
-                (result, known[at]) for at, result in zip(each.attr if known else (), each.results) if at in known
+                (result, known[at])
+                for at, result in zip(each.field_offsets if known else (), each.results)
+                if at in known
             )
     for inst in later.walk():
         inst.operands = [renamed.get(value, value) for value in inst.operands]
@@ -111,7 +113,7 @@ def _join(first: Inst, second: Inst) -> None:
             block.yields = [renamed.get(value, value) for value in block.yields]
     earlier.body += later.body
     earlier.yields = [*earlier.yields, *(renamed.get(value, value) for value in later.yields)]
-    first.attr = first.attr._replace(threads=first.attr.threads or second.attr.threads)
+    first.attr = first.space._replace(threads=first.space.threads or second.space.threads)
     first.results = [*first.results, *second.results]
     for result in second.results:
         result.inst = first

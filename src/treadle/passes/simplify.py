@@ -21,13 +21,13 @@ def simplify(program: Program) -> Program:
 class _Simplifier(Rewriter):
     def rewrite(self, inst: Inst, operands: Values) -> Values:
         if inst.op is ops.BUFFER:  # Each copy of an inlined function needs its own.
-            return (self.builder.apply(ops.BUFFER, attr=ops.Buffer(inst.attr.size)),)
+            return (self.builder.apply(ops.BUFFER, attr=ops.Buffer(inst.buffer.size)),)
         if inst.op is not ops.LOOP:
             return super().rewrite(inst, operands)
         [block], (limit, *carried) = inst.blocks, operands
         if self.builder.count < MAX_PROGRAM_SIZE and _unrolls(inst, limit, _size(block)):
             iterations = range(limit.constant)
-            for iteration in reversed(iterations) if inst.attr else iterations:
+            for iteration in reversed(iterations) if inst.descending else iterations:
                 _, *carried = self.inline(block, [const(int64, iteration), *carried])
             return [const(int64, len(iterations)), *carried]
 
@@ -41,7 +41,7 @@ class _Simplifier(Rewriter):
             yields = self.inline(block, merged(params))
             return [yields[k] for k in (0, *changing)]
 
-        return merged(self.builder.loop(limit, [operands[k] for k in changing], body, inst.attr))
+        return merged(self.builder.loop(limit, [operands[k] for k in changing], body, inst.descending))
 
 
 def _unrolls(loop: Inst, limit: Value, size: int) -> bool:
@@ -59,7 +59,7 @@ def _size(block: Block) -> int:
         if inst.op is ops.LOOP and _unrolls(inst, inst.operands[0], inner):
             inner *= max(inst.operands[0].constant, 0)
         inner += MAX_LOOP_SIZE * (inst.op is ops.CALL or inst.op is ops.FOREACH)
-        inner += inst.attr.size if inst.op is ops.BUFFER else 0  # Each copy would take more of the stack.
+        inner += inst.buffer.size if inst.op is ops.BUFFER else 0  # Each copy would take more of the stack.
         inner += LOCAL_ACCESS_SIZE * (inst.op in ops.MEMORY and inst.operands[0].made_by(ops.BUFFER) is not None)
         total += inner + (inst.op not in (ops.EQ, ops.AND, ops.SELECT, ops.CHECK))
     return total

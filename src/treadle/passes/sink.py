@@ -7,9 +7,6 @@ threads that took its side.
 from treadle.ir import ops
 from treadle.ir.core import Block, Effect, Inst, Program, Value
 
-WHERE = "where"
-"""The `attr` of an `if` that stands for `where(...)`. Even a check sinks into one of these."""
-
 
 def sink(program: Program) -> Program:
     """Change `program` in place."""
@@ -47,7 +44,7 @@ def _sink_from(block: Block) -> None:
             limits = dict.fromkeys(limits, Effect.NONE)
         for inner in inst.blocks:
             if inst.op is ops.IF and home is block:
-                limits[inner] = Effect.FAILS if inst.attr == WHERE else Effect.READS
+                limits[inner] = Effect.FAILS if inst.hint is ops.Hint.WHERE else Effect.READS
                 arrivals[inner] = []
             use(inner.free_values(), inner if inner in arrivals else home)
 

@@ -27,7 +27,7 @@ def place_storage(block: Block, alignment: int) -> Placement:
 
 
 def _place(block: Block, taken: dict[Value, range], offsets: dict[Value, int], alignment: int) -> int:
-    sizes = {result: inst.attr.size for inst in block.body if inst.op is ops.SHARED for result in inst.results}
+    sizes = {result: inst.storage.size for inst in block.body if inst.op is ops.SHARED for result in inst.results}
     uses = [[piece for piece in _touched(inst) if piece in sizes] if sizes else [] for inst in block.body]
     last_uses = {piece: inst for inst, pieces in zip(block.body, uses) for piece in pieces}
     end = 0
@@ -59,7 +59,7 @@ def clear(builder: Builder, piece: Value, storage: ops.Storage) -> None:
 
     if floats := [field for field in storage.fields if field[1].kind == "f"]:
         places, types = zip(*floats)
-        builder.foreach(ops.Spread((storage.length,)), body)
+        builder.foreach(ops.IterationSpace((storage.length,)), body)
 
 
 def overwritten_reads(block: Block) -> set[Inst]:

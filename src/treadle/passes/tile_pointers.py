@@ -20,11 +20,11 @@ from treadle.passes.storage import clear
 from treadle.types.scalars import pointer
 
 
-def settle_pointers(program: Program) -> Program:
-    return _Settler(program).run(program)
+def resolve_tile_pointers(program: Program) -> Program:
+    return _Resolver(program).run(program)
 
 
-class _Settler(Rewriter):
+class _Resolver(Rewriter):
     def __init__(self, program: Program) -> None:
         super().__init__()
         self.sources: dict[Value, list[Value]] = defaultdict(list)
@@ -41,7 +41,7 @@ class _Settler(Rewriter):
     def layouts(self, value: Value) -> list[ops.Storage]:
         """Those of the tiles that a value may point to."""
         origins = self.origins(value) if value.type is pointer else []
-        return [tile.attr for origin in origins if (tile := origin.made_by(ops.SHARED))]
+        return [tile.storage for origin in origins if (tile := origin.made_by(ops.SHARED))]
 
     def home(self, result: Value) -> Value | None:
         """New memory for a result that may be any of several tiles."""
@@ -58,7 +58,7 @@ class _Settler(Rewriter):
             return [tile.results[1] if tile and tile.results[0] is operands[0] else NULL]
         if inst.op is ops.LOOP:
             return self.loop(inst, operands)
-        if inst.op is ops.CUSTOM and not inst.attr.gradient and any(map(self.layouts, inst.blocks[0].yields)):
+        if inst.op is ops.CUSTOM and not inst.rules.gradient and any(map(self.layouts, inst.blocks[0].yields)):
             return self.inline(inst.blocks[0])  # Its tiles can be computed again without a replay.
         if inst.op is ops.IF:
             return self.branch(inst, operands[0], [bind(self.inline, arm) for arm in inst.blocks])
@@ -69,7 +69,7 @@ class _Settler(Rewriter):
     def branch(self, inst: Inst, condition: Value, arms: list[Callable[[], Values]]) -> Values:
         homes = [self.home(result) for result in inst.results]
         then, otherwise = (bind(lambda arm: self.moved(arm(), homes), arm) for arm in arms)
-        return self.builder.branch(condition, then, otherwise, inst.attr)
+        return self.builder.branch(condition, then, otherwise, inst.hint)
 
     def loop(self, inst: Inst, operands: Values) -> Values:
         """What every iteration leaves as it is, such as a tile's strides, is no longer carried."""
@@ -85,7 +85,7 @@ class _Settler(Rewriter):
             yields = self.moved(self.inline(block, merged(params)), homes)
             return [yields[k] for k in (0, *changing)]
 
-        return merged(self.builder.loop(operands[0], [initial[k] for k in changing], body, inst.attr))
+        return merged(self.builder.loop(operands[0], [initial[k] for k in changing], body, inst.descending))
 
     def moved(self, values: Values, homes: list[Value | None]) -> list[Value]:
         """Copy each tile to its home, all at once, and return the values with the homes in their place."""
@@ -98,16 +98,16 @@ class _Settler(Rewriter):
     def copy_tile(self, source: Value, target: Value | None = None) -> Value:
         builder, original = self.builder, source.inst
         assert original is not None
-        target = target or builder.shared(original.attr)[0]
+        target = target or builder.shared(original.storage)[0]
         assert target.inst is not None
-        to, (places, types) = target.inst.results, zip(*original.attr.fields)
+        to, (places, types) = target.inst.results, zip(*original.storage.fields)
         start = (source, original.results[1] if source is original.results[0] else NULL)
 
         def body(_: Value, position: Value) -> Values:
-            offset = (Expr(builder, position) * original.attr.pitch).value
+            offset = (Expr(builder, position) * original.storage.pitch).value
             return builder.effect(
                 ops.STORE, (*to, offset, *builder.effect(ops.LOAD, (*start, offset), places, types)), places
             )
 
-        builder.foreach(ops.Spread((min(original.attr.length, target.inst.attr.length),)), body)
+        builder.foreach(ops.IterationSpace((min(original.storage.length, target.inst.storage.length),)), body)
         return target

@@ -36,7 +36,7 @@ class Forwarder(Rewriter):
             if inst.blocks:
                 self._forget_written(inst)
             return results
-        keys = [(operands[0], operands[2], at) for at in inst.attr]
+        keys = [(operands[0], operands[2], at) for at in inst.field_offsets]
         if inst.op is ops.LOAD:
             if not all(key in self.known for key in keys):
                 for key, value in zip(keys, super().rewrite(inst, operands)):

@@ -20,7 +20,6 @@ from treadle.frontend.objects import NotConstant, default_type
 from treadle.ir import ops
 from treadle.ir.core import TRUE, Op, Value, const
 from treadle.ir.expr import Expr
-from treadle.passes.sink import WHERE
 from treadle.taichi.settings import cfg, lowering, scalar_type
 from treadle.types import scalars
 from treadle.types.scalars import ScalarType, ScalarValue
@@ -275,5 +274,7 @@ def choose(condition: Any, these: Sequence[Any], those: Sequence[Any]) -> list[A
     builder = lowering.scope.builder
     pairs = [unified([lift(a), lift(b)]) for a, b in zip(these, those)]
     holds = builder.cast(lift(condition), TRUE.type)
-    chosen = builder.branch(holds, lambda: [a.value for a, _ in pairs], lambda: [b.value for _, b in pairs], WHERE)
+    chosen = builder.branch(
+        holds, lambda: [a.value for a, _ in pairs], lambda: [b.value for _, b in pairs], ops.Hint.WHERE
+    )
     return list(map(Symbol, chosen))

@@ -196,7 +196,7 @@ def foreach(builder: Builder, shape: Shape, body: Callable[..., Values | None]) 
     def run(_: Value, *indices: Value) -> Values:
         return body(*(Expr(builder, index) for index in indices)) or ()
 
-    return builder.foreach(ops.Spread(shape), run)
+    return builder.foreach(ops.IterationSpace(shape), run)
 
 
 def repeat(builder: Builder, count: Expr | int, body: Callable[..., Values | None], initial: Values = ()) -> Values:

@@ -168,7 +168,7 @@ def _copy_into(scope: Scope, source: Tile, target: Tile) -> None:
 def _assigned(builder: Builder, value: Tree) -> Tree:
     """A whole tile is a value, which `b = a` copies. What is known to be a view stays one."""
     tile = Tile.from_tree(builder, value)
-    is_part = (made := tile.data.made_by(ops.SHARED)) and made.attr.length != tile.size
+    is_part = (made := tile.data.made_by(ops.SHARED)) and made.storage.length != tile.size
     is_rearranged = None not in [stride.constant for stride in tile.strides] and not tile.is_dense
     return value if is_part or is_rearranged else copy(replace(tile, offset=same(builder, tile.offset))).tree
 

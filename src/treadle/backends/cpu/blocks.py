@@ -44,11 +44,11 @@ class Foreach:
 
     def __init__(self, emitter: Emitter, inst: Inst) -> None:
         self.emitter, self.out, self.lanes = emitter, emitter.out, emitter.lanes
-        self.inst, self.body, shape = inst, inst.blocks[0], inst.attr.shape
+        self.inst, self.body, shape = inst, inst.blocks[0], inst.space.shape
         self.axis = len(shape) - 1 if shape[-1] >= MIN_WIDTH else shape.index(max(shape))
         self.extent = shape[self.axis]
         fitting = max(MIN_WIDTH, 1 << (self.extent - 1).bit_length())
-        self.width = 1 if inst.attr.serial or self.extent == 1 else min(self.lanes.target.width, fitting)
+        self.width = 1 if inst.space.serial or self.extent == 1 else min(self.lanes.target.width, fitting)
         self.levels = [(axis, extent) for axis, extent in enumerate(shape) if axis != self.axis]
         self.levels.append((self.axis, -(-self.extent // self.width)))
         """The axis and the trips of each loop, from the outside in."""
@@ -60,7 +60,7 @@ class Foreach:
         if self.width > 1:
             analyse_foreach(self.body, self.body.params[1 + self.axis], lanes.variance)
         zeros = [literal(element_type(term.type), self.width * (self.width > 1), 0) for term in self.body.yields]
-        with lanes.widened(self.width), memory.within_foreach(self.inst.attr.descending):
+        with lanes.widened(self.width), memory.within_foreach(self.inst.space.descending):
             sums = self.loop(0, i64(0), zeros)
             totals = [memory.across_lanes(terms) if terms.lanes else terms for terms in sums]
         for stream in self.streams():
@@ -74,7 +74,7 @@ class Foreach:
         return [stream for stream in found if variance[stream.access.operands[2]] is not None]
 
     def loop(self, level: int, outer_round: Reg, sums: Sequence[Reg]) -> list[Reg]:
-        out, (axis, trips), descending = self.out, self.levels[level], self.inst.attr.descending
+        out, (axis, trips), descending = self.out, self.levels[level], self.inst.space.descending
         is_innermost = axis == self.axis
 
         def visit(counter: Reg, sums: Sequence[Reg]) -> list[Reg]:

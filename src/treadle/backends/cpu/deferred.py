@@ -132,8 +132,8 @@ def defer_adds(
             row, index = step.operands[:2]
             sum_ = index.made_by(ops.ADD)
             origin, shift = sum_.operands if sum_ and sum_.operands[1].constant is not None else (index, None)
-            if (index.natural or step.attr is ops.PROVED) and (row in same or row.constant is not None):
-                neighbours[root, row, origin, inst.attr][inst] = shift.constant if shift else 0
+            if (index.non_negative or step.fault is ops.PROVED) and (row in same or row.constant is not None):
+                neighbours[root, row, origin, inst.field_offsets][inst] = shift.constant if shift else 0
     for shifts in neighbours.values():
         if 0 < max(shifts.values()) - min(shifts.values()) < lanes.width:
             found.append(Window(memory, bases[next(iter(shifts)).operands[0]], shifts))

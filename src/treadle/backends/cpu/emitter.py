@@ -14,7 +14,6 @@ from treadle.backends.cpu.frames import FrameLayout
 from treadle.backends.cpu.lanes import Lanes
 from treadle.backends.cpu.lookahead import Lookahead
 from treadle.backends.cpu.memory import Memory
-from treadle.backends.llvm.elementary import RARE
 from treadle.backends.llvm.text import Reg, element_type, i64, integers, literal
 from treadle.errors import Position
 from treadle.ir import ops
@@ -81,23 +80,23 @@ class Emitter:
         as_vector = self.variance[inst.results[0]] is None
         args = [self.lanes.get(operand, as_vector) for operand in inst.operands]
         if inst.op is ops.CAST:
-            return [arithmetic.cast(args[0], dtype, inst.attr)]
+            return [arithmetic.cast(args[0], dtype, inst.target_type)]
         if inst.op is ops.BITCAST:
-            return [self.out.convert("bitcast", args[0], element_type(inst.attr))]
+            return [self.out.convert("bitcast", args[0], element_type(inst.target_type))]
         return [arithmetic.apply(inst.op, dtype, args)]
 
     def emit_tid(self, inst: Inst) -> list[Reg]:
-        return [self.thread.get(inst.attr, literal("i32", 0, 0))]
+        return [self.thread.get(inst.axis, literal("i32", 0, 0))]
 
     def emit_buffer(self, inst: Inst) -> list[Reg]:
-        out, width, size = self.out, self.lanes.width, round_up(inst.attr.size, 8)
-        if inst.attr not in self.buffers:
-            self.buffers[inst.attr] = room = out.alloca(f"[{width * size} x i8]")
+        out, width, size = self.out, self.lanes.width, round_up(inst.buffer.size, 8)
+        if inst.buffer not in self.buffers:
+            self.buffers[inst.buffer] = room = out.alloca(f"[{width * size} x i8]")
             with out.at(out.entry):
                 out.call(
                     "void", 0, "llvm.memset.p0.i64", room, literal("i8", 0, 0), i64(width * size), literal("i1", 0, 0)
                 )
-        start = out.convert("ptrtoint", self.buffers[inst.attr], "i64")
+        start = out.convert("ptrtoint", self.buffers[inst.buffer], "i64")
         return [
             out.binary("add", out.splat(start, width), integers("i64", [size * k for k in range(width)]))
             if width > 1
@@ -114,7 +113,7 @@ class Emitter:
         lanes.pass_values(
             room, [*(lanes.get(operand, lanes.width > 1) for operand in inst.operands), lanes.bits(lanes.mask)]
         )
-        out.do(f"call void @{self.functions[inst.attr]}({room})")
+        out.do(f"call void @{self.functions[inst.function]}({room})")
         return lanes.passed_values(room, inst.results)
 
     def emit_product(self, inst: Inst) -> list[Reg]:
@@ -122,7 +121,7 @@ class Emitter:
 
     def emit_libm(self, inst: Inst) -> list[Reg]:
         element = element_type(inst.results[0].type)
-        name = ("fmod" if inst.attr is ops.REM else inst.attr.name) + "f" * (element == "float")
+        name = ("fmod" if inst.library_op is ops.REM else inst.library_op.name) + "f" * (element == "float")
 
         def call(*args: Reg) -> list[Reg]:
             return [self.out.call(element, 0, name, *args)]
@@ -139,7 +138,7 @@ class Emitter:
         out.globals["printf"] = "declare i32 @printf(ptr, ...)"
 
         def call(*scalars: Reg) -> list[Reg]:
-            out.do(f"call i32 (ptr, ...) @printf({', '.join(map(str, [out.string(inst.attr), *scalars]))})")
+            out.do(f"call i32 (ptr, ...) @printf({', '.join(map(str, [out.string(inst.format), *scalars]))})")
             return []
 
         lanes.map_lanes(args, [], call) if lanes.width > 1 else call(*args)
@@ -157,15 +156,15 @@ class Emitter:
                 if shown and shown.type.kind in "iu":
                     out.store(lanes.arithmetic.cast(lanes.get(shown, lanes.width > 1), shown.type, int64), room)
             which = out.convert("zext", bits if failed.lanes else lanes.bits(lanes.mask), "i64")
-            site = i64(2 * len(self.sites) + inst.attr.stops)
+            site = i64(2 * len(self.sites) + inst.fault.stops)
             rank = out.binary("mul", self.unit, -1 if self.memory.is_adjoint else 1)
             out.call("void", 0, "treadle_fail", WORKER, site, self.unit, rank, which, *self.fault_numbers)
 
-        if inst.attr.stops:
+        if inst.fault.stops:
             self.leave_if(out.binary("icmp ne", bits, 0), report)
         else:
             out.either(out.binary("icmp ne", bits, 0), report, rare=True)
-        self.sites.append(Site(inst.attr, inst.where))
+        self.sites.append(Site(inst.fault, inst.where))
 
     def leave_if(self, condition: Reg, before: Callable[[], Any] = tuple) -> None:
         out = self.out
@@ -201,7 +200,7 @@ class Emitter:
 
     def emit_if(self, inst: Inst) -> list[Reg]:
         lanes, out, (then, otherwise) = self.lanes, self.out, inst.blocks
-        rare = inst.attr == RARE
+        rare = inst.hint is ops.Hint.RARE
         if not self.variance.diverges(inst):
             condition = lanes.scalar(inst.operands[0])
             return out.either(
@@ -229,7 +228,7 @@ class Emitter:
 
     def emit_loop(self, inst: Inst) -> list[Reg]:
         lanes, out, [body] = self.lanes, self.out, inst.blocks
-        diverges, descending, outer = self.variance.diverges(inst), inst.attr, lanes.mask
+        diverges, descending, outer = self.variance.diverges(inst), inst.descending, lanes.mask
         limit = lanes.get(inst.operands[0], not self.variance.uniform(inst.operands[0]))
         most = limit
         if limit.lanes:
@@ -282,7 +281,7 @@ class Emitter:
     # Saved values
 
     def emit_frame(self, inst: Inst) -> list[Reg]:
-        out, table = self.out, inst.attr
+        out, table = self.out, inst.table
         if not inst.operands:
             return [self.root_frames[table]]
         parent, iteration = map(self.lanes.scalar, inst.operands)
@@ -297,12 +296,12 @@ class Emitter:
         return [out.binary("add", out.load("i64", 0, cell), out.binary("mul", iteration, size))]
 
     def slot(self, inst: Inst) -> Reg:
-        return self.memory.pointer(self.lanes.scalar(inst.operands[0]), self.frames.offsets[inst.attr])
+        return self.memory.pointer(self.lanes.scalar(inst.operands[0]), self.frames.offsets[inst.slot])
 
     def emit_save(self, inst: Inst) -> None:
         # Whoever reads the log cannot know that a value was uniform.
         as_scalar = self.lanes.width == 1 or (
-            inst.attr.table.root is ops.SCRATCH_ROOT and self.variance.uniform(inst.attr)
+            inst.slot.table.root is ops.SCRATCH_ROOT and self.variance.uniform(inst.slot)
         )
         self.out.store(self.lanes.stored(self.lanes.get(inst.operands[1], not as_scalar)), self.slot(inst))
 

@@ -72,8 +72,8 @@ def _prepared(program: Program, variant: Variant, target: Target) -> Program:
     program = expand_elementary(program, target.has_fma)
     program = transform_called(program, lambda function: remove_dead_code(expand_elementary(function, target.has_fma)))
     program = coalesce(unswitch(program), variant.read_write, variant.deferrable)
-    steady = set(program.block.params) - variant.read_write
-    return hoist(remove_dead_code(program, keep_checks=not variant.is_adjoint), steady, variant.deferrable)
+    invariant = set(program.block.params) - variant.read_write
+    return hoist(remove_dead_code(program, keep_checks=not variant.is_adjoint), invariant, variant.deferrable)
 
 
 def _second_copy(program: Program, variant: Variant, target: Target) -> Interior | None:
@@ -98,7 +98,7 @@ def emit_kernel(
     program, interior = _prepared(special, variant, target), _second_copy(special, variant, target)
     copies = [program.block, *((interior.bounds, interior.program.block) if interior else ())]
     whole = Program(program.name, Block((), [inst for block in copies for inst in block.body]))
-    saved = [inst.attr for inst in program.block.walk() if inst.op is ops.SAVE]
+    saved = [inst.slot for inst in program.block.walk() if inst.op is ops.SAVE]
     lanes = Lanes(target, variant.width, analyse_variance(whole, variant.lane_axis if variant.width > 1 else None))
     kernel = _Kernel(lanes, frame_layout([*log, *saved], variant, target), variant)
     kernel.functions = {function: f"function{number}" for number, function in enumerate(called(program.block))}
@@ -265,11 +265,11 @@ class _Kernel(Emitter):
                 inst.blocks
                 or op.effect is Effect.WRITES
                 or op is ops.FRAME
-                or (op is ops.TID and inst.attr == variant.lane_axis)
+                or (op is ops.TID and inst.axis == variant.lane_axis)
             ):
                 continue
-            is_steady = op is not ops.LOAD or (operands[0].inst is None and operands[0] not in variant.read_write)
-            if is_steady and all(operand in same or operand.constant is not None for operand in operands):
+            is_invariant = op is not ops.LOAD or (operands[0].inst is None and operands[0] not in variant.read_write)
+            if is_invariant and all(operand in same or operand.constant is not None for operand in operands):
                 once[inst] = None
                 same.update(inst.results)
         return once, same

@@ -23,9 +23,11 @@ MAX_LINES_AT_ONCE = 16
 class Stream:
     """An access, in a `foreach` of two dimensions, to the rows of an array."""
 
-    def __init__(self, lanes: Lanes, access: Inst, spread: ops.Spread, row_stride: Value, element_size: int) -> None:
+    def __init__(
+        self, lanes: Lanes, access: Inst, space: ops.IterationSpace, row_stride: Value, element_size: int
+    ) -> None:
         self.lanes, self.out, self.access, self.row_stride = lanes, lanes.out, access, row_stride
-        self.rows, self.row_size, self.descending = spread.shape[0], spread.shape[1] * element_size, spread.descending
+        self.rows, self.row_size, self.descending = space.shape[0], space.shape[1] * element_size, space.descending
         self.latest, self.corner, self.next_corner = (lanes.spill(i64(0)) for _ in range(3))
 
     def note(self, base: Reg) -> None:
@@ -85,9 +87,9 @@ def _foreaches(block: Block) -> Iterator[Inst]:
 
 
 def _streams(lanes: Lanes, foreach: Inst, program: Block) -> Iterator[Stream]:
-    shape, [body] = foreach.attr.shape, foreach.blocks
+    shape, [body] = foreach.space.shape, foreach.blocks
     for inst in body.body if len(shape) == 2 and min(shape) >= MIN_ROWS else ():
         column = inst.op in ops.MEMORY and inst.operands[0] in program.params and inst.operands[2].made_by(ops.INDEX)
         if column and (size := column.operands[3].constant) and (row := column.operands[0].made_by(ops.INDEX)):
             if row.operands[3] in program.params or row.operands[3].constant:
-                yield Stream(lanes, inst, foreach.attr, row.operands[3], size)
+                yield Stream(lanes, inst, foreach.space, row.operands[3], size)

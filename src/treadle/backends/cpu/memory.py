@@ -77,10 +77,15 @@ class Memory:
             return AccessPattern.SCALAR
         if step == 0 and inst.op is ops.ACCUMULATE and not any(row.type in HALVES for row in rows):
             return AccessPattern.REDUCED
-        if len(rows) == 1 and step == len(inst.attr) * rows[0].type._size_:
+        if len(rows) == 1 and step == len(inst.field_offsets) * rows[0].type._size_:
             return AccessPattern.WIDE
         run = self.offsets.runs.get(offset) if self.lanes.variance.uniform(base) else None
-        if run and len(rows) == 1 and run.stride == len(inst.attr) * rows[0].type._size_ and inst.op in UNORDERED:
+        if (
+            run
+            and len(rows) == 1
+            and run.stride == len(inst.field_offsets) * rows[0].type._size_
+            and inst.op in UNORDERED
+        ):
             return AccessPattern.MOSTLY_WIDE
         if (
             step

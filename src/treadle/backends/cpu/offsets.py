@@ -96,11 +96,11 @@ class Offsets:
         lanes, out, (_, index, size, _) = self.lanes, self.out, inst.operands
         as_vector = not self.variance.uniform(index, size)
         given, negative = lanes.get(index, as_vector), None
-        if inst.attr is ops.PROVED:
+        if inst.fault is ops.PROVED:
             return given, None
         extent = out.convert("sext", lanes.get(size, as_vector), given.element)
-        # A product that overflows is negative too, so `natural` is trusted only of a thread's own index.
-        if index.type.kind == "i" and not (index.natural and (self.variance[index] or index.constant is not None)):
+        # A product that overflows is negative too, so `non_negative` is trusted only of a thread's own index.
+        if index.type.kind == "i" and not (index.non_negative and (self.variance[index] or index.constant is not None)):
             negative = out.binary("icmp slt", given, 0)
             given = out.select(negative, out.binary("add", given, extent), given)
         fail_where(out.binary("icmp uge", given, extent))

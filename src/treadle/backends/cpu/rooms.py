@@ -97,7 +97,7 @@ class Rooms:
         return self.out.repeat([i64(0), *initial], step)[1:]
 
     def multiply(self, inst: Inst) -> list[Reg]:
-        shape, first = inst.attr, inst.results[0]
+        shape, first = inst.product, inst.results[0]
         left, right, addend = factors(shape, inst.operands)
         a, b = self.holding(left), self.holding(right)
         c = self.holding(in_rows(addend, shape.columns)) if addend else None

@@ -25,7 +25,7 @@ class Row(NamedTuple):
 
 def rows_of(inst: Inst, longest: int) -> list[Row]:
     rows: list[Row] = []
-    for field, (at, value) in enumerate(zip(inst.attr, inst.results or inst.operands[3:])):
+    for field, (at, value) in enumerate(zip(inst.field_offsets, inst.results or inst.operands[3:])):
         dtype, last = uint8 if value.type.kind == "b" else value.type, rows[-1] if rows else None
         if (
             last
@@ -41,6 +41,6 @@ def rows_of(inst: Inst, longest: int) -> list[Row]:
 
 def is_long(inst: Inst) -> bool:
     """Whether an instruction moves a large vector or matrix."""
-    if len(inst.attr) <= MAX_UNROLLED or len(rows_of(inst, len(inst.attr))) > 1:
+    if len(inst.field_offsets) <= MAX_UNROLLED or len(rows_of(inst, len(inst.field_offsets))) > 1:
         return False
     return all(value.type.kind != "b" for value in inst.results or inst.operands[3:])

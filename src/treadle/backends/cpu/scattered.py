@@ -23,7 +23,7 @@ class Scattered:
         """Move a long element, row by row, between memory and a room."""
         rooms, out, first = self.rooms, self.out, rows[0]
         given = rooms.holding([inst.operands[3:]]) if inst.operands[3:] else None
-        taken = rooms.make(inst.results[0], 1, len(inst.attr)) if inst.results else None
+        taken = rooms.make(inst.results[0], 1, len(inst.field_offsets)) if inst.results else None
 
         def move(number: Reg, length: int = MAX_ROW) -> None:
             start, row = out.binary("mul", number, MAX_ROW), first._replace(fields=list(range(length)))
@@ -35,7 +35,7 @@ class Scattered:
                 for k, column in enumerate(old):
                     out.store(column, rooms.entry(rooms.shifted(taken, 0, start), 0, k))
 
-        whole, rest = divmod(len(inst.attr), MAX_ROW)
+        whole, rest = divmod(len(inst.field_offsets), MAX_ROW)
         rooms.count(whole, move)
         if rest:
             move(i64(whole), rest)

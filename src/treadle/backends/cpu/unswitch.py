@@ -21,12 +21,12 @@ def unswitch(program: Program) -> Program:
 class _Unswitcher(Rewriter):
     def rewrite(self, inst: Inst, operands: Values) -> Values:
         general = partial(super().rewrite, inst, operands)
-        if inst.op is not ops.FOREACH or math.prod(inst.attr.shape) < MIN_ITERATIONS:
+        if inst.op is not ops.FOREACH or math.prod(inst.space.shape) < MIN_ITERATIONS:
             return general()
         insts, outside = list(inst.blocks[0].walk()), set(inst.blocks[0].free_values())
         # A slot of the scratch frames is saved in one form, which the two copies might not agree on.
         if len(insts) > MAX_SIZE or any(
-            each.op is ops.SAVE and each.attr.table.root is ops.SCRATCH_ROOT for each in insts
+            each.op is ops.SAVE and each.slot.table.root is ops.SCRATCH_ROOT for each in insts
         ):
             return general()
         shortcuts = [each.operands[0] for each in insts if each.op is ops.OR and each.operands[0].type is TRUE.type]

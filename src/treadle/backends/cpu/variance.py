@@ -51,11 +51,11 @@ def _visit(block: Block, variance: Variance, lane_axis: int | None) -> None:
         elif op is ops.LOOP:
             _visit_loop(inst, variance, lane_axis)
         elif op is ops.SAVE:
-            variance[inst.attr] = UNIFORM if variance.uniform(inst.operands[1]) else VARYING
+            variance[inst.slot] = UNIFORM if variance.uniform(inst.operands[1]) else VARYING
         elif op is ops.RESTORE:
-            variance[inst.results[0]] = variance.get(inst.attr, VARYING)
+            variance[inst.results[0]] = variance.get(inst.slot, VARYING)
         elif op is ops.TID:
-            variance[inst.results[0]] = 1 if inst.attr == lane_axis else UNIFORM
+            variance[inst.results[0]] = 1 if inst.axis == lane_axis else UNIFORM
         elif op in ops.ATOMICS or op in (ops.BUFFER, ops.CALL, ops.PRODUCT):
             variance.update(dict.fromkeys(inst.results, VARYING))
         elif not variance.uniform(*inst.operands):
@@ -103,7 +103,9 @@ def _step(inst: Inst, steps: list[int | None]) -> int | None:
         step = known[0] + known[1] if op is ops.ADD else known[0] - known[1]
     elif op is ops.MUL and operands[1].constant is not None:
         step = known[0] * operands[1].constant
-    elif op is ops.CAST and (inst.attr.bits == 32 or (inst.attr.bits == 64 and _cannot_have_wrapped(operands[0]))):
+    elif op is ops.CAST and (
+        inst.target_type.bits == 32 or (inst.target_type.bits == 64 and _cannot_have_wrapped(operands[0]))
+    ):
         step = known[0]
     return step if step and abs(step) <= MAX_STEP else VARYING
 

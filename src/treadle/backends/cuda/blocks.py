@@ -37,7 +37,7 @@ class BlockKernel(Kernel):
         insts, needs = list(program.block.walk()), self.needs
         spreads = [inst for inst in insts if inst.op is ops.FOREACH]
         # A log's layout depends on the team, and an adjoint may have lost the largest `foreach`.
-        largest = LARGEST_TEAM if log else max((math.prod(inst.attr.shape) for inst in spreads), default=1)
+        largest = LARGEST_TEAM if log else max((math.prod(inst.space.shape) for inst in spreads), default=1)
         needs.team, needs.has_blocks = min(LARGEST_TEAM, round_up(largest, WARP)), True
         words = [len(inst.results) * needs.team // WARP for inst in spreads]
         words += [len(inst.results) for inst in insts if inst.op in ops.MEMORY and self.is_done_once(inst)]
@@ -55,7 +55,7 @@ class BlockKernel(Kernel):
             needs.tiles_in_scratch = size
         rounds = {inst.blocks[0].params[0] for inst in spreads}
         self.round_tables = {
-            inst.attr for inst in insts if inst.op is ops.FRAME and not rounds.isdisjoint(inst.operands)
+            inst.table for inst in insts if inst.op is ops.FRAME and not rounds.isdisjoint(inst.operands)
         }
         self.iteration: Reg | None = None
         """The number of the current iteration, within a `foreach`."""
@@ -113,14 +113,14 @@ class BlockKernel(Kernel):
         self.has_read = bool(passed)
 
     def emit_foreach(self, inst: Inst) -> list[Reg]:
-        out, [body], shape, team = self.out, inst.blocks, inst.attr.shape, self.needs.team
+        out, [body], shape, team = self.out, inst.blocks, inst.space.shape, self.needs.team
         count, sites, in_order = math.prod(shape), len(self.sites), self.choose_patterns(inst)
         sums = [out.variable(literal(element_type(term.type), 0, 0)) for term in body.yields]
         for term, total in zip(body.yields, sums):
             out.store(literal(element_type(term.type), 0, 0), total)
 
         def iterate(number: Reg) -> None:
-            self.iteration = out.binary("sub", i64(count - 1), number) if in_order and inst.attr.descending else number
+            self.iteration = out.binary("sub", i64(count - 1), number) if in_order and inst.space.descending else number
             narrow = out.unravel(out.convert("trunc", self.iteration, "i32"), list(map(i32, shape)))
             indices = [out.convert("zext", index, "i64") for index in narrow]
             self.lanes.define(body.params, [out.binary("udiv", self.iteration, team), *indices])
@@ -147,7 +147,7 @@ class BlockKernel(Kernel):
         """Return whether one thread must run all iterations, because a gradient depends on their order."""
         device, [body] = self.device, foreach.blocks
         groups = list(groups_that_meet(foreach, device.roots, self.variant.aliased))
-        unruly = [group for group in groups if foreach.attr.threads or not storage_of(group[0])]
+        unruly = [group for group in groups if foreach.space.threads or not storage_of(group[0])]
         in_order = self.variant.keeps_order and any(map(_order_matters, unruly))
         self.ordered += [foreach] * in_order
         met = {inst for group in groups for inst in group if group in unruly or inst.op not in (ops.LOAD, ops.STORE)}

@@ -90,5 +90,5 @@ def _kind(inst: Inst, used: Collection[Value], is_adjoint: bool) -> int:
 
 def _floats(inst: Inst) -> list[tuple[int, int, int]]:
     """The position, the offset and the size of each float that a memory op touches."""
-    scalars = enumerate(zip(inst.attr, inst.results or inst.operands[3:]))
+    scalars = enumerate(zip(inst.field_offsets, inst.results or inst.operands[3:]))
     return [(field, at, value.type._size_) for field, (at, value) in scalars if value.type.kind == "f"]

@@ -52,7 +52,7 @@ class Kernel(Thread):
         super().__init__(variant.target, {f: f"function{k}" for k, f in enumerate(called(program.block))})
         out, insts, self.variant = self.out, list(program.block.walk()), variant
         self.device = GpuMemory(out, self.lanes, program, variant.ndim, variant.shared, variant.read_write)
-        self.tables = Frames([*log, *(inst.attr for inst in insts if inst.op is ops.SAVE)])
+        self.tables = Frames([*log, *(inst.slot for inst in insts if inst.op is ops.SAVE)])
         count = len(Setup._fields)
         self.words = [
             out.argument("i64", "%setup", 8 * k) for k in range(count + variant.ndim + 2 * len(self.tables.tables))
@@ -78,7 +78,7 @@ class Kernel(Thread):
             loaded = out.argument(stored_element(param.type), "%args", offsets[param])
             self.lanes.define([param], [self.lanes.loaded(loaded, param)])
         self.needs.arguments = round_up(max((offsets[param] + param.type._size_ for param in params), default=8), 8)
-        self.place_buffers([inst.attr for inst in block.walk() if inst.op is ops.BUFFER])
+        self.place_buffers([inst.buffer for inst in block.walk() if inst.op is ops.BUFFER])
         self.run_launch(block)
         out.jump(self.stop)
         out.start(self.stop)
@@ -156,9 +156,9 @@ class Kernel(Thread):
                 self.lanes.arithmetic.cast(self.lanes.scalar(x), x.type, int64) if x and x.type.kind in "iu" else i64(0)
                 for x in (value, size)
             ]
-            self.note(Outcome.STOPPED if inst.attr.stops else Outcome.WARNED, Site(inst.attr, inst.where), *numbers)
+            self.note(Outcome.STOPPED if inst.fault.stops else Outcome.WARNED, Site(inst.fault, inst.where), *numbers)
 
-        self.stop_if(failed, note) if inst.attr.stops else self.out.either(failed, note, rare=True)
+        self.stop_if(failed, note) if inst.fault.stops else self.out.either(failed, note, rare=True)
 
     def spend_fuel(self, work: Any) -> None:
         """A thread that has stopped may hold the lock for which this loop waits."""
@@ -180,7 +180,7 @@ class Kernel(Thread):
                 says(overall, Verdict[outcome.name]), partial(self.note, outcome, site, i64(0), i64(0)), rare=True
             )
         first = next(iter(verdicts.values()))  # The other fields of a struct go with its first float.
-        return {k: says(verdicts.get(k, first), Verdict.OUTBID) for k in range(len(inst.attr)) if bids}
+        return {k: says(verdicts.get(k, first), Verdict.OUTBID) for k in range(len(inst.field_offsets)) if bids}
 
     # Buffers and saved values
 
@@ -207,10 +207,10 @@ class Kernel(Thread):
         self.buffers = {buffer: out.binary("add", start, offset) for buffer, offset in offsets.items()}
 
     def emit_buffer(self, inst: Inst) -> list[Reg]:
-        return [self.buffers[inst.attr]]
+        return [self.buffers[inst.buffer]]
 
     def emit_frame(self, inst: Inst) -> list[Reg]:
-        out, table = self.out, inst.attr
+        out, table = self.out, inst.table
         if not inst.operands:
             return [i64(0)]
         (parent, iteration), capacity = map(self.lanes.scalar, inst.operands), self.capacities[table]
@@ -221,7 +221,7 @@ class Kernel(Thread):
         return [out.binary("add", out.binary("mul", parent, capacity), iteration)]
 
     def slot(self, inst: Inst) -> Reg:
-        out, setup, slot = self.out, self.setup, inst.attr
+        out, setup, slot = self.out, self.setup, inst.slot
         is_logged = slot.table.root is ops.LOG_ROOT
         memory, lanes = (setup.log, setup.log_lanes) if is_logged else (setup.scratch, setup.scratch_lanes)
         within = out.binary("add", self.starts.get(slot.table, i64(0)), self.tables.offsets[slot])

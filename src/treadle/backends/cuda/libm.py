@@ -8,7 +8,7 @@ from fractions import Fraction
 from functools import cache
 from pathlib import Path
 
-from treadle.backends.llvm.elementary import LOG_TWO, RARE, expand_elementary, polynomial
+from treadle.backends.llvm.elementary import LOG_TWO, expand_elementary, polynomial
 from treadle.ir import ops
 from treadle.ir.builder import Builder, Values
 from treadle.ir.core import Block, Inst, Op, Program, Value, const
@@ -16,9 +16,6 @@ from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
 from treadle.passes.dead_code import remove_dead_code
 from treadle.types.scalars import float32, float64, int64
-
-REDUCE_ANGLE = Op("reduce_angle")
-"""`(x, quarters)`: an angle within a quarter turn of zero that has the sine of `x` plus so many quarter turns."""
 
 _LOG_TEN = Fraction("2.302585092994045684017991454684364207601101488628772976033327900")
 Pair = tuple[Expr, Expr]
@@ -31,17 +28,17 @@ def replace_library_calls(program: Program) -> Program:
 
 class _Replacer(Rewriter):
     def rewrite(self, inst: Inst, operands: Values) -> Values:
-        if inst.op is not ops.LIBM or inst.attr is REDUCE_ANGLE:
+        if inst.op is not ops.LIBM or inst.library_op is ops.REDUCE_ANGLE:
             return super().rewrite(inst, operands)
         dtype = operands[0].type
-        return self.builder.append(ops.CALL, operands, [Value(dtype)], _function(inst.attr, dtype is float64))
+        return self.builder.append(ops.CALL, operands, [Value(dtype)], _function(inst.library_op, dtype is float64))
 
 
 class _WithoutRareArms(Rewriter):
     """The functions here give only ordinary arguments to the other elementary functions."""
 
     def rewrite(self, inst: Inst, operands: Values) -> Values:
-        if inst.op is ops.IF and inst.attr == RARE:
+        if inst.op is ops.IF and inst.hint is ops.Hint.RARE:
             return self.inline(inst.blocks[1])
         return super().rewrite(inst, operands)
 
@@ -56,7 +53,7 @@ def _function(op: Op, is_double: bool) -> Block:
     return remove_dead_code(_WithoutRareArms().run(program)).block
 
 
-def _equal(x: Expr, y: object) -> Expr:
+def _equal(x: Expr, y: Expr | float) -> Expr:
     return x.apply(ops.EQ, y)
 
 
@@ -66,7 +63,7 @@ def _choose(condition: Expr, then: Callable[[], Expr], otherwise: Callable[[], E
 
 
 def _sine(x: Expr, quarters: float) -> Expr:
-    return (abs(x) < math.inf).where(x.apply(ops.LIBM, quarters, attr=REDUCE_ANGLE).apply(ops.SIN), math.nan)
+    return (abs(x) < math.inf).where(x.apply(ops.LIBM, quarters, attr=ops.REDUCE_ANGLE).apply(ops.SIN), math.nan)
 
 
 def _half_exponential(x: Expr) -> Expr:

@@ -109,7 +109,7 @@ class GpuMemory:
         space = self.tile_space if storage_of(inst) else GENERIC if LOCAL in self.roots[inst] else GLOBAL
 
         def access(field: int, dtype: ScalarType) -> list[Reg]:
-            pointer = out.pointer(address, inst.attr[field], space)
+            pointer = out.pointer(address, inst.field_offsets[field], space)
             if inst.op is ops.LOAD:
                 return [
                     out.read(
@@ -125,7 +125,7 @@ class GpuMemory:
             update = self.atomically if pattern is AccessPattern.ATOMIC else self.alone
             return [update(inst, dtype, pointer, values[field], values[-1])]
 
-        for field, value in enumerate((inst.results or inst.operands[3:])[: len(inst.attr)]):
+        for field, value in enumerate((inst.results or inst.operands[3:])[: len(inst.field_offsets)]):
             run = partial(access, field, uint8 if value.type.kind == "b" else value.type)
             if field in skipped:
                 old += out.either(skipped[field], partial(list, [values[field]] if inst.results else []), run)

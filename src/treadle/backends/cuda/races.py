@@ -32,14 +32,14 @@ def groups_that_meet(
             for root in set(roots.get(inst) or inst.operands[:1]) - {LOCAL}:
                 groups[None if root in aliased else root].append(inst)
     for group in groups.values():
-        if math.prod(foreach.attr.shape) > 1 and any(inst.op is not ops.LOAD for inst in group) and places.meet(group):
+        if math.prod(foreach.space.shape) > 1 and any(inst.op is not ops.LOAD for inst in group) and places.meet(group):
             yield group
 
 
 class _Places:
     def __init__(self, foreach: Inst) -> None:
         [body] = foreach.blocks
-        self.indices, self.shape = body.params[1:], foreach.attr.shape
+        self.indices, self.shape = body.params[1:], foreach.space.shape
         self.inner = {*body.params, *(value for inst in body.walk() for value in inst.results)}
         self.inner |= {param for inst in body.walk() for block in inst.blocks for param in block.params}
         loops = (inst for inst in body.walk() if inst.op is ops.LOOP)
@@ -54,13 +54,13 @@ class _Places:
         unknown = [self.unknown([each[stride] for each in axes], budget) for stride in axes[0]]
         for inst, own in zip(group, axes):
             loops = [v for v in self.trips if any(v in s and v not in u for s, (u, _) in zip(own.values(), unknown))]
-            counts = [*(self.trips[loop] for loop in loops), len(inst.attr)]
+            counts = [*(self.trips[loop] for loop in loops), len(inst.field_offsets)]
             if math.prod(counts) > 16 * budget:
                 return True
             *turns, fields = np.indices(counts).reshape(len(counts), 1, -1)
             known: dict[Any, Any] = {None: 1, **dict(zip(self.indices, iterations)), **dict(zip(loops, turns))}
             columns = [sum(factor * known[v] for v, factor in terms.items() if v in known) for terms in own.values()]
-            columns[-1] = columns[-1] + np.array(inst.attr)[fields]
+            columns[-1] = columns[-1] + np.array(inst.field_offsets)[fields]
             columns = [column % modulus if modulus else column for column, (_, modulus) in zip(columns, unknown)]
             owners = np.arange(iterations.shape[1])[:, np.newaxis]
             rows.append(

@@ -40,12 +40,12 @@ class Thread(Emitter):
     def emit_call(self, inst: Inst) -> list[Reg]:
         out, elements = self.out, [element_type(result.type) for result in inst.results]
         arguments, record = ", ".join(map(str, map(self.lanes.scalar, inst.operands))), _record(elements)
-        results = out.let(record, 0, f"call {record} @{self.functions[inst.attr]}({arguments})")
+        results = out.let(record, 0, f"call {record} @{self.functions[inst.function]}({arguments})")
         return [out.let(element, 0, f"extractvalue {results}, {k}") for k, element in enumerate(elements)]
 
     def emit_product(self, inst: Inst) -> list[Reg]:
         """The CPU's loops would put the matrices on the stack."""
-        a, b, addend = factors(inst.attr, list(map(self.lanes.scalar, inst.operands)))
+        a, b, addend = factors(inst.product, list(map(self.lanes.scalar, inst.operands)))
         apply, dtype, results = self.lanes.arithmetic.apply, inst.results[0].type, list[Reg]()
         for row, column in itertools.product(a, transposed(b)):
             total = addend[len(results)] if addend else constant(dtype, 0, 0)
@@ -66,7 +66,7 @@ class Thread(Emitter):
         for value in inst.operands:
             promoted = float64 if value.type.kind == "f" else value.type
             values.append(lanes.arithmetic.cast(lanes.scalar(value), value.type, promoted))
-        conversions = [found.start() for found in re.finditer("%.", inst.attr, re.DOTALL) if found[0] != "%%"]
+        conversions = [found.start() for found in re.finditer("%.", inst.format, re.DOTALL) if found[0] != "%%"]
         starts = [0, *conversions[MAX_PRINTED::MAX_PRINTED]]
         for part, (start, end) in enumerate(zip(starts, [*starts[1:], None])):
             room, at = self.print_room(), 0
@@ -74,7 +74,7 @@ class Thread(Emitter):
                 at += -at % size_of(reg.element)
                 out.write(reg, out.offset(room, at))
                 at += size_of(reg.element)
-            out.call("i32", 0, "vprintf", out.string(inst.attr[start:end]), room)
+            out.call("i32", 0, "vprintf", out.string(inst.format[start:end]), room)
 
     def print_room(self) -> Reg:
         if MAX_PRINTED not in self.call_rooms:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from fractions import Fraction
-from typing import Any
+from typing import TypeVar
 
 from treadle.ir import ops
 from treadle.ir.builder import Values
@@ -18,8 +18,7 @@ from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
 from treadle.types.scalars import SIGNED, float32, float64
 
-RARE = "rare"
-"""The `attr` of an `if` whose first arm is seldom taken."""
+_Choice = TypeVar("_Choice")
 
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472296")
 LOG_TWO = Fraction("0.693147180559945309417232121458176568075500134360255254120680009")
@@ -53,11 +52,13 @@ def _library(op: Op, x: Expr, *others: Expr) -> Expr:
 
 
 def _unless(rare: Expr, result: Expr, op: Op, *arguments: Expr) -> Expr:
-    [value] = result.builder.branch(rare.value, lambda: [_library(op, *arguments).value], lambda: [result.value], RARE)
+    [value] = result.builder.branch(
+        rare.value, lambda: [_library(op, *arguments).value], lambda: [result.value], ops.Hint.RARE
+    )
     return result.like(value)
 
 
-def _by_precision(x: Expr, single: Any, double: Any) -> Any:
+def _by_precision(x: Expr, single: _Choice, double: _Choice) -> _Choice:
     return single if x.type is float32 else double
 
 
