@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 
-pytest.register_assert_rewrite("differences", "running")
+pytest.register_assert_rewrite("differences", "ir_text", "running")
 pytest_plugins = ["devices"]
 
 

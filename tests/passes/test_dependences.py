@@ -1,4 +1,4 @@
-"""Whatever the analyses claim about a launch must hold when every access of every thread is listed."""
+"""Whatever the analyses conclude about a launch must hold when every access of every thread is listed."""
 
 import itertools
 import math
@@ -7,6 +7,7 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
+from ir_text import names, read
 
 from treadle.ir import ops
 from treadle.ir.builder import Builder
@@ -80,7 +81,7 @@ def random_launch(rng):
     return Launch(accesses, extents, shape, rng.randint(-1, 5))
 
 
-def check_claims(launch, visits, knows_sizes, knows_argument):
+def check_conclusions(launch, visits, knows_sizes, knows_argument):
     dependences, footprints = launch.analyse(knows_sizes, knows_argument)
     shape = launch.shape if knows_sizes else [math.inf] * len(launch.shape)
     boxes = {access: fill(footprints.outline([access], len(shape)), shape, launch.known) for access in launch.accesses}
@@ -101,7 +102,7 @@ def check_claims(launch, visits, knows_sizes, knows_argument):
                 )
 
 
-def test_claims_hold_for_random_indices(program_seed):
+def test_conclusions_hold_for_random_indices(program_seed):
     rng, checked = random.Random(program_seed), 0
     while checked < 40:
         launch = random_launch(rng)
@@ -109,8 +110,8 @@ def test_claims_hold_for_random_indices(program_seed):
             visits = launch.visits()
         except IndexError:
             continue
-        for knowledge in [(True, True), (True, False), (False, False)]:
-            check_claims(launch, visits, *knowledge)
+        for known in [(True, True), (True, False), (False, False)]:
+            check_conclusions(launch, visits, *known)
         checked += 1
 
 
@@ -165,3 +166,29 @@ def test_a_stencil_that_is_clamped_at_the_edges_needs_only_a_halo_too(shift):
     dependences, _ = launch.analyse()
     farthest = max(abs(t[0] - u[0]) for found in launch.visits().values() for (t, _) in found for (u, _) in found)
     assert not dependences.private and farthest <= dependences.halo <= 2 * shift
+
+
+@pytest.mark.parametrize(
+    "store, at, kind, expected",
+    [
+        ("store[0]", "%own", Pass.PLAIN, (False, Split.ANYWHERE, {"a"})),
+        ("store[0]", "%next", Pass.PLAIN, (True, Split.NOWHERE, {"a"})),
+        ("store[4]", "%next", Pass.PLAIN, (False, Split.ANYWHERE, set())),
+        ("store[0]", "%next", Pass.ADJOINT, (False, Split.NOWHERE, {"a"})),
+    ],
+    ids=["own element", "a neighbour's", "another field", "an adjoint"],
+)
+def test_a_store_orders_threads_only_if_another_thread_loads_its_bytes(store, at, kind, expected):
+    program, values = read(f"""
+        program p(a: pointer, step: int64, size: int32):
+          %i: int32 = tid[0]
+          %j: int32 = add %i, 1
+          %own: int64 = index 0, %i, size, step
+          %next: int64 = index 0, %j, size, step
+          %x: float32 = load[0] a, null, %own
+          {store} a, null, {at}, %x
+    """)
+    accesses = find_accesses(program, {values.a: [values.step]})
+    footprints = Footprints(IndexSlice(program, accesses), [64], {})
+    found = analyse_dependences(accesses, {values.a: Region(frozenset([values.a]), [65])}, footprints, kind, 0)
+    assert (found.one_at_a_time, found.split, names(found.read_write)) == expected
