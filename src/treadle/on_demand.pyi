@@ -45,15 +45,15 @@ def block_dim() -> Any:
 def bvh_get_group_root(id: _Scalar, group: _Scalar) -> int:
     """Return the ``root`` that confines a query to a group. For a group with no items it is -1, the whole tree."""
 def bvh_query_aabb(id: _Scalar, low: Vector, high: Vector, root: _Scalar = -1) -> Any:
-    """Begin a query for the items whose boxes meet the box from ``low`` to ``high``, if only by touching it."""
+    """Begin a query for the items whose boxes intersect the box from ``low`` to ``high``, if only by touching it."""
 def bvh_query_capsule(id: _Scalar, start: Vector, dir: Vector, radius: _Scalar, root: _Scalar = -1) -> Any:
-    """Begin a query for the items whose boxes a ray meets once they have grown by ``radius`` on every side."""
+    """Begin a query for the items whose boxes a ray intersects once they have grown by ``radius`` on every side."""
 def bvh_query_next(query: Any, index: _Scalar, max_dist: _Scalar = ...) -> _python.bool:
     """Set ``index`` to the next item of a query, and return whether there was one.
 
     A ray ends at ``max_dist`` times its direction. That may shrink from one call to the next, but not grow."""
 def bvh_query_ray(id: _Scalar, start: Vector, dir: Vector, root: _Scalar = -1) -> Any:
-    """Begin a query for the items whose boxes a ray meets."""
+    """Begin a query for the items whose boxes a ray intersects."""
 def bvh_query_sphere(id: _Scalar, center: Vector, radius: _Scalar, root: _Scalar = -1) -> Any:
     """Begin a query for the items whose boxes come within ``radius`` of a point."""
 def closest_point_edge_edge(p1: Vector, q1: Vector, p2: Vector, q2: Vector, epsilon: _Scalar) -> named.vec3f:
@@ -94,7 +94,7 @@ def mesh_get_point(id: _Scalar, index: _Scalar) -> named.vec3f:
 def mesh_get_velocity(id: _Scalar, index: _Scalar) -> named.vec3f:
     """Return ``velocities[indices[index]]``, or zero if the mesh has no velocities."""
 def mesh_query_aabb(id: _Scalar, low: Vector, high: Vector) -> Any:
-    """Begin a query for the faces whose bounding boxes meet the box from ``low`` to ``high``."""
+    """Begin a query for the faces whose bounding boxes intersect the box from ``low`` to ``high``."""
 def mesh_query_aabb_next(query: Any, index: _Scalar) -> _python.bool:
     """The same as ``mesh_query_next``."""
 @overload
@@ -106,7 +106,7 @@ def mesh_query_next(query: Any, index: _Scalar) -> _python.bool:
     """Set ``index`` to the next face of a query, and return whether there was one."""
 @overload
 def mesh_query_point(id: _Scalar, point: Vector, max_dist: _Scalar) -> Any:
-    """Find the nearest point of a mesh, with a sign from the faces that three rays along the axes meet first."""
+    """Find the nearest point of a mesh, with a sign from the faces that three rays along the axes hit first."""
 @overload
 def mesh_query_point(id: _Scalar, point: Vector, max_dist: _Scalar, inside: _Scalar, face: _Scalar, bary_u: _Scalar, bary_v: _Scalar) -> _python.bool: ...
 @overload
@@ -116,14 +116,14 @@ def mesh_query_point_no_sign(id: _Scalar, point: Vector, max_dist: _Scalar) -> A
 def mesh_query_point_no_sign(id: _Scalar, point: Vector, max_dist: _Scalar, face: _Scalar, bary_u: _Scalar, bary_v: _Scalar) -> _python.bool: ...
 @overload
 def mesh_query_point_sign_normal(id: _Scalar, point: Vector, max_dist: _Scalar, epsilon: _Scalar = 0.001) -> Any:
-    """Find the nearest point of a mesh, with a sign from the normals of the faces that meet there.
+    """Find the nearest point of a mesh, with a sign from the normals of the faces that join there.
 
     Those are the faces within ``epsilon`` times the length of the nearest one's shortest edge."""
 @overload
 def mesh_query_point_sign_normal(id: _Scalar, point: Vector, max_dist: _Scalar, inside: _Scalar, face: _Scalar, bary_u: _Scalar, bary_v: _Scalar, epsilon: _Scalar = 0.001) -> _python.bool: ...
 @overload
 def mesh_query_point_sign_parity(id: _Scalar, point: Vector, max_dist: _Scalar, n_sample: _Scalar = 1, perturbation_scale: _Scalar = 0.1) -> Any:
-    """Find the nearest point of a mesh, with a sign from whether rays meet an odd number of faces.
+    """Find the nearest point of a mesh, with a sign from whether rays hit an odd number of faces.
 
     The point is inside if half or more of ``n_sample`` rays do. Each component of their directions is 1, give or take
     ``perturbation_scale``, and they are the same in every call."""
@@ -139,15 +139,15 @@ def mesh_query_point_sign_winding_number(id: _Scalar, point: Vector, max_dist: _
 def mesh_query_point_sign_winding_number(id: _Scalar, point: Vector, max_dist: _Scalar, inside: _Scalar, face: _Scalar, bary_u: _Scalar, bary_v: _Scalar, accuracy: _Scalar = 2.0, threshold: _Scalar = 0.5) -> _python.bool: ...
 @overload
 def mesh_query_ray(id: _Scalar, start: Vector, dir: Vector, max_t: _Scalar, root: _Scalar = -1) -> Any:
-    """Find where a ray first meets a mesh, from either side, short of ``max_t`` times its direction.
+    """Find where a ray first hits a mesh, from either side, short of ``max_t`` times its direction.
 
     The form with more parameters assigns to them if there is a hit, and returns whether there is."""
 @overload
 def mesh_query_ray(id: _Scalar, start: Vector, dir: Vector, max_t: _Scalar, t: _Scalar, bary_u: _Scalar, bary_v: _Scalar, sign: _Scalar, normal: Vector, face: _Scalar, root: _Scalar = -1) -> _python.bool: ...
 def mesh_query_ray_anyhit(id: _Scalar, start: Vector, dir: Vector, max_t: _Scalar, root: _Scalar = -1) -> _python.bool:
-    """Return whether a ray meets a mesh short of ``max_t`` times its direction."""
+    """Return whether a ray hits a mesh short of ``max_t`` times its direction."""
 def mesh_query_ray_count_intersections(id: _Scalar, start: Vector, dir: Vector, root: _Scalar = -1) -> int:
-    """Return how many faces a ray meets. Through an edge or a corner exactly, it meets every face there."""
+    """Return how many faces a ray hits. Through an edge or a corner exactly, it hits every face there."""
 def mesh_query_sphere(id: _Scalar, center: Vector, radius: _Scalar) -> Any:
     """Begin a query for the faces that come within ``radius`` of a point."""
 def tile_arange(*args: Any, dtype: Any = ..., storage: Any = 'register') -> Any:

@@ -6,7 +6,8 @@ import pytest
 from differences import finite_differences
 
 import treadle as wp
-from treadle.demo import cloth, main
+from treadle.demo import main
+from treadle.demo.simulation import simulate
 
 
 def test_the_loss_falls_and_a_picture_is_written(tmp_path, capsys):
@@ -33,7 +34,7 @@ def test_the_gradient_of_a_throw_matches_finite_differences():
     start = [[2.0, 0.0, 9.0], [0.5, 1.0, 1.0]]  # It ends in the air: a landing puts kinks between the differences.
     throw = wp.array(start, dtype=wp.vec3, requires_grad=True)
     with wp.Tape() as tape:
-        loss = cloth.simulate(throw)
+        loss = simulate(throw)
     tape.backward(loss)
-    [expected] = finite_differences(lambda at: cloth.simulate(wp.array(at, dtype=wp.vec3)).numpy()[0], start, step=0.02)
+    [expected] = finite_differences(lambda at: simulate(wp.array(at, dtype=wp.vec3)).numpy()[0], start, step=0.02)
     assert throw.grad.numpy() == pytest.approx(expected, abs=1e-3)

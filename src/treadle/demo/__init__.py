@@ -1,4 +1,4 @@
-"""`python -m treadle demo`: learn by gradient descent how to throw a cloth onto a ball. `cloth` has the simulation."""
+"""`python -m treadle demo`: learn by gradient descent how to throw a cloth onto a ball. `cloth` has the kernels."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any
 
 import treadle as wp
 from treadle.demo import cloth
+from treadle.demo.simulation import simulate
 from treadle.optim import Adam
 
 FIRST_THROW = [[1.0, 0.0, 4.5], [0.0, 0.0, 1.0]]
@@ -29,7 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(f"Throwing a cloth of {cloth.SIDE}x{cloth.SIDE} particles onto a ball, through a crosswind.")
     print(f"Each iteration simulates {cloth.STEPS} steps and differentiates them all.\n", flush=True)
     throw: Any = wp.array(FIRST_THROW, dtype=wp.vec3, requires_grad=True)
-    losses, start = [], time.perf_counter()
+    losses = []
+    start = time.perf_counter()
     for iteration, loss in enumerate(descend(throw, options.iterations), 1):
         losses.append(loss)
         if iteration in (1, options.iterations) or iteration % 5 == 0:
@@ -46,7 +48,7 @@ def descend(throw: Any, iterations: int) -> Iterator[float]:
     optimiser = Adam([throw], lr=LEARNING_RATE, betas=(0.6, 0.9))
     for _ in range(iterations):
         with wp.Tape() as tape:
-            loss = cloth.simulate(throw)
+            loss = simulate(throw)
         tape.backward(loss)
         optimiser.step([throw.grad])
         optimiser.lr *= DECAY
@@ -62,8 +64,8 @@ def _write_picture(path: str, throw: Any, losses: Sequence[float]) -> int:
 
     first: list[Any] = []
     last: list[Any] = []
-    cloth.simulate(wp.array(FIRST_THROW, dtype=wp.vec3), first)
-    cloth.simulate(throw, last)
+    simulate(wp.array(FIRST_THROW, dtype=wp.vec3), first)
+    simulate(throw, last)
     try:
         draw(path, first, last, losses)
     except (OSError, ValueError) as error:

@@ -1,7 +1,5 @@
 """A cloth of masses and springs, thrown through a crosswind at a ball half sunk in the floor."""
 
-from typing import Any
-
 import treadle as wp
 
 SIDE = 16
@@ -11,7 +9,8 @@ SPACING = WIDTH / (SIDE - 1)
 STEPS, DT = 250, 0.005
 
 START = wp.vec3(0.0, 0.0, 1.0)
-BALL, RADIUS = wp.vec3(2.6, 0.0, 0.0), 0.4
+BALL = wp.vec3(2.6, 0.0, 0.0)
+RADIUS = 0.4
 GRAVITY, WIND = wp.vec3(0.0, 0.0, -9.8), wp.vec3(0.0, 1.5, 0.0)
 STIFFNESS, DAMPING, DRAG = 4000.0, 12.0, 1.2
 HARDNESS, FRICTION = 8000.0, 3000.0
@@ -69,18 +68,3 @@ def measure_miss(x: wp.array2d[wp.vec3], loss: wp.array[float]):
     place = 0.85 * from_centre(i, j)
     place.z = wp.sqrt(wp.max(RADIUS * RADIUS - wp.length_sq(place), 0.0))
     wp.atomic_add(loss, 0, wp.length_sq(x[i, j] - (BALL + place)) / float(SIDE * SIDE))
-
-
-def simulate(throw: wp.array[wp.vec3], frames: list[Any] | None = None) -> wp.array[float]:
-    """Return the loss of a throw, which is a velocity and a spin. A list in `frames` gets each step's positions."""
-    grid = (SIDE, SIDE)
-    x, v, force = (wp.zeros(grid, dtype=wp.vec3, requires_grad=True) for _ in range(3))
-    wp.launch(let_go, grid, [throw, x, v])
-    for _ in range(STEPS):
-        wp.launch(find_forces, grid, [x, v, force])
-        wp.launch(advance, grid, [force, x, v])
-        if frames is not None:
-            frames.append(x.numpy().copy())
-    loss = wp.zeros(1, dtype=float, requires_grad=True)
-    wp.launch(measure_miss, grid, [x, loss])
-    return loss

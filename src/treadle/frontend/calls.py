@@ -19,7 +19,7 @@ from treadle.ir import calls, ops
 from treadle.ir.core import FALSE, TRUE, Value
 from treadle.types import composites
 from treadle.types.functions import BUILTINS, Definition, Function
-from treadle.types.generics import as_type, is_concrete
+from treadle.types.generics import as_type, is_concrete, is_element
 
 COMPILE_TIME: set[Callable[..., Any]] = set()
 """Python functions that a kernel may call, on arguments that are known at compile time."""
@@ -48,7 +48,7 @@ def call(
         return _call_function(scope, callee, args, named, origins or {})
     if isinstance(callee, GradientOf):
         return _call_gradient(scope, callee.function, args, named)
-    if isinstance(callee, type) and is_concrete(as_type(callee)):
+    if isinstance(callee, type) and is_element(as_type(callee)):
         return construct(scope.builder, as_type(callee), list(args), named)
     name = getattr(callee, "__name__", None)
     # In a user's code, `types.vector(...)` and its like make a value, as the builtins of the same names do.
@@ -70,9 +70,10 @@ def _call_function(
     scope: Scope, function: Function, args: Sequence[Any], named: Arguments, origins: Mapping[int, places.Place]
 ) -> Any:
     first = function.overloads[0]
-    for given in args if function.is_builtin else ():
-        if isinstance(given, Tree) and isinstance(given.type, OwnSyntax) and (own := given.type.builtin(function.key)):
-            return own(scope, *args, **named)
+    if function.is_builtin:
+        for arg in args:
+            if isinstance(arg, Tree) and isinstance(arg.type, OwnSyntax) and (own := arg.type.builtin(function.key)):
+                return own(scope, *args, **named)
     if first.is_intrinsic:
         try:
             first.signature.bind(scope, *args, **named)
@@ -151,9 +152,10 @@ def _call_gradient(scope: Scope, function: Function, args: Sequence[Any], named:
     builder = scope.builder
     _, arguments = choose(function, args, named)
     inputs = {name: value for name, value in arguments.items() if _has_gradient(value)}
-    given = leaves(tuple(inputs.values()))
-    in_rule, scope.in_rule = scope.in_rule, scope.in_rule and function.overloads[0] in _functions_under_way(scope)
-    with builder.nested([Value(value.type) for value in given]) as block:
+    operands = leaves(tuple(inputs.values()))
+    in_rule = scope.in_rule
+    scope.in_rule = in_rule and function.overloads[0] in _functions_under_way(scope)
+    with builder.nested([Value(value.type) for value in operands]) as block:
         params = iter(block.params)
         standing_in = arguments | {name: rebuild(value.type, params) for name, value in inputs.items()}
         result = _call_function(scope, function, list(standing_in.values()), {}, {})
@@ -164,7 +166,7 @@ def _call_gradient(scope: Scope, function: Function, args: Sequence[Any], named:
         )
     refuse_unsupported(block)
     block.yields = result.leaves
-    partials = iter(builder.append(ops.GRADIENT, given, [Value(value.type) for value in given], None, (block,)))
+    partials = iter(builder.append(ops.GRADIENT, operands, [Value(value.type) for value in operands], None, (block,)))
     found = tuple(rebuild(value.type, partials) for value in inputs.values())
     return found[0] if len(found) == 1 else found
 
@@ -172,7 +174,12 @@ def _call_gradient(scope: Scope, function: Function, args: Sequence[Any], named:
 def _functions_under_way(scope: Scope) -> list[Definition]:
     """The functions whose own gradient rule is being lowered. To use that rule again would never end."""
     active = [definition for definition, _ in scope.compilation.stack]
-    return [d for f in scope.compilation.used for d in f.overloads if d.gradient in active]
+    return [
+        overload
+        for function in scope.compilation.used
+        for overload in function.overloads
+        if overload.gradient in active
+    ]
 
 
 def _has_gradient(value: Any) -> bool:

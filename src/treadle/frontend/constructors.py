@@ -4,23 +4,26 @@ from typing import Any
 
 from treadle.errors import CompileError
 from treadle.frontend import places
-from treadle.frontend.objects import Rounded, Tree, describe, is_literal, known, scalar, zeros
+from treadle.frontend.objects import Rounded, Tree, describe, is_composite_value, is_literal, known, scalar, zeros
 from treadle.ir import ops
 from treadle.ir.builder import Builder
 from treadle.ir.core import Value, const
 from treadle.ir.expr import Expr
-from treadle.types.composites import Matrix, is_composite
+from treadle.types.composites import CompositeType, Matrix, is_composite
+from treadle.types.datatypes import DataType, ElementType
 from treadle.types.generics import as_type, type_name
 from treadle.types.scalars import UNSIGNED, ScalarType, is_scalar, uint64
+from treadle.types.structs import StructType, is_struct
 
 
-def construct(builder: Builder, dtype: Any, args: list[Any], named: dict[str, Any]) -> Tree:
+def construct(builder: Builder, dtype: ElementType, args: list[Any], named: dict[str, Any]) -> Tree:
     if is_scalar(dtype):
         if len(args) > 1 or named:
             raise CompileError(f"{type_name(dtype)}() converts one number, but is given {len(args) + len(named)}")
         return scalar(_converted(builder, args[0] if args else 0, dtype))
     if is_composite(dtype):
         return _composite(builder, dtype, args, named)
+    assert is_struct(dtype)
     return _struct(dtype, args, named)
 
 
@@ -37,8 +40,9 @@ def _converted(builder: Builder, thing: Any, dtype: ScalarType) -> Value:
     raise CompileError(f"cannot convert {describe(thing)} to {type_name(dtype)}")
 
 
-def _composite(builder: Builder, dtype: Any, args: list[Any], named: dict[str, Any]) -> Tree:
-    length, parts = dtype._length_, _without_restatements(dtype, named)
+def _composite(builder: Builder, dtype: CompositeType, args: list[Any], named: dict[str, Any]) -> Tree:
+    length = dtype._length_
+    parts = _without_restatements(dtype, named)
     # A transform that is given only some of its parts has the identity's for the rest.
     defaults = [const(dtype._wp_scalar_type_, number) for number in dtype.default()]
     values = _components(builder, dtype, tuple(args))
@@ -51,14 +55,14 @@ def _composite(builder: Builder, dtype: Any, args: list[Any], named: dict[str, A
     if len(values) != length:
         raise CompileError(f"{type_name(dtype)} holds {length} numbers, but {describe((*args,))} holds {len(values)}")
     for name, value in parts.items():
-        if not (part := dtype.part(name)) or len(given := _components(builder, dtype, value)) != len(part[1]):
+        if not (part := dtype.part(name)) or len(components := _components(builder, dtype, value)) != len(part[1]):
             raise CompileError(f"{type_name(dtype)} has no part `{name}` that holds {describe(value)}")
-        for position, leaf in zip(part[1], given):
+        for position, leaf in zip(part[1], components):
             values[position] = leaf
     return Tree(dtype, values)
 
 
-def _without_restatements(dtype: Any, named: dict[str, Any]) -> dict[str, Any]:
+def _without_restatements(dtype: CompositeType, named: dict[str, Any]) -> dict[str, Any]:
     """The keyword arguments that are parts. The others may only repeat what the type says."""
     facts = {"dtype": dtype._wp_scalar_type_, "length": dtype._length_, "shape": dtype._shape_}
     for name in facts.keys() & named:
@@ -67,11 +71,11 @@ def _without_restatements(dtype: Any, named: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in named.items() if name not in facts}
 
 
-def _components(builder: Builder, dtype: Any, thing: Any) -> list[Value]:
+def _components(builder: Builder, dtype: CompositeType, thing: Any) -> list[Value]:
     """The scalars in an argument, converted to those of the composite `dtype`."""
     if isinstance(thing, tuple):
         return [leaf for part in thing for leaf in _components(builder, dtype, part)]
-    if not (isinstance(thing, Tree) and is_composite(thing.type)):
+    if not is_composite_value(thing):
         return [_converted(builder, thing, dtype._wp_scalar_type_)]
     if issubclass(dtype, Matrix) and thing.type._shape_ != dtype._shape_:
         advice = "Use `matrix_from_rows` or `matrix_from_cols`."
@@ -79,8 +83,9 @@ def _components(builder: Builder, dtype: Any, thing: Any) -> list[Value]:
     return [builder.cast(leaf, dtype._wp_scalar_type_) for leaf in thing.leaves]
 
 
-def _struct(dtype: Any, args: list[Any], named: dict[str, Any]) -> Tree:
-    fields, values = dtype._fields_, list(zeros(dtype).leaves)
+def _struct(dtype: StructType, args: list[Any], named: dict[str, Any]) -> Tree:
+    fields = dtype._fields_
+    values = list(zeros(dtype).leaves)
     if len(args) > len(fields):
         raise CompileError(f"struct {dtype.__name__} has {len(fields)} fields, but is given {len(args)} values")
     for name, value in (dict(zip(fields, args)) | named).items():
@@ -91,7 +96,7 @@ def _struct(dtype: Any, args: list[Any], named: dict[str, Any]) -> Tree:
     return Tree(dtype, values)
 
 
-def reinterpreted(builder: Builder, value: Tree, dtype: Any) -> Tree:
+def reinterpreted(builder: Builder, value: Tree, dtype: DataType) -> Tree:
     """The value of `dtype` that has the bytes of `value`, in which padding counts as zeros."""
     sources = {at: leaf for (at, _), leaf in zip(value.type._leaves_, value.leaves)}
     return Tree(dtype, [_scalar_at(builder, sources, at, leaf) for at, leaf in dtype._leaves_])

@@ -170,7 +170,8 @@ class Expressions(Scope):
         """The items of `*node`. A slice of an array has as many as its bounds say, and each index is checked."""
         if not isinstance(node, ast.Subscript) or not isinstance(node.slice, ast.Slice):
             return self.items(self.evaluate(node))
-        base, key = places.resolve(self, node.value), self.evaluate(node.slice)
+        base = places.resolve(self, node.value)
+        key = self.evaluate(node.slice)
         if not (isinstance(base, places.Place) and isinstance(base.type, ARRAY_TYPES)):
             return self.items(places.read(self, places.index(self, base, key)))
         bounds = places.known_index(key)
@@ -194,7 +195,8 @@ class Expressions(Scope):
         raise CompileError(f"cannot iterate over {describe(thing)}")
 
     def within_limit(self, items: Sequence[Any]) -> Sequence[Any]:
-        self.compilation.unrolled += len(items) * (not self.definition.is_builtin)
+        if not self.definition.is_builtin:
+            self.compilation.unrolled += len(items)
         if self.compilation.unrolled > MAX_UNROLLED:
             fact = f"cannot unroll {len(items)} iterations: the limit for one kernel is {MAX_UNROLLED}"
             raise CompileError(fact, "A loop is unrolled when its body needs its variable at compile time.")

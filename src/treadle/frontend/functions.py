@@ -27,6 +27,8 @@ from treadle.ir.calls import check_size
 from treadle.ir.core import NULL, TRUE, Program, Value, const
 from treadle.ir.rewriter import Rewriter
 from treadle.types.arrays import ArrayType
+from treadle.types.composites import is_composite
+from treadle.types.datatypes import D, DataType, StoredType
 from treadle.types.functions import Definition
 from treadle.types.generics import type_name
 from treadle.types.structs import array_fields
@@ -140,7 +142,9 @@ def _with_gradients_of_arrays(adjoint: Any, value: Any) -> Any:
     return adjoint
 
 
-def lower_kernel(compilation: Compilation, definition: Definition, types: Sequence[Any]) -> tuple[Program, list[Tree]]:
+def lower_kernel(
+    compilation: Compilation, definition: Definition, types: Sequence[StoredType]
+) -> tuple[Program, list[Tree]]:
     """Return the program, and its parameters as one tree for each argument."""
     names = list(definition.signature.parameters)
     for name, dtype in zip(names, types):
@@ -149,7 +153,7 @@ def lower_kernel(compilation: Compilation, definition: Definition, types: Sequen
             raise CompileError(
                 f"a {type_name(dtype)} exists only within a kernel, so `{name}` cannot be one", "", where
             )
-    trees = [parameter_tree(name, dtype) for name, dtype in zip(names, types)]
+    trees: list[Tree] = [parameter_tree(name, dtype) for name, dtype in zip(names, types)]
     builder = Builder(leaves(tuple(trees)))
     arguments = {name: as_passed(tree) for name, tree in zip(names, trees)}
     lowered = lower_function(compilation, definition, arguments)
@@ -165,12 +169,12 @@ def lower_kernel(compilation: Compilation, definition: Definition, types: Sequen
     return Program(definition.name, builder.finish()), trees
 
 
-def parameter_tree(name: str, dtype: Any) -> Tree:
+def parameter_tree(name: str, dtype: D) -> Tree[D]:
     named = zip(_leaf_names(name, dtype), dtype._leaves_)
     return Tree(dtype, [Value(leaf, text) for text, (_, leaf) in named])
 
 
-def as_passed(tree: Tree) -> Tree:
+def as_passed(tree: Tree[D]) -> Tree[D]:
     """An array that comes from Python starts at its data pointer."""
     values = list(tree.leaves)
     for _, _, start in array_fields(tree.type):
@@ -178,13 +182,13 @@ def as_passed(tree: Tree) -> Tree:
     return Tree(tree.type, values)
 
 
-def _leaf_names(name: str, dtype: Any) -> Iterator[str]:
+def _leaf_names(name: str, dtype: DataType) -> Iterator[str]:
     if hasattr(dtype, "_fields_"):
         for field, (inner, _, _) in dtype._fields_.items():
             yield from _leaf_names(
                 name if isinstance(dtype, ArrayType) and field == "data" else f"{name}.{field}", inner
             )
-    elif hasattr(dtype, "_shape_"):
+    elif is_composite(dtype):
         yield from (f"{name}[{position}]" for position in range(dtype._length_))
     else:
         yield name

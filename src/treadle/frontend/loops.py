@@ -65,7 +65,8 @@ def run_loop(scope: Scope, node: ast.stmt, limit: Value, step: Callable[[Value],
             ):
                 params += _carry_out(scope.builder, name, ending, carried, final)
         go_on = scope.builder.apply(ops.NOT, ending[BROKE].leaves[0])
-    block.params, block.yields = params, [go_on, *leaves(tuple(final.values()))]
+    block.params = params
+    block.yields = [go_on, *leaves(tuple(final.values()))]
     results = iter(scope.builder.close_loop(limit, leaves(tuple(carried.values())), block)[1:])
     scope.variables = before | {name: rebuild(structure(value), results) for name, value in carried.items()}
 
@@ -88,11 +89,13 @@ def _carry_out(builder: Builder, name: str, ending: Variables, carried: Variable
     value = ending[name]
     if name == RETURNED and value.leaves[0] is FALSE:
         return []
-    carried[name], final[name] = placeholder(value), value
+    carried[name] = placeholder(value)
+    final[name] = value
     params = [Value(leaf.type) for leaf in leaves(value)]
     if name[0] == "$":
         return params
-    flag, was_set = set_flag(name), Value(TRUE.type)
+    flag = set_flag(name)
+    was_set = Value(TRUE.type)
     is_set = ending.get(flag, scalar(TRUE)).leaves[0]
     kept = (builder.apply(ops.SELECT, is_set, new, old) for new, old in zip(leaves(value), params))
     final[name] = rebuild(structure(value), kept)
@@ -102,7 +105,8 @@ def _carry_out(builder: Builder, name: str, ending: Variables, carried: Variable
 
 def _holds_buffer_of(block: Block, value: object) -> bool:
     """Whether a value may point to a local array that is made in a block."""
-    pending, seen = [leaf for leaf in leaves(value) if leaf.type is pointer], set()
+    pending = [leaf for leaf in leaves(value) if leaf.type is pointer]
+    seen = set()
     inside = set(block.walk()) if pending else set()
     while pending:
         inst = pending.pop().inst

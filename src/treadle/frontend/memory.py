@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard, cast
 
 from treadle.errors import CompileError
 from treadle.frontend.objects import Shape, Tree, UndefinedAttribute, describe, scalar, typed
@@ -14,25 +15,41 @@ from treadle.ir.builder import Builder, Values, zero
 from treadle.ir.core import NULL, Op, Value, const
 from treadle.ir.expr import Expr
 from treadle.types.arrays import ArrayType, IndexedArrayType, array_type, indexed_array_type
-from treadle.types.composites import vector
+from treadle.types.composites import CompositeType, vector
+from treadle.types.datatypes import ElementType
 from treadle.types.generics import type_name
 from treadle.types.scalars import int32, int64, is_scalar, uint64
 
+if TYPE_CHECKING:
+    from treadle.frontend.places import Place
+    from treadle.frontend.scope import Scope
+
 ARRAY_TYPES = (ArrayType, IndexedArrayType)
+
+Array = Tree[ArrayType]
+AnyArray = Tree[ArrayType | IndexedArrayType]
+
+
+def is_array(thing: object) -> TypeGuard[Array]:
+    return isinstance(thing, Tree) and isinstance(thing.type, ArrayType)
+
+
+def is_any_array(thing: object) -> TypeGuard[AnyArray]:
+    return isinstance(thing, Tree) and isinstance(thing.type, ARRAY_TYPES)
 
 
 class Element(NamedTuple):
     """One element of an array, in memory."""
 
-    array: Tree
+    array: Array
     indices: Sequence[Value]
     name: str
 
     @property
-    def type(self) -> Any:
+    def type(self) -> ElementType:
         return self.array.type.dtype
 
-    def own_update(self, place: Any, operator: Any) -> Callable[[Any, Any], None] | None:
+    def own_update(self, place: Place, operator: ast.operator) -> Callable[[Scope, Any], None] | None:
         """A function `(scope, operand)` for an augmented assignment to this element, if it has its own meaning."""
         return None
 
@@ -58,21 +75,24 @@ class Element(NamedTuple):
         return builder.branch(builder.apply(ops.NE, data, NULL), emit, lambda: [zero(dtype) for dtype in types])
 
 
-def subscript(builder: Builder, array: Tree, key: Sequence[Any], name: str) -> Element | Tree:
+def subscript(builder: Builder, array: AnyArray, key: Sequence[Any], name: str) -> Element | Tree:
     """`array[key]`: an element if every axis has an index, and a view otherwise."""
     if len(key) > array.type.ndim:
-        dimensions = f"{array.type.ndim} dimension{'s' * (array.type.ndim > 1)}"
+        dimensions = "1 dimension" if array.type.ndim == 1 else f"{array.type.ndim} dimensions"
         raise CompileError(f"`{name}` has {dimensions}, but is given {len(key)} indices")
     key = [part if isinstance(part, slice) else index_value(part) for part in key]
     whole = len(key) == array.type.ndim and not any(isinstance(part, slice) for part in key)
-    if isinstance(array.type, IndexedArrayType):
-        return _through_indices(builder, array, key, name, whole)
-    return Element(array, key, name) if whole else _view(builder, array, key, name)
+    if is_array(array):
+        return Element(array, key, name) if whole else _view(builder, array, key, name)
+    return _through_indices(builder, array, key, name, whole)
 
 
-def component(builder: Builder, element: Element, first: int, dtype: Any, indices: Sequence[Value]) -> Element:
+def component(
+    builder: Builder, element: Element, first: int, dtype: CompositeType, indices: Sequence[Value]
+) -> Element:
     """A scalar or a row of the vector or matrix `dtype`, which starts at the scalar `first` of an element."""
-    shape, size = dtype._shape_, dtype.dtype._size_
+    shape = dtype._shape_
+    size = dtype.dtype._size_
     start = Expr(builder, element.offset(builder)) + element.type._leaves_[first][0]
     extents = [const(int32, extent) for extent in shape[: len(indices)]]
     strides = [const(int64, size * math.prod(shape[axis + 1 :])) for axis in range(len(indices))]
@@ -88,7 +108,7 @@ def index_value(thing: Any) -> Value:
     return tree.leaves[0]
 
 
-def array_attribute(builder: Builder, array: Tree, name: str) -> Any:
+def array_attribute(builder: Builder, array: AnyArray, name: str) -> Any:
     dtype = array.type
     if name in ("dtype", "ndim"):
         return getattr(dtype, name)
@@ -104,18 +124,22 @@ def array_attribute(builder: Builder, array: Tree, name: str) -> Any:
     raise UndefinedAttribute(f"{type_name(dtype)} has no attribute `{name}` in a kernel")
 
 
-def _shape(builder: Builder, array: Tree) -> Values:
+def _shape(builder: Builder, array: AnyArray) -> Values:
     if isinstance(array.type, ArrayType):
         return array.field("shape").leaves
     sizes = []
-    for axis, size in enumerate(array.field("data").field("shape").leaves):
-        indices = array.field(f"indices{axis}")
+    for axis, size in enumerate(_inner_array(array, "data").field("shape").leaves):
+        indices = _inner_array(array, f"indices{axis}")
         present = builder.apply(ops.NE, indices.leaves[0], NULL)
         sizes.append(builder.apply(ops.SELECT, present, indices.field("shape").leaves[0], size))
     return sizes
 
 
-def _step(builder: Builder, array: Tree, axis: int, offset: Value, index: Value, name: str) -> Value:
+def _inner_array(indexed: AnyArray, name: str) -> Array:
+    return cast(Array, indexed.field(name))
+
+
+def _step(builder: Builder, array: Array, axis: int, offset: Value, index: Value, name: str) -> Value:
     ndim = array.type.ndim
     what = f"`{name}`" if ndim == 1 else f"axis {axis} of `{name}`"
     fault = ops.Fault(IndexError, f"index {{value}} is out of bounds for {ops.escaped(what)}, whose size is {{size}}")
@@ -124,7 +148,7 @@ def _step(builder: Builder, array: Tree, axis: int, offset: Value, index: Value,
     return builder.apply(ops.INDEX, offset, index, array.leaves[3 + axis], array.leaves[3 + ndim + axis], attr=fault)
 
 
-def _view(builder: Builder, array: Tree, key: list[Any], name: str) -> Tree:
+def _view(builder: Builder, array: Array, key: list[Any], name: str) -> Array:
     data, grad, offset = array.leaves[:3]
     shape, strides = [], []
     for axis, (size, stride) in enumerate(zip(array.field("shape").leaves, array.field("strides").leaves)):
@@ -150,34 +174,36 @@ def _resolve_slice(builder: Builder, part: slice, extent: Value) -> tuple[Value,
         raise CompileError("the step of a slice cannot be zero")
     step = step.apply(ops.NE, 0).apply(ops.CHECK, step, attr=ops.Fault(ValueError, "the step of a slice is zero"))
     backward = step < 0
-    lowest, highest = backward.where(size.like(-1), 0), backward.where(size - 1, size)
+    lowest = backward.where(size.like(-1), 0)
+    highest = backward.where(size - 1, size)
 
-    def end(given: Any, default: Expr) -> Expr:
-        if given is None:
+    def end(bound: Any, default: Expr) -> Expr:
+        if bound is None:
             return default
-        index = Expr(builder, index_value(given)).cast(int32)
+        index = Expr(builder, index_value(bound)).cast(int32)
         return (index < 0).where(index + size, index).apply(ops.MAX, lowest).apply(ops.MIN, highest)
 
-    start, stop = end(part.start, backward.where(highest, lowest)), end(part.stop, backward.where(lowest, highest))
+    start = end(part.start, backward.where(highest, lowest))
+    stop = end(part.stop, backward.where(lowest, highest))
     length = (stop - start + step + backward.where(size.like(1), -1)) / step
     return start.value, length.apply(ops.MAX, const(int32, 0)).value, step.value
 
 
-def _through_indices(builder: Builder, array: Tree, key: list[Any], name: str, whole: bool) -> Element | Tree:
+def _through_indices(builder: Builder, array: AnyArray, key: list[Any], name: str, whole: bool) -> Element | Tree:
     if any(isinstance(part, slice) for part in key):
         raise CompileError("an indexed array cannot be sliced")
-    tables = [array.field(f"indices{axis}") for axis in range(array.type.ndim)]
+    index_arrays = [_inner_array(array, f"indices{axis}") for axis in range(array.type.ndim)]
 
-    def look_up(table: Tree, index: Value) -> Value:
-        present = builder.apply(ops.NE, table.leaves[0], NULL)
-        element = Element(table, [index], name)
+    def look_up(index_array: Array, index: Value) -> Value:
+        present = builder.apply(ops.NE, index_array.leaves[0], NULL)
+        element = Element(index_array, [index], name)
         return builder.branch(
             present, lambda: element.access(builder, ops.LOAD, [0]), lambda: [builder.cast(index, int32)]
         )[0]
 
-    indices = list(map(look_up, tables, key))
+    indices = list(map(look_up, index_arrays, key))
     if whole:
-        return Element(array.field("data"), indices, name)
-    view = _view(builder, array.field("data"), indices, name)
-    rest = [leaf for table in tables[len(key) :] for leaf in table.leaves]
+        return Element(_inner_array(array, "data"), indices, name)
+    view = _view(builder, _inner_array(array, "data"), indices, name)
+    rest = [leaf for index_array in index_arrays[len(key) :] for leaf in index_array.leaves]
     return Tree(indexed_array_type(array.type.dtype, view.type.ndim), [*view.leaves, *rest])

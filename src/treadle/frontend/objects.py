@@ -10,37 +10,54 @@ import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeGuard, TypeVar, cast
 
 import numpy as np
 
 from treadle.errors import CompileError
 from treadle.ir.core import Value, const
 from treadle.types import scalars
+from treadle.types.arrays import ArrayLikeType
+from treadle.types.composites import CompositeType, is_composite
+from treadle.types.datatypes import D, DataType, StoredType
 from treadle.types.generics import type_name
-from treadle.types.scalars import is_scalar
-from treadle.types.structs import array_fields
+from treadle.types.layout import TransientType
+from treadle.types.scalars import ScalarType, is_scalar
+from treadle.types.structs import StructType, array_fields
 from treadle.types.values import to_leaves, type_of
 
+if TYPE_CHECKING:
+    import ast
 
-class Tree:
+    import typing_extensions
+
+    from treadle.frontend.scope import Scope
+    from treadle.ir.builder import Builder
+
+    T = typing_extensions.TypeVar("T", bound=DataType, default=DataType, covariant=True)
+else:
+    T = TypeVar("T", covariant=True)  # Defaults came with Python 3.13.
+
+
+class Tree(Generic[T]):
     """An immutable value of any kernel type, as the list of its scalars."""
 
     __slots__ = ("leaves", "type")
 
-    def __init__(self, dtype: Any, leaves: Sequence[Value]) -> None:
-        self.type, self.leaves = dtype, leaves
+    def __init__(self, dtype: T, leaves: Sequence[Value]) -> None:
+        self.type = dtype
+        self.leaves = leaves
 
-    def field(self, name: str) -> Tree:
-        dtype, _, positions = self.type._fields_[name]
+    def field(self, name: str) -> Tree[StoredType]:
+        dtype, _, positions = cast("StructType | ArrayLikeType", self.type)._fields_[name]
         return Tree(dtype, self.leaves[positions.start : positions.stop])
 
 
-class ThreadIndex(Tree):
+class ThreadIndex(Tree[ScalarType]):
     """What `tid()` returns: the index along the first axis, which also unpacks into one index for each axis."""
 
 
-class Shape(Tree):
+class Shape(Tree[CompositeType]):
     """What `array.shape` is: a vector of sizes, in which the axes that the array lacks read as 0."""
 
 
@@ -52,25 +69,25 @@ class Rounded(Tree):
         self.literal = literal
 
 
-class OwnSyntax(ABC):
+class OwnSyntax(TransientType, ABC):
     """A type from outside the front end that gives its own meaning to what is done with its values, as tiles do."""
 
     @abstractmethod
-    def subscript(self, scope: Any, value: Tree, key: Sequence[Any], name: str) -> Any: ...
+    def subscript(self, scope: Scope, value: Tree, key: Sequence[Any], name: str) -> Any: ...
 
     @abstractmethod
     def attribute(self, name: str) -> Any: ...
 
     @abstractmethod
-    def assign(self, scope: Any, view: Tree, value: Any) -> None:
+    def assign(self, scope: Scope, view: Tree, value: Any) -> None:
         """`view = value`, where the view is a subscript."""
 
     @abstractmethod
-    def assigned(self, builder: Any, value: Tree) -> Tree:
+    def assigned(self, builder: Builder, value: Tree) -> Tree:
         """What `b` is after `b = a`."""
 
     @abstractmethod
-    def update(self, scope: Any, operator: Any, target: Tree, operand: Any) -> None:
+    def update(self, scope: Scope, operator: ast.operator, target: Tree, operand: Any) -> None:
         """`target += operand`, and its like."""
 
     @abstractmethod
@@ -78,7 +95,7 @@ class OwnSyntax(ABC):
         """The intrinsic, if any, that stands for a builtin or an operator which is given such a value."""
 
     @abstractmethod
-    def adjoint(self, builder: Any, value: Tree) -> Tree:
+    def adjoint(self, builder: Builder, value: Tree) -> Tree:
         """`adjoint[value]`, in a custom gradient."""
 
 
@@ -93,7 +110,7 @@ class Range:
 class RangeOf:
     """In a structure, a range of integers of one type."""
 
-    dtype: Any
+    dtype: ScalarType
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,26 +148,34 @@ class UndefinedAttribute(CompileError, AttributeError):
     """An attribute that a value, a type or a module does not have."""
 
 
-def scalar(value: Value) -> Tree:
+def scalar(value: Value) -> Tree[ScalarType]:
     return Tree(value.type, (value,))
 
 
-def zeros(dtype: Any) -> Tree:
+def zeros(dtype: D) -> Tree[D]:
     return Tree(dtype, [const(leaf, 0) for _, leaf in dtype._leaves_])
+
+
+def is_scalar_value(thing: object) -> TypeGuard[Tree[ScalarType]]:
+    return isinstance(thing, Tree) and is_scalar(thing.type)
+
+
+def is_composite_value(thing: object) -> TypeGuard[Tree[CompositeType]]:
+    return isinstance(thing, Tree) and is_composite(thing.type)
 
 
 def is_literal(thing: Any) -> bool:
     return type(thing) in (bool, int, float)
 
 
-def fits(literal: Any, dtype: Any) -> bool:
+def fits(literal: bool | int | float, dtype: object) -> TypeGuard[ScalarType]:
     """Whether a literal can take a type without being written as a conversion."""
     if not is_scalar(dtype):
         return False
     return dtype.kind in ("b" if isinstance(literal, bool) else "f" if isinstance(literal, float) else "fiu")
 
 
-def default_type(literal: Any) -> scalars.ScalarType:
+def default_type(literal: bool | int | float) -> ScalarType:
     if type(literal) is not int:
         return scalars.PYTHON_TYPES[type(literal)]
     for dtype in (scalars.int32, scalars.int64, scalars.uint64):
@@ -196,9 +221,12 @@ def known(thing: Any, role: str = "this value") -> Any:
     if not isinstance(thing, Tree):
         return thing
     numbers = [leaf.constant for leaf in thing.leaves]
-    if None in numbers or hasattr(thing.type, "_fields_"):
-        raise NotConstant(f"{role} must be known at compile time")
-    return numbers[0] if is_scalar(thing.type) else thing.type(*numbers)
+    if None not in numbers:
+        if is_scalar(thing.type):
+            return numbers[0]
+        if is_composite(thing.type):
+            return thing.type(*numbers)
+    raise NotConstant(f"{role} must be known at compile time")
 
 
 def structure(thing: Any) -> Any:
@@ -236,5 +264,6 @@ def describe(thing: Any) -> str:
         return type_name(default_type(thing))
     if thing is None:
         return "None"
-    kind, name = "type" if isinstance(thing, type) else type(thing).__name__, getattr(thing, "__name__", None)
+    kind = "type" if isinstance(thing, type) else type(thing).__name__
+    name = getattr(thing, "__name__", None)
     return f"the {kind} `{name}`" if name else f"the {kind}"

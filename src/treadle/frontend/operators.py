@@ -87,7 +87,8 @@ def _by_builtin(scope: Scope, symbol: str, name: str, *operands: Any) -> Any:
 
 
 def compare(scope: Scope, operator: ast.cmpop, left: Any, right: Any) -> Value:
-    kind, builder = type(operator), scope.builder
+    kind = type(operator)
+    builder = scope.builder
     arrays = [x for x in (left, right) if isinstance(structure(x), ARRAY_TYPES)]
     if kind in (ast.Is, ast.IsNot) and arrays and (left is None or right is None):
         is_present = scope.truth(arrays[0])

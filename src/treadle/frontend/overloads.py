@@ -11,8 +11,8 @@ from treadle.errors import CompileError
 from treadle.frontend.objects import Tree, captured, default_type, describe, fits, is_literal, known, typed
 from treadle.types.composites import scalar_of
 from treadle.types.functions import Definition, Function
-from treadle.types.generics import Static, admits, as_type, is_concrete, ref, type_name
-from treadle.types.scalars import float32, is_scalar
+from treadle.types.generics import Bindings, Static, admits, as_type, is_concrete, ref, type_name
+from treadle.types.scalars import ScalarType, float32, is_scalar
 
 Arguments = dict[str, Any]
 
@@ -28,18 +28,23 @@ def choose(function: Function, args: Sequence[Any], named: Arguments) -> tuple[D
         candidates = sorted(candidates, key=_generality)
     bindings = [(definition, bind(definition, args, named)) for definition in candidates]
     # A literal changes type only if no overload of the user's takes it as it is.
-    for adapt in (True,) if function.is_builtin else (False, True):
+    attempts = (True,) if function.is_builtin else (False, True)
+    for adapt in attempts:
         for definition, bound in bindings:
             if bound is not None and (arguments := _match(definition, bound, adapt)) is not None:
                 return definition, arguments
-    given = ", ".join([*map(describe, args), *(f"{name}={describe(value)}" for name, value in named.items())])
+    passed = ", ".join([*map(describe, args), *(f"{name}={describe(value)}" for name, value in named.items())])
     offered = "\n".join(f"  {_heading(definition)}" for definition in candidates)
-    raise NoOverload(f"no overload of `{function.key}` takes the arguments ({given})", f"There is:\n{offered}")
+    raise NoOverload(f"no overload of `{function.key}` takes the arguments ({passed})", f"There is:\n{offered}")
 
 
 def _generality(definition: Definition) -> tuple[int, int]:
-    annotations = [as_type(each.target if isinstance(each, ref) else each) for each in definition.parameter_annotations]
-    return sum(not is_concrete(each) for each in annotations), sum(each is Any for each in annotations)
+    patterns = list(map(_pattern, definition.parameter_annotations))
+    return sum(not is_concrete(pattern) for pattern in patterns), sum(pattern is Any for pattern in patterns)
+
+
+def _pattern(annotation: Any) -> Any:
+    return as_type(annotation.target if isinstance(annotation, ref) else annotation)
 
 
 def bind(definition: Definition, args: Sequence[Any], named: Arguments) -> Arguments | None:
@@ -59,16 +64,17 @@ def _default(parameter: inspect.Parameter) -> Any:
 
 def _match(definition: Definition, bound: Arguments, adapt: bool) -> Arguments | None:
     common = common_scalar(list(bound.values())) if definition.is_builtin else None
-    variables: dict[Any, Any] = {}
+    variables: Bindings = {}
     arguments = {}
     for name, value in bound.items():
-        annotation = definition.annotations.get(name, Any)
-        pattern = as_type(annotation.target if isinstance(annotation, ref) else annotation)
+        pattern = _pattern(definition.annotations.get(name, Any))
         if pattern is Static:
             arguments[name] = known(value, f"the argument `{name}` of `{definition.name}`")
             continue
         if is_literal(value):
-            options = [pattern, variables.get(pattern), common, default_type(value), float32] if adapt else []
+            options: list[Any] = (
+                [pattern, variables.get(pattern), common, default_type(value), float32] if adapt else []
+            )
             options = [dtype for dtype in options if fits(value, dtype) and admits(pattern, dtype, dict(variables))]
             value = typed(value, options[0] if options else None)
         if isinstance(value, Tree):
@@ -108,12 +114,12 @@ def _is_kernel_type(pattern: Any) -> bool:
     return isinstance(pattern, TypeVar) or hasattr(pattern, "stem") or is_concrete(pattern)
 
 
-def common_scalar(values: list[Any]) -> Any:
+def common_scalar(values: list[Any]) -> ScalarType | None:
     """The scalar type that the literals among a builtin's arguments take: that of the others, a float's first."""
     values = [part for value in values for part in (value if isinstance(value, tuple) else [value])]
     types = [scalar_of(value.type) for value in values if isinstance(value, Tree)]
-    types = [dtype for dtype in types if is_scalar(dtype)] or [float32 for value in values if type(value) is float]
-    return min(types, key=lambda dtype: "fiubp".index(dtype.kind), default=None)
+    scalars = [dtype for dtype in types if is_scalar(dtype)] or [float32 for value in values if type(value) is float]
+    return min(scalars, key=lambda dtype: "fiubp".index(dtype.kind), default=None)
 
 
 def _heading(definition: Definition) -> str:

@@ -33,7 +33,8 @@ from treadle.ir.builder import Builder, Values
 from treadle.ir.core import TRUE, Op, Value
 from treadle.ir.expr import Expr
 from treadle.types.arrays import MAX_DIMENSIONS, ArrayType, array_type
-from treadle.types.composites import is_composite, scalar_of
+from treadle.types.composites import CompositeType, is_composite, scalar_of
+from treadle.types.datatypes import D, DataType
 from treadle.types.functions import BUILTINS
 from treadle.types.generics import as_type, is_concrete, type_name
 from treadle.types.scalars import int32
@@ -49,11 +50,11 @@ Choice = tuple[Value, Sequence[int]]
 @dataclass(frozen=True)
 class Place:
     root: str | Element | Tree
-    type: Any
+    type: DataType
     choices: Sequence[Choice]
     """Exactly one holds. There are several when an index is not known at compile time."""
 
-    def narrowed(self, dtype: Any, parts: Sequence[Choice], builder: Builder) -> Place:
+    def narrowed(self, dtype: DataType, parts: Sequence[Choice], builder: Builder) -> Place:
         choices = [
             (builder.apply(ops.AND, outer, inner), [positions[k] for k in part])
             for outer, positions in self.choices
@@ -74,7 +75,7 @@ class Adjoints:
 adjoint = Adjoints()
 
 
-def whole(root: str | Element | Tree, dtype: Any) -> Place:
+def whole(root: str | Element | Tree, dtype: DataType) -> Place:
     return Place(root, dtype, [(TRUE, range(len(dtype._leaves_)))])
 
 
@@ -83,7 +84,8 @@ def read(scope: Scope, place: Any) -> Any:
         place = whole(place, place.type)
     if not isinstance(place, Place):
         return place
-    root, values = place.root, dict[int, Value]()
+    root = place.root
+    values: dict[int, Value] = {}
     if isinstance(root, Shape) and place == whole(root, root.type):
         return root
     if isinstance(root, Element):
@@ -100,20 +102,21 @@ def write(scope: Scope, place: Any, value: Any, op: Op = ops.STORE) -> None:
         return place.type.assign(scope, place.root, value)
     if not isinstance(place, Place) or isinstance(place.root, Tree):
         raise CompileError("cannot assign to this: it is neither a part of a variable nor an array element")
-    builder, root, given = scope.builder, place.root, conformed(value, place.type).leaves
+    builder, root = scope.builder, place.root
+    scalars = conformed(value, place.type).leaves
     if isinstance(root, Element):
         for condition, positions in place.choices:
-            builder.branch(condition, lambda: root.access(builder, op, positions, given))  # noqa: B023
+            builder.branch(condition, lambda: root.access(builder, op, positions, scalars))  # noqa: B023
         return
     old = scope.read(root)
     updated = list(old.leaves)
     for condition, positions in place.choices:
-        for position, leaf in zip(positions, given):
+        for position, leaf in zip(positions, scalars):
             updated[position] = builder.apply(ops.SELECT, condition, leaf, updated[position])
     scope.variables[root] = Tree(old.type, updated)
 
 
-def conformed(value: Any, dtype: Any) -> Tree:
+def conformed(value: Any, dtype: D) -> Tree[D]:
     """`value` as a tree of `dtype`, for a place of that type."""
     tree = typed(value, dtype)
     if isinstance(tree, Tree) and (tree.type is dtype or _are_alike(tree.type, dtype)):
@@ -122,7 +125,7 @@ def conformed(value: Any, dtype: Any) -> Tree:
     raise CompileError(f"cannot assign {describe(value)} to {type_name(dtype)}", advice)
 
 
-def _are_alike(a: Any, b: Any) -> bool:
+def _are_alike(a: DataType, b: DataType) -> bool:
     """Whether two composites differ only in their family, as a quaternion and a vector of four may."""
     return is_composite(a) and is_composite(b) and (a._shape_, a._leaves_) == (b._shape_, b._leaves_)
 
@@ -152,7 +155,8 @@ def resolve(scope: Scope, node: ast.expr, in_adjoint: bool = False) -> Any:
 
 def index(scope: Scope, base: Any, key: Any, name: ast.expr | None = None) -> Any:
     """`base[key]`, as a place where it is one."""
-    base, builder = _as_place(base), scope.builder
+    base = _as_place(base)
+    builder = scope.builder
     if not isinstance(base, Place):
         return _index_static(builder, base, key)
     parts = key if isinstance(key, tuple) else (key,)
@@ -163,25 +167,26 @@ def index(scope: Scope, base: Any, key: Any, name: ast.expr | None = None) -> An
         return subscript(builder, read(scope, base), parts, text)
     if not is_composite(base.type):
         raise CompileError(f"cannot index a value of type {type_name(base.type)}")
+    dtype = base.type
     if _is_absent_axis(scope, base, key):
         return 0
-    if _is_worth_an_address(scope, base, parts):
+    if _is_worth_an_address(scope, base, dtype, parts):
         if isinstance(base.root, Element):
             first = base.choices[0][1][0]
-            return component(builder, base.root, first, base.type, list(map(index_value, parts)))
+            return component(builder, base.root, first, dtype, list(map(index_value, parts)))
         if isinstance(base.root, str) and base.root.isidentifier():
             raise NeedsMemory(base.root, scope.variables[base.root].type)
-    return _components(builder, base, parts)
+    return _components(builder, base, dtype, parts)
 
 
-def _is_worth_an_address(scope: Scope, base: Place, parts: Sequence[Any]) -> bool:
+def _is_worth_an_address(scope: Scope, base: Place, dtype: CompositeType, parts: Sequence[Any]) -> bool:
     positions = base.choices[0][1]
     if len(positions) <= MAX_CHOSEN_FROM or base.choices[1:] or scope.definition.dialect:
         return False
     if isinstance(base.root, Element) and (type(base.root) is not Element or base.root.array.type.may_be_absent):
         return False
     is_whole = list(positions) == list(range(positions[0], positions[0] + len(positions)))
-    are_indices = len(parts) <= len(base.type._shape_) and not any(isinstance(part, slice) for part in parts)
+    are_indices = len(parts) <= len(dtype._shape_) and not any(isinstance(part, slice) for part in parts)
     return is_whole and are_indices and any(index_value(part).constant is None for part in parts)
 
 
@@ -192,20 +197,21 @@ def _is_absent_axis(scope: Scope, base: Place, key: Any) -> bool:
     return index_value(key).constant in range(len(root.leaves), MAX_DIMENSIONS)
 
 
-def _components(builder: Builder, base: Place, parts: Sequence[Any]) -> Place:
-    what, shape = type_name(base.type), base.type._shape_
-    options = [_alternatives(builder, part, size, what) for part, size in zip(parts, (*shape, *[1] * len(parts)))]
-    choices, dtype = [], None
+def _components(builder: Builder, base: Place, dtype: CompositeType, parts: Sequence[Any]) -> Place:
+    sizes = itertools.chain(dtype._shape_, itertools.repeat(1))
+    options = [_alternatives(builder, part, size, type_name(dtype)) for part, size in zip(parts, sizes)]
+    choices = []
+    selected: DataType = dtype
     for combination in itertools.product(*options):
         try:
-            dtype, positions = base.type.select([part for _, part in combination])
+            selected, positions = dtype.select([part for _, part in combination])
         except (IndexError, ValueError) as error:
             raise CompileError(str(error)) from None
         condition = TRUE
         for test, _ in combination:
             condition = builder.apply(ops.AND, condition, test)
         choices.append((condition, positions))
-    return base.narrowed(dtype, choices, builder)
+    return base.narrowed(selected, choices, builder)
 
 
 def _as_place(thing: Any) -> Any:
@@ -285,11 +291,11 @@ def _alternatives(builder: Builder, part: Any, size: int, what: str) -> list[tup
     """Each constant that an index may be, with the condition under which it is."""
     if isinstance(part, slice) or index_value(part).constant is not None:
         return [(TRUE, known_index(part))]
-    given = Expr(builder, index_value(part))
-    given = given.cast(int32) if given.type.bits < 32 else given
+    position = Expr(builder, index_value(part))
+    position = position.cast(int32) if position.type.bits < 32 else position
     fault = ops.Fault(IndexError, f"index {{value}} is out of bounds for {ops.escaped(what)}")
-    fits = given < size if given.type.kind == "u" else (given >= -size) & (given < size)
-    checked = fits.apply(ops.CHECK, given, attr=fault).cast(int32)
+    fits = position < size if position.type.kind == "u" else (position >= -size) & (position < size)
+    checked = fits.apply(ops.CHECK, position, attr=fault).cast(int32)
     wrapped = (checked < 0).where(checked + size, checked)
     return [(wrapped.apply(ops.EQ, k).value, k) for k in range(size)]
 

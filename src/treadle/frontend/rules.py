@@ -15,16 +15,19 @@ from treadle.types.functions import Definition
 
 
 def call_with_rules(scope: Scope, definition: Definition, arguments: Arguments, lowered: Lowered) -> Values:
-    builder, given = scope.builder, leaves(tuple(arguments.values()))
-    body, replay, gradient, receivers = _copy(builder, lowered, given), Block(), Block(), list[Value]()
+    builder = scope.builder
+    operands = leaves(tuple(arguments.values()))
+    body = _copy(builder, lowered, operands)
+    replay, gradient = Block(), Block()
+    receivers: list[Value] = []
     if definition.replay:
         stand_in = scope.lower(definition.replay, _named(definition, definition.replay, [*arguments.values()]), True)
         if stand_in.returns != lowered.returns:
             raise CompileError(f"`{definition.replay.name}` must return what `{definition.name}` does")
-        replay = _copy(builder, stand_in, given)
+        replay = _copy(builder, stand_in, operands)
     if definition.gradient:
         gradient = _gradient(scope, definition, definition.gradient, arguments, lowered)
-        receivers = _floats(given)
+        receivers = _floats(operands)
     refuse_unsupported(replay, gradient)
     results = [Value(value.type) for value in body.yields]
     items, _ = rebuild(lowered.returns, iter(results))
@@ -48,16 +51,16 @@ def refuse_unsupported(*blocks: Block) -> None:
 
 def _gradient(scope: Scope, definition: Definition, rule: Definition, arguments: Arguments, lowered: Lowered) -> Block:
     """The block that takes the adjoints of the float results, and yields those of the float arguments."""
-    given = leaves(tuple(arguments.values()))
+    operands = leaves(tuple(arguments.values()))
     seeds = [Value(value.type) if value.type.kind == "f" else zero(value.type) for value in lowered.block.yields]
     result, _ = rebuild(lowered.returns, iter(seeds))
     adjoints = result if isinstance(result, tuple) else () if result is None else (result,)
-    if own := [each for each in adjoints if isinstance(structure(each), OwnSyntax)]:
+    if own := [adjoint for adjoint in adjoints if isinstance(structure(adjoint), OwnSyntax)]:
         fact = f"`{definition.name}` has a custom gradient, and so cannot return a {describe(own[0])}"
         raise CompileError(fact, "Let it write to one that it is given.")
     function = scope.lower(rule, _named(definition, rule, [*arguments.values(), *adjoints]), True, len(arguments))
-    block = _copy(scope.builder, function, [*given, *seeds], _floats(seeds))
-    block.yields = _floats(block.yields[len(block.yields) - len(given) :])
+    block = _copy(scope.builder, function, [*operands, *seeds], _floats(seeds))
+    block.yields = _floats(block.yields[len(block.yields) - len(operands) :])
     return block
 
 

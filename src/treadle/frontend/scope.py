@@ -27,6 +27,7 @@ from treadle.ir.builder import Builder, zero
 from treadle.ir.core import FALSE, TRUE, Block, Value
 from treadle.types import named, scalars
 from treadle.types.arrays import ArrayType, IndexedArrayType
+from treadle.types.datatypes import DataType, ElementType, StoredType
 from treadle.types.functions import BUILTINS, Definition
 from treadle.types.generics import type_name
 
@@ -61,7 +62,7 @@ class InMemory:
     """What a variable holds whose value lies in memory: a large one in a buffer, or a reference to an element."""
 
     element: Element
-    type: Any
+    type: StoredType
     positions: Sequence[int]
     """Where its scalars are among the element's."""
 
@@ -77,7 +78,7 @@ def is_by_address(argument: Any) -> bool:
 class NeedsMemory(Exception):
     """A large variable is given an index that is not constant. Its function is lowered again with it in memory."""
 
-    def __init__(self, name: str, dtype: Any) -> None:
+    def __init__(self, name: str, dtype: ElementType) -> None:
         self.name, self.type = name, dtype
 
 
@@ -103,14 +104,16 @@ class Compilation:
 
 class Scope(ABC):
     def __init__(self, compilation: Compilation, definition: Definition, builder: Builder, in_rule: bool) -> None:
-        self.compilation, self.definition, self.builder = compilation, definition, builder
+        self.compilation = compilation
+        self.definition = definition
+        self.builder = builder
         self.in_rule = in_rule
         """Whether this is part of a custom derivative rule, which is itself never differentiated."""
         self.names = definition.source.names()
         self.node: ast.AST = definition.source.tree
         """The syntax that an error would be about."""
         self.variables: Variables = dict.fromkeys(EXITS, scalar(FALSE))
-        self.homes: dict[tuple[str, Any], InMemory] = {}
+        self.homes: dict[tuple[str, DataType], InMemory] = {}
         """By name and type, the variables that live in memory."""
         self.outputs: list[str] = []
         """The variables whose final values go back to the caller."""
@@ -133,6 +136,10 @@ class Scope(ABC):
         self.node = node
         if not self.definition.is_builtin:
             self.builder.where = self.definition.source.position(node)
+
+    def first_argument(self) -> ast.expr | None:
+        """The syntax of the first argument of the call that is being lowered, by which messages name it."""
+        return self.node.args[0] if isinstance(self.node, ast.Call) and self.node.args else None
 
     def read(self, name: str) -> Any:
         if name not in self.variables:
@@ -203,12 +210,14 @@ class Scope(ABC):
     def fork(
         self, condition: Value, then: Callable[[], Any], otherwise: Callable[[], Any], last: ast.stmt | None = None
     ) -> None:
-        """Lower two alternatives and merge their variables. `last` is the statement after which they meet."""
+        """Lower two alternatives and merge their variables. `last` is the statement after which they join."""
         if condition.constant is not None:
             (then if condition.constant else otherwise)()
             return
-        before, node = self.variables, self.node
-        blocks, endings = [], []
+        before = self.variables
+        node = self.node
+        blocks = []
+        endings = []
         for arm in (then, otherwise):
             self.variables = dict(before)
             with self.builder.nested() as block:

@@ -1,6 +1,6 @@
 """Lowering statements.
 
-The IR has no jumps. The code after a branch that always leaves goes into the other arm, and the remaining `return`,
+The IR has no jumps. The code after a branch that always exits goes into the other arm, and the remaining `return`,
 `break` and `continue` set flags under which the rest is skipped.
 """
 
@@ -47,10 +47,10 @@ class Statements(Expressions):
                 return
 
     def branch_around(self, node: ast.If, rest: Body) -> bool:
-        """If one arm always leaves, lower the `if` with the `rest` of its block in the other arm."""
-        if not rest or not (_leaves(node.body) or _leaves(node.orelse)):
+        """If one arm always exits, lower the `if` with the `rest` of its block in the other arm."""
+        if not rest or not (_always_exits(node.body) or _always_exits(node.orelse)):
             return False
-        then, otherwise = ([*arm, *([] if _leaves(arm) else rest)] for arm in (node.body, node.orelse))
+        then, otherwise = ([*arm, *([] if _always_exits(arm) else rest)] for arm in (node.body, node.orelse))
         self.fork(self.condition(node.test), lambda: self.execute(then), lambda: self.execute(otherwise), rest[-1])
         return True
 
@@ -80,7 +80,8 @@ class Statements(Expressions):
 
     def execute_AnnAssign(self, node: ast.AnnAssign) -> None:
         if node.value is not None:
-            dtype, value = as_type(self.evaluate(node.annotation)), self.evaluate(node.value)
+            dtype = as_type(self.evaluate(node.annotation))
+            value = self.evaluate(node.value)
             self.assign(node.target, places.conformed(value, dtype) if is_concrete(dtype) else value)
 
     def execute_AugAssign(self, node: ast.AugAssign) -> None:
@@ -101,7 +102,8 @@ class Statements(Expressions):
                 return
             old = places.read(self, place)
         else:
-            old, operand = places.read(self, place), self.evaluate(node.value)
+            old = places.read(self, place)
+            operand = self.evaluate(node.value)
         self.focus(node)
         value = operators.binary(self, node.op, old, operand)
         if isinstance(node.target, ast.Name):
@@ -208,13 +210,16 @@ class Statements(Expressions):
         counter = getattr(node.target, "id", "")
         if structure(self.variables.get(counter)) is not bounds.start.type:
             self.variables = {name: value for name, value in self.variables.items() if name.lstrip("?") != counter}
-        limit, before, depth = trip_limit(self.builder, bounds), dict(self.variables), len(self.loops)
+        limit = trip_limit(self.builder, bounds)
+        before = dict(self.variables)
+        depth = len(self.loops)
         try:
             run_loop(self, node, limit, step)
         except NotConstant:
             if limit.constant is None:
                 raise
-            self.variables, self.loops = before, self.loops[:depth]
+            self.variables = before
+            self.loops = self.loops[:depth]
             self.focus(node.iter)
             return False
         # After a loop that surely ran to its end, its variable is as well known as if it had been unrolled.
@@ -243,11 +248,11 @@ class Statements(Expressions):
 
 def _own_update(place: places.Place, operator: ast.operator) -> Callable[[Statements, Any], None] | None:
     """How to carry out an augmented assignment that is neither an add to memory nor a read and then a write."""
-    if isinstance(place.type, OwnSyntax):
-        return lambda scope, operand: place.type.update(scope, operator, places.read(scope, place), operand)
+    if isinstance(dtype := place.type, OwnSyntax):
+        return lambda scope, operand: dtype.update(scope, operator, places.read(scope, place), operand)
     if not isinstance(place.root, Element):
         return None
-    if (op := _ATOMIC_BITS.get(type(operator))) and all(dtype.kind in ops.INTEGERS for _, dtype in place.type._leaves_):
+    if (op := _ATOMIC_BITS.get(type(operator))) and all(leaf.kind in ops.INTEGERS for _, leaf in dtype._leaves_):
         return lambda scope, operand: places.write(scope, place, operand, op)
     return place.root.own_update(place, operator)
 
@@ -258,10 +263,10 @@ def _holds_numbers_in_memory(place: Any) -> bool:
     return all(dtype.kind in ops.NUMBERS for _, dtype in place.type._leaves_)
 
 
-def _leaves(body: Body) -> bool:
+def _always_exits(body: Body) -> bool:
     last = body[-1] if body else None
     if isinstance(last, ast.If):
-        return _leaves(last.body) and _leaves(last.orelse)
+        return _always_exits(last.body) and _always_exits(last.orelse)
     return isinstance(last, ast.Return | ast.Break | ast.Continue)
 
 

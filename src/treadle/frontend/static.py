@@ -6,7 +6,7 @@ from typing import Any, NoReturn, get_args
 from treadle.errors import CompileError
 from treadle.frontend.objects import NotConstant, Tree, captured, known
 from treadle.frontend.scope import Scope
-from treadle.types.composites import scalar_of
+from treadle.types.datatypes import DataType
 from treadle.types.generics import admits
 from treadle.types.source import names_in
 
@@ -14,11 +14,13 @@ from treadle.types.source import names_in
 class _RunTimeValue:
     """Stands for a variable whose value is not known. Its type and its length are."""
 
-    def __init__(self, dtype: Any) -> None:
-        self.type, self.dtype = dtype, getattr(dtype, "dtype", scalar_of(dtype))
+    def __init__(self, dtype: DataType) -> None:
+        self.type = dtype
+        self.dtype = getattr(dtype, "dtype", dtype)
 
     def __len__(self) -> int:
-        return int(self.type._shape_[0])
+        shape: tuple[int, ...] = getattr(self.type, "_shape_", ())
+        return shape[0]
 
     def _refuse(self, *other: Any) -> NoReturn:
         raise TypeError

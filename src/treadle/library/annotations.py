@@ -26,7 +26,7 @@ T = TypeVar("T", bound=Transform)
 VectorLike = TypeVar("VectorLike", Vector, Quaternion)
 
 AnyVector, AnyMatrix = vector(Any, Scalar), matrix((Any, Any), Scalar)
-Scaled = TypeVar("Scaled", AnyVector, AnyMatrix, quaternion(Scalar), transformation(Scalar))
+Scaled = TypeVar("Scaled", AnyVector, AnyMatrix, quaternion(Scalar), transformation(Scalar))  # type: ignore[valid-type, misc]
 """Any composite of the signature's `Scalar`."""
 FloatVector = vector(Any, Float)
 Vec2, Vec3, Vec6 = (vector(n, Float) for n in (2, 3, 6))

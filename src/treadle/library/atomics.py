@@ -4,7 +4,7 @@ from typing import Any
 
 from treadle.errors import CompileError
 from treadle.frontend import memory, places
-from treadle.frontend.objects import Tree, describe, structure
+from treadle.frontend.objects import Tree, describe
 from treadle.frontend.scope import Scope
 from treadle.ir import ops
 from treadle.ir.core import Op
@@ -19,18 +19,20 @@ def _atomic(
     keywords = ("i", "j", "k", "l", "compare", "value")
     if unknown := named.keys() - keywords:
         raise CompileError(f"an atomic operation has no parameter `{unknown.pop()}`")
-    args, count = (*args, *(named[key] for key in keywords if key in named)), 1 + (op is ops.COMPARE_EXCHANGE)
-    if not isinstance(structure(array), memory.ARRAY_TYPES) or len(args) != array.type.ndim + count:
+    args = (*args, *(named[key] for key in keywords if key in named))
+    count = 2 if op is ops.COMPARE_EXCHANGE else 1
+    if not memory.is_any_array(array) or len(args) != array.type.ndim + count:
         wanted = "an array, an index for each dimension and a value"
         raise CompileError(f"an atomic operation takes {wanted}, not {describe((array, *args))}")
-    dtype, first = array.type.dtype, (getattr(scope.node, "args", None) or [None])[0]
+    dtype = array.type.dtype
+    component = scalar_of(dtype)
     kinds = ops.COMBINER[op].kinds if op in ops.COMBINER else ops.ANY
-    if not is_scalar(scalar_of(dtype)) or scalar_of(dtype).kind not in kinds or (count == 2 and not is_scalar(dtype)):
+    if not is_scalar(component) or component.kind not in kinds or (count == 2 and not is_scalar(dtype)):
         raise CompileError(f"this atomic operation is not defined for {describe(array)}")
     values = [leaf for value in reversed(args[-count:]) for leaf in places.conformed(value, dtype).leaves]
     if negate:
         values = [scope.builder.apply(ops.NEG, value) for value in values]
-    element = places.index(scope, array, args[:-count], first)
+    element = places.index(scope, array, args[:-count], scope.first_argument())
     return Tree(dtype, element.access(scope.builder, op, range(len(dtype._leaves_)), values))
 
 
@@ -48,13 +50,13 @@ def atomic_sub(scope: Scope, arr: Any, *indices_and_value: Any, **named: Any) ->
 
 @intrinsic
 def atomic_min(scope: Scope, arr: Any, *indices_and_value: Any, **named: Any) -> Any:
-    """Lower an element to a value. Of threads that tie, the first takes the gradient."""
+    """Lower an element to a value. Of threads that tie, the first receives the gradient."""
     return _atomic(scope, ops.FETCH_MIN, arr, indices_and_value, named)
 
 
 @intrinsic
 def atomic_max(scope: Scope, arr: Any, *indices_and_value: Any, **named: Any) -> Any:
-    """Raise an element to a value. Of threads that tie, the first takes the gradient."""
+    """Raise an element to a value. Of threads that tie, the first receives the gradient."""
     return _atomic(scope, ops.FETCH_MAX, arr, indices_and_value, named)
 
 

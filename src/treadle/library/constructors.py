@@ -1,6 +1,6 @@
 """Constructors that take the type of their result from their arguments."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from treadle.errors import CompileError
@@ -8,11 +8,12 @@ from treadle.frontend.constructors import construct
 from treadle.frontend.objects import Tree, describe, known, structure
 from treadle.frontend.overloads import common_scalar
 from treadle.frontend.scope import Scope
-from treadle.types import composites
-from treadle.types.composites import is_composite
+from treadle.types import composites, scalars
+from treadle.types.composites import CompositeType, Transform, is_composite
 from treadle.types.functions import intrinsic
 from treadle.types.generics import as_type, type_name
-from treadle.types.scalars import float32, int32, is_scalar
+from treadle.types.named import transformf
+from treadle.types.scalars import ScalarType, float32, int32, is_scalar
 
 
 @intrinsic
@@ -50,21 +51,28 @@ def transformation(scope: Scope, *args: Any, dtype: Any = None, **parts: Any) ->
     return _with_parts(scope, composites.transformation, args, dtype, parts)
 
 
-def _with_parts(scope: Scope, family: Any, args: Sequence[Any], dtype: Any, parts: dict[str, Any]) -> Tree:
+def transform_expand(t: Iterable[float]) -> Transform:
+    """Return the transform of seven numbers: the translation, and then the rotation. This is for Python only."""
+    return transformf(*t)
+
+
+def _with_parts(
+    scope: Scope, family: Callable[[ScalarType], CompositeType], args: Sequence[Any], dtype: Any, parts: dict[str, Any]
+) -> Tree:
     if args and isinstance(args[-1], type):
         *args, dtype = args
     element = _element([*args, *parts.values()], dtype, integers=float32)
     return construct(scope.builder, family(element), list(args), parts)
 
 
-def _element(args: Sequence[Any], dtype: Any, integers: Any = int32) -> Any:
+def _element(args: Sequence[Any], dtype: Any, integers: ScalarType = int32) -> ScalarType:
     """The scalar type of the result. `integers` is what it is when every argument is an integer literal."""
     if dtype is not None:
-        if not is_scalar(as_type(dtype)):
+        if not is_scalar(scalar := as_type(dtype)):
             raise CompileError(f"`dtype` must be a scalar type, not {type_name(dtype)}")
-        return as_type(dtype)
+        return scalar
     if len({leaf.type for arg in args if isinstance(arg, Tree) for leaf in arg.leaves}) > 1:
         raise CompileError(f"the arguments {describe(tuple(args))} must have one scalar type", "Or give `dtype=`.")
     if args and all(isinstance(arg, int) for arg in args):
-        return as_type(bool) if all(isinstance(arg, bool) for arg in args) else integers
+        return scalars.bool if all(isinstance(arg, bool) for arg in args) else integers
     return common_scalar(list(args)) or float32

@@ -29,9 +29,9 @@ def parted(high: Float, middle: Float, low: Float) -> Vec3:
 
 @helper
 def parted_singular_values(sigma: Any) -> Any:
-    apart = parted(sigma[0], sigma[1], abs(sigma[-1]))
-    apart.z *= sign(sigma[-1])
-    return apart[: len(sigma)]
+    separated = parted(sigma[0], sigma[1], abs(sigma[-1]))
+    separated.z *= sign(sigma[-1])
+    return separated[: len(sigma)]
 
 
 @helper
@@ -49,12 +49,13 @@ def per_gap(amount: Float, noise: Float, gap: Float) -> Float:
 
 @helper
 def singular_gradient(U: Any, sigma: Any, V: Any, U_adj: Any, sigma_adj: Any, V_adj: Any) -> Any:
-    core, apart = diag(sigma_adj), parted_singular_values(sigma)
+    core = diag(sigma_adj)
+    separated = parted_singular_values(sigma)
     for i in range(len(sigma)):
         for j in range(i):
             left, left_noise = twist(U, U_adj, i, j)
             right, right_noise = twist(V, V_adj, i, j)
-            difference, total = apart[j] - apart[i], apart[j] + apart[i]
+            difference, total = separated[j] - separated[i], separated[j] + separated[i]
             # Of these two divisors only the smaller needs the values apart. The other is left exact.
             if sigma[i] > 0.0:
                 total = sigma[j] + sigma[i]
@@ -141,10 +142,11 @@ def _(A: Mat33) -> Any:
 @gradient_of(eig3)
 def _(A: Mat33, Q_adj: Mat33, d_adj: Vec3) -> None:
     Q, d = eig3(A)
-    core, apart = diag(d_adj), parted(*d)
+    core = diag(d_adj)
+    separated = parted(*d)
     for i in range(3):
         for j in range(i):
-            core[i, j] = core[j, i] = per_gap(*twist(Q, Q_adj, i, j), apart[j] - apart[i])
+            core[i, j] = core[j, i] = per_gap(*twist(Q, Q_adj, i, j), separated[j] - separated[i])
     adjoint[A] += Q * core * transpose(Q)
 
 

@@ -53,7 +53,8 @@ def quat_to_euler(q: Quat, i: int32, j: int32, k: int32) -> Vec3:
     If ``k`` is ``i``, the last angle is at the index that remains. In gimbal lock the first angle is 0.
     """
     # The method is that of Bernardes and Viollet (2022).
-    third, is_proper = 3 - i - j, i == k
+    third = 3 - i - j
+    is_proper = i == k
     parity = q.dtype((i - j) * (j - third) * (third - i) / 2)
     a, b, c, d = q.w, q[i], q[j], q[third] * parity
     if not is_proper:

@@ -9,7 +9,7 @@ from treadle.frontend import operators
 from treadle.frontend.calls import COMPILE_TIME, GradientOf
 from treadle.frontend.constructors import reinterpreted
 from treadle.frontend.loops import trip_limit
-from treadle.frontend.memory import ARRAY_TYPES, array_attribute, index_value
+from treadle.frontend.memory import ARRAY_TYPES, Array, array_attribute, index_value
 from treadle.frontend.objects import (
     NeedsBlocks,
     Range,
@@ -28,7 +28,8 @@ from treadle.ir import matmul, ops
 from treadle.ir.core import Op, const
 from treadle.ir.expr import Expr
 from treadle.types import composites
-from treadle.types.composites import is_composite, scalar_of
+from treadle.types.composites import CompositeType, is_composite, scalar_of
+from treadle.types.datatypes import NumericType
 from treadle.types.functions import Function, intrinsic
 from treadle.types.generics import as_type, is_concrete, type_name
 from treadle.types.scalars import int32
@@ -46,7 +47,7 @@ def tid(scope: Scope) -> Any:
 
 
 @intrinsic
-def thread_indices(scope: Scope, array: Tree) -> Any:
+def thread_indices(scope: Scope, array: Array) -> Any:
     """Return this thread's index along as many axes as an array has, as a tuple."""
     return tuple(scalar(scope.builder.apply(ops.TID, attr=axis)) for axis in builtins.range(array.type.ndim))
 
@@ -91,9 +92,11 @@ def where(scope: Scope, cond: Any, value_if_true: Any, value_if_false: Any) -> A
 @intrinsic
 def primitive(scope: Scope, op: Op, *operands: Any) -> Any:
     """Apply an op of the IR to scalars, or to each component of composites. A scalar goes with every component."""
-    first = next(x for x in operands[op is ops.SELECT :] if isinstance(x, Tree))
-    trees = [typed(x, scalar_of(first.type)) for x in operands]
-    shape, element = builtins.max(trees, key=lambda tree: is_composite(tree.type)).type, scalar_of(first.type)
+    numbers = operands[1:] if op is ops.SELECT else operands
+    first: Tree[NumericType] = next(number for number in numbers if isinstance(number, Tree))
+    element = scalar_of(first.type)
+    trees = [typed(operand, element) for operand in operands]
+    shape = builtins.max(trees, key=lambda tree: is_composite(tree.type)).type
     if op.kinds and element.kind not in op.kinds:
         raise NoOverload(f"`{op.name}` is not defined for {type_name(shape)}")
     columns = [
@@ -105,9 +108,10 @@ def primitive(scope: Scope, op: Op, *operands: Any) -> Any:
 
 
 @intrinsic
-def product_in_loops(scope: Scope, a: Tree, b: Tree) -> Any:
+def product_in_loops(scope: Scope, a: Tree[CompositeType], b: Tree[CompositeType]) -> Any:
     """Multiply two matrices by one instruction, for which a back end emits loops."""
-    (rows, inner), columns = a.type._shape_, b.type._shape_[1]
+    rows, inner = a.type._shape_
+    columns = b.type._shape_[1]
     values = matmul.multiply(scope.builder, matmul.in_rows(a.leaves, inner), matmul.in_rows(b.leaves, columns))
     return Tree(matrix_type((rows, columns), a.type.dtype), values)
 
@@ -134,13 +138,15 @@ def components(scope: Scope, value: Tree) -> Any:
 @intrinsic
 def is_float(scope: Scope, value: Tree) -> bool:
     """Whether a value's scalars are floats, as a compile-time constant."""
-    return scalar_of(typed(value).type).kind == "f"
+    dtype: NumericType = typed(value).type
+    return scalar_of(dtype).kind == "f"
 
 
 @intrinsic
 def cast(scope: Scope, a: Any, dtype: Any) -> Any:
     """Return the bytes of a value as a value of another type of the same size."""
-    a, dtype = typed(a), as_type(dtype)
+    a = typed(a)
+    dtype = as_type(dtype)
     is_plain = isinstance(a, Tree) and is_concrete(dtype) and not any([*array_fields(a.type), *array_fields(dtype)])
     if not is_plain or a.type._size_ != dtype._size_:
         raise CompileError(f"cannot reinterpret {describe(a)} as {type_name(dtype)}")
@@ -171,12 +177,13 @@ def range(scope: Scope, *bounds: Any) -> Range:
     """Return the integers from a start up to a stop, in steps, for a `for` loop."""
     if not 1 <= builtins.len(bounds) <= 3:
         raise CompileError(f"`range` takes 1 to 3 arguments, not {builtins.len(bounds)}")
-    builder, given = scope.builder, [index_value(int(x) if isinstance(x, bool) else x) for x in bounds]
-    dtype = builtins.max((value.type for value in given), key=lambda dtype: (dtype.bits, dtype is int32))
-    given = [builder.cast(value, dtype) for value in given]
-    if builtins.len(given) == 1:
-        given.insert(0, const(dtype, 0))
-    start, stop, step = [*given, const(dtype, 1)][:3]
+    builder = scope.builder
+    values = [index_value(int(bound) if isinstance(bound, bool) else bound) for bound in bounds]
+    dtype = builtins.max((value.type for value in values), key=lambda dtype: (dtype.bits, dtype is int32))
+    values = [builder.cast(value, dtype) for value in values]
+    if builtins.len(values) == 1:
+        values.insert(0, const(dtype, 0))
+    start, stop, step = [*values, const(dtype, 1)][:3]
     if step.constant == 0:
         raise CompileError("the step of a range cannot be zero")
     fault = ops.Fault(ValueError, "the step of a range is zero")

@@ -60,7 +60,8 @@ def longer_first(a: Any, b: Any, v: Any, w: Any) -> Any:
 @helper
 def frame(a: Vec3, b: Vec3) -> Any:
     """Return right-handed orthonormal axes: the first along ``a``, and the second in the plane of ``a`` and ``b``."""
-    vec, noise = type(a), 4.0 * a.dtype(a.dtype.epsilon)
+    vec = type(a)
+    noise = 4.0 * a.dtype(a.dtype.epsilon)
     x = where(dot(a, a) > 0.0, normalize(a), vec(1, 0, 0))
     normal = cross(x, b)
     if dot(normal, normal) <= noise * noise * dot(b, b):

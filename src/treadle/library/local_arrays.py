@@ -13,9 +13,10 @@ from treadle.ir.builder import Builder, zero
 from treadle.ir.core import NULL, Value
 from treadle.types.arrays import MAX_DIMENSIONS, ArrayType, array_type
 from treadle.types.composites import is_composite
+from treadle.types.datatypes import ElementType
 from treadle.types.functions import intrinsic
-from treadle.types.generics import as_type, is_concrete, type_name
-from treadle.types.scalars import int64, pointer, uint64
+from treadle.types.generics import as_type, is_element, type_name
+from treadle.types.scalars import ScalarType, int64, pointer, uint64
 from treadle.types.structs import array_fields
 
 
@@ -27,23 +28,26 @@ def fixedarray(dtype: Any = Any, shape: int | Sequence[int] | None = None) -> Ar
 @intrinsic
 def zeros(scope: Scope, shape: Any, dtype: Any = float) -> Any:
     """Make an array of zeros that belongs to this thread. Its shape must be known at compile time."""
-    dtype, sizes = _element_type(dtype), tuple(map(scalar, _extents(scope, shape)))
-    blank = [zero(leaf) for _, leaf in dtype._leaves_]
-    return local_array(scope.builder, dtype, known(sizes, "the shape of a local array"), lambda position: blank)
+    element = _element_type(dtype)
+    sizes = tuple(map(scalar, _extents(scope, shape)))
+    blank = [zero(leaf) for _, leaf in element._leaves_]
+    return local_array(scope.builder, element, known(sizes, "the shape of a local array"), lambda position: blank)
 
 
 @intrinsic
 def array(scope: Scope, ptr: Any, shape: Any, dtype: Any) -> Any:
     """View the memory at an address as an array. Nothing checks that the memory is there."""
-    builder, dtype, address = scope.builder, _element_type(dtype), typed(ptr, uint64)
+    builder = scope.builder
+    element = _element_type(dtype)
+    address = typed(ptr, uint64)
     if structure(address) is not uint64:
         raise CompileError(f"an address is a uint64, not {describe(ptr)}")
     data, offset = _split_address(builder, address.leaves[0])
     if data is None:
         start = (builder.cast(offset, pointer), NULL, zero(int64))
     else:
-        start = (data, _gradient_of(scope, data, dtype), builder.cast(offset, int64))
-    return dense_array(builder, dtype, start, _extents(scope, shape))
+        start = (data, _gradient_of(scope, data, element), builder.cast(offset, int64))
+    return dense_array(builder, element, start, _extents(scope, shape))
 
 
 def _split_address(builder: Builder, address: Value) -> tuple[Value | None, Value]:
@@ -57,7 +61,7 @@ def _split_address(builder: Builder, address: Value) -> tuple[Value | None, Valu
     return None, address
 
 
-def _gradient_of(scope: Scope, data: Value, dtype: Any) -> Value:
+def _gradient_of(scope: Scope, data: Value, dtype: ElementType) -> Value:
     """The gradient that goes with `data` in some variable, if its array is made of the same scalars as `dtype`."""
     for variable in scope.variables.values():
         for _, source, start in array_fields(structure(variable)):
@@ -66,14 +70,14 @@ def _gradient_of(scope: Scope, data: Value, dtype: Any) -> Value:
     return NULL
 
 
-def _scalar_types(dtype: Any) -> set[Any]:
+def _scalar_types(dtype: ElementType) -> set[ScalarType]:
     return {leaf for _, leaf in dtype._leaves_}
 
 
-def _element_type(dtype: Any) -> Any:
-    if not isinstance(dtype, type) or not is_concrete(as_type(dtype)):
+def _element_type(dtype: Any) -> ElementType:
+    if not is_element(element := as_type(dtype)):
         raise CompileError(f"an array cannot have elements of {type_name(dtype)}")
-    return as_type(dtype)
+    return element
 
 
 def _extents(scope: Scope, shape: Any) -> list[Value]:

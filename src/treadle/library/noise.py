@@ -106,7 +106,9 @@ def pnoise(state: uint32, xyzt: vec4, px: int32, py: int32, pz: int32, pt: int32
 
 @helper
 def curl(state: uint32, point: Point, octaves: uint32, lacunarity: float32, gain: float32) -> Point:
-    total, frequency, amplitude = vec2() if len(point) == 2 else vec3(), 1.0, 1.0
+    total = vec2() if len(point) == 2 else vec3()
+    frequency = 1.0
+    amplitude = 1.0
     for _ in range(int32(octaves)):
         a = blend(state, point * frequency, (), ())[1]
         if len(point) == 2:

@@ -184,7 +184,8 @@ def unot(a: Any) -> bool:
 def bit_count(x: Int) -> int32:
     """Return the number of bits that are set. Those of a negative number are its two's complement."""
     word = uint64 if type(x).bits == 64 else uint32
-    bits, ones = word(UNSIGNED[type(x).bits](x)), ~word(0)
+    bits = word(UNSIGNED[type(x).bits](x))
+    ones = ~word(0)
     # Add up neighbouring bits, then pairs, then nibbles; the product gathers the sum of the bytes in the top one.
     bits -= (bits >> 1) & (ones / 3)
     bits = (bits & (ones / 5)) + ((bits >> 2) & (ones / 5))

@@ -42,8 +42,8 @@ Piece = str | Number | Value
 @intrinsic
 def print(scope: Scope, *values: Any) -> None:
     """Print values and strings, with spaces between them, and end the line."""
-    shown = [list(_show(scope.builder, typed(value))) for value in values]
-    _emit(scope.builder, [*_joined(" ", shown), "\n"])
+    shown = [list(pieces_of(scope.builder, typed(value))) for value in values]
+    emit_print(scope.builder, [*_joined(" ", shown), "\n"])
 
 
 @intrinsic
@@ -56,12 +56,14 @@ def printf(scope: Scope, fmt: Any, *args: Any) -> None:
     wanted = sum(match[0] != "%%" for match in _CONVERSION.finditer(fmt))
     if wanted > len(args):
         raise CompileError(f"the format {fmt!r} needs {wanted} values, but is given {len(args)}")
-    pieces, remaining, end = list[Piece](), iter(args), 0
+    pieces: list[Piece] = []
+    remaining = iter(args)
+    end = 0
     for match in _CONVERSION.finditer(fmt):
         piece = "%" if match[0] == "%%" else _convert(scope.builder, match, next(remaining))
         pieces += [fmt[end : match.start()], piece]
         end = match.end()
-    _emit(scope.builder, [*pieces, fmt[end:]])
+    emit_print(scope.builder, [*pieces, fmt[end:]])
 
 
 @intrinsic
@@ -81,7 +83,8 @@ def expect_neq(scope: Scope, a: Any, b: Any) -> None:
 @intrinsic
 def expect_near(scope: Scope, a: Any, b: Any, tolerance: Any = 1e-6) -> None:
     """Print an error if any component of two values differs by more than `tolerance`, or is a NaN."""
-    builder, (a, b) = scope.builder, _pair(a, b)
+    builder = scope.builder
+    a, b = _pair(a, b)
     limit = typed(tolerance, scalar_of(a.type))
     if any(leaf.type.kind != "f" for leaf in a.leaves) or not is_scalar(structure(limit)):
         raise CompileError(f"`expect_near` takes floats and a tolerance, not {describe((a, b, tolerance))}")
@@ -114,16 +117,16 @@ def _report_unless(scope: Scope, holds: Value, relation: str, a: Tree, b: Tree) 
         return [f"{type_name(tree.type)}(", *_joined(", ", numbers), ")"]
 
     def report() -> list[Value]:
-        _emit(builder, [f"{where}Error: expected ", *exactly(a), f" {relation} ", *exactly(b), "\n"])
+        emit_print(builder, [f"{where}Error: expected ", *exactly(a), f" {relation} ", *exactly(b), "\n"])
         return []
 
     builder.branch(holds, list, report)
 
 
-def _show(builder: Builder, thing: Any) -> Iterator[Piece]:
+def pieces_of(builder: Builder, thing: Any) -> Iterator[Piece]:
     dtype = structure(thing)
     if isinstance(thing, tuple):
-        yield from ("(", *_joined(", ", [list(_show(builder, part)) for part in thing]), ")")
+        yield from ("(", *_joined(", ", [list(pieces_of(builder, part)) for part in thing]), ")")
     elif not isinstance(thing, Tree):
         yield getattr(thing, "__name__", None) or str(thing)
     elif is_scalar(dtype):
@@ -133,7 +136,7 @@ def _show(builder: Builder, thing: Any) -> Iterator[Piece]:
             starts_row = issubclass(dtype, Matrix) and position and position % dtype._shape_[1] == 0
             yield from ("\n" if starts_row else "", _plainly(builder, leaf), " ")
     elif is_struct(dtype):
-        fields = [[f"{name}=", *_show(builder, thing.field(name))] for name in dtype._fields_]
+        fields = [[f"{name}=", *pieces_of(builder, thing.field(name))] for name in dtype._fields_]
         yield from (f"{dtype.__name__}(", *_joined(", ", fields), ")")
     else:
         yield f"<{type_name(dtype)}>"
@@ -168,7 +171,7 @@ def _convert(builder: Builder, conversion: re.Match[str], thing: Any) -> Piece:
     return Number(f"%{layout}ll{letter}", builder.cast(builder.cast(value, read_as), int64))
 
 
-def _emit(builder: Builder, pieces: Sequence[Piece]) -> None:
+def emit_print(builder: Builder, pieces: Sequence[Piece]) -> None:
     """Print the pieces by one call, so that the output of other threads does not come between them."""
     truths = [position for position, piece in enumerate(pieces) if isinstance(piece, Value)]
     # Each truth value that is spelled out doubles the code, so a line with many has numbers in their place.
@@ -176,7 +179,7 @@ def _emit(builder: Builder, pieces: Sequence[Piece]) -> None:
         position = truths[0]
 
         def spelled(word: str) -> list[Value]:
-            _emit(builder, [*pieces[:position], word, *pieces[position + 1 :]])
+            emit_print(builder, [*pieces[:position], word, *pieces[position + 1 :]])
             return []
 
         builder.branch(pieces[position], lambda: spelled("True"), lambda: spelled("False"))  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ from treadle.library.atomics import (
     atomic_sub,
     atomic_xor,
 )
-from treadle.library.constructors import matrix, quaternion, transformation, vector
+from treadle.library.constructors import matrix, quaternion, transform_expand, transformation, vector
 from treadle.library.decompositions import eig3, qr3, svd2, svd3
 from treadle.library.error_functions import erfcinv, erfinv
 from treadle.library.euler_angles import (
@@ -150,7 +150,6 @@ from treadle.library.spatial import (
 from treadle.library.transforms import (
     transform_compose,
     transform_decompose,
-    transform_expand,
     transform_from_matrix,
     transform_get_rotation,
     transform_get_translation,

@@ -11,7 +11,7 @@ from treadle.types.scalars import ScalarValue
 
 _Scalar: TypeAlias = float | ScalarValue | np.generic
 
-from treadle.library.transforms import transform_expand as transform_expand
+from treadle.library.constructors import transform_expand as transform_expand
 def abs(x: _Scalar | Composite) -> Any:
     """Return the magnitude of ``x``, or of each component. Its derivative at 0 is 1."""
 def acos(x: _Scalar) -> Any:
@@ -37,9 +37,9 @@ def atomic_cas(arr: Any, *indices_compare_and_value: Any, **named: Any) -> Any:
 def atomic_exch(arr: Any, *indices_and_value: Any, **named: Any) -> Any:
     """Replace an element by a value."""
 def atomic_max(arr: Any, *indices_and_value: Any, **named: Any) -> Any:
-    """Raise an element to a value. Of threads that tie, the first takes the gradient."""
+    """Raise an element to a value. Of threads that tie, the first receives the gradient."""
 def atomic_min(arr: Any, *indices_and_value: Any, **named: Any) -> Any:
-    """Lower an element to a value. Of threads that tie, the first takes the gradient."""
+    """Lower an element to a value. Of threads that tie, the first receives the gradient."""
 def atomic_or(arr: Any, *indices_and_value: Any, **named: Any) -> Any:
     """Set in an element the bits that are set in a value."""
 def atomic_sub(arr: Any, *indices_and_value: Any, **named: Any) -> Any:
@@ -290,7 +290,7 @@ def quat_rotate_inv(quat: Quaternion, vec: Vector) -> Any:
 def quat_rpy(roll: _Scalar, pitch: _Scalar, yaw: _Scalar) -> Any:
     """Return the rotation about x by ``roll``, then about y by ``pitch``, then about z by ``yaw``."""
 def quat_slerp(a: Quaternion, b: Quaternion, t: _Scalar) -> Any:
-    """Turn from the unit quaternion ``a`` at ``t = 0`` to ``b`` at ``t = 1``, at a steady rate and the shorter way."""
+    """Turn from the unit quaternion ``a`` at ``t = 0`` to ``b`` at ``t = 1``, at constant speed and the shorter way."""
 @overload
 def quat_to_axis_angle(quat: Quaternion) -> tuple[Any, Any]:
     """Return a unit axis and an angle from 0 to pi, or store them in those arguments.

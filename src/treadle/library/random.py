@@ -85,7 +85,8 @@ def poisson(state: State, lam: float32) -> uint32:
         return poisson_by_rejection(state, lam)
     count = uint32(0)
     if lam > 0.0:
-        product, limit = randf(state), exp(-lam)
+        product = randf(state)
+        limit = exp(-lam)
         while product > limit:
             product *= randf(state)
             count += 1

@@ -104,7 +104,7 @@ def quat_to_axis_angle(quat: Quat, axis: ref[Vec3], angle: ref[Float]) -> None:
 
 @builtin
 def quat_slerp(a: Quat, b: Quat, t: Float) -> Quat:
-    """Turn from the unit quaternion ``a`` at ``t = 0`` to ``b`` at ``t = 1``, at a steady rate and the shorter way."""
+    """Turn from the unit quaternion ``a`` at ``t = 0`` to ``b`` at ``t = 1``, at constant speed and the shorter way."""
     whole = quat_inverse(a) * b
     imaginary, real = whole[:3] * sign(whole.w), abs(whole.w)
     squared = dot(imaginary, imaginary)

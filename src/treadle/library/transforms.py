@@ -1,7 +1,5 @@
 """Rigid transforms, and the 4x4 matrices that act on points in homogeneous coordinates."""
 
-from collections.abc import Iterable
-
 from treadle.library.annotations import Mat44, Pose, Quat, T, Vec3
 from treadle.library.intrinsics import matrix_type, transform_type, vector_type
 from treadle.library.linear_algebra import length, matrix_from_cols, normalize, transpose
@@ -9,7 +7,6 @@ from treadle.library.rotations import quat_from_matrix, quat_identity, quat_inve
 from treadle.types.composites import Transform
 from treadle.types.functions import builtin
 from treadle.types.generics import Static, ref
-from treadle.types.named import transformf
 
 
 @builtin
@@ -17,11 +14,6 @@ def transform_identity(dtype: Static = None) -> Transform:
     """Return the transform that moves nothing, in float32 unless ``dtype`` is another float type."""
     rotation = quat_identity(dtype)
     return transform_type(rotation.dtype)(0, 0, 0, rotation)
-
-
-def transform_expand(t: Iterable[float]) -> Transform:
-    """Return the transform of seven numbers: the translation, and then the rotation. This is for Python only."""
-    return transformf(*t)
 
 
 @builtin
@@ -93,7 +85,8 @@ def transform_compose(position: Vec3, rotation: Quat, scale: Vec3) -> Mat44:
     """Return the matrix that scales along each axis, then rotates, and then translates."""
     mat = matrix_type((4, 4), position.dtype)()
     mat[:3, :3] = matrix_from_cols(*[axis * size for axis, size in zip(transpose(quat_to_matrix(rotation)), scale)])
-    mat[:3, 3], mat[3, 3] = position, 1.0
+    mat[:3, 3] = position
+    mat[3, 3] = 1.0
     return mat
 
 

@@ -1,7 +1,7 @@
 """Taichi's API on Treadle's compiler: ``import treadle.taichi as ti``.
 
 `expressions` and `statements` are the dialect of the front end, `stages` splits a kernel into launches, and `fields`
-stand on the runtime's arrays. Tapes, adjoints and the journal of overwritten memory are the runtime's own.
+stand on the runtime's arrays. Tapes, adjoints and the undo log of overwritten memory are the runtime's own.
 """
 
 from __future__ import annotations

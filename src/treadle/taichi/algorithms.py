@@ -8,8 +8,9 @@ import numpy as np
 def parallel_sort(keys: Any, values: Any = None) -> None:
     """Sort a field of keys in place, and a field of values along with it."""
     order = np.argsort(keys.to_numpy(), kind="stable")
-    for field in (keys,) if values is None else (keys, values):
-        field.from_numpy(field.to_numpy()[order])
+    keys.from_numpy(keys.to_numpy()[order])
+    if values is not None:
+        values.from_numpy(values.to_numpy()[order])
 
 
 class PrefixSumExecutor:

@@ -35,7 +35,8 @@ class Canvas:
         sizes = (res, res) if np.ndim(res) == 0 else tuple(res)
         if len(sizes) != 2 or min(sizes) < 1:
             raise ValueError(f"`res` must be a positive number of pixels, or two of them, but is {res}")
-        self.res, self.background_color = (int(sizes[0]), int(sizes[1])), background_color
+        self.res = (int(sizes[0]), int(sizes[1]))
+        self.background_color = background_color
         self.clear()
 
     def clear(self, color: int | None = None) -> None:
@@ -49,7 +50,8 @@ class Canvas:
         colours = as_colours(img)
         if colours.shape[:2] != self.res:
             raise ValueError(f"the image has the shape {colours.shape[:2]}, but the GUI's `res` is {self.res}")
-        self._backdrop, self._strokes = colours, []
+        self._backdrop = colours
+        self._strokes = []
 
     def contour(self, scalar_field: Any, normalize: bool = False) -> None:
         """Fill the frame with a field of any size, from blue at 0 to yellow at 1. `normalize` uses its own range."""
@@ -148,12 +150,12 @@ class Canvas:
         self._note(write, {"pos": _one(pos)}, font_size, color)
 
     def _note(self, draw: Callable[..., None], corners: dict[str, Any], radius: Any, color: Any) -> None:
-        points = [_points(given, name) for name, given in corners.items()]
-        if len(counts := {len(each) for each in points}) > 1:
+        points = [_points(data, name) for name, data in corners.items()]
+        if len(counts := {len(corner) for corner in points}) > 1:
             raise ValueError(f"`{'`, `'.join(corners)}` must have as many positions each, but have {sorted(counts)}")
         shapes = np.stack(points, axis=1)
-        radii = _for_each(radius, len(shapes), "radius").astype(float)
-        colours = _for_each(color, len(shapes), "color").astype(np.int64)
+        radii = _per_shape(radius, len(shapes), "radius").astype(float)
+        colours = _per_shape(color, len(shapes), "color").astype(np.int64)
         width, height = (_FINENESS * size for size in self.res)
 
         def stroke(pen: Any) -> None:
@@ -195,15 +197,15 @@ def _one(position: Any) -> list[tuple[float, float]]:
     return [(float(x), float(y))]
 
 
-def _points(given: Any, name: str) -> NDArray[np.float64]:
-    points = as_numpy(given).astype(np.float64)
+def _points(data: Any, name: str) -> NDArray[np.float64]:
+    points = as_numpy(data).astype(np.float64)
     if points.size and (points.ndim < 2 or points.shape[-1] != 2):
         raise ValueError(f"`{name}` must have the shape (n, 2), but has {points.shape}")
     return points.reshape(-1, 2)
 
 
-def _for_each(given: Any, count: int, name: str) -> NDArray[Any]:
-    values = as_numpy(given).reshape(-1)
+def _per_shape(data: Any, count: int, name: str) -> NDArray[Any]:
+    values = as_numpy(data).reshape(-1)
     if len(values) not in (1, count):
         raise ValueError(f"`{name}` must be one number, or one for each of the {count} shapes, but has {len(values)}")
     return np.broadcast_to(values, count)

@@ -36,7 +36,7 @@ def field(
         result: Field = StructField(dtype, members, name)
     else:
         result = (MatrixField if isinstance(dtype, MatrixType) else ScalarField)(dtype, name)
-    roles = ["grad"] * needs_grad + ["dual"] * needs_dual
+    roles = [role for role, is_needed in (("grad", needs_grad), ("dual", needs_dual)) if is_needed]
     if roles and not any(part.dtype.kind == "f" for part in result.parts()):
         raise TypeError(f"only a field of floats can have `needs_{roles[0]}`")
     if shape is None and (offset is not None or order is not None):

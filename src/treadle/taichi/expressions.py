@@ -27,11 +27,13 @@ from treadle.ir import ops
 from treadle.ir.core import TRUE, Value
 from treadle.taichi import forms, functions
 from treadle.taichi.fields import Field
-from treadle.taichi.matrices import Matrix, composite_type, each, swizzle
+from treadle.taichi.matrices import Matrix, componentwise, composite_type, swizzle
 from treadle.taichi.storage import KernelCompilation, LowerAgain, Storage
+from treadle.taichi.structs import origin_of
 from treadle.taichi.symbols import Symbol, is_number, lift, promoted
 from treadle.taichi.values import as_variable, from_python, scalars_for, to_python
 from treadle.types.composites import is_composite
+from treadle.types.datatypes import DataType
 from treadle.types.scalars import is_scalar
 from treadle.types.structs import is_struct
 
@@ -102,20 +104,18 @@ class Expressions(FunctionScope):
         except Exception as error:
             raise CompileError(f"{type(error).__name__}: {error}") from error
 
-    def conformed(self, value: Any, dtype: Any) -> Tree:
+    def conformed(self, value: Any, dtype: DataType) -> Tree:
         """`value`, cast to one of the compiler's types."""
         if isinstance(value, Tree) and value.type is dtype:
             return value
         try:
-            given = list(map(lift, scalars_for(dtype, to_python(value))))
+            scalars = list(map(lift, scalars_for(dtype, to_python(value))))
         except (TypeError, ValueError) as error:
             raise CompileError(f"cannot convert {describe(value)} to {dtype.__name__}: {error}") from None
-        pairs = [(leaf, wanted) for leaf, (_, wanted) in zip(given, dtype._leaves_)]
+        pairs = [(leaf, wanted) for leaf, (_, wanted) in zip(scalars, dtype._leaves_)]
         if any(x.type.kind == "f" != to.kind and (x.constant is None or x.constant % 1) for x, to in pairs):
-            where, fact = (
-                self.builder.where,
-                f"this converts {describe(value)} to {dtype.__name__}, losing the fraction",
-            )
+            fact = f"this converts {describe(value)} to {dtype.__name__}, losing the fraction"
+            where = self.builder.where
             assert where is not None
             warnings.warn_explicit(fact, UserWarning, where.file, where.line)
         return Tree(dtype, [self.builder.cast(leaf, wanted) for leaf, wanted in pairs])
@@ -125,7 +125,7 @@ class Expressions(FunctionScope):
     def read_outer(self, name: str) -> Any:
         if name not in self.names:
             is_own = name in self.definition.source.code.co_varnames
-            advice = "A variable is visible only in the block that first assigns it." * is_own
+            advice = "A variable is visible only in the block that first assigns it." if is_own else ""
             raise CompileError(f"the name `{name}` is not defined", advice)
         return from_python(self.names[name])
 
@@ -158,7 +158,7 @@ class Expressions(FunctionScope):
         dtype = base.type
         if is_struct(dtype) and (member := dtype._fields_.get(name)):
             return base.narrowed(member.type, [(TRUE, member.leaves)], self.builder)
-        if is_struct(dtype) and dtype._origin_ and hasattr(method := dtype._origin_.methods.get(name), "definition"):
+        if (origin := origin_of(dtype)) and hasattr(method := origin.methods.get(name), "definition"):
             return Method(method, base)
         if is_composite(dtype) and (positions := swizzle(dtype._shape_, name)):
             part = composite_type([len(positions)], dtype.dtype) if positions[1:] else dtype.dtype
@@ -210,7 +210,7 @@ class Expressions(FunctionScope):
         if not (isinstance(place, Place) and isinstance(place.root, Element)) or atomic.op is None:
             old = places.read(self, place)
             operand = self.conformed(operand, place.type) if isinstance(place, Place) else operand
-            self.write(place, self.python(each, atomic.combine, old, operand))
+            self.write(place, self.python(componentwise, atomic.combine, old, operand))
             return old
         root, op = place.root, atomic.op
         if is_struct(place.type) or place.type._leaves_[0][1].kind not in ops.COMBINER[op].kinds:
@@ -354,7 +354,8 @@ class Expressions(FunctionScope):
         callee = self.evaluate(node.func)
         takes_places = isinstance(callee, Method | forms.Atomic) or getattr(callee, "takes_places", False) is True
         argument = self.resolve if takes_places else self.evaluate
-        args, named = self.spread(node.args, argument), dict[str, Any]()
+        args = self.spread(node.args, argument)
+        named: dict[str, Any] = {}
         for keyword in node.keywords:
             value = argument(keyword.value)
             named |= {keyword.arg: value} if keyword.arg else {key: from_python(x) for key, x in value.items()}

@@ -20,10 +20,11 @@ class Forwarder(Rewriter):
         super().__init__()
         self.fields = {tree.leaves[0]: field.array for field, (tree, _) in compilation.fields.items()}
         self.known: dict[tuple[Any, ...], Value] = {}
-        """By the root, the offset of the element, and the place in it."""
+        """By the root, the offset of the element, and the offset within it."""
 
     def inline(self, block: Block, arguments: Values = ()) -> Values:
-        outer, self.known = self.known, dict(self.known)
+        outer = self.known
+        self.known = dict(outer)
         yields = super().inline(block, arguments)
         self.known = outer
         return yields

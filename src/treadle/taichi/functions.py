@@ -12,7 +12,7 @@ from typing import Any
 from treadle.ir import ops
 from treadle.ir.core import Op, const
 from treadle.ir.expr import Expr
-from treadle.taichi.matrices import Matrix, each, shaped, spread
+from treadle.taichi.matrices import Matrix, componentwise, shaped, spread
 from treadle.taichi.settings import current_scope, scalar_type
 from treadle.taichi.structs import Struct
 from treadle.taichi.symbols import Symbol, apply, choose, convert, is_float, lift
@@ -26,7 +26,7 @@ def _of_op(op: Op) -> Callable[..., Any]:
     def function(*operands: Any) -> Any:
         if len(operands) != op.arity:
             raise TypeError(f"`{op.name}` takes {op.arity} argument(s), not {len(operands)}")
-        return each(partial(apply, op), *operands)
+        return componentwise(partial(apply, op), *operands)
 
     function.__name__ = op.name
     return function
@@ -43,11 +43,11 @@ def rsqrt(x: Any) -> Any:
 
 def abs(x: Any) -> Any:
     """The derivative at 0 is 0."""
-    return each(builtins.abs, x)
+    return componentwise(builtins.abs, x)
 
 
 def pow(base: Any, exponent: Any) -> Any:
-    return each(operator.pow, base, exponent)
+    return componentwise(operator.pow, base, exponent)
 
 
 def min(*args: Any) -> Any:
@@ -61,7 +61,7 @@ def max(*args: Any) -> Any:
 
 
 def _rounding(rounded: Callable[[Any], Any], x: Any, dtype: Any) -> Any:
-    result = each(lambda number: rounded(number) if is_float(number) else number, x)
+    result = componentwise(lambda number: rounded(number) if is_float(number) else number, x)
     return result if dtype is None else cast(result, dtype)
 
 
@@ -85,29 +85,30 @@ def round(x: Any, dtype: Any = None) -> Any:
 
 def raw_div(x1: Any, x2: Any) -> Any:
     """Divide as C does: integers toward zero."""
-    return each(partial(apply, ops.DIV), x1, x2)
+    return componentwise(partial(apply, ops.DIV), x1, x2)
 
 
 def raw_mod(x1: Any, x2: Any) -> Any:
     """The remainder as C has it, with the sign of `x1`."""
-    return each(partial(apply, ops.REM), x1, x2)
+    return componentwise(partial(apply, ops.REM), x1, x2)
 
 
 def cast(obj: Any, dtype: Any) -> Any:
     """Convert to a scalar type. Floats become integers by rounding toward zero."""
-    return each(lambda number: convert(number, getattr(dtype, "dtype", dtype)), obj)
+    return componentwise(lambda number: convert(number, getattr(dtype, "dtype", dtype)), obj)
 
 
 def bit_cast(obj: Any, dtype: Any) -> Any:
     """Return the same bits as another type of the same size."""
-    builder, target = current_scope("`bit_cast`").builder, scalar_type(dtype)
+    builder = current_scope("`bit_cast`").builder
+    target = scalar_type(dtype)
 
     def reinterpret(number: Any) -> Symbol:
         if (value := lift(number)).type.bits != target.bits:
             raise TypeError(f"cannot reinterpret {value.type.__name__} as {target.__name__}, which has another size")
         return Symbol(builder.apply(ops.BITCAST, value, attr=target))
 
-    return each(reinterpret, obj)
+    return componentwise(reinterpret, obj)
 
 
 def bit_shr(x1: Any, x2: Any) -> Any:
@@ -117,17 +118,17 @@ def bit_shr(x1: Any, x2: Any) -> Any:
         dtype = lift(number).type
         return convert(convert(number, UNSIGNED[dtype.bits]) >> count, dtype)
 
-    return each(shift, x1, x2)
+    return componentwise(shift, x1, x2)
 
 
 def select(cond: Any, x1: Any, x2: Any) -> Any:
     """Choose between two values. A NaN or a bad index on the side that is not taken does no harm."""
     if isinstance(cond, Matrix):
-        return each(select, cond, x1, x2)
+        return componentwise(select, cond, x1, x2)
     if isinstance(x1, Struct):
         dtype = from_python(x1).type
         return assembled(dtype, choose(cond, scalars_for(dtype, x1), scalars_for(dtype, x2)))
-    model = each(lambda a, b: a, x1, x2)
+    model = componentwise(lambda a, b: a, x1, x2)
     if not isinstance(model, Matrix):
         return choose(cond, [x1], [x2])[0]
     shape = model.get_shape()
@@ -136,12 +137,12 @@ def select(cond: Any, x1: Any, x2: Any) -> Any:
 
 def zero(x: Any) -> Any:
     """Return zeros of the type of `x`."""
-    return each(lambda number: convert(0, lift(number).type), x)
+    return componentwise(lambda number: convert(0, lift(number).type), x)
 
 
 def one(x: Any) -> Any:
     """Return ones of the type of `x`."""
-    return each(lambda number: convert(1, lift(number).type), x)
+    return componentwise(lambda number: convert(1, lift(number).type), x)
 
 
 def assume_in_range(val: Any, base: Any, low: int, high: int) -> Any:
@@ -154,7 +155,8 @@ def random(dtype: Any = float) -> Any:
     The number is a hash of the call's seed, of this place in the kernel, and of the counters of the loops around it.
     With no state to advance, it does not depend on the order of threads, and a backward pass finds it again.
     """
-    scope, dtype = current_scope("`random`"), scalar_type(dtype)
+    scope = current_scope("`random`")
+    dtype = scalar_type(dtype)
     compilation = scope.compilation
     compilation.draws += 1
     bits = _mixed(Expr(scope.builder, compilation.seed))

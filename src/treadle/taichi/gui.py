@@ -62,13 +62,16 @@ class GUI(Canvas):
         fast_gui: bool = False,
     ) -> None:
         super().__init__(res, background_color)
-        self.name, self.frame, self.running = name, 0, True
+        self.name = name
+        self.frame = 0
+        self.running = True
         self.fps_limit: float | None = 60
         self.event: Event | None = None
         """The event that `get_event` found last."""
         self._waiting: deque[Event] = deque(maxlen=_MAX_WAITING_EVENTS)
         self._pressed: set[str] = set()
-        self._cursor, self._shown_at = (0.0, 0.0), 0.0
+        self._cursor = (0.0, 0.0)
+        self._shown_at = 0.0
         self._closed_at: int | None = None
         limit = _frames_asked_for()
         self._window = open_window(name, self.res, fullscreen, self._receive) if show_gui else None
@@ -139,7 +142,8 @@ class GUI(Canvas):
         if event.key == self.EXIT:
             # Many programs watch for Escape alone.
             self._waiting.append(Event(self.PRESS, self.ESCAPE))
-            self.running, self._closed_at = False, self.frame
+            self.running = False
+            self._closed_at = self.frame
         elif event.type is self.PRESS:
             self._pressed.add(event.key)
         elif event.type is self.RELEASE:

@@ -18,8 +18,8 @@ def pillow(module: str = "Image") -> Any:
         raise ImportError('pictures need Pillow: install it with `pip install "treadle[images]"`') from None
 
 
-def as_numpy(given: Any) -> NDArray[Any]:
-    return np.asarray(given.to_numpy() if hasattr(given, "to_numpy") else given)
+def as_numpy(data: Any) -> NDArray[Any]:
+    return np.asarray(data.to_numpy() if hasattr(data, "to_numpy") else data)
 
 
 def as_colours(image: Any) -> NDArray[np.float32]:

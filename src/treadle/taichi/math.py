@@ -28,7 +28,7 @@ from treadle.taichi.functions import (  # noqa: F401
     tanh,
     zero,
 )
-from treadle.taichi.matrices import Matrix, Vector, each
+from treadle.taichi.matrices import Matrix, Vector, componentwise
 from treadle.taichi.settings import UNSIGNED_DEFAULT
 from treadle.taichi.symbols import lift
 from treadle.taichi.types import matrix, vector
@@ -90,12 +90,12 @@ def isinf(x: Any) -> Any:
 
 def popcnt(x: Any) -> Any:
     """Count the bits that are set."""
-    return each(lambda n: sum(((n >> k) & 1 for k in range(lift(n).type.bits)), zero(n)), x)
+    return componentwise(lambda n: sum(((n >> k) & 1 for k in range(lift(n).type.bits)), zero(n)), x)
 
 
 def clz(x: Any) -> Any:
     """Count the zeros above the highest bit that is set."""
-    return each(lambda n: sum((bit_shr(n, k) == 0 for k in range(lift(n).type.bits)), zero(n)), x)
+    return componentwise(lambda n: sum((bit_shr(n, k) == 0 for k in range(lift(n).type.bits)), zero(n)), x)
 
 
 def distance(x: Any, y: Any) -> Any:
@@ -178,5 +178,5 @@ def csqrt(z: Any) -> Any:
     return cpow(z, 0.5)
 
 
-_HELPERS = "Any Matrix UNSIGNED_DEFAULT Vector annotations bit_shr cast each lift matrix select vector zero"
+_HELPERS = "Any Matrix UNSIGNED_DEFAULT Vector annotations bit_shr cast componentwise lift matrix select vector zero"
 __all__ = [name for name in dir() if name[0] != "_" and name not in _HELPERS.split()]

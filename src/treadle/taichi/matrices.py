@@ -16,6 +16,8 @@ from treadle.ir import ops
 from treadle.taichi.settings import scalar_type
 from treadle.taichi.symbols import Arithmetic, Operator, Symbol, apply, convert, is_number
 from treadle.types import composites
+from treadle.types.composites import CompositeType
+from treadle.types.scalars import ScalarType, float32
 
 MAX_INVERTED = 4
 
@@ -36,7 +38,8 @@ class Matrix(Arithmetic):
         if not all(map(is_number, entries)):
             if any(is_number(row) or len(row) != len(entries[0]) for row in entries):
                 raise ValueError("the rows of a matrix must all have the same length")
-            shape, entries = (len(entries), len(entries[0])), [entry for row in entries for entry in row]
+            shape = (len(entries), len(entries[0]))
+            entries = [entry for row in entries for entry in row]
             if not all(map(is_number, entries)):
                 raise TypeError("a matrix holds numbers, in one or two dimensions")
         _set(self, "_shape", shape)
@@ -93,7 +96,8 @@ class Matrix(Arithmetic):
         return self.n
 
     def __iter__(self) -> Iterator[Any]:
-        entries, m = list(self.entries), self.m
+        entries = list(self.entries)
+        m = self.m
         return iter(entries if self.ndim == 1 else [shaped((m,), entries[k * m : k * m + m]) for k in range(self.n)])
 
     def __bool__(self) -> bool:
@@ -128,30 +132,29 @@ class Matrix(Arithmetic):
     def _combine(self, operation: Operator, left: Any, right: Any) -> Any:
         if not all(is_number(side) or isinstance(side, _SEQUENCES) for side in (left, right)):
             return NotImplemented
-        return each(operation, left, right)
+        return componentwise(operation, left, right)
 
     def __neg__(self) -> Any:
-        return each(operator.neg, self)
+        return componentwise(operator.neg, self)
 
     def __invert__(self) -> Any:
-        return each(operator.invert, self)
+        return componentwise(operator.invert, self)
 
     def __abs__(self) -> Any:
-        return each(abs, self)
+        return componentwise(abs, self)
 
     def __matmul__(self, other: Any) -> Any:
         other = other if isinstance(other, Matrix) else Matrix(other)
         if self._shape[-1] != other.n:
             raise ValueError(f"cannot multiply the shapes {self._shape} and {other._shape}")
-        rows, columns = (
-            [self] if self.ndim == 1 else list(self),
-            [other] if other.ndim == 1 else list(other.transpose()),
-        )
-        entries, shape = [row.dot(column) for row in rows for column in columns], self._shape[:-1] + other._shape[1:]
+        rows = [self] if self.ndim == 1 else list(self)
+        columns = [other] if other.ndim == 1 else list(other.transpose())
+        entries = [row.dot(column) for row in rows for column in columns]
+        shape = self._shape[:-1] + other._shape[1:]
         return shaped(shape, entries) if shape else entries[0]
 
     def cast(self, dtype: Any) -> Any:
-        return each(lambda entry: convert(entry, getattr(dtype, "dtype", dtype)), self)
+        return componentwise(lambda entry: convert(entry, getattr(dtype, "dtype", dtype)), self)
 
     def sum(self) -> Any:
         return reduce(operator.add, self.entries)
@@ -211,7 +214,8 @@ class Matrix(Arithmetic):
         return _determinant(self._square(MAX_INVERTED))
 
     def inverse(self) -> Any:
-        rows, axis = self._square(MAX_INVERTED), range(self.n)
+        rows = self._square(MAX_INVERTED)
+        axis = range(self.n)
         return Matrix([[_cofactor(rows, j, i) for j in axis] for i in axis]) * (1 / _determinant(rows))
 
     # Constructors
@@ -275,14 +279,16 @@ class MatrixType:
 
     def __init__(self, n: Any, m: Any, dtype: Any) -> None:
         self.shape: tuple[Any, ...] = (n,) if m is None else (n, m)
-        self.n, self.m, self.ndim, self._dtype = n, m or 1, len(self.shape), dtype
+        self.n, self.m = n, m or 1
+        self.ndim = len(self.shape)
+        self._dtype = dtype
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> ScalarType | None:
         return None if self._dtype is None else scalar_type(self._dtype)
 
     @property
-    def kernel_type(self) -> Any:
+    def kernel_type(self) -> CompositeType:
         return composite_type(self.shape, scalar_type(self._dtype))
 
     def get_shape(self) -> tuple[Any, ...]:
@@ -311,17 +317,19 @@ def shaped(shape: Sequence[int], entries: Any) -> Any:
     return result
 
 
-def composite_type(shape: Sequence[int], dtype: Any) -> Any:
+def composite_type(shape: Sequence[int], dtype: ScalarType) -> CompositeType:
     return composites.composite(composites.Vector if len(shape) == 1 else composites.Matrix, tuple(shape), dtype)
 
 
-def _layout(shape: Sequence[int]) -> Any:
-    return composite_type(shape, float)
+def _layout(shape: Sequence[int]) -> CompositeType:
+    return composite_type(shape, float32)
 
 
 def swizzle(shape: Sequence[int], name: str) -> list[int]:
     """The positions that an attribute such as `.zyx` selects, or none."""
-    for letters in ("xyzw", "rgba", "stpq") if len(shape) == 1 and len(name) <= 4 else ():
+    if len(shape) != 1 or len(name) > 4:
+        return []
+    for letters in ("xyzw", "rgba", "stpq"):
         if set(name) <= set(letters[: shape[0]]):
             return [letters.index(letter) for letter in name]
     return []
@@ -336,13 +344,13 @@ def spread(value: Any, shape: tuple[int, ...]) -> list[Any]:
     if not isinstance(value, _SEQUENCES):
         return [value] * math.prod(shape)
     entries = list(value.entries) if isinstance(value, Matrix) else flattened(value)
-    given = value._shape if isinstance(value, Matrix) else (len(entries),)
-    if len(entries) != math.prod(shape) or (len(given) == len(shape) and given != shape):
-        raise ValueError(f"the shapes {shape} and {given} do not match")
+    found = value._shape if isinstance(value, Matrix) else (len(entries),)
+    if len(entries) != math.prod(shape) or (len(found) == len(shape) and found != shape):
+        raise ValueError(f"the shapes {shape} and {found} do not match")
     return entries
 
 
-def each(function: Callable[..., Any], *operands: Any) -> Any:
+def componentwise(function: Callable[..., Any], *operands: Any) -> Any:
     """Apply a function of numbers to numbers, or to each component of vectors and matrices."""
     first = next((x for x in operands if isinstance(x, _SEQUENCES)), None)
     if first is None:

@@ -38,7 +38,8 @@ def widened(
 ) -> tuple[Sequence[Value], Block]:
     """Return the extents and the body of a launch that does what this one does. Its extents are emitted here."""
     while len(extents) < MAX_DIMENSIONS and block.body and (loop := block.body[-1]).op is ops.LOOP:
-        prologue, limit = Block(body=block.body[:-1]), loop.operands[0]
+        prologue = Block(body=block.body[:-1])
+        limit = loop.operands[0]
         per_thread = _dependents(prologue, set())
         is_plain = len(loop.operands) == 1 and loop.blocks[0].yields[0] is TRUE and limit not in per_thread
         if not is_plain or (limit.constant is not None and limit.constant < MIN_TRIPS):
@@ -89,7 +90,8 @@ def _may_reorder(
     effects = {inst.op for inst in body.walk() if inst.op.effect is Effect.WRITES}
     if not effects <= {ops.STORE, ops.ACCUMULATE} or any(inst.effect is Effect.WRITES for inst in prologue.body):
         return False
-    varying, accesses = _dependents(body, set(body.params)), defaultdict(list)
+    varying = _dependents(body, set(body.params))
+    accesses = defaultdict(list)
     for inst in body.walk():
         if inst.op in ops.MEMORY:
             accesses[memory_of(inst, parameters)].append(inst)
@@ -104,12 +106,12 @@ def _may_reorder(
             # A thread's own sum is cheapest where it is.
             if any(i.operands[2] not in varying and i.operands[2] in _dependents(body, set(per_thread)) for i in group):
                 return False
-        elif not _are_apart(writes, group, body.params[0], varying):
+        elif not _are_independent(writes, group, body.params[0], varying):
             return False
     return True
 
 
-def _are_apart(writes: list[Inst], group: list[Inst], counter: Value, varying: set[Value]) -> bool:
+def _are_independent(writes: list[Inst], group: list[Inst], counter: Value, varying: set[Value]) -> bool:
     """Whether each iteration writes elements of its own, and is no step of a scan along the loop."""
     first = _indices(writes[0])
     axis = next((k for k, index in enumerate(first) if _follows(index, counter, varying)), None)
@@ -124,9 +126,11 @@ def _are_apart(writes: list[Inst], group: list[Inst], counter: Value, varying: s
 
 
 def _indices(access: Inst) -> list[Value]:
-    offset, found = access.operands[2], list[Value]()
+    offset = access.operands[2]
+    found: list[Value] = []
     while step := offset.made_by(ops.INDEX):
-        offset, found = step.operands[0], [step.operands[1], *found]
+        offset = step.operands[0]
+        found.insert(0, step.operands[1])
     return found
 
 

@@ -19,7 +19,8 @@ from treadle.taichi.settings import kernel_type, scalar_type
 from treadle.taichi.values import scalars_for
 from treadle.types.arrays import MAX_DIMENSIONS
 from treadle.types.composites import scalar_of
-from treadle.types.scalars import dtype_from_numpy, is_scalar
+from treadle.types.datatypes import ElementType
+from treadle.types.scalars import ScalarType, dtype_from_numpy, is_scalar
 from treadle.types.values import from_bytes
 
 _SEQUENCES = (tuple, list, Matrix)
@@ -27,7 +28,7 @@ _BY_VALUE = (*_SEQUENCES, int, float, str, np.generic)
 
 
 class ArrayKey(NamedTuple):
-    dtype: Any
+    dtype: ElementType
     ndim: int
     clamps: bool
     has_gradient: bool
@@ -37,42 +38,42 @@ class Parameter:
     """`dtype` is the compiler's type of a value, and None for a template or an ndarray."""
 
     def __init__(self, name: str, annotation: Any) -> None:
-        self.name, self.is_template = name, types.is_template(annotation)
+        self.name = name
+        self.is_template = types.is_template(annotation)
         self.array = annotation() if annotation is types.ndarray else annotation
-        self.dtype: Any = None if self.is_template or isinstance(self.array, types.ndarray) else kernel_type(annotation)
+        self.dtype = None if self.is_template or isinstance(self.array, types.ndarray) else kernel_type(annotation)
         self.is_scalar = is_scalar(self.dtype)
         self._key: Callable[..., ArrayKey] = lru_cache(maxsize=256)(self._find_key)
 
-    def value(self, given: Any) -> Any:
+    def value(self, arg: Any) -> Any:
         """A vector, a matrix or a struct as the runtime takes it."""
+        assert self.dtype is not None
         packed = bytearray(self.dtype._size_)
-        for (at, leaf), number in zip(self.dtype._leaves_, scalars_for(self.dtype, given)):
+        for (at, leaf), number in zip(self.dtype._leaves_, scalars_for(self.dtype, arg)):
             if leaf.kind != "f" and isinstance(number, float | np.floating):
                 raise TypeError(f"expected {self.dtype.__name__}, but got the float {number} in it")
             packed[at : at + leaf._size_] = bytes(leaf(number))
         return from_bytes(self.dtype, bytes(packed))
 
-    def shared(self, given: Any) -> tuple[ArrayKey, array[Any]]:
+    def shared(self, arg: Any) -> tuple[ArrayKey, array[Any]]:
         """An array on the memory of an ndarray, a NumPy array or a tensor."""
-        if isinstance(given, Ndarray):
-            key, result = (
-                self._key(given.dtype, given.shape + given.element_shape, len(given.element_shape)),
-                given.array,
-            )
-        elif isinstance(given, np.ndarray):
-            key = self._key(scalar := dtype_from_numpy(given.dtype), given.shape, None)
-            result = Foreign.of(given, scalar).as_array(key.dtype, given.flags.writeable)
-        elif is_tensor(given):
-            key = self._key(dtype_from_torch(given.dtype), tuple(given.shape), None)
-            result = from_torch(given, key.dtype, _has_gradient(given))
+        if isinstance(arg, Ndarray):
+            key = self._key(arg.dtype, arg.shape + arg.element_shape, len(arg.element_shape))
+            result = arg.array
+        elif isinstance(arg, np.ndarray):
+            key = self._key(scalar := dtype_from_numpy(arg.dtype), arg.shape, None)
+            result = Foreign.of(arg, scalar).as_array(key.dtype, arg.flags.writeable)
+        elif is_tensor(arg):
+            key = self._key(dtype_from_torch(arg.dtype), tuple(arg.shape), None)
+            result = from_torch(arg, key.dtype, _has_gradient(arg))
         else:
-            advice = ": annotate the parameter with `ti.template()`" * isinstance(given, Field)
-            raise TypeError(f"expected an ndarray, a NumPy array or a tensor, not a {type(given).__name__}{advice}")
+            advice = ": annotate the parameter with `ti.template()`" if isinstance(arg, Field) else ""
+            raise TypeError(f"expected an ndarray, a NumPy array or a tensor, not a {type(arg).__name__}{advice}")
         if self.array.needs_grad and result._grad is None:
             raise TypeError("expected an array that has a gradient")
         return key, result
 
-    def _find_key(self, scalar: Any, shape: tuple[int, ...], depth: int | None) -> ArrayKey:
+    def _find_key(self, scalar: ScalarType, shape: tuple[int, ...], depth: int | None) -> ArrayKey:
         """`depth` is the number of the last axes that are those of an element, if the array itself says so."""
         wanted = self.array.dtype
         pattern = wanted.shape if isinstance(wanted, MatrixType) else ()
@@ -101,12 +102,12 @@ def _has_gradient(tensor: Any) -> bool:
         return tensor.grad is not None
 
 
-def template_key(given: Any) -> Any:
+def template_key(arg: Any) -> Any:
     """Numbers, strings and sequences of them count by their values, and other objects by their identities."""
-    if not isinstance(given, _BY_VALUE):
-        return id(given)
-    if isinstance(given, _SEQUENCES):
-        return type(given), *map(template_key, given)
-    if isinstance(given, float | np.floating):
-        return type(given), float(given).hex()  # As numbers, 0.0 equals -0.0 and a NaN equals nothing.
-    return type(given), given
+    if not isinstance(arg, _BY_VALUE):
+        return id(arg)
+    if isinstance(arg, _SEQUENCES):
+        return type(arg), *map(template_key, arg)
+    if isinstance(arg, float | np.floating):
+        return type(arg), float(arg).hex()  # As numbers, 0.0 equals -0.0 and a NaN equals nothing.
+    return type(arg), arg

@@ -15,6 +15,7 @@ import numpy as np
 
 from treadle.runtime.devices import CPU, get_cuda_devices, synchronize_device
 from treadle.types import scalars
+from treadle.types.datatypes import ElementType
 from treadle.types.scalars import ScalarType, is_scalar
 
 
@@ -38,7 +39,8 @@ class Layout(enum.Enum):
     SOA = enum.auto()
 
 
-cpu, gpu = Arch.x64, [arch for arch in Arch if arch not in (Arch.x64, Arch.arm64)]
+cpu = Arch.x64
+gpu = [arch for arch in Arch if arch not in (Arch.x64, Arch.arm64)]
 UNSIGNED_DEFAULT = object()
 """As a `dtype`, the unsigned type that is as wide as `default_ip`."""
 
@@ -60,7 +62,8 @@ class _Lowering(threading.local):
     scope: Any = None
 
 
-cfg, lowering = Config(), _Lowering()
+cfg = Config()
+lowering = _Lowering()
 on_reset: list[Callable[[], None]] = []
 kernels: WeakSet[Any] = WeakSet()
 
@@ -82,23 +85,23 @@ def init(
     environment, it reads zero and writes nothing.
     """
     wanted = list(arch) if isinstance(arch, list | tuple) else [arch or cpu]
-    if not all(isinstance(each, Arch) for each in wanted):
+    if not all(isinstance(choice, Arch) for choice in wanted):
         raise TypeError(f"`arch` must be `ti.cpu`, `ti.gpu` or the like, not {arch!r}")
     floats, integers = scalar_type(default_fp or scalars.float32), scalar_type(default_ip or scalars.int32)
     if floats.kind != "f" or integers.kind not in "iu":
         raise ValueError("`default_fp` must be a float type, and `default_ip` an integer type")
     gpus = get_cuda_devices() if wanted[0] in gpu else []
-    if not gpus and all(each in gpu for each in wanted):
+    if not gpus and all(choice in gpu for choice in wanted):
         if not enable_fallback:
             raise RuntimeError("there is no CUDA device, and `enable_fallback` is false")
         print("[Treadle] There is no CUDA device: running on the CPU.", file=sys.stderr)
     reset()
     cfg.arch, cfg.device = (Arch.cuda, gpus[0]) if gpus else (cpu, CPU)
-    cfg.default_fp, cfg.default_ip, cfg.debug = floats, integers, debug
-    is_unchecked = (
-        os.environ.get("TI_CHECK_OUT_OF_BOUND") == "0" if check_out_of_bound is None else not check_out_of_bound
-    )
-    cfg.check_out_of_bound = not is_unchecked
+    cfg.default_fp, cfg.default_ip = floats, integers
+    cfg.debug = debug
+    if check_out_of_bound is None:
+        check_out_of_bound = os.environ.get("TI_CHECK_OUT_OF_BOUND") != "0"
+    cfg.check_out_of_bound = bool(check_out_of_bound)
     cfg.seeds = itertools.count(random_seed % 2**24 << 40)
 
 
@@ -123,7 +126,7 @@ def sync() -> None:
 def scalar_type(dtype: Any) -> ScalarType:
     """The scalar type that a `dtype` argument or an annotation names."""
     if is_scalar(dtype):
-        return dtype  # type: ignore[no-any-return]
+        return dtype
     if dtype is float or dtype is int or dtype is bool:
         return cfg.default_fp if dtype is float else cfg.default_ip if dtype is int else scalars.bool
     if dtype is UNSIGNED_DEFAULT:
@@ -133,7 +136,7 @@ def scalar_type(dtype: Any) -> ScalarType:
     raise TypeError(f"expected a scalar type such as `ti.f32`, not {dtype!r}")
 
 
-def kernel_type(dtype: Any) -> Any:
+def kernel_type(dtype: Any) -> ElementType:
     """The compiler's type for a scalar, vector, matrix or struct type."""
     return dtype.kernel_type if hasattr(dtype, "kernel_type") else scalar_type(dtype)
 

@@ -54,13 +54,13 @@ class SNode:
     def place(self, *fields: Any, offset: Any = None) -> SNode:
         sizes = self._sizes
         order = [sorted(sizes).index(axis) for axis in sizes]
-        for given in fields:
-            if isinstance(given, list | tuple):
-                self.place(*given, offset=offset)
+        for field in fields:
+            if isinstance(field, list | tuple):
+                self.place(*field, offset=offset)
                 continue
-            if not isinstance(given, Field):
-                raise TypeError(f"`place` takes fields, not {given!r}")
-            for part in given.parts():
+            if not isinstance(field, Field):
+                raise TypeError(f"`place` takes fields, not {field!r}")
+            for part in field.parts():
                 if not (part.is_placed and part.primal and part.role in part.primal.wanted):
                     part.place(self.shape, offset, order)
                 part.snode = SNode(self)
@@ -72,13 +72,13 @@ class SNode:
 
     def lazy_grad(self) -> None:
         """Give a `grad` to each field of floats that has been placed here or below."""
-        for each in list(self.fields):
-            each.add_companion("grad")
+        for field in list(self.fields):
+            field.add_companion("grad")
 
     def lazy_dual(self) -> None:
         """Give a `dual` to each field of floats that has been placed here or below."""
-        for each in list(self.fields):
-            each.add_companion("dual")
+        for field in list(self.fields):
+            field.add_companion("dual")
 
     def _sparse(self, *args: Any, **options: Any) -> NoReturn:
         raise NotImplementedError("sparse and quantised SNodes are not supported: use `dense`")
@@ -93,9 +93,9 @@ class FieldsBuilder(SNode):
         return self
 
     def destroy(self) -> None:
-        for each in list(live):
-            if (each.primal or each) in self.fields:
-                each.release()
+        for field in list(live):
+            if (field.primal or field) in self.fields:
+                field.release()
         forget_code()
 
 

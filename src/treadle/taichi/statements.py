@@ -51,7 +51,8 @@ class TaichiScope(Expressions):
 
     def lower_with(self, arguments: Mapping[str, Any]) -> Any:
         """Lower the body for these values of its parameters. Return its result, and the final values of its outputs."""
-        outer, lowering.scope = lowering.scope, self
+        outer = lowering.scope
+        lowering.scope = self
         self.compilation.stack.append((self.definition, None))
         try:
             for name, value in arguments.items():
@@ -65,7 +66,8 @@ class TaichiScope(Expressions):
             self.compilation.stack.pop()
 
     def invoke(self, function: Any, args: list[Any], named: dict[str, Any]) -> Any:
-        definition, node = function.definition, self.node
+        definition = function.definition
+        node = self.node
         if len(self.compilation.stack) > MAX_DEPTH:
             fact = f"functions call one another more than {MAX_DEPTH} deep"
             raise CompileError(fact, "A recursion must be ended by a `ti.static` condition.")
@@ -75,16 +77,18 @@ class TaichiScope(Expressions):
             raise CompileError(fact, "Each call of a `ti.func` is compiled anew. Call it from fewer places.")
         check_size(self.builder.count)
         try:
-            given = function.bind(args, named)
+            bound = function.bind(args, named)
         except TypeError as error:
             raise CompileError(str(error)) from None
-        arguments, references = {}, dict[str, Place]()
-        for name, value in given.items():
+        arguments = {}
+        references: dict[str, Place] = {}
+        for name, value in bound.items():
             annotation = definition.annotations.get(name)
             if not (types.is_template(annotation) or (name == "self" and annotation is None)):
                 value = self.as_annotated(from_python(places.read(self, value)), annotation, may_be_matrix=True)
             elif isinstance(value, Place) and isinstance(value.root, str | Tree):
-                references |= {name: value} if isinstance(value.root, str) else {}
+                if isinstance(value.root, str):
+                    references[name] = value
                 value = places.read(self, value)
             arguments[name] = value
         callee = TaichiScope(self.compilation, definition, self.builder, self.in_rule)
@@ -124,7 +128,8 @@ class TaichiScope(Expressions):
     # Variables
 
     def execute(self, body: Body) -> None:
-        outer, detached = set(self.variables), self.compilation.detached
+        outer = set(self.variables)
+        detached = self.compilation.detached
         super().execute(body)
         self.compilation.detached = detached
         self.forget({name.lstrip("?") for name in self.variables if name not in outer and name[0] != "$"} - outer)
@@ -189,7 +194,8 @@ class TaichiScope(Expressions):
         return names and "static" in ast.unparse(node.func) and self.evaluate(node.func) is forms.static  # type: ignore[attr-defined]
 
     def execute_Assign(self, node: ast.Assign) -> None:
-        value, assign = self.evaluate(node.value), self.alias if self.is_static(node.value) else self.assign
+        value = self.evaluate(node.value)
+        assign = self.alias if self.is_static(node.value) else self.assign
         for target in node.targets:
             assign(target, value)
 
@@ -198,7 +204,8 @@ class TaichiScope(Expressions):
         self.assign(node.target, self.as_annotated(value, self.evaluate(node.annotation)))
 
     def execute_AugAssign(self, node: ast.AugAssign) -> None:
-        operand, kind = self.evaluate(node.value), type(node.op)
+        operand = self.evaluate(node.value)
+        kind = type(node.op)
 
         def change(place: Any) -> None:
             self.focus(node)
@@ -243,7 +250,8 @@ class TaichiScope(Expressions):
         self.after_loop(node)
 
     def execute_For(self, node: ast.For) -> None:
-        iterable, names = self.evaluate(node.iter), names_in(node.target)
+        iterable = self.evaluate(node.iter)
+        names = names_in(node.target)
         grid = None if self.is_static(node.iter) else self.python(forms.grid_of, iterable)
         shadowed = {name: self.variables.pop(name) for name in names if name in self.variables}
         if grid is None:
@@ -286,7 +294,8 @@ class TaichiScope(Expressions):
             self.forget(names_in(node.target))
             del compilation.iterations[len(compilation.iterations) - len(counters) :]
 
-        serializes, compilation.serializes = compilation.serializes, False
+        serializes = compilation.serializes
+        compilation.serializes = False
         if builder.block is not compilation.top or _may_leave(node.body):
             self.run_in_order(node, counts, step)
         elif serializes:
@@ -307,9 +316,11 @@ class TaichiScope(Expressions):
 
     def digits(self, counter: Value, counts: Sequence[Value]) -> list[Value]:
         """The index along each axis, from the number of an iteration."""
-        rest, found = Expr(self.builder, counter).cast(int64), list[Value]()
+        rest = Expr(self.builder, counter).cast(int64)
+        found: list[Value] = []
         for count in reversed(counts[1:]):
-            rest, found = rest / count, [rest.apply(ops.REM, count).value, *found]
+            found.insert(0, rest.apply(ops.REM, count).value)
+            rest = rest / count
         return [rest.value if found else counter, *found][: len(counts)]
 
     def run_in_order(self, node: ast.For, counts: Sequence[Value], step: Step) -> None:
@@ -324,7 +335,8 @@ class TaichiScope(Expressions):
             self.builder.block.body += block.body
 
     def run_in_parallel(self, node: ast.For, counts: Sequence[Value], step: Step) -> None:
-        builder, kept = self.builder, min(len(counts), MAX_DIMENSIONS) - 1
+        builder = self.builder
+        kept = min(len(counts), MAX_DIMENSIONS) - 1
         extents = [*counts[:kept], self.product(counts[kept:])] if counts else [const(int64, 1)]
         shared: dict[str, Place] = {}
         while True:
@@ -335,7 +347,8 @@ class TaichiScope(Expressions):
                 self.loops.append(node)
                 step([*threads[:-1], *self.digits(threads[-1], counts[len(threads) - 1 :])])
                 self.loops.pop()
-            changed, self.variables = self.changed_since(before), before
+            changed = self.changed_since(before)
+            self.variables = before
             if not changed:
                 break
             # The threads share such a variable, so it moves to memory and the loop is lowered again.
@@ -367,7 +380,8 @@ def _with_root(path: Sequence[ast.expr], root: ast.expr) -> ast.expr:
     """The chain of attributes and subscripts in `path`, applied to another expression."""
     for link in path:
         twin: Any = copy.copy(link)
-        twin.value, root = root, twin
+        twin.value = root
+        root = twin
     return root
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from treadle.errors import CompileError
 from treadle.frontend.functions import as_passed, parameter_tree
-from treadle.frontend.memory import Element, index_value
+from treadle.frontend.memory import Array, Element, index_value
 from treadle.frontend.objects import Tree
 from treadle.frontend.scope import Compilation
 from treadle.ir import ops
@@ -24,6 +24,8 @@ from treadle.taichi.struct_fields import StructField
 from treadle.taichi.symbols import Symbol, lift
 from treadle.types.arrays import MAX_DIMENSIONS, array_type
 from treadle.types.composites import scalar_of
+from treadle.types.datatypes import DataType, ElementType
+from treadle.types.functions import Definition
 from treadle.types.scalars import UNSIGNED, int32, uint64
 
 _PLACEHOLDER = re.compile("\ufdd0([0-9]{1,9})\ufdd1")
@@ -33,8 +35,11 @@ _PLACEHOLDER = re.compile("\ufdd0([0-9]{1,9})\ufdd1")
 class Storage:
     """An array parameter. `shape` holds Python's integers for a field, and symbols for an ndarray."""
 
-    def __init__(self, name: str, tree: Tree, shape: Sequence[Any], offset: Sequence[int] = (), clamps: bool = False):
-        self.name, self.tree, self.shape, self.clamps = name, tree, tuple(shape), clamps
+    def __init__(self, name: str, tree: Array, shape: Sequence[Any], offset: Sequence[int] = (), clamps: bool = False):
+        self.name = name
+        self.tree = tree
+        self.shape = tuple(shape)
+        self.clamps = clamps
         self.offset = tuple(offset) or (0,) * len(shape)
         self.dtype = scalar_of(tree.type.dtype)
         self.element_shape: tuple[int, ...] = getattr(tree.type.dtype, "_shape_", ())
@@ -63,8 +68,8 @@ class Storage:
         for axis, index in enumerate(indices):
             if cfg.debug or self.offset[axis]:  # Otherwise a negative index counts from the end.
                 fault = self._fault("is below the start of", axis)
-                given = (index >= 0).apply(ops.CHECK, index + self.offset[axis], attr=fault)
-                indices[axis] = given - self.offset[axis]
+                checked = (index >= 0).apply(ops.CHECK, index + self.offset[axis], attr=fault)
+                indices[axis] = checked - self.offset[axis]
         return self._element(indices)
 
     def _fault(self, problem: str, axis: int) -> ops.Fault:
@@ -72,7 +77,8 @@ class Storage:
 
     def _element(self, indices: list[Expr]) -> Element:
         for axis in range(MAX_DIMENSIONS, len(indices)):
-            index, size = indices.pop(MAX_DIMENSIONS), self.shape[axis]
+            index = indices.pop(MAX_DIMENSIONS)
+            size = self.shape[axis]
             fault = self._fault("is out of bounds for", axis)
             indices[MAX_DIMENSIONS - 1] *= size
             indices[MAX_DIMENSIONS - 1] += ((index >= 0) & (index < size)).apply(ops.CHECK, index, attr=fault)
@@ -83,19 +89,20 @@ class Record(Element):
     """An element of a struct field. Its scalars lie in the elements of several arrays."""
 
     members: list[Element]
-    struct: Any
+    struct: ElementType
 
     @property
-    def type(self) -> Any:
+    def type(self) -> ElementType:
         return self.struct
 
     def access(self, builder: Builder, op: Op, positions: Sequence[int], values: Values = ()) -> Values:
         results: dict[int, Value] = {}
-        given, start = dict(zip(positions, values)), 0
+        by_position = dict(zip(positions, values))
+        start = 0
         for member in self.members:
             stop = start + len(member.type._leaves_)
             if own := [position for position in positions if start <= position < stop]:
-                operands = [given[position] for position in own if values]
+                operands = [by_position[position] for position in own if values]
                 results.update(zip(own, member.access(builder, op, [position - start for position in own], operands)))
             start = stop
         return [results[position] for position in positions if results]
@@ -138,10 +145,10 @@ class KernelCompilation(Compilation):
     """The kernel's own block. A `for` loop that is emitted here is parallel."""
     parameters: dict[str, Tree] = field(default_factory=dict)
     """The arguments that are passed at run time."""
-    fields: dict[DenseField, tuple[Tree, Storage]] = field(default_factory=dict)
-    hidden: list[Tree] = field(default_factory=list)
+    fields: dict[DenseField, tuple[Array, Storage]] = field(default_factory=dict)
+    hidden: list[Array] = field(default_factory=list)
     """Arrays of one element, in which local variables pass from one launch to the next."""
-    in_memory: set[tuple[Any, str, Any]] = field(default_factory=set)
+    in_memory: set[tuple[Definition, str, DataType]] = field(default_factory=set)
     """The function, the name and the type of each variable that is too large to be indexed by selects."""
     seed: Value = field(default_factory=lambda: Value(uint64, "seed"))
     draws: int = 0
@@ -162,7 +169,8 @@ class KernelCompilation(Compilation):
         if isinstance(array, StructField):
             members = [self.element(builder, part, key, f"{name}.{k}") for k, part in array.field_dict.items()]
             record = Record(*members[0])
-            record.members, record.struct = members, array.element_type
+            record.members = members
+            record.struct = array.element_type
             return record
         assert isinstance(array, DenseField)
         if array not in self.fields:
@@ -177,13 +185,13 @@ class KernelCompilation(Compilation):
         detached.inner = element
         return detached
 
-    def ndarray(self, name: str, dtype: Any, ndim: int, clamps: bool, has_gradient: bool) -> Storage:
+    def ndarray(self, name: str, dtype: ElementType, ndim: int, clamps: bool, has_gradient: bool) -> Storage:
         tree = self.parameters[name] = parameter_tree(name, array_type(dtype, ndim or 1))
         data, grad, *rest = as_passed(tree).leaves
         shape = list(map(Symbol, tree.field("shape").leaves))[:ndim]
         return Storage(name, Tree(tree.type, [data, grad if has_gradient else NULL, *rest]), shape, clamps=clamps)
 
-    def hide(self, dtype: Any, name: str) -> Element:
+    def hide(self, dtype: DataType, name: str) -> Element:
         self.hidden.append(tree := parameter_tree(name, array_type(dtype, 1)))
         return Element(as_passed(tree), [zero(int32)], name)
 

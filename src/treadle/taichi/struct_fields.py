@@ -14,7 +14,9 @@ from treadle.taichi.structs import Struct, StructType, members_of
 class StructField(Field):
     def __init__(self, dtype: StructType, members: Mapping[str, Any], name: str = "", role: str = "primal") -> None:
         super().__init__(name, role)
-        self.dtype, self.field_dict, self.element_type = dtype, dict(members), dtype.kernel_type
+        self.dtype = dtype
+        self.field_dict = dict(members)
+        self.element_type = dtype.kernel_type
 
     def __getattr__(self, name: str) -> Any:
         if name in vars(self).get("field_dict", ()):

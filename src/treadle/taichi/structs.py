@@ -13,6 +13,7 @@ from treadle.taichi.matrices import Matrix, MatrixType
 from treadle.taichi.settings import kernel_type
 from treadle.taichi.symbols import convert, is_number
 from treadle.types import structs
+from treadle.types.datatypes import DataType, StoredType
 from treadle.types.layout import lay_out
 from treadle.types.source import evaluate_annotation
 
@@ -66,20 +67,22 @@ class Struct:
 
 class StructType:
     def __init__(self, members: Mapping[str, Any], methods: Mapping[str, Any] | None = None, name: str = "") -> None:
-        self.members, self.methods, self.__name__ = dict(members), dict(methods or {}), name or "Struct"
+        self.members = dict(members)
+        self.methods = dict(methods or {})
+        self.__name__ = name or "Struct"
         for dtype in self.members.values():
             kernel_type(dtype)
 
     @property
-    def kernel_type(self) -> Any:
+    def kernel_type(self) -> structs.StructType:
         return record_type(tuple((name, kernel_type(dtype)) for name, dtype in self.members.items()), self)
 
     def __call__(self, *args: Any, **named: Any) -> Struct:
         """Make a value. The members that are not given are zero."""
-        given = dict(zip(self.members, args)) | named
-        if len(given) != len(args) + len(named) or not given.keys() <= self.members.keys():
+        values = dict(zip(self.members, args)) | named
+        if len(values) != len(args) + len(named) or not values.keys() <= self.members.keys():
             raise TypeError(f"{self.__name__} takes one value for each of its members: {', '.join(self.members)}")
-        entries = {name: as_value_of(dtype, given.get(name, 0)) for name, dtype in self.members.items()}
+        entries = {name: as_value_of(dtype, values.get(name, 0)) for name, dtype in self.members.items()}
         return Struct.of_type(self, entries)
 
     def __getattr__(self, name: str) -> Any:
@@ -92,11 +95,16 @@ class StructType:
 
 
 @cache
-def record_type(members: tuple[tuple[str, Any], ...], origin: StructType | None = None) -> Any:
+def record_type(members: tuple[tuple[str, StoredType], ...], origin: StructType | None = None) -> structs.StructType:
     """The compiler's struct type with these members."""
     record = type(origin.__name__ if origin else "Struct", (structs.Struct,), {"_origin_": origin})
     lay_out(record, dict(members))
     return record
+
+
+def origin_of(dtype: DataType) -> StructType | None:
+    """The declaration, if any, from which `record_type` made a type."""
+    return getattr(dtype, "_origin_", None)
 
 
 def members_of(value: Any, names: Any) -> list[Any]:

@@ -1,8 +1,8 @@
 """Taichi's arithmetic on scalars.
 
 A `Symbol` stands for a run-time scalar while a kernel is lowered, and operators on it emit IR with Taichi's implicit
-casts. Python numbers stay Python numbers until they meet one. So vectors, matrices and `taichi.math` are written once,
-as plain Python that serves in a kernel and outside it.
+casts. Python numbers stay Python numbers until they are combined with one. So vectors, matrices and `taichi.math` are
+written once, as plain Python that serves in a kernel and outside it.
 """
 
 from __future__ import annotations
@@ -181,7 +181,8 @@ def _divide(a: Value, b: Value) -> tuple[Expr, Expr]:
 
 def _power(a: Value, b: Value) -> Expr:
     x, y = _arithmetic(a, b)
-    exponent, is_float = y.value.constant, x.type.kind == "f"
+    exponent = y.value.constant
+    is_float = x.type.kind == "f"
     if exponent is not None and abs(exponent) <= MAX_UNROLLED_POWER and exponent % 1 == 0:
         if exponent >= 0:
             return _whole_power(x, int(exponent))
@@ -194,7 +195,7 @@ def _power(a: Value, b: Value) -> Expr:
     def step(iteration: Value, *carried: Value) -> list[Value]:
         product, square, rest = map(x.like, carried)
         product = (rest & 1).apply(ops.NE, 0).where(product * square, product)
-        return [each.value for each in (rest > 1, product, square * square, rest >> 1)]
+        return [number.value for number in (rest > 1, product, square * square, rest >> 1)]
 
     return x.like(x.builder.loop(const(scalars.int64, 64), [const(x.type, 1), x.value, y.value], step)[1])
 
@@ -269,7 +270,7 @@ def is_float(number: Any) -> bool:
 
 def choose(condition: Any, these: Sequence[Any], those: Sequence[Any]) -> list[Any]:
     """One of two lists of numbers. What is computed for one side alone affects no thread that takes the other."""
-    if not any(isinstance(each, Symbol) for each in (condition, *these, *those)):
+    if not any(isinstance(number, Symbol) for number in (condition, *these, *those)):
         return list(these if condition else those)
     builder = lowering.scope.builder
     pairs = [unified([lift(a), lift(b)]) for a, b in zip(these, those)]

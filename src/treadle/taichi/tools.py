@@ -66,12 +66,12 @@ class VideoManager:
     ) -> None:
         self.directory, self.frame_directory = Path(output_dir), Path(output_dir, "frames")
         self.frame_directory.mkdir(parents=True, exist_ok=True)
-        self.video_filename, self.framerate, self.automatic_build = (
-            video_filename or "video",
-            framerate,
-            automatic_build,
-        )
-        self.width, self.height, self.post_processor = width, height, post_processor
+        self.video_filename = video_filename or "video"
+        self.framerate = framerate
+        self.automatic_build = automatic_build
+        self.width = width
+        self.height = height
+        self.post_processor = post_processor
         self.frames: list[Path] = []
 
     def get_output_filename(self, suffix: str) -> str:

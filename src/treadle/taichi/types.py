@@ -34,7 +34,10 @@ class ndarray:
     ) -> None:
         if boundary not in ("unsafe", "clamp"):
             raise ValueError(f'`boundary` is "unsafe" or "clamp", not {boundary!r}')
-        self.dtype, self.ndim, self.needs_grad, self.boundary = dtype, ndim, needs_grad, boundary
+        self.dtype = dtype
+        self.ndim = ndim
+        self.needs_grad = needs_grad
+        self.boundary = boundary
 
     def __class_getitem__(cls, key: Any) -> ndarray:
         return cls(*key) if isinstance(key, tuple) else cls(key)

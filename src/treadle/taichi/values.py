@@ -8,10 +8,12 @@ import numpy as np
 
 from treadle.frontend.objects import Tree, scalar
 from treadle.taichi.matrices import Matrix, composite_type, shaped, spread
-from treadle.taichi.structs import Struct, members_of, record_type
+from treadle.taichi.structs import Struct, members_of, origin_of, record_type
 from treadle.taichi.symbols import Symbol, is_number, lift, unified
 from treadle.types.composites import is_composite
+from treadle.types.datatypes import DataType
 from treadle.types.scalars import ScalarValue, is_scalar
+from treadle.types.structs import is_struct
 
 
 def to_python(thing: Any) -> Any:
@@ -49,22 +51,23 @@ def as_variable(thing: Any) -> Any:
     return scalar(lift(thing)) if is_number(thing) else thing
 
 
-def assembled(dtype: Any, numbers: list[Any]) -> Any:
+def assembled(dtype: DataType, numbers: list[Any]) -> Any:
     """The value of one of the compiler's types that has these scalars."""
     if is_scalar(dtype):
         return numbers[0]
     if is_composite(dtype):
         return shaped(dtype._shape_, numbers)
+    assert is_struct(dtype)
     parts = dtype._fields_.items()
     entries = {name: assembled(part.type, numbers[part.leaves.start : part.leaves.stop]) for name, part in parts}
-    return Struct.of_type(dtype._origin_, entries)
+    return Struct.of_type(origin_of(dtype), entries)
 
 
-def scalars_for(dtype: Any, value: Any) -> list[Any]:
+def scalars_for(dtype: DataType, value: Any) -> list[Any]:
     """The numbers that `value` gives to the scalars of one of the compiler's types, before they are converted."""
     if is_composite(dtype):
         return spread(value, dtype._shape_)
-    if not is_scalar(dtype):
+    if is_struct(dtype):
         parts = zip(dtype._fields_.values(), members_of(value, dtype._fields_))
         return [number for part, member in parts for number in scalars_for(part.type, member)]
     if isinstance(value, Matrix):

@@ -56,8 +56,8 @@ class Window:
         for kind in (EventType.Press, EventType.Release):
             root.bind(f"<Key{kind.name}>", partial(self._on_key, kind))
             self.view.bind(f"<Button{kind.name}>", partial(self._on_button, kind))
-        self.view.bind("<Motion>", lambda given: self._report(EventType.Move, "Motion", given))
-        self.view.bind("<MouseWheel>", lambda given: self._report(EventType.Move, "Wheel", given, given.delta))
+        self.view.bind("<Motion>", lambda native: self._report(EventType.Move, "Motion", native))
+        self.view.bind("<MouseWheel>", lambda native: self._report(EventType.Move, "Wheel", native, native.delta))
 
     def show(self, picture: Any) -> None:
         encoded = io.BytesIO()
@@ -84,17 +84,17 @@ class Window:
         slider.pack(fill="x")
         return slider.set
 
-    def _on_key(self, kind: EventType, given: Any) -> None:
-        name = given.keysym.removesuffix("_L").removesuffix("_R")
-        is_character = len(given.char) == 1 and given.char.isprintable()
-        self._report(kind, name.lower() if len(name) == 1 else given.char if is_character else name, given)
+    def _on_key(self, kind: EventType, native: Any) -> None:
+        name = native.keysym.removesuffix("_L").removesuffix("_R")
+        is_character = len(native.char) == 1 and native.char.isprintable()
+        self._report(kind, name.lower() if len(name) == 1 else native.char if is_character else name, native)
 
-    def _on_button(self, kind: EventType, given: Any) -> None:
-        if given.num in _BUTTONS:
-            self._report(kind, _BUTTONS[given.num], given)
-        elif given.num in _WHEEL_BUTTONS and kind is EventType.Press:
-            self._report(EventType.Move, "Wheel", given, _WHEEL_BUTTONS[given.num])
+    def _on_button(self, kind: EventType, native: Any) -> None:
+        if native.num in _BUTTONS:
+            self._report(kind, _BUTTONS[native.num], native)
+        elif native.num in _WHEEL_BUTTONS and kind is EventType.Press:
+            self._report(EventType.Move, "Wheel", native, _WHEEL_BUTTONS[native.num])
 
-    def _report(self, kind: EventType, key: str, given: Any, turned: int = 0) -> None:
-        x, y = given.x_root - self.view.winfo_rootx(), given.y_root - self.view.winfo_rooty()
+    def _report(self, kind: EventType, key: str, native: Any, turned: int = 0) -> None:
+        x, y = native.x_root - self.view.winfo_rootx(), native.y_root - self.view.winfo_rooty()
         self.send(Event(kind, key, (x / self.res[0], 1 - y / self.res[1]), (0, turned)))

@@ -17,8 +17,8 @@ from treadle.types.arrays import MAX_DIMENSIONS
 from treadle.types.generics import as_type
 
 
-def _size(given: Any) -> Any:
-    size = get_args(given)[0] if get_origin(given) is Literal else given
+def _size(annotation: Any) -> Any:
+    size = get_args(annotation)[0] if get_origin(annotation) is Literal else annotation
     if size is Any or size is int:
         return Any
     if isinstance(size, bool) or not hasattr(size, "__index__") or operator.index(size) < 1:
@@ -72,7 +72,8 @@ def launch_tiled(
     """
     if block_dim is None:
         raise RuntimeError("`launch_tiled` needs `block_dim`, the number of threads in a block")
-    extents, size = as_extents(dim, "dim"), checked_block_dim(block_dim)
+    extents = as_extents(dim, "dim")
+    size = checked_block_dim(block_dim)
     if len(extents) >= MAX_DIMENSIONS:
         raise RuntimeError(f"a grid of blocks has at most {MAX_DIMENSIONS - 1} dimensions, not {len(extents)}")
     named["block_dim"] = size

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
@@ -23,13 +24,14 @@ from treadle.ir.expr import Expr
 from treadle.library.random import pcg_hash
 from treadle.tiles.core import Tile, block_size, constant_shape, element_type, foreach, option, same
 from treadle.tiles.elementwise import side_by_side
-from treadle.types.composites import Matrix, Quaternion, Vector, matrix, scalar_of, vector
+from treadle.types.composites import Matrix, Quaternion, Vector, is_composite, matrix, scalar_of, vector
+from treadle.types.datatypes import ElementType
 from treadle.types.functions import BUILTINS, intrinsic
 from treadle.types.generics import type_name
 from treadle.types.scalars import ScalarType, float32, float64, int32, int64, is_scalar, uint32
 
 
-def _filled(scope: Scope, shape: Any, dtype: Any, storage: Any, element: Any) -> Tree:
+def _filled(scope: Scope, shape: Any, dtype: ElementType, storage: Any, element: Callable[[Any], Values]) -> Tree:
     """`element(k)` gives the scalars of the element at each position, counted row by row."""
     block_size(scope)
     option(storage, "storage", "register", "shared")
@@ -77,7 +79,10 @@ def tile_arange(scope: Scope, *args: Any, dtype: Any = float, storage: Any = "re
     dtype = element_type(dtype)
     if not is_scalar(dtype) or dtype.kind == "b" or not 1 <= len(args) <= 3:
         raise CompileError("`tile_arange` takes a stop, or a start, a stop and maybe a step, and makes numbers")
-    start, stop, step = [*[0] * (len(args) == 1), *(_as_bound(arg, dtype) for arg in args), 1][:3]
+    bounds = [_as_bound(arg, dtype) for arg in args]
+    if len(bounds) == 1:
+        bounds.insert(0, 0)
+    start, stop, step = [*bounds, 1][:3]
     if step == 0 or (steps := (Fraction(stop) - Fraction(start)) / Fraction(step)) <= 0:
         raise CompileError(f"there are no numbers from {start} up to {stop} in steps of {step}")
     # Bounds such as 0.3 and 0.1 are rounded, so their quotient counts only to the precision that they have.
@@ -87,10 +92,10 @@ def tile_arange(scope: Scope, *args: Any, dtype: Any = float, storage: Any = "re
     return _filled(scope, count, dtype, storage, lambda k: [(k.cast(wide) * step + start).cast(dtype).value])
 
 
-def _as_bound(given: Any, dtype: ScalarType) -> Any:
-    number = given.literal if isinstance(given, Rounded) else known(given, "a bound of `tile_arange`")
+def _as_bound(bound: Any, dtype: ScalarType) -> Any:
+    number = bound.literal if isinstance(bound, Rounded) else known(bound, "a bound of `tile_arange`")
     if type(number) not in (int, float):
-        raise CompileError(f"a bound of `tile_arange` must be a number, not {describe(given)}")
+        raise CompileError(f"a bound of `tile_arange` must be a number, not {describe(bound)}")
     is_wide_integer = type(number) is int and dtype is float32 and abs(number) < 2**63
     exact = float(np.int64(number).astype(np.float32)) if is_wide_integer else None  # Round once, not twice.
     exact = exact or (dtype.convert(number) if math.isfinite(number) else number)
@@ -99,12 +104,13 @@ def _as_bound(given: Any, dtype: ScalarType) -> Any:
     return exact
 
 
-def _random(scope: Scope, name: str, dtype: Any, shape: Any, rng: Any, bounds: list[Any], storage: Any) -> Tree:
+def _random(scope: Scope, name: str, dtype: ScalarType, shape: Any, rng: Any, bounds: list[Any], storage: Any) -> Tree:
     if isinstance(bounds[0], str):  # Without bounds, `storage` may come third.
         bounds, storage = [None, bounds[1]], bounds[0]
     if bounds.count(None) == 1:
         raise CompileError(f"`tile_{name}` takes both `min` and `max`, or neither")
-    seed, bounds = conformed(rng, uint32).leaves[0], [conformed(x, dtype) for x in bounds if x is not None]
+    seed = conformed(rng, uint32).leaves[0]
+    bounds = [conformed(bound, dtype) for bound in bounds if bound is not None]
     if None not in (ends := [bound.leaves[0].constant for bound in bounds]) and ends and not ends[0] < ends[1]:
         raise CompileError(f"`min` must be less than `max`, but they are {ends[0]} and {ends[1]}")
 
@@ -138,10 +144,13 @@ def threads_present(scope: Scope) -> Expr:
     return block_size(scope) - Expr(scope.builder, scope.builder.apply(ops.ABSENT))
 
 
-def from_threads(scope: Scope, value: Tree, parts: tuple[int, ...] = ()) -> Tile:
+def from_threads(scope: Scope, value: Tree[ElementType], parts: tuple[int, ...] = ()) -> Tile:
     """A tile with each thread's value at its lane, or its components along leading axes of the shape `parts`."""
-    builder, size, dtype = scope.builder, block_size(scope), scalar_of(value.type) if parts else value.type
-    rows, absent = math.prod(parts), Expr(builder, builder.apply(ops.ABSENT))
+    builder = scope.builder
+    size = block_size(scope)
+    dtype = value.type.dtype if parts and is_composite(value.type) else value.type
+    rows = math.prod(parts)
+    absent = Expr(builder, builder.apply(ops.ABSENT))
     result = replace(Tile.new(builder, dtype, (rows, size)), absent=absent.value)
     blank = zeros(dtype).leaves
     builder.branch((absent > 0).value, lambda: foreach(builder, result.shape, lambda *at: result.store(at, blank)))
@@ -162,9 +171,11 @@ def tile(scope: Scope, x: Any, preserve_type: Any = False) -> Any:
 
     The components of a vector or a matrix go along axes before that, unless ``preserve_type`` is true.
     """
-    dtype = element_type(structure(value := typed(x)))
-    is_spread = not option(preserve_type, "preserve_type", True, False) and issubclass(dtype, Vector | Matrix)
-    return from_threads(scope, value, tuple(dtype._shape_) if is_spread else ()).tree
+    value = typed(x)
+    dtype = element_type(structure(value))
+    if not option(preserve_type, "preserve_type", True, False) and issubclass(dtype, Vector | Matrix):
+        return from_threads(scope, value, dtype._shape_).tree
+    return from_threads(scope, value).tree
 
 
 @intrinsic
@@ -187,7 +198,8 @@ def untile(scope: Scope, a: Any) -> Any:
 @intrinsic
 def tile_from_thread(scope: Scope, shape: Any, value: Any, thread_idx: Any, storage: Any = "register") -> Any:
     """Return a tile in which every element is the ``value`` of one thread of the block."""
-    builder, dtype = scope.builder, element_type(structure(typed(value)))
+    builder = scope.builder
+    dtype = element_type(structure(typed(value)))
     values = from_threads(scope, typed(value))
     chosen = Expr(builder, same(builder, index_value(thread_idx))).cast(int64)
     fault = ops.Fault(IndexError, "the block has no thread {value}")

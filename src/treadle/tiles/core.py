@@ -6,11 +6,12 @@ runs on every back end. Start at `Tile`.
 
 from __future__ import annotations
 
+import ast
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, TypeGuard
 
 from treadle.errors import CompileError
 from treadle.frontend.objects import NeedsBlocks, OwnSyntax, Tree, UndefinedAttribute, describe, known, structure
@@ -20,8 +21,9 @@ from treadle.ir.builder import Builder, Values, zero
 from treadle.ir.core import NULL, TRUE, Op, Value, const
 from treadle.ir.expr import Expr
 from treadle.types.arrays import MAX_DIMENSIONS
-from treadle.types.generics import admits, as_type, is_concrete, type_name
-from treadle.types.scalars import int64, pointer
+from treadle.types.datatypes import DataType, ElementType
+from treadle.types.generics import Bindings, admits, as_type, is_concrete, is_element, type_name
+from treadle.types.scalars import ScalarType, int64, is_scalar, pointer
 
 MAX_TILE_BYTES = 256 * 1024
 
@@ -40,20 +42,25 @@ class TileType(OwnSyntax):
     storage = "register"
     """Warp's name for where a tile is kept. All are kept alike here."""
 
+    dtype: ElementType
+    shape: Shape
+
     def __init__(self, dtype: Any, shape: Any) -> None:
-        self.dtype, self.shape, self._shape_ = dtype, shape, shape
-        self.__name__ = f"tile[{', '.join(map(str, (type_name(dtype), *(() if shape is Any else shape))))}]"
+        self.dtype = dtype
+        self.shape = self._shape_ = shape
+        extents = [] if shape is Any else list(map(str, shape))
+        self.__name__ = f"tile[{', '.join([type_name(dtype), *extents])}]"
         if is_concrete(dtype) and shape is not Any and Any not in shape:
-            self._leaves_ = [(0, pointer), *[(0, int64)] * (2 + len(shape))]
+            self._leaves_ = ((0, pointer), *[(0, int64)] * (2 + len(shape)))
 
     def __repr__(self) -> str:
         return self.__name__
 
-    def _admits_(self, other: Any, bound: dict[Any, Any]) -> bool:
+    def _admits_(self, other: DataType, bound: Bindings) -> bool:
         if not isinstance(other, TileType) or not admits(self.dtype, other.dtype, bound):
             return False
-        shape = other.shape if self.shape is Any else self.shape
-        return len(shape) == len(other.shape) and all(own in (Any, given) for own, given in zip(shape, other.shape))
+        shape = other.shape if self._shape_ is Any else self.shape
+        return len(shape) == len(other.shape) and all(own in (Any, extent) for own, extent in zip(shape, other.shape))
 
     def subscript(self, scope: Scope, value: Tree, key: Sequence[Any], name: str) -> Any:
         return MEANINGS["[]"](scope, value, key, name)
@@ -69,7 +76,7 @@ class TileType(OwnSyntax):
     def assigned(self, builder: Builder, value: Tree) -> Tree:
         return MEANINGS["b = a"](builder, value)  # type: ignore[no-any-return]
 
-    def update(self, scope: Scope, operator: Any, target: Tree, operand: Any) -> None:
+    def update(self, scope: Scope, operator: ast.operator, target: Tree, operand: Any) -> None:
         MEANINGS["+="](scope, operator, target, operand)
 
     def builtin(self, name: str) -> Callable[..., Any] | None:
@@ -85,17 +92,17 @@ tile_type = cache(TileType)
 @dataclass(frozen=True)
 class Tile:
     builder: Builder
-    dtype: Any
+    dtype: ElementType
     shape: Shape
     data: Value
     offset: Value
     strides: tuple[Value, ...]
     absent: Value = zero(int64)  # noqa: RUF009  (Constants are immutable.)
-    """How many places at the end of the last axis stand for threads that the block lacks. They hold zeros."""
+    """How many positions at the end of the last axis stand for threads that the block lacks. They hold zeros."""
     has_gradient: bool = True
 
     @staticmethod
-    def new(builder: Builder, dtype: Any, shape: Shape) -> Tile:
+    def new(builder: Builder, dtype: ElementType, shape: Shape) -> Tile:
         """A tile in memory of its own, which is yet to be filled."""
         if (size := math.prod(shape) * dtype._size_) > MAX_TILE_BYTES:
             fact = f"a tile may take {MAX_TILE_BYTES:,} bytes, but a {tile_type(dtype, shape)} takes {size:,}"
@@ -112,7 +119,7 @@ class Tile:
         return Tile.from_tree(scope.builder, thing)
 
     @staticmethod
-    def from_tree(builder: Builder, tree: Tree) -> Tile:
+    def from_tree(builder: Builder, tree: Tree[TileType]) -> Tile:
         data, offset, absent, *strides = tree.leaves
         return Tile(builder, tree.type.dtype, tree.type.shape, data, offset, tuple(strides), absent)
 
@@ -127,7 +134,7 @@ class Tile:
         return tile_type(self.dtype, self.shape)
 
     @property
-    def tree(self) -> Tree:
+    def tree(self) -> Tree[TileType]:
         return Tree(self.type, [self.data, self.offset, self.absent, *self.strides])
 
     @property
@@ -153,35 +160,44 @@ class Tile:
         absent = self.absent if shape[-1] == self.shape[-1] else zero(int64)
         return replace(self, shape=shape, strides=dense_strides(self.dtype, shape), absent=absent)
 
-    def like(self, dtype: Any = None) -> Tile:
+    def like(self, dtype: ElementType | None = None) -> Tile:
         return replace(Tile.new(self.builder, dtype or self.dtype, self.shape), absent=self.absent)
 
-    def place(self, indices: Indices) -> Value:
-        """Constants are added last, so that the accesses to neighbours share the rest."""
-        place, fixed = Expr(self.builder, self.offset), Expr(self.builder, zero(int64))
-        for index, stride in zip(map(place.like, indices), self.strides):
+    def offset_of(self, indices: Indices) -> Value:
+        """The byte offset of an element. Constants are added last, so that accesses to neighbours share the rest."""
+        offset = Expr(self.builder, self.offset)
+        fixed = Expr(self.builder, zero(int64))
+        for index, stride in zip(map(offset.like, indices), self.strides):
             if (sum_ := index.value.made_by(ops.ADD)) and sum_.operands[1].constant is not None:
-                index, fixed = index.like(sum_.operands[0]), fixed + index.like(sum_.operands[1]) * stride
-            place += index * stride
-        return (place + fixed).value
+                index = index.like(sum_.operands[0])
+                fixed += index.like(sum_.operands[1]) * stride
+            offset += index * stride
+        return (offset + fixed).value
 
     def is_present(self, last: Expr) -> Value:
-        """Whether a place along the last axis stands for a thread that is there."""
+        """Whether a position along the last axis stands for a thread that is there."""
         absent = Expr(self.builder, self.absent)
         return (absent.apply(ops.EQ, 0) | (last < self.shape[-1] - absent)).value
 
-    def access(self, op: Op, indices: Indices, places: Sequence[int], values: Values = (), types: Any = ()) -> Values:
+    def access(
+        self, op: Op, indices: Indices, fields: Sequence[int], values: Values = (), types: Sequence[ScalarType] = ()
+    ) -> Values:
         grad = self.builder.apply(ops.GRAD_OF, self.data) if self.has_gradient else NULL
-        return self.builder.effect(op, (self.data, grad, self.place(indices), *values), tuple(places), types)
+        return self.builder.effect(op, (self.data, grad, self.offset_of(indices), *values), tuple(fields), types)
 
-    def load(self, indices: Indices) -> Tree:
-        places, types = zip(*self.dtype._leaves_)
-        return Tree(self.dtype, self.access(ops.LOAD, indices, places, (), types))
+    def load(self, indices: Indices) -> Tree[ElementType]:
+        fields, types = zip(*self.dtype._leaves_)
+        return Tree(self.dtype, self.access(ops.LOAD, indices, fields, (), types))
 
     def store(self, indices: Indices, values: Values, op: Op = ops.STORE) -> None:
         self.access(op, indices, [at for at, _ in self.dtype._leaves_], values)
 
     # For tiles of scalars
+
+    @property
+    def scalar_type(self) -> ScalarType:
+        assert is_scalar(self.dtype)
+        return self.dtype
 
     def __getitem__(self, indices: Any) -> Expr:
         return Expr(self.builder, self.load(indices if isinstance(indices, tuple) else [indices]).leaves[0])
@@ -220,11 +236,11 @@ def same(builder: Builder, value: Value) -> Value:
     return builder.apply(ops.SAME, value, attr=_NOT_SHARED)
 
 
-def dense_strides(dtype: Any, shape: Shape) -> tuple[Value, ...]:
+def dense_strides(dtype: ElementType, shape: Shape) -> tuple[Value, ...]:
     return tuple(const(int64, dtype._size_ * math.prod(shape[axis + 1 :])) for axis in range(len(shape)))
 
 
-def is_tile(thing: Any) -> bool:
+def is_tile(thing: object) -> TypeGuard[Tree[TileType]]:
     return isinstance(structure(thing), TileType)
 
 
@@ -235,8 +251,8 @@ def block_size(scope: Scope) -> int:
 
 
 def constant_integers(thing: Any, role: str) -> tuple[int, ...]:
-    given = known(thing, role)
-    numbers = tuple(given) if hasattr(given, "__len__") and not isinstance(given, str) else (given,)
+    value = known(thing, role)
+    numbers = tuple(value) if hasattr(value, "__len__") and not isinstance(value, str) else (value,)
     if not all(hasattr(number, "__index__") and not isinstance(number, bool) for number in numbers):
         raise CompileError(f"{role} must be made of integers, but is {describe(thing)}")
     return tuple(map(int, numbers))
@@ -252,7 +268,8 @@ def constant_shape(thing: Any) -> Shape:
 def constant_axis(thing: Any, ndim: int) -> int:
     axis, *others = constant_integers(thing, "the axis") or [ndim]
     if others or not -ndim <= axis < ndim:
-        raise CompileError(f"a tile of {ndim} dimension{'s' * (ndim > 1)} has no axis {known(thing)}")
+        dimensions = "1 dimension" if ndim == 1 else f"{ndim} dimensions"
+        raise CompileError(f"a tile of {dimensions} has no axis {known(thing)}")
     return axis % ndim
 
 
@@ -262,10 +279,10 @@ def option(thing: Any, name: str, *choices: Any) -> Any:
     return value
 
 
-def element_type(dtype: Any) -> Any:
-    if not isinstance(dtype, type) or not is_concrete(as_type(dtype)):
+def element_type(dtype: Any) -> ElementType:
+    if not is_element(element := as_type(dtype)):
         raise CompileError(f"a tile cannot have elements of {type_name(dtype)}")
-    return as_type(dtype)
+    return element
 
 
 def require_shape(tile: Tile, shape: Shape, role: str) -> None:

@@ -20,8 +20,9 @@ from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
 from treadle.tiles.core import MEANINGS, Shape, Tile, element_type, foreach, is_tile, require_shape
 from treadle.types.composites import scalar_of
+from treadle.types.datatypes import DataType, ElementType
 from treadle.types.functions import BUILTINS, intrinsic
-from treadle.types.generics import type_name
+from treadle.types.generics import is_element, type_name
 from treadle.types.scalars import int64, is_scalar
 from treadle.types.structs import is_struct
 
@@ -30,7 +31,7 @@ LANES = 8
 TRANSPOSED_AT_ONCE = 4
 
 
-def fill(builder: Builder, dtype: Any, shape: Shape, element: Callable[..., Sequence[Value]]) -> Tile:
+def fill(builder: Builder, dtype: ElementType, shape: Shape, element: Callable[..., Sequence[Value]]) -> Tile:
     """A new tile. `element(*indices)` gives the scalars of each element."""
     result = Tile.new(builder, dtype, shape)
     foreach(builder, shape, lambda *at: result.store(at, element(*at)))
@@ -45,8 +46,9 @@ def side_by_side(*tiles: Tile) -> tuple[Tile, ...]:
 
 
 def update(target: Tile, function: Callable[..., Tree], *sources: Tile) -> Tile:
-    """Set each element of `target` to a function of the elements of `sources` in the same place."""
-    tiles, builder = side_by_side(target, *sources), target.builder
+    """Set each element of `target` to a function of the elements of `sources` at the same position."""
+    builder = target.builder
+    tiles = side_by_side(target, *sources)
 
     def body(*at: Expr) -> None:
         def compute() -> Sequence[Value]:
@@ -66,17 +68,20 @@ def mapped(function: Callable[..., Any], *sources: Tile) -> Tile:
     arguments = [Tree(source.dtype, [Value(dtype) for _, dtype in source.dtype._leaves_]) for source in sources]
     with builder.nested(leaves(tuple(arguments))) as block:
         result = typed(function(*arguments))
-    if not isinstance(result, Tree) or not isinstance(result.type, type):
+    if not isinstance(result, Tree) or not is_element(result.type):
         raise CompileError(f"a tile cannot hold what this function returns: {describe(result)}")
     body = Block(block.params, block.body, result.leaves)
     absent = reduce(partial(builder.apply, ops.MAX), dict.fromkeys(source.absent for source in sources))
     target = replace(sources[0].like(result.type), absent=absent)
-    return update(target, lambda *given: Tree(result.type, Rewriter(builder).inline(body, leaves(given))), *sources)
+    return update(
+        target, lambda *elements: Tree(result.type, Rewriter(builder).inline(body, leaves(elements))), *sources
+    )
 
 
 def copy(source: Tile, target: Tile | None = None) -> Tile:
     """Copy a tile, converting its scalars, into a new tile or one that it does not overlap."""
-    into, builder = target or source.like(), source.builder
+    builder = source.builder
+    into = target or source.like()
 
     def converted(element: Tree) -> Tree:
         return Tree(into.dtype, [builder.cast(x, dtype) for x, (_, dtype) in zip(element.leaves, into.dtype._leaves_)])
@@ -87,10 +92,11 @@ def copy(source: Tile, target: Tile | None = None) -> Tile:
 
     def down_columns(group: Expr, column: Expr) -> None:
         """Neighbours in a column are read together, which lets a back end transpose them in registers."""
-        count, first = TRANSPOSED_AT_ONCE, group * TRANSPOSED_AT_ONCE
-        places = [k * source.dtype._size_ for k in range(count)]
-        for k, value in enumerate(source.access(ops.LOAD, (first, column), places, (), [source.dtype] * count)):
-            into.store((first + k, column), [builder.cast(value, into.dtype)])
+        first = group * TRANSPOSED_AT_ONCE
+        offsets = [k * source.dtype._size_ for k in range(TRANSPOSED_AT_ONCE)]
+        types = [source.scalar_type] * TRANSPOSED_AT_ONCE
+        for k, value in enumerate(source.access(ops.LOAD, (first, column), offsets, (), types)):
+            into.store((first + k, column), [builder.cast(value, into.scalar_type)])
 
     rows, *others = source.shape
     if (
@@ -118,13 +124,13 @@ def is_temporary(scope: Scope, tile: Tile) -> bool:
     return tile.data.made_by(ops.SHARED) is not None and not is_held
 
 
-def apart_from(scope: Scope, source: Tile, target: Tile) -> Tile:
+def unaliased(scope: Scope, source: Tile, target: Tile) -> Tile:
     """`source`, or a copy of it if writing to `target` might change it."""
     are_known = source.data.made_by(ops.SHARED) and target.data.made_by(ops.SHARED)
     return source if source.data is not target.data and (are_known or is_temporary(scope, source)) else copy(source)
 
 
-def summed_leaves(dtype: Any, start: int = 0) -> Iterator[int]:
+def summed_leaves(dtype: DataType, start: int = 0) -> Iterator[int]:
     """The positions of the scalars that adding changes. In a struct, truth values, small integers and arrays stay."""
     if not is_struct(dtype):
         yield from range(start, start + len(dtype._leaves_))
@@ -168,7 +174,8 @@ def tile_map(scope: Scope, op: Any, a: Any, *args: Any, **named: Any) -> Any:
 @intrinsic
 def tile_astype(scope: Scope, t: Any, dtype: Any) -> Any:
     """Return a copy of a tile of scalars, converted to another scalar type."""
-    source, dtype = Tile.of(scope, t), element_type(dtype)
+    source = Tile.of(scope, t)
+    dtype = element_type(dtype)
     if not is_scalar(source.dtype) or not is_scalar(dtype):
         raise CompileError(f"`tile_astype` converts between scalar types, not from {describe(t)} to {type_name(dtype)}")
     return copy(source, source.like(dtype)).tree
@@ -196,7 +203,7 @@ def _in_place(scope: Scope, function: Callable[..., Any], target: Any, operand: 
     tile = Tile.of(scope, target, "what is changed in place")
     if is_tile(operand):
         require_shape(source := Tile.of(scope, operand), tile.shape, "the operand")
-        operand = operand if leaves(operand) == leaves(target) else apart_from(scope, source, tile).tree
+        operand = operand if leaves(operand) == leaves(target) else unaliased(scope, source, tile).tree
     on_elements, *sources = _over_elements(scope, function, [target, operand])
 
     def checked(*elements: Tree) -> Tree:

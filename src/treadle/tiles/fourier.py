@@ -18,13 +18,14 @@ from treadle.tiles.core import Tile, repeat
 from treadle.tiles.elementwise import copy, fill
 from treadle.types.composites import scalar_of, vector
 from treadle.types.functions import intrinsic
-from treadle.types.scalars import float32, float64, int32, int64
+from treadle.types.scalars import float32, float64, int32, int64, is_scalar
 
 
 def _transform(scope: Scope, inout: Any, sign: int) -> None:
     tile = Tile.of(scope, inout)
-    real, length = scalar_of(tile.dtype), tile.shape[-1]
-    if real not in (float32, float64) or tile.dtype is not vector(2, real):
+    real = scalar_of(tile.dtype)
+    length = tile.shape[-1]
+    if not is_scalar(real) or real not in (float32, float64) or tile.dtype is not vector(2, real):
         raise CompileError(f"a Fourier transform takes a tile of vec2f or vec2d, not a {tile.type}")
 
     def root(k: Expr) -> Values:
@@ -32,7 +33,8 @@ def _transform(scope: Scope, inout: Any, sign: int) -> None:
         return [angle.apply(op).cast(real).value for op in (ops.COS, ops.SIN)]
 
     roots = fill(scope.builder, tile.dtype, (length,), root)
-    rows, done = copy(tile).reshaped((tile.size // length, length)), 1
+    rows = copy(tile).reshaped((tile.size // length, length))
+    done = 1
     for radix in _radices(length):
         rows = fill(scope.builder, tile.dtype, rows.shape, partial(_entry, rows, roots, radix, done))
         done *= radix
@@ -48,7 +50,9 @@ def _radices(length: int) -> Iterator[int]:
 
 def _entry(rows: Tile, roots: Tile, radix: int, done: int, row: Expr, position: Expr) -> Values:
     """One entry of a pass, which joins `radix` transforms of the length `done` into one."""
-    builder, length, k = rows.builder, roots.size, position.cast(int32)
+    builder = rows.builder
+    length = roots.size
+    k = position.cast(int32)
     first = k / (done * radix) * done + k.apply(ops.REM, done)
     turn = k.apply(ops.REM, done * radix) * (length // (done * radix))
 

@@ -16,7 +16,7 @@ from treadle.ir.builder import Builder, Values, zero
 from treadle.ir.core import Block, Value, const
 from treadle.ir.expr import Expr
 from treadle.tiles.core import MEANINGS, Tile, foreach, is_tile, option, repeat, require_shape, when
-from treadle.tiles.elementwise import LANES, apart_from, copy, update
+from treadle.tiles.elementwise import LANES, copy, unaliased, update
 from treadle.types.functions import intrinsic
 from treadle.types.scalars import ScalarType, float32, float64, is_scalar
 
@@ -57,7 +57,9 @@ def working_type(tile: Tile) -> ScalarType:
 
 def multiply(a: Tile, b: Tile, out: Tile, alpha: float = 1.0, beta: float = 1.0) -> None:
     """Set `out` to `alpha * a @ b + beta * out`. Each iteration sums a few rows of one or two columns."""
-    builder, (m, depth), n = a.builder, a.shape, b.shape[1]
+    builder = a.builder
+    m, depth = a.shape
+    n = b.shape[1]
     dtype = working_type(out)
     if a.dtype is not dtype:
         a = copy(a, a.like(dtype))
@@ -68,7 +70,8 @@ def multiply(a: Tile, b: Tile, out: Tile, alpha: float = 1.0, beta: float = 1.0)
     unrolled = UNROLLED if depth % UNROLLED == 0 else 1
 
     def patch(group: Expr, column: Expr) -> None:
-        rows, columns = [group * height + k for k in range(height)], [column + k * n // runs for k in range(runs)]
+        rows = [group * height + k for k in range(height)]
+        columns = [column + k * n // runs for k in range(runs)]
         read = [row.apply(ops.MIN, m - 1) if m % height else row for row in rows]
 
         def step(number: Expr, *totals: Value) -> Values:
@@ -87,9 +90,9 @@ def multiply(a: Tile, b: Tile, out: Tile, alpha: float = 1.0, beta: float = 1.0)
 
 def _finish(out: Tile, i: Expr, j: Expr, product: Expr, beta: float) -> None:
     if beta == 1 and not out.is_dense and not out.T.is_dense:  # The gradient of a broadcast repeats its elements.
-        out.store((i, j), [product.cast(out.dtype).value], ops.ACCUMULATE)
+        out.store((i, j), [product.cast(out.scalar_type).value], ops.ACCUMULATE)
     else:
-        out[i, j] = (out[i, j].cast(product.type) * beta + product if beta else product).cast(out.dtype)
+        out[i, j] = (out[i, j].cast(product.type) * beta + product if beta else product).cast(out.scalar_type)
 
 
 def add_product(a: Tile, b: Tile, out: Tile, alpha: float) -> None:
@@ -99,7 +102,9 @@ def add_product(a: Tile, b: Tile, out: Tile, alpha: float) -> None:
 
 
 def _product(a: Tile, b: Tile, out: Tile, alpha: float, beta: float) -> None:
-    builder, a_before, b_transposed = a.builder, snapshot(a), snapshot(b.T)
+    builder = a.builder
+    a_before = snapshot(a)
+    b_transposed = snapshot(b.T)
 
     def gradient() -> None:
         add_product(out.grad, b_transposed, a.grad, alpha)
@@ -132,34 +137,34 @@ def tile_matmul(scope: Scope, a: Any, b: Any, *out_alpha_and_beta: Any, **named:
     """
     has_out = "out" in named or any(map(is_tile, out_alpha_and_beta[:1]))
     names = ("out", "alpha", "beta", "precision") if has_out else ("alpha", "precision")
-    given = dict(zip(names, out_alpha_and_beta))
-    if len(out_alpha_and_beta) > len(names) or named.keys() - names or named.keys() & given.keys():
+    arguments = dict(zip(names, out_alpha_and_beta))
+    if len(out_alpha_and_beta) > len(names) or named.keys() - names or named.keys() & arguments.keys():
         raise CompileError(f"wrong arguments for `tile_matmul`: after `a` and `b` it takes {', '.join(names)}")
-    given |= named
-    option(given.get("precision", "default"), "precision", "default", "tf32")
+    arguments |= named
+    option(arguments.get("precision", "default"), "precision", "default", "tf32")
     left, right = float_matrix(scope, a, "`a`"), float_matrix(scope, b, "`b`")
     if left.shape[1] != right.shape[0]:
         raise CompileError(f"the shapes do not match: cannot multiply {left.shape} by {right.shape}")
     shape = (left.shape[0], right.shape[1])
     if has_out:
-        require_shape(out := float_matrix(scope, given["out"], "`out`"), shape, "`out`")
-        left, right = apart_from(scope, left, out), apart_from(scope, right, out)
+        require_shape(out := float_matrix(scope, arguments["out"], "`out`"), shape, "`out`")
+        left, right = unaliased(scope, left, out), unaliased(scope, right, out)
     else:
         out = Tile.new(scope.builder, left.dtype, shape)
-    alpha = _factor(scope, given.get("alpha", 1.0), out, "alpha")
-    beta = _factor(scope, given.get("beta", float(has_out)), out, "beta")
+    alpha = _factor(scope, arguments.get("alpha", 1.0), out, "alpha")
+    beta = _factor(scope, arguments.get("beta", float(has_out)), out, "beta")
 
     if None not in (alpha.value.constant, beta.value.constant):
         _product(left, right, out, alpha.value.constant, beta.value.constant)
     else:
-        _product(left, right, plain := out.like(alpha.type), 1.0, 0.0)
-        update(out, partial(_scaled_sum, alpha, beta, out.dtype), plain, *[out] * has_out)
-    if has_out or right.absent.constant == 0:
-        return None if has_out else out.tree
-    return replace(out, absent=right.absent).tree
+        product = out.like(alpha.type)
+        _product(left, right, product, 1.0, 0.0)
+        terms = [product, out] if has_out else [product]
+        update(out, partial(_scaled_sum, alpha, beta, out.scalar_type), *terms)
+    return None if has_out else replace(out, absent=right.absent).tree
 
 
-def _scaled_sum(alpha: Expr, beta: Expr, dtype: Any, product: Tree, old: Tree | None = None) -> Tree:
+def _scaled_sum(alpha: Expr, beta: Expr, dtype: ScalarType, product: Tree, old: Tree | None = None) -> Tree:
     total = alpha * product.leaves[0]
     if old is not None:
         kept = Expr(beta.builder, old.leaves[0]).cast(beta.type)

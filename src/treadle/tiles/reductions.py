@@ -17,8 +17,9 @@ from treadle.ir.expr import Expr
 from treadle.tiles.core import Tile, constant_axis, dense_strides, either, foreach, repeat, require_shape, when
 from treadle.tiles.elementwise import apply, copy, fill, flat, side_by_side, summed_leaves, update
 from treadle.types.composites import scalar_of
+from treadle.types.datatypes import ElementType
 from treadle.types.functions import BUILTINS, intrinsic
-from treadle.types.scalars import bfloat16, float16, float32, int32, int64, is_scalar
+from treadle.types.scalars import ScalarType, bfloat16, float16, float32, int32, int64, is_scalar
 from treadle.types.structs import is_struct
 
 PARTIAL_RESULTS = 32
@@ -40,25 +41,28 @@ def _present(tile: Tile) -> Expr:
 
 
 def sums(terms: Callable[..., Values], *tiles: Tile) -> list[Value]:
-    """Add up what a function gives for the elements in each place. Small types are summed in 32 bits."""
-    builder, types, tiles = tiles[0].builder, list[Any](), side_by_side(*tiles)
+    """Add up what a function gives for the elements at each position. Small types are summed in 32 bits."""
+    builder = tiles[0].builder
+    tiles = side_by_side(*tiles)
+    types: list[ScalarType] = []
 
     def body(*at: Expr) -> Values:
-        given = terms(*(tile.load(at) for tile in tiles))
-        types.extend(x.type for x in given)
-        return [x if x.type.bits >= 32 else builder.cast(x, float32 if x.type.kind == "f" else int32) for x in given]
+        values = terms(*(tile.load(at) for tile in tiles))
+        types.extend(x.type for x in values)
+        return [x if x.type.bits >= 32 else builder.cast(x, float32 if x.type.kind == "f" else int32) for x in values]
 
     return list(map(builder.cast, foreach(builder, tiles[0].shape, body), types))
 
 
-def _single(scope: Scope, value: Tree) -> Tile:
+def _single(scope: Scope, value: Tree[ElementType]) -> Tile:
     result = Tile.new(scope.builder, value.type, (1,))
     result.store([0], value.leaves)
     return result
 
 
 def _fold_along(tile: Tile, axis: int, combine: Combine) -> Tile:
-    is_last, shape = axis == len(tile.shape) - 1, (*tile.shape[:axis], *tile.shape[axis + 1 :])
+    is_last = axis == len(tile.shape) - 1
+    shape = (*tile.shape[:axis], *tile.shape[axis + 1 :])
 
     def element(*at: Expr) -> Values:
         def load(k: Any) -> Tree:
@@ -121,7 +125,8 @@ def tile_sum(scope: Scope, a: Any, axis: Any = None) -> Any:
         return copy(wide, wide.like(tile.dtype)).tree
     if axis is not None:
         return tile_reduce.func(scope, BUILTINS["add"], a, axis)
-    chosen, total = list(summed_leaves(tile.dtype)), list(tile.load([0] * len(tile.shape)).leaves)
+    chosen = list(summed_leaves(tile.dtype))
+    total = list(tile.load([0] * len(tile.shape)).leaves)
     for position, value in zip(chosen, sums(lambda element: [element.leaves[k] for k in chosen], tile)):
         total[position] = value
     return _single(scope, Tree(tile.dtype, total)).tree
@@ -153,7 +158,8 @@ def tile_max(scope: Scope, a: Any) -> Any:
 
 
 def _position_of(scope: Scope, tile: Tile, op: Op) -> Tree:
-    best, row = _fold(tile, _by_op(scope, op))[0], flat(tile)
+    best = _fold(tile, _by_op(scope, op))[0]
+    row = flat(tile)
 
     def candidate(k: Expr) -> Values:
         return [row[k].apply(ops.EQ, best).where(k.cast(int32), tile.size - 1).value]
@@ -179,20 +185,23 @@ def tile_argmax(scope: Scope, a: Any) -> Any:
 
 def scan(tile: Tile, op: Op, shift: int = 0) -> Tile:
     """Each pass combines elements twice as far apart as the last, from one row of a pair into the other."""
-    builder, source, passes = tile.builder, flat(tile), (tile.size - 1).bit_length()
+    builder = tile.builder
+    source = flat(tile)
+    passes = (tile.size - 1).bit_length()
     data, _ = builder.shared(ops.Storage(2 * tile.size, tile.dtype._size_, tuple(tile.dtype._leaves_)))
     pair = Tile(builder, tile.dtype, (2, tile.size), data, zero(int64), dense_strides(tile.dtype, (2, tile.size)))
     foreach(builder, source.shape, lambda k: pair.store((0, k), source.load([k]).leaves))
 
     def step(number: Expr, k: Expr) -> None:
-        row, distance = number & 1, number.like(1) << number
+        row = number & 1
+        distance = number.like(1) << number
         own = pair[row, k]
         pair.store(
             (1 - row, k), either(k >= distance, lambda: [pair[row, k - distance].apply(op, own).value], [own.value])
         )
 
     def element(k: Expr) -> Values:
-        return either(k >= shift, lambda: [pair[passes % 2, k - shift].value], [zero(tile.dtype)])
+        return either(k >= shift, lambda: [pair[passes % 2, k - shift].value], [zero(tile.scalar_type)])
 
     repeat(builder, passes, lambda number: foreach(builder, source.shape, partial(step, number)))
     result = fill(builder, tile.dtype, source.shape, element).reshaped(tile.shape)
@@ -229,10 +238,12 @@ def tile_scan_min_inclusive(scope: Scope, a: Any) -> Any:
 @intrinsic
 def tile_sort(scope: Scope, keys: Any, values: Any) -> None:
     """Sort ``keys`` in place, row by row and with NaNs last, and move ``values`` alike. Equal keys may change order."""
-    builder, given = scope.builder, [_numbers(scope, keys, "tile_sort"), Tile.of(scope, values, "`values`")]
-    require_shape(given[1], given[0].shape, "`values`")
-    rows = list(map(flat, given))
-    levels, count = (rows[0].size - 1).bit_length(), _present(rows[0])
+    builder = scope.builder
+    tiles = [_numbers(scope, keys, "tile_sort"), Tile.of(scope, values, "`values`")]
+    require_shape(tiles[1], tiles[0].shape, "`values`")
+    rows = list(map(flat, tiles))
+    levels = (rows[0].size - 1).bit_length()
+    count = _present(rows[0])
 
     # A bitonic network whose comparisons all point the same way, so that those past the end can be left out.
     def compare(level: Expr, step: Expr, pair: Expr) -> None:
@@ -252,7 +263,7 @@ def tile_sort(scope: Scope, keys: Any, values: Any) -> None:
 
     if levels:
         repeat(builder, levels, merge)
-    for row, tile in zip(rows, given):
+    for row, tile in zip(rows, tiles):
         if row.data is not tile.data:
             copy(row.reshaped(tile.shape), tile)
 

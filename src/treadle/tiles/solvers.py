@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -32,12 +33,12 @@ def _widened(tile: Tile) -> Tile:
 
 
 def _flipped(tile: Tile, *axes: int) -> Tile:
-    offset = tile.place([extent - 1 if axis in axes else 0 for axis, extent in enumerate(tile.shape)])
+    offset = tile.offset_of([extent - 1 if axis in axes else 0 for axis, extent in enumerate(tile.shape)])
     strides = [(Expr(tile.builder, step) * (-1 if axis in axes else 1)).value for axis, step in enumerate(tile.strides)]
     return replace(tile, offset=offset, strides=tuple(strides))
 
 
-def _minus_products(start: Expr, count: Expr, product: Any) -> Expr:
+def _minus_products(start: Expr, count: Expr, product: Callable[[Expr], Expr]) -> Expr:
     def step(k: Expr, total: Value) -> Values:
         return [(start.like(total) - product(k)).value]
 
@@ -48,7 +49,8 @@ def _substitute(matrix: Tile, x: Tile, is_lower: bool) -> None:
     """Replace `x` by the solution for one triangle of `matrix`. An upper one is a lower one, read from the far end."""
     if not is_lower:
         matrix, x = _flipped(matrix, 0, 1), _flipped(x, 0)
-    builder, (n, columns) = x.builder, x.shape
+    builder = x.builder
+    n, columns = x.shape
 
     def entry(i: Expr, column: Expr) -> None:
         x[i, column] = _minus_products(x[i, column], i, lambda k: matrix[i, k] * x[k, column]) / matrix[i, i]
@@ -69,7 +71,9 @@ def _substitute(matrix: Tile, x: Tile, is_lower: bool) -> None:
 
 
 def _solve(matrix: Tile, x: Tile, is_lower: bool) -> None:
-    builder, before, solution = x.builder, snapshot(matrix), replace(x.like(), has_gradient=False)
+    builder = x.builder
+    before = snapshot(matrix)
+    solution = replace(x.like(), has_gradient=False)
 
     def body() -> None:
         _substitute(matrix, x, is_lower)
@@ -89,22 +93,25 @@ def _solve(matrix: Tile, x: Tile, is_lower: bool) -> None:
 
 def _solved(scope: Scope, matrix: Any, y: Any, *steps: tuple[bool, bool]) -> Tile:
     """Solve with one triangle after another. Each step says whether to transpose, and whether that is then lower."""
-    triangle, given = _square(scope, matrix, "the matrix"), float_matrix(scope, y, "the right-hand side", (1, 2))
-    require_shape(given, (triangle.shape[0], *given.shape[1:]), "the right-hand side")
-    if given.dtype is not triangle.dtype:
+    triangle = _square(scope, matrix, "the matrix")
+    rhs = float_matrix(scope, y, "the right-hand side", (1, 2))
+    require_shape(rhs, (triangle.shape[0], *rhs.shape[1:]), "the right-hand side")
+    if rhs.dtype is not triangle.dtype:
         raise CompileError(
-            f"the types do not match: the matrix is a {triangle.type}, and the right-hand side a {given.type}"
+            f"the types do not match: the matrix is a {triangle.type}, and the right-hand side a {rhs.type}"
         )
-    x = _widened(given)
+    x = _widened(rhs)
     triangle = triangle if triangle.dtype is x.dtype else _widened(triangle)
     for is_transposed, is_lower in steps:
         _solve(triangle.T if is_transposed else triangle, x.reshaped((*x.shape, 1)[:2]), is_lower)
-    return x if x.dtype is given.dtype else copy(x, given.like())
+    return x if x.dtype is rhs.dtype else copy(x, rhs.like())
 
 
 def _factorise(u: Tile) -> None:
     """Replace an upper triangle by its Cholesky factor, a row at a time."""
-    builder, n, factor = u.builder, u.shape[0], replace(u.like(), has_gradient=False)
+    builder = u.builder
+    n = u.shape[0]
+    factor = replace(u.like(), has_gradient=False)
 
     def row(i: Expr) -> None:
         def reduce(j: Expr) -> None:
@@ -133,16 +140,17 @@ def _below_diagonal(i: Expr, j: Expr, entry: Expr) -> Expr:
     return (j < i).where(entry, (i < j).where(0.0, entry * 0.5))
 
 
-def _entries(like: Tile, entry: Any) -> Tile:
+def _entries(like: Tile, entry: Callable[[Expr, Expr], Expr]) -> Tile:
     return fill(like.builder, like.dtype, like.shape, lambda i, j: [entry(i, j).value])
 
 
 def _cholesky(scope: Scope, matrix: Any, fill_mode: Any, in_place: bool = False) -> Tile:
-    given, is_lower = _square(scope, matrix, "`A`"), _is_lower(fill_mode)
-    full = _widened(given.T if is_lower else given)
+    source = _square(scope, matrix, "`A`")
+    is_lower = _is_lower(fill_mode)
+    full = _widened(source.T if is_lower else source)
     upper = _entries(full, lambda i, j: (i <= j).where(full[i, j], 0.0))
     _factorise(upper)
-    return copy(upper.T if is_lower else upper, given if in_place else given.like())
+    return copy(upper.T if is_lower else upper, source if in_place else source.like())
 
 
 def _is_lower(fill_mode: Any) -> bool:

@@ -12,26 +12,32 @@ from treadle.frontend.places import conformed
 from treadle.frontend.scope import Scope
 from treadle.ir import ops
 from treadle.ir.builder import zero
+from treadle.ir.core import Value
 from treadle.ir.expr import Expr
 from treadle.tiles.constructors import from_threads, lane, threads_present
 from treadle.tiles.core import Tile, block_size, constant_integers, dense_strides, either, element_type, foreach, when
 from treadle.tiles.elementwise import fill
 from treadle.tiles.reductions import scan
+from treadle.types.datatypes import DataType, ElementType
 from treadle.types.functions import intrinsic
-from treadle.types.generics import admits, is_concrete, type_name
+from treadle.types.generics import Bindings, admits, is_concrete, type_name
+from treadle.types.layout import TransientType
 from treadle.types.scalars import int32, int64, pointer
 
 
-class StackType:
+class StackType(TransientType):
     """The leaves of a stack are the `data` of its items and of its count."""
+
+    dtype: ElementType
+    capacity: int
 
     def __init__(self, dtype: Any, capacity: Any) -> None:
         self.dtype, self.capacity = dtype, capacity
         self.__name__ = f"tile_stack[{type_name(dtype)}, {capacity}]"
         if is_concrete(dtype) and capacity is not Any:
-            self._leaves_ = [(0, pointer)] * 2
+            self._leaves_ = ((0, pointer), (0, pointer))
 
-    def _admits_(self, other: Any, bound: dict[Any, Any]) -> bool:
+    def _admits_(self, other: DataType, bound: Bindings) -> bool:
         return (
             isinstance(other, StackType)
             and self.capacity in (Any, other.capacity)
@@ -45,11 +51,12 @@ stack_type = cache(StackType)
 def _parts(scope: Scope, stack: Any) -> tuple[Tile, Tile]:
     if not isinstance(dtype := structure(stack), StackType):
         raise CompileError(f"this takes what `tile_stack` returns, not {describe(stack)}")
-    items, count = (
-        Tile(scope.builder, element, (size,), data, zero(int64), dense_strides(element, (size,)))
-        for element, size, data in zip((dtype.dtype, int32), (dtype.capacity, 1), stack.leaves)
-    )
-    return items, count
+
+    def row(element: ElementType, size: int, data: Value) -> Tile:
+        return Tile(scope.builder, element, (size,), data, zero(int64), dense_strides(element, (size,)))
+
+    items, count = stack.leaves
+    return row(dtype.dtype, dtype.capacity, items), row(int32, 1, count)
 
 
 def _set(count: Tile, value: Expr) -> None:
@@ -60,19 +67,20 @@ def _set(count: Tile, value: Expr) -> None:
 def tile_stack(scope: Scope, capacity: Any, dtype: Any) -> Any:
     """Return an empty stack for the threads of this block."""
     block_size(scope)
-    shape, dtype = constant_integers(capacity, "the capacity"), element_type(dtype)
+    shape = constant_integers(capacity, "the capacity")
+    element = element_type(dtype)
     if len(shape) != 1 or shape[0] < 1:
         raise CompileError(f"the capacity of a stack must be one integer above 0, not {known(capacity)}")
-    items = fill(scope.builder, dtype, shape, lambda k: zeros(dtype).leaves)
-    return Tree(
-        stack_type(dtype, shape[0]), [items.data, fill(scope.builder, int32, (1,), lambda k: [zero(int32)]).data]
-    )
+    items = fill(scope.builder, element, shape, lambda k: zeros(element).leaves)
+    count = fill(scope.builder, int32, (1,), lambda k: [zero(int32)])
+    return Tree(stack_type(element, shape[0]), [items.data, count.data])
 
 
 @intrinsic
 def tile_stack_push(scope: Scope, s: Any, value: Any, has_value: Any) -> Any:
     """Push the value of each thread that has one. Return its slot, or -1 if it has none or the stack is full."""
-    (items, count), has = _parts(scope, s), Expr(scope.builder, scope.truth(has_value))
+    items, count = _parts(scope, s)
+    has = Expr(scope.builder, scope.truth(has_value))
     element = conformed(value, items.dtype)
     ranks = scan(replace(from_threads(scope, scalar(has.cast(int32).value)), absent=zero(int64)), ops.ADD)
     before = count[0]

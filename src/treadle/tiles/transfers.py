@@ -8,7 +8,7 @@ from functools import partial, reduce
 from typing import Any
 
 from treadle.errors import CompileError
-from treadle.frontend.memory import index_value
+from treadle.frontend.memory import index_value, is_array
 from treadle.frontend.objects import Tree, describe, scalar, structure
 from treadle.frontend.scope import Scope
 from treadle.ir import ops
@@ -27,7 +27,6 @@ from treadle.tiles.core import (
     same,
 )
 from treadle.tiles.elementwise import summed_leaves
-from treadle.types.arrays import ArrayType
 from treadle.types.composites import is_composite, scalar_of
 from treadle.types.functions import intrinsic
 from treadle.types.scalars import int32, int64, is_scalar, uint32
@@ -38,12 +37,12 @@ Access = Callable[[Op, Sequence[int], Values], Values]
 """Carries out a memory op on some scalars of an array's element. Outside the array it gives zeros."""
 
 
-def offsets(given: Any, ndim: int) -> list[Value]:
+def offsets(offset: Any, ndim: int) -> list[Value]:
     """One integer for each axis."""
-    if given is None:
+    if offset is None:
         return [zero(int32)] * ndim
-    given = tuple(map(scalar, given.leaves)) if is_composite(structure(given)) else given
-    parts = given if isinstance(given, tuple) else (given,)
+    offset = tuple(map(scalar, offset.leaves)) if is_composite(structure(offset)) else offset
+    parts = offset if isinstance(offset, tuple) else (offset,)
     if len(parts) != ndim:
         raise CompileError(f"the offset must have one integer for each of {ndim} dimensions, but has {len(parts)}")
     return list(map(index_value, parts))
@@ -54,15 +53,18 @@ class Window:
 
     def __init__(self, scope: Scope, array: Any, shape: Shape, offset: Any, indices: Any = None, axis: Any = 0) -> None:
         block_size(scope)
-        if not isinstance(structure(array), ArrayType):
+        if not is_array(array):
             raise CompileError(f"a tile is loaded from or stored to an array, not {describe(array)}")
         if array.type.ndim != len(shape):
             raise CompileError(f"the shapes do not match: a tile of the shape {shape} is no part of {describe(array)}")
-        self.builder, self.array, self.shape = scope.builder, array, shape
+        self.builder = scope.builder
+        self.array = array
+        self.shape = shape
         self.start = same(self.builder, array.leaves[2])
         self.sizes, self.strides = ([self.shared(x) for x in array.field(name).leaves] for name in ("shape", "strides"))
         self.offsets = [_as_int32(self.shared(value)) for value in offsets(offset, len(shape))]
-        self.axis, self.indices = constant_axis(axis, len(shape)), None
+        self.axis = constant_axis(axis, len(shape))
+        self.indices = None
         if indices is not None:
             self.indices = Tile.of(scope, indices, "`indices`")
             require_shape(self.indices, (shape[self.axis],), "`indices`")
@@ -73,8 +75,9 @@ class Window:
         return Expr(self.builder, same(self.builder, value))
 
     def visit(self, body: Callable[[Sequence[Expr], Access], Any], bounds_check: Any = True) -> None:
-        """Call `body` for each place in the tile, with the access to the array's element there."""
-        builder, data = self.builder, self.array.leaves[0]
+        """Call `body` for each position in the tile, with the access to the array's element there."""
+        builder = self.builder
+        data = self.array.leaves[0]
         exists = Expr(builder, builder.apply(ops.NE, data, NULL) if self.array.type.may_be_absent else TRUE)
         fits = [(first >= 0) & (first <= size - n) for first, size, n in zip(self.offsets, self.sizes, self.shape)]
         is_whole = reduce(Expr.__and__, fits)
@@ -84,10 +87,10 @@ class Window:
             is_whole = is_whole.like(TRUE)
         is_whole &= exists if self.indices is None else FALSE
 
-        def each(*at: Expr) -> None:
+        def visit_element(*at: Expr) -> None:
             body(at, partial(self.access, at, exists, is_whole))
 
-        foreach(builder, self.shape, each)
+        foreach(builder, self.shape, visit_element)
 
     def access(
         self, at: Sequence[Expr], inside: Expr, is_whole: Expr, op: Op, chosen: Sequence[int], values: Values
@@ -101,10 +104,10 @@ class Window:
         types = [] if op is ops.STORE else [dtype for _, dtype in fields]
 
         def emit() -> Values:
-            place = Expr(self.builder, self.start)
+            offset = Expr(self.builder, self.start)
             for coordinate, size, stride in zip(coordinates, self.sizes, self.strides):
-                place = place.apply(ops.INDEX, coordinate, size, stride, attr=ops.PROVED)
-            operands = (*self.array.leaves[:2], place.value, *values)
+                offset = offset.apply(ops.INDEX, coordinate, size, stride, attr=ops.PROVED)
+            operands = (*self.array.leaves[:2], offset.value, *values)
             return self.builder.effect(op, operands, tuple(at for at, _ in fields), types)
 
         # The first condition implies the second, but lets a back end leave that out for most blocks.
@@ -145,7 +148,8 @@ def _store(source: Tile, window: Window, bounds_check: Any = True) -> None:
 def _add(source: Tile, window: Window, bounds_check: Any = True) -> Tree:
     if getattr(scalar_of(source.dtype), "kind", None) == "b":
         raise CompileError(f"a {source.type} cannot be added")
-    before, added = replace(source.like(), absent=zero(int64)), list(summed_leaves(source.dtype))
+    before = replace(source.like(), absent=zero(int64))
+    added = list(summed_leaves(source.dtype))
     others = [position for position in range(len(source.dtype._leaves_)) if position not in added]
 
     def body(at: Sequence[Expr], access: Access) -> None:

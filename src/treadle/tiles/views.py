@@ -21,6 +21,7 @@ from treadle.ir.expr import Expr
 from treadle.tiles.core import (
     MEANINGS,
     Tile,
+    TileType,
     constant_axis,
     constant_integers,
     constant_shape,
@@ -30,7 +31,7 @@ from treadle.tiles.core import (
     same,
     when,
 )
-from treadle.tiles.elementwise import apart_from, copy, fill, is_temporary, summed_leaves, update
+from treadle.tiles.elementwise import copy, fill, is_temporary, summed_leaves, unaliased, update
 from treadle.tiles.transfers import offsets
 from treadle.types.arrays import array_type
 from treadle.types.composites import is_composite, scalar_of
@@ -53,9 +54,10 @@ def _add_to(scope: Scope, place: places.Place, value: Any, negate: bool = False)
     if getattr(scalar_of(place.type), "kind", None) == "b":
         raise CompileError("truth values cannot be added")
     assert isinstance(place.root, Element)
-    given, chosen = places.conformed(value, place.type).leaves, list(summed_leaves(place.type))
+    scalars = places.conformed(value, place.type).leaves
+    chosen = list(summed_leaves(place.type))
     [(_, positions)] = place.choices
-    terms = [scope.builder.apply(ops.NEG, given[k]) if negate else given[k] for k in chosen]
+    terms = [scope.builder.apply(ops.NEG, scalars[k]) if negate else scalars[k] for k in chosen]
     if terms:
         place.root.access(scope.builder, ops.ACCUMULATE, [positions[k] for k in chosen], terms)
 
@@ -76,7 +78,8 @@ def _subscript(scope: Scope, value: Tree, key: Sequence[Any], name: str) -> Any:
 
 
 def _step(tile: Tile, offset: Expr, axis: int, index: Value, name: str) -> Expr:
-    extent, message = tile.shape[axis], f"is out of bounds for axis {axis} of `{name}`, whose size is"
+    extent = tile.shape[axis]
+    message = f"is out of bounds for axis {axis} of `{name}`, whose size is"
     if index.constant is not None and not -extent <= index.constant < extent:
         raise CompileError(f"index {index.constant} {message} {extent}")
     index = tile.builder.cast(index, int32) if index.type.bits < 32 else index
@@ -87,7 +90,8 @@ def _step(tile: Tile, offset: Expr, axis: int, index: Value, name: str) -> Expr:
 def _sliced(tile: Tile, key: Sequence[Any], name: str) -> Tile:
     if len(key) > len(tile.shape):
         raise CompileError(f"`{name}` is a {tile.type}, but is given {len(key)} indices")
-    offset, shape, strides = Expr(tile.builder, tile.offset), [], []
+    offset = Expr(tile.builder, tile.offset)
+    shape, strides = [], []
     key = [*key, *[slice(None)] * (len(tile.shape) - len(key))]
     for axis, (part, extent, stride) in enumerate(zip(key, tile.shape, tile.strides)):
         if not isinstance(part, slice):
@@ -127,14 +131,14 @@ def _part(tile: Tile, offset: Any, shape: Sequence[int]) -> Tile:
     if len(shape) != len(tile.shape):
         raise CompileError(f"the shapes do not match: {tuple(shape)} is no part of {tile.shape}")
     starts = []
-    for axis, (given, inner, outer) in enumerate(zip(offsets(offset, len(shape)), shape, tile.shape)):
-        start = Expr(tile.builder, given).cast(int64)
+    for axis, (index, inner, outer) in enumerate(zip(offsets(offset, len(shape)), shape, tile.shape)):
+        start = Expr(tile.builder, index).cast(int64)
         fits = (start >= 0) & (start <= outer - inner)
         message = f"{inner} elements from {{value}} on do not fit in axis {axis} of a {tile.type}"
         if (fits.value.constant is not None and not fits.value.constant) or inner > outer:
-            raise CompileError(f"the shapes do not match: {message.replace('{value}', str(given.constant or 0))}")
+            raise CompileError(f"the shapes do not match: {message.replace('{value}', str(index.constant or 0))}")
         starts.append(fits.apply(ops.CHECK, start, attr=ops.Fault(IndexError, message)))
-    return replace(tile, shape=tuple(shape), offset=tile.place(starts), absent=zero(int64))
+    return replace(tile, shape=tuple(shape), offset=tile.offset_of(starts), absent=zero(int64))
 
 
 def _broadcast(tile: Tile, shape: tuple[int, ...]) -> Tile:
@@ -162,10 +166,10 @@ def _assign(scope: Scope, view: Tree, value: Any) -> None:
 def _copy_into(scope: Scope, source: Tile, target: Tile) -> None:
     if source.dtype is not target.dtype and not (is_scalar(source.dtype) and is_scalar(target.dtype)):
         raise CompileError(f"the types do not match: a {source.type} cannot be assigned to a {target.type}")
-    copy(apart_from(scope, source, target), target)
+    copy(unaliased(scope, source, target), target)
 
 
-def _assigned(builder: Builder, value: Tree) -> Tree:
+def _assigned(builder: Builder, value: Tree[TileType]) -> Tree:
     """A whole tile is a value, which `b = a` copies. What is known to be a view stays one."""
     tile = Tile.from_tree(builder, value)
     is_part = (made := tile.data.made_by(ops.SHARED)) and made.storage.length != tile.size
@@ -179,7 +183,8 @@ MEANINGS.update({"[]": _subscript, "=": _assign, "b = a": _assigned, "len": lamb
 @intrinsic
 def tile_view(scope: Scope, t: Any, offset: Any, shape: Any = None) -> Any:
     """Return the view that starts at ``offset`` and has a ``shape``. Without a shape, this is ``t[offset]``."""
-    tile, key = Tile.view(scope, t), offset if isinstance(offset, tuple) else (offset,)
+    tile = Tile.view(scope, t)
+    key = offset if isinstance(offset, tuple) else (offset,)
     if shape is None:
         return _sliced(tile, key, "tile").tree
     if any(isinstance(part, slice) for part in key):
@@ -213,7 +218,8 @@ def tile_broadcast(scope: Scope, a: Any, shape: Any) -> Any:
 @intrinsic
 def tile_reshape(scope: Scope, t: Any, shape: Any) -> Any:
     """Return a view of a contiguous tile in another shape, one size of which may be -1."""
-    tile, sizes = Tile.view(scope, t), constant_integers(shape, "the shape of a tile")
+    tile = Tile.view(scope, t)
+    sizes = constant_integers(shape, "the shape of a tile")
     if sizes.count(-1) == 1 and 0 not in sizes:
         sizes = tuple(max(tile.size // -math.prod(sizes), 1) if size == -1 else size for size in sizes)
     if math.prod(constant_shape(sizes)) != tile.size:
@@ -221,7 +227,8 @@ def tile_reshape(scope: Scope, t: Any, shape: Any) -> Any:
     is_dense = Expr(tile.builder, TRUE)
     for extent, stride, dense in zip(tile.shape, tile.strides, dense_strides(tile.dtype, tile.shape)):
         is_dense &= tile.builder.apply(ops.EQ, stride, dense) if extent > 1 else TRUE
-    fact, advice = "only a contiguous tile can be reshaped", "Copy it first, with `tile_assign`."
+    fact = "only a contiguous tile can be reshaped"
+    advice = "Copy it first, with `tile_assign`."
     if is_dense.value.constant is not None and not is_dense.value.constant:
         raise CompileError(fact, advice)
     is_dense.apply(ops.CHECK, TRUE, attr=ops.Fault(ValueError, f"{fact}. {advice}"))
@@ -250,14 +257,14 @@ def tile_assign(scope: Scope, dst: Any, src: Any, offset: Any = None) -> None:
 def _element(scope: Scope, a: Any, indices: Sequence[Any]) -> Any:
     if len(indices) < len(Tile.view(scope, a).shape) or any(isinstance(x, slice) or is_tile(x) for x in indices):
         raise CompileError(f"an element of a {describe(a)} needs an integer for each axis, not {describe(indices)}")
-    found = places.index(scope, a, tuple(indices), (getattr(scope.node, "args", None) or [None])[0])
+    found = places.index(scope, a, tuple(indices), scope.first_argument())
     return places.whole(found, found.type) if isinstance(found, Element) else found
 
 
-def _in_order(given: Sequence[Any], named: dict[str, Any], *names: str) -> list[Any]:
+def _in_order(args: Sequence[Any], named: dict[str, Any], *names: str) -> list[Any]:
     if unknown := named.keys() - {*"ijklmn", *names}:
         raise CompileError(f"there is no parameter `{min(unknown)}`")
-    return [*given, *(named[name] for name in (*"ijklmn", *names) if name in named)]
+    return [*args, *(named[name] for name in (*"ijklmn", *names) if name in named)]
 
 
 @intrinsic
@@ -269,9 +276,9 @@ def tile_extract(scope: Scope, a: Any, *indices: Any, **named: Any) -> Any:
 @intrinsic
 def tile_scatter_add(scope: Scope, a: Any, *indices_value_and_has_value: Any, **named: Any) -> None:
     """Add a value to an element, in each thread that has one: ``tile_scatter_add(a, i, j, value, has_value)``."""
-    given = _in_order(indices_value_and_has_value, named, "value", "has_value", "atomic")
+    args = _in_order(indices_value_and_has_value, named, "value", "has_value", "atomic")
     ndim = len(Tile.view(scope, a).shape)
-    _scatter(scope, a, given[:-1] if len(given) == ndim + 3 else given, _add_to)
+    _scatter(scope, a, args[:-1] if len(args) == ndim + 3 else args, _add_to)
 
 
 @intrinsic
@@ -280,8 +287,8 @@ def tile_scatter_masked(scope: Scope, a: Any, *indices_value_and_has_value: Any,
     _scatter(scope, a, _in_order(indices_value_and_has_value, named, "value", "has_value"), places.write)
 
 
-def _scatter(scope: Scope, a: Any, given: list[Any], write: Any) -> None:
-    if len(given) != len(Tile.view(scope, a).shape) + 2:
+def _scatter(scope: Scope, a: Any, args: list[Any], write: Any) -> None:
+    if len(args) != len(Tile.view(scope, a).shape) + 2:
         raise CompileError(f"a {describe(a)} takes an index for each axis, a value, and whether the thread has one")
-    *indices, value, has_value = given
+    *indices, value, has_value = args
     when(Expr(scope.builder, scope.truth(has_value)), lambda: write(scope, _element(scope, a, tuple(indices)), value))

@@ -1,7 +1,8 @@
 """The types of the kernel language, their layout in memory, and their values in Python.
 
 Every type describes itself by three attributes: `_size_`, `_align_`, and `_leaves_`, which lists the offset and the
-type of each scalar in it. The compiler sees a value of any type as that list of scalars.
+type of each scalar in it. The compiler sees a value of any type as that list of scalars. `datatypes` names the
+kinds of type, for annotations.
 """
 
 from treadle.types.arrays import ArrayType, IndexedArrayType
@@ -16,6 +17,7 @@ from treadle.types.composites import (
     transformation,
     vector,
 )
+from treadle.types.datatypes import DataType, ElementType, NumericType, StoredType
 from treadle.types.generics import Float, Int, Scalar, as_type, type_name, type_size_in_bytes, types_equal
 from treadle.types.introspection import (
     is_array,
@@ -51,12 +53,16 @@ from treadle.types.structs import Struct
 __all__ = [
     "ArrayType",
     "Composite",
+    "DataType",
+    "ElementType",
     "Float",
     "IndexedArrayType",
     "Int",
     "Matrix",
+    "NumericType",
     "Quaternion",
     "Scalar",
+    "StoredType",
     "Struct",
     "Transform",
     "Vector",

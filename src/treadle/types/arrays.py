@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import struct
 from functools import cache
-from typing import Any, NoReturn, Union
+from typing import TYPE_CHECKING, Any, NoReturn, Union
 
 from treadle.types.composites import vector
-from treadle.types.layout import Field, lay_out
+from treadle.types.layout import Field, Leaves, lay_out
 from treadle.types.scalars import int32, int64, pointer
+
+if TYPE_CHECKING:
+    from treadle.types.datatypes import ElementType
 
 MAX_DIMENSIONS = 4
 
 
-class _ArrayLike:
+class ArrayLikeType:
+    """In an annotation, `dtype` may be a pattern and `ndim` may be `Any`. Such a type has no layout."""
+
     _fields_: dict[str, Field]
-    _leaves_: tuple[Any, ...]
+    _leaves_: Leaves
     _size_: int
     _align_: int
-    dtype: Any
+    dtype: ElementType
     ndim: int
     stem: str
 
@@ -43,7 +48,7 @@ class _ArrayLike:
         raise TypeError(f"{self} is an annotation: make an array with `{self.stem}(data, dtype=...)`")
 
 
-class ArrayType(_ArrayLike):
+class ArrayType(ArrayLikeType):
     """Element `i` lies `offset + i * strides[0]` bytes after `data`, and its gradient as far after `grad`."""
 
     stem = "array"
@@ -58,7 +63,7 @@ class ArrayType(_ArrayLike):
             self.descriptor = struct.Struct(f"QQq{ndim}i{ndim}q")
 
 
-class IndexedArrayType(_ArrayLike):
+class IndexedArrayType(ArrayLikeType):
     """An array seen through one array of indices for each axis. A null index array leaves its axis as it is."""
 
     stem = "indexedarray"

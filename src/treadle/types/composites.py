@@ -7,13 +7,17 @@ import ctypes
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard, TypeVar, overload
 
 from treadle.errors import CompileError
+from treadle.types.layout import Leaves
 from treadle.types.operators import Operators
 from treadle.types.scalars import PYTHON_TYPES, ScalarType, is_scalar
 
-Selection = tuple[Any, list[int]]
+if TYPE_CHECKING:
+    from treadle.types.datatypes import DataType, NumericType
+
+Selection = tuple["NumericType", list[int]]
 """A part of a composite: its type, and the positions of its scalars in the whole."""
 
 MAX_COMPONENTS = 65_536
@@ -34,12 +38,13 @@ class Composite(Operators):
     _shape_: ClassVar[tuple[int, ...]]
     _length_: ClassVar[int]
     _wp_scalar_type_: ClassVar[ScalarType]
-    _leaves_: ClassVar[tuple[tuple[int, ScalarType], ...]]
+    _leaves_: ClassVar[Leaves]
     _size_: ClassVar[int]
     _align_: ClassVar[int]
-    family: ClassVar[type[Composite]]
+    family: ClassVar[CompositeType]
     stem: ClassVar[str]
     dtype: ClassVar[ScalarType]
+    __hash__: ClassVar[Any]  # Without this, mypy takes the classes themselves to be unhashable.
 
     def __init__(self, *args: Any, **parts: Any) -> None:
         if not isinstance(self, ctypes.Array):
@@ -81,7 +86,8 @@ class Composite(Operators):
         """What a subscript selects."""
         if len(key) > len(cls._shape_):
             raise IndexError(f"{cls.__name__} has {len(cls._shape_)} dimension(s), but was given {len(key)} indices")
-        positions, shape = [0], []
+        positions = [0]
+        shape = []
         for axis, size in enumerate(cls._shape_):
             index = key[axis] if axis < len(key) else slice(None)
             if isinstance(index, slice):
@@ -92,8 +98,11 @@ class Composite(Operators):
             else:
                 raise IndexError(f"index {index} is out of bounds for {cls.__name__}")
             positions = [position * size + step for position in positions for step in chosen]
-        scalar, shape = cls._wp_scalar_type_, shape if positions else [0] * len(shape)
-        return (composite(Vector if len(shape) == 1 else Matrix, tuple(shape), scalar) if shape else scalar), positions
+        if not shape:
+            return cls.dtype, positions
+        if not positions:
+            shape = [0] * len(shape)
+        return composite(Vector if len(shape) == 1 else Matrix, tuple(shape), cls.dtype), positions
 
     def numbers(self) -> list[Any]:
         """Every scalar as a Python number, row by row."""
@@ -103,12 +112,14 @@ class Composite(Operators):
         scalar = self._wp_scalar_type_
         return scalar.to_python(scalar.from_storage(_read(self, position)))
 
-    def _view(self, dtype: Any, positions: list[int]) -> Any:
+    def _view(self, dtype: NumericType, positions: list[int]) -> Any:
         """A part that shares this value's memory, so that `m[i][j] = x` and `t.p.x = x` write through."""
+        assert is_composite(dtype)
         return dtype.from_buffer(self, positions[0] * self._wp_scalar_type_._size_) if positions else dtype()
 
     def _set(self, selection: Selection, value: Any) -> None:
-        positions, numbers = selection[1], flatten_numbers([value])
+        _, positions = selection
+        numbers = flatten_numbers([value])
         if not _is_sequence(value):
             numbers *= len(positions)
         if len(numbers) != len(positions):
@@ -152,6 +163,12 @@ class Composite(Operators):
 
         @classmethod
         def from_buffer_copy(cls, source: Any, offset: int = 0) -> Any: ...
+
+        @classmethod
+        def from_buffer(cls, source: Any, offset: int = 0) -> Any: ...
+
+
+CompositeType = type[Composite]
 
 
 class _Part:
@@ -278,10 +295,10 @@ def _reduce_type(cls: Any) -> Any:
 
 copyreg.pickle(_Sized, _reduce_type)
 
-_types: dict[tuple[Any, ...], Any] = {}
+_types: dict[tuple[Any, ...], CompositeType] = {}
 
 
-def composite(family: type[Composite], shape: tuple[Any, ...], dtype: Any) -> Any:
+def composite(family: CompositeType, shape: tuple[Any, ...], dtype: Any) -> CompositeType:
     """Return the one type of this family, shape and scalar type.
 
     An extent or a scalar type may be left open, as `Any`, `Float` or the like. The type then serves only as an
@@ -309,17 +326,18 @@ def composite(family: type[Composite], shape: tuple[Any, ...], dtype: Any) -> An
             "_align_": dtype._size_,
         }
         members["_leaves_"] = tuple((position * dtype._size_, dtype) for position in range(length))
-    return _types.setdefault(key, (_Sized if bases[1:] else type)(_name(family, shape, dtype), bases, members))
+    metaclass: Any = _Sized if len(bases) > 1 else type
+    return _types.setdefault(key, metaclass(_name(family, shape, dtype), bases, members))
 
 
-def _name(family: type[Composite], shape: tuple[Any, ...], dtype: Any) -> str:
+def _name(family: CompositeType, shape: tuple[Any, ...], dtype: Any) -> str:
     scalar = getattr(dtype, "__name__", "Any")
     extents = ["N" if extent is Any else str(extent) for extent in shape] if family in (Vector, Matrix) else []
     separator = "x" if any(len(extent) > 1 for extent in extents) else ""
     return family.stem + separator.join(extents) + _SUFFIXES.get(scalar, f"[{scalar}]")
 
 
-def _rebuild(family: type[Composite], shape: tuple[int, ...], dtype: ScalarType, numbers: list[Any]) -> Any:
+def _rebuild(family: CompositeType, shape: tuple[int, ...], dtype: ScalarType, numbers: list[Any]) -> Any:
     return composite(family, shape, dtype)(*numbers)
 
 
@@ -345,16 +363,20 @@ def transformation(dtype: Any = Any) -> Any:
     return composite(Transform, (7,), dtype)
 
 
-def is_composite(dtype: Any) -> bool:
+def is_composite(dtype: object) -> TypeGuard[CompositeType]:
     return isinstance(dtype, type) and issubclass(dtype, Composite)
 
 
-def scalar_of(dtype: Any) -> Any:
+@overload
+def scalar_of(dtype: NumericType) -> ScalarType: ...
+@overload
+def scalar_of(dtype: DataType) -> DataType: ...
+def scalar_of(dtype: DataType) -> DataType:
     """The type of a composite's components. Any other type is its own."""
     return getattr(dtype, "_wp_scalar_type_", dtype)
 
 
-def with_scalar(dtype: Any, scalar: Any) -> Any:
+def with_scalar(dtype: NumericType, scalar: ScalarType) -> NumericType:
     """The type of the same family and shape whose components have the type `scalar`."""
     return composite(dtype.family, dtype._shape_, scalar) if is_composite(dtype) else scalar
 

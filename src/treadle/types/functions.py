@@ -15,7 +15,8 @@ class Definition:
 
     def __init__(self, python: Callable[..., Any], is_builtin: bool = False, transformers: Sequence[Any] = ()) -> None:
         python = python if is_builtin else inspect.unwrap(python)  # A decorator's own code is not kernel code.
-        self.python, self.is_builtin = python, is_builtin
+        self.python = python
+        self.is_builtin = is_builtin
         self.name: str = python.__name__
         self.source = Source(python, lazily=is_builtin, transformers=transformers)
         self.gradient: Definition | None = None

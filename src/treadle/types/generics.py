@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 from treadle.types import scalars
 from treadle.types.arrays import ArrayType, IndexedArrayType
 from treadle.types.composites import is_composite
 from treadle.types.scalars import PYTHON_TYPES, ScalarValue
 
+if TYPE_CHECKING:
+    from treadle.types.datatypes import DataType, ElementType, StoredType
+
 Float = TypeVar("Float", bound=ScalarValue)
 Int = TypeVar("Int", bound=ScalarValue)
 Scalar = TypeVar("Scalar", bound=ScalarValue)
 _KINDS: dict[Any, str] = {Float: "f", Int: "iu", Scalar: "fiub"}
+
+Bindings = dict[Any, "DataType"]
+"""The type that each type variable of a signature stands for."""
 
 
 class Static:
@@ -44,13 +50,21 @@ def as_type(annotation: Any) -> Any:
     return getattr(annotation, "_kernel_type_", annotation)
 
 
-def is_concrete(dtype: Any) -> bool:
+def is_concrete(dtype: object) -> bool:
     if isinstance(dtype, ArrayType | IndexedArrayType):
         return is_concrete(dtype.dtype) and isinstance(dtype.ndim, int)
     return hasattr(dtype, "_leaves_")
 
 
-def admits(pattern: Any, dtype: Any, bound: dict[Any, Any]) -> bool:
+def is_stored(dtype: object) -> TypeGuard[StoredType]:
+    return is_concrete(dtype) and hasattr(dtype, "_size_")
+
+
+def is_element(dtype: object) -> TypeGuard[ElementType]:
+    return isinstance(dtype, type) and is_concrete(dtype)
+
+
+def admits(pattern: Any, dtype: DataType, bound: Bindings) -> bool:
     """Whether `dtype` is one of the types that `pattern` describes. A type variable stands for one type throughout."""
     pattern = as_type(pattern)
     if pattern is Any or pattern is dtype:
@@ -64,11 +78,15 @@ def admits(pattern: Any, dtype: Any, bound: dict[Any, Any]) -> bool:
     if hasattr(pattern, "_admits_"):
         return bool(pattern._admits_(dtype, bound))
     if isinstance(pattern, ArrayType | IndexedArrayType):
-        has_rank = type(pattern) is type(dtype) and pattern.ndim in (Any, dtype.ndim)
-        return has_rank and admits(pattern.dtype, dtype.dtype, bound)
+        return (
+            isinstance(dtype, type(pattern))
+            and pattern.ndim in (Any, dtype.ndim)
+            and admits(pattern.dtype, dtype.dtype, bound)
+        )
     if is_composite(pattern) and hasattr(pattern, "_shape_"):
         return (
-            getattr(dtype, "family", None) is pattern.family
+            is_composite(dtype)
+            and getattr(dtype, "family", None) is pattern.family
             and all(wanted in (Any, extent) for wanted, extent in zip(pattern._shape_, dtype._shape_))
             and admits(pattern._wp_scalar_type_, dtype._wp_scalar_type_, bound)
         )
@@ -77,8 +95,8 @@ def admits(pattern: Any, dtype: Any, bound: dict[Any, Any]) -> bool:
     return issubclass(dtype, pattern) if isinstance(dtype, type) else isinstance(dtype, pattern)
 
 
-def type_name(dtype: Any) -> str:
-    dtype = as_type(dtype)
+def type_name(annotation: object) -> str:
+    dtype = as_type(annotation)
     return getattr(dtype, "__name__", None) or repr(dtype)
 
 

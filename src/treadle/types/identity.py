@@ -34,13 +34,14 @@ def _of_definition(definition: Definition, seen: list[Definition]) -> Hashable:
         raise _MayChange
     defaults = [parameter.default for parameter in definition.signature.parameters.values()]
     values = (*source.static_values.values(), *defaults, definition.gradient, definition.replay, *_outer(definition))
-    annotations = tuple(getattr(each, "_kernel_type_", each) for each in definition.annotations.values())
+    annotations = tuple(getattr(declared, "_kernel_type_", declared) for declared in definition.annotations.values())
     return source.tree, annotations, _of_value(values, seen)
 
 
 def _outer(definition: Definition) -> Iterator[Any]:
     """The values of the dotted names that a function reads from around it."""
-    source, names = definition.source, definition.source.names()
+    source = definition.source
+    names = definition.source.names()
     own = {*source.code.co_varnames, *source.code.co_cellvars}
     # An operator may mean a function of the user's that has a builtin's name.
     yield from (
@@ -54,9 +55,11 @@ def _outer(definition: Definition) -> Iterator[Any]:
         root: Any = node
         path: list[str] = []
         while isinstance(root, ast.Attribute):
-            root, path = root.value, [root.attr, *path]
+            path.insert(0, root.attr)
+            root = root.value
         if not isinstance(root, ast.Name):
-            pending += [] if node in source.static_values else ast.iter_child_nodes(node)
+            if node not in source.static_values:
+                pending += ast.iter_child_nodes(node)
         elif root.id not in own:
             if root.id not in names and root.id not in BUILTINS:
                 raise _MayChange

@@ -6,7 +6,7 @@ import builtins
 import ctypes
 import math
 import struct
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
 import numpy as np
 
@@ -39,7 +39,10 @@ class ScalarValue(Operators):
     def __init_subclass__(cls, kind: str = "", ctype: Any = None, code: str = "", storage: str = "") -> None:
         if not kind:
             return
-        cls.kind, cls._type_, cls.code, cls.storage = kind, ctype, code, np.dtype(storage or code)
+        cls.kind = kind
+        cls._type_ = ctype
+        cls.code = code
+        cls.storage = np.dtype(storage or code)
         if cls.storage.kind == kind:
             cls.__numpy_dtype__ = cls.storage
         cls._size_ = cls._align_ = cls.storage.itemsize
@@ -87,8 +90,10 @@ class ScalarValue(Operators):
     def __bool__(self) -> builtins.bool:
         return builtins.bool(self.value)
 
-    def __hash__(self) -> int:
+    def _hash(self) -> int:
         return hash(self.value)
+
+    __hash__: ClassVar[Any] = _hash  # Given a plain method, mypy takes the classes themselves to be unhashable.
 
     def __abs__(self) -> Any:
         return type(self)(abs(self.value))
@@ -226,7 +231,7 @@ SCALARS: tuple[ScalarType, ...] = (bool, *SIGNED.values(), *UNSIGNED.values(), *
 PYTHON_TYPES: dict[Any, ScalarType] = {builtins.bool: bool, int: int32, float: float32}
 
 
-def is_scalar(dtype: Any) -> builtins.bool:
+def is_scalar(dtype: object) -> TypeGuard[ScalarType]:
     return isinstance(dtype, type) and issubclass(dtype, ScalarValue)
 
 
@@ -244,4 +249,4 @@ def dtype_to_numpy(dtype: Any) -> type:
     dtype = PYTHON_TYPES.get(dtype, dtype)
     if not is_scalar(dtype):
         raise TypeError(f"{dtype!r} is not a scalar type")
-    return dtype.storage.type  # type: ignore[no-any-return]
+    return dtype.storage.type

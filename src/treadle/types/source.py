@@ -25,7 +25,9 @@ class Source:
     """`lazily` is for Treadle's own files, which nobody edits while it runs. `transformers` rewrite the syntax."""
 
     def __init__(self, python: Callable[..., Any], lazily: bool = False, transformers: Sequence[Any] = ()) -> None:
-        self.python, self.code, self.transformers = python, python.__code__, transformers
+        self.python = python
+        self.code = python.__code__
+        self.transformers = transformers
         self.file = self.code.co_filename
         self.may_have_changed = False
         self.defining_locals: dict[str, Any] = {}
@@ -106,7 +108,8 @@ class Source:
             pending: list[ast.AST] = [*reversed(self.tree.body)]
         except CompileError:
             return
-        namespace, own = dict(names), {*self.code.co_varnames, *self.code.co_cellvars}
+        namespace = dict(names)
+        own = {*self.code.co_varnames, *self.code.co_cellvars}
         while pending:
             node = pending.pop()
             if _calls_one_of(node, aliases) and own.isdisjoint(names_in(node)):
@@ -196,7 +199,8 @@ def _lambdas(text: str, code: CodeType) -> list[ast.FunctionDef]:
     functions = []
     for node in found:
         function: Any = ast.parse("def _(): pass").body[0]
-        function.args, function.body = node.args, [ast.copy_location(ast.Return(node.body), node.body)]
+        function.args = node.args
+        function.body = [ast.copy_location(ast.Return(node.body), node.body)]
         functions.append(ast.copy_location(function, node))
     return functions
 

@@ -7,31 +7,37 @@ import re
 import sys
 from collections import ChainMap
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from treadle.types.arrays import ArrayType, IndexedArrayType
-from treadle.types.generics import as_type, is_concrete, type_name
-from treadle.types.layout import Field, lay_out
+from treadle.types.generics import as_type, is_stored, type_name
+from treadle.types.layout import Field, Leaves, lay_out
 from treadle.types.scalars import is_scalar
 from treadle.types.source import evaluate_annotation
 from treadle.types.values import coerce, numpy_dtype, to_bytes
+
+if TYPE_CHECKING:
+    from treadle.types.datatypes import StoredType
 
 
 class Struct:
     """The base of every class that `struct` returns. A field that is not set is zero, or None if it is an array."""
 
     _fields_: ClassVar[dict[str, Field]]
+    _leaves_: ClassVar[Leaves]
     _size_: ClassVar[int]
+    _align_: ClassVar[int]
+    __hash__: ClassVar[Any]  # Without this, mypy takes the classes themselves to be unhashable.
 
     def __init__(self, *args: Any, **named: Any) -> None:
         if len(args) > len(self._fields_):
             raise TypeError(f"{type(self).__name__} has {len(self._fields_)} fields, but was given {len(args)} values")
-        given = dict(zip(self._fields_, args)) | named
-        vars(self).update({name: _zero(field.type) for name, field in self._fields_.items() if name not in given})
-        for name, value in given.items():
+        values = dict(zip(self._fields_, args)) | named
+        vars(self).update({name: _zero(field.type) for name, field in self._fields_.items() if name not in values})
+        for name, value in values.items():
             setattr(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -61,7 +67,8 @@ class Struct:
     def numpy_dtype(cls) -> dict[str, Any]:
         """This struct's fields and offsets, as the dict that NumPy takes for a structured dtype."""
         fields = cls._fields_.values()
-        formats, offsets = [numpy_dtype(field.type) for field in fields], [field.offset for field in fields]
+        formats = [numpy_dtype(field.type) for field in fields]
+        offsets = [field.offset for field in fields]
         return {"names": list(cls._fields_), "formats": formats, "offsets": offsets, "itemsize": cls._size_}
 
     def numpy_value(self) -> Any:
@@ -69,13 +76,16 @@ class Struct:
         return np.frombuffer(bytes(self), numpy_dtype(type(self)))[0]
 
 
-def _zero(dtype: Any) -> Any:
+StructType = type[Struct]
+
+
+def _zero(dtype: StoredType) -> Any:
     if isinstance(dtype, ArrayType | IndexedArrayType):
         return None
     return dtype() if is_struct(dtype) else dtype(0)
 
 
-def _as_field(value: Any, dtype: Any) -> Any:
+def _as_field(value: Any, dtype: StoredType) -> Any:
     """A number reads back as it was given, Python's or typed, unless the field would change more than its precision."""
     converted = coerce(value, dtype)
     if not is_scalar(dtype):
@@ -85,7 +95,7 @@ def _as_field(value: Any, dtype: Any) -> Any:
     return float(value) if dtype.kind == "f" else dtype.convert(converted)
 
 
-_plain_structs: WeakValueDictionary[Any, type] = WeakValueDictionary()
+_plain_structs: WeakValueDictionary[Any, StructType] = WeakValueDictionary()
 
 
 def struct(cls: type | None = None, *, module: Any = None) -> Any:
@@ -103,11 +113,11 @@ def struct(cls: type | None = None, *, module: Any = None) -> Any:
     field_types = {}
     for name, annotation in getattr(cls, "__annotations__", {}).items():
         field_types[name] = dtype = as_type(evaluate_annotation(annotation, lambda: names))
-        if not is_concrete(dtype):
+        if not is_stored(dtype):
             raise TypeError(f"field `{name}` of struct {cls.__name__} cannot have the type {type_name(dtype)}")
     members = {"__doc__": cls.__doc__, "__module__": cls.__module__, "__qualname__": cls.__qualname__}
     key = re.sub(r"[<>]", "", cls.__qualname__).replace(".", "__")
-    result = type(cls.__name__, (Struct, cls), {"cls": cls, "key": key, **members})
+    result: StructType = type(cls.__name__, (Struct, cls), {"cls": cls, "key": key, **members})
     lay_out(result, field_types)
     has_members = any(callable(member) or not name.startswith("__") for name, member in vars(cls).items())
     if cls.__bases__ == (object,) and not has_members:
@@ -115,11 +125,13 @@ def struct(cls: type | None = None, *, module: Any = None) -> Any:
     return result
 
 
-def is_struct(dtype: Any) -> bool:
+def is_struct(dtype: object) -> TypeGuard[StructType]:
     return isinstance(dtype, type) and issubclass(dtype, Struct)
 
 
-def array_fields(dtype: Any, path: tuple[str, ...] = (), start: int = 0) -> Iterator[tuple[tuple[str, ...], Any, int]]:
+def array_fields(
+    dtype: object, path: tuple[str, ...] = (), start: int = 0
+) -> Iterator[tuple[tuple[str, ...], ArrayType, int]]:
     """Each array within a value of `dtype`: the field names that lead to it, its type, and its first leaf."""
     if isinstance(dtype, ArrayType):
         yield path, dtype, start
@@ -128,7 +140,7 @@ def array_fields(dtype: Any, path: tuple[str, ...] = (), start: int = 0) -> Iter
         yield from array_fields(field.type, (*path, name), start + field.leaves.start)
 
 
-def arrays_in(value: Any, dtype: Any) -> list[Any]:
+def arrays_in(value: Any, dtype: object) -> list[Any]:
     """The array, or None, in each of the `array_fields` of a value."""
     found = []
     for path, _, _ in array_fields(dtype):

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import numbers
 import struct
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from treadle.types.arrays import ArrayType, IndexedArrayType
+from treadle.types.arrays import ArrayLikeType, ArrayType, IndexedArrayType
 from treadle.types.composites import Composite, is_composite
 from treadle.types.generics import as_type, type_name
 from treadle.types.scalars import ScalarValue, dtype_from_numpy, is_scalar
+
+if TYPE_CHECKING:
+    from treadle.types.datatypes import StoredType
+    from treadle.types.structs import StructType
 
 
 def type_of(value: Any) -> Any:
@@ -26,7 +30,7 @@ def type_of(value: Any) -> Any:
     return as_type(type(value)) if hasattr(type(value), "_leaves_") else getattr(value, "_kernel_type_", None)
 
 
-def coerce(value: Any, dtype: Any) -> Any:
+def coerce(value: Any, dtype: StoredType) -> Any:
     """Return `value` as a Python value of `dtype`. Raise TypeError where that would lose more than precision."""
     if is_scalar(dtype):
         number = value.value if isinstance(value, ScalarValue) else value
@@ -53,34 +57,36 @@ def describe(value: Any) -> str:
     return type_name(type_of(value) or type(value))
 
 
-def to_bytes(value: Any, dtype: Any) -> bytes:
+def to_bytes(value: Any, dtype: StoredType) -> bytes:
     """The bytes of a value that `coerce` has returned."""
     if is_scalar(dtype):
         return bytes(dtype(value))
     return bytes(dtype._size_ if value is None else value)
 
 
-def to_leaves(value: Any, dtype: Any) -> list[Any]:
+def to_leaves(value: Any, dtype: StoredType) -> list[Any]:
     packed = to_bytes(value, dtype)
     return [scalar.from_storage(struct.unpack_from(scalar.code, packed, at)[0]) for at, scalar in dtype._leaves_]
 
 
-def from_bytes(dtype: Any, packed: Any, offset: int = 0) -> Any:
+def from_bytes(dtype: StoredType, packed: Any, offset: int = 0) -> Any:
     if is_scalar(dtype):
         return dtype.to_python(dtype.from_storage(struct.unpack_from(dtype.code, packed, offset)[0]))
     if is_composite(dtype):
         return dtype.from_buffer_copy(packed, offset)
     if isinstance(dtype, ArrayType | IndexedArrayType):
         raise TypeError("an array cannot be returned to Python")
-    return dtype(*(from_bytes(field.type, packed, offset + field.offset) for field in dtype._fields_.values()))
+    fields = cast("StructType", dtype)._fields_
+    return dtype(*(from_bytes(field.type, packed, offset + field.offset) for field in fields.values()))
 
 
-def numpy_dtype(dtype: Any) -> np.dtype[Any]:
+def numpy_dtype(dtype: StoredType) -> np.dtype[Any]:
     """The NumPy dtype of one element. That of a composite has a shape, which NumPy adds to an array's."""
     if is_scalar(dtype):
-        return dtype.storage  # type: ignore[no-any-return]
+        return dtype.storage
     if is_composite(dtype):
         return np.dtype((dtype._wp_scalar_type_.storage, dtype._shape_))
-    fields = dtype._fields_
-    formats, offsets = [numpy_dtype(f.type) for f in fields.values()], [f.offset for f in fields.values()]
+    fields = cast("StructType | ArrayLikeType", dtype)._fields_
+    formats = [numpy_dtype(field.type) for field in fields.values()]
+    offsets = [field.offset for field in fields.values()]
     return np.dtype({"names": list(fields), "formats": formats, "offsets": offsets, "itemsize": dtype._size_})

@@ -4,7 +4,8 @@ from typing import Any
 
 from treadle.geometry.kernels.common import build_kernel
 from treadle.geometry.kernels.sorting import Pairs, gather_groups, sorted_by_group, sorted_by_key
-from treadle.geometry.queries.access import first_from, peek
+from treadle.geometry.queries.access import first_from
+from treadle.geometry.queries.intrinsics import peek
 from treadle.geometry.queries.neighbours import cell_number, unwrapped_cell, wrapped
 from treadle.geometry.records import GridRecord
 from treadle.library.intrinsics import tid

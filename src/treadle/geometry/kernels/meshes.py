@@ -4,8 +4,8 @@ from typing import Any
 
 from treadle.geometry.kernels.common import build_kernel
 from treadle.geometry.kernels.trees import TOP_NODES, levels
-from treadle.geometry.queries.access import peek
 from treadle.geometry.queries.boxes import about_axis, centre_of, furthest_corner
+from treadle.geometry.queries.intrinsics import peek
 from treadle.geometry.queries.triangles import Triangle, area_normal
 from treadle.geometry.records import Box, Coin, Moments
 from treadle.library.definitions import helper

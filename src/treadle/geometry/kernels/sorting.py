@@ -1,7 +1,7 @@
 """Running sums and a stable radix sort. Each thread goes through one run of consecutive elements."""
 
 from treadle.geometry.kernels.common import BATCHES, build_kernel, run_kernel
-from treadle.geometry.queries.access import peek
+from treadle.geometry.queries.intrinsics import peek
 from treadle.ir import ops
 from treadle.library.definitions import helper
 from treadle.library.intrinsics import cast, primitive, tid

@@ -17,8 +17,9 @@ from treadle.geometry.kernels.sorting import (
     sorted_by_key,
     sums_before,
 )
-from treadle.geometry.queries.access import either, first_from, peek
+from treadle.geometry.queries.access import first_from
 from treadle.geometry.queries.boxes import centre_of, union
+from treadle.geometry.queries.intrinsics import either, peek
 from treadle.geometry.queries.traversal import Children
 from treadle.geometry.records import SPAN_DEPTH, Box, TreeRecord
 from treadle.library.definitions import helper

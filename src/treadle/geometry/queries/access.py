@@ -2,46 +2,16 @@
 
 from typing import Any
 
-from treadle.frontend.objects import Tree
-from treadle.frontend.scope import Scope
+from treadle.geometry.queries.intrinsics import either, load_record, peek
 from treadle.geometry.records import BVH, HASH_GRID, MESH, BvhRecord, GridRecord, MeshRecord
 from treadle.ir import ops
-from treadle.ir.builder import Builder, zero
-from treadle.ir.core import NULL, Value, const
-from treadle.library.definitions import helper, private_intrinsic
+from treadle.library.definitions import helper
 from treadle.library.intrinsics import cast, primitive, require
 from treadle.runtime.launches.handles import ADDRESS_BITS, KIND_BITS
-from treadle.types.scalars import float32, int32, int64, pointer, uint64
+from treadle.types.scalars import float32, int32, int64, uint64
 
 KIND_MASK = (1 << KIND_BITS) - 1
 ADDRESS_MASK = (1 << ADDRESS_BITS) - 1 - KIND_MASK
-
-
-def _load(builder: Builder, address: Value, offset: Value, dtype: Any) -> Tree:
-    places, types = zip(*dtype._leaves_)
-    return Tree(dtype, builder.effect(ops.LOAD, (address, NULL, offset), places, types))
-
-
-@private_intrinsic
-def peek(scope: Scope, array: Tree, index: Tree, dtype: Any = None) -> Tree:
-    """An element of a contiguous array, with no check of the index and no gradient. `dtype` reinterprets the array."""
-    dtype = dtype or array.type.dtype
-    size, stride = array.field("shape").leaves[0], const(int64, dtype._size_)
-    offset = scope.builder.apply(ops.INDEX, array.leaves[2], index.leaves[0], size, stride, attr=ops.PROVED)
-    return _load(scope.builder, array.leaves[0], offset, dtype)
-
-
-@private_intrinsic
-def load_record(scope: Scope, address: Tree, dtype: Any) -> Tree:
-    return _load(scope.builder, scope.builder.cast(address.leaves[0], pointer), zero(int64), dtype)
-
-
-@private_intrinsic
-def either(scope: Scope, condition: Tree, a: Tree, b: Tree) -> Tree:
-    """`where`, without a branch."""
-    return Tree(
-        a.type, [scope.builder.apply(ops.SELECT, condition.leaves[0], *pair) for pair in zip(a.leaves, b.leaves)]
-    )
 
 
 @helper

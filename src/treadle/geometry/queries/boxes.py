@@ -1,6 +1,6 @@
 """Tests of boxes against points, boxes and rays. They avoid infinities, which debug mode would report."""
 
-from treadle.geometry.queries.access import either
+from treadle.geometry.queries.intrinsics import either
 from treadle.geometry.records import Box, Coin
 from treadle.library.definitions import helper
 from treadle.library.linear_algebra import dot, length_sq
@@ -24,7 +24,7 @@ class Beam:
     """The length along it that goes with one unit on each axis."""
     margin: vec3
     """Its radius, as a length along it for each axis."""
-    pace: float32
+    speed: float32
     """The length of its direction."""
 
 
@@ -41,16 +41,16 @@ def lesser(a: float32, b: float32) -> float32:
 
 @helper
 def beam_along(start: vec3, direction: vec3, radius: float32) -> Beam:
-    pace = max(abs(direction))
-    slopes = direction / pace if pace > 0.0 else vec3()
+    speed = max(abs(direction))
+    slopes = direction / speed if speed > 0.0 else vec3()
     steepness = vec3([copysign(1.0 / max(abs(slope), FLATTEST), slope) for slope in slopes])
-    # Slightly wider than asked, so that a beam which only grazes a box along its whole length meets it.
-    return Beam(start, steepness, abs(steepness) * (clamp(radius, 0.0, 1e13) * 1.0000002 + THINNEST), pace)
+    # Slightly wider than asked, so that a beam which only grazes a box along its whole length hits it.
+    return Beam(start, steepness, abs(steepness) * (clamp(radius, 0.0, 1e13) * 1.0000002 + THINNEST), speed)
 
 
 @helper
-def beam_meets(beam: Beam, reach: float32, box: Box) -> tuple[bool, float32]:
-    """Whether a beam meets a box within a length `reach`, and where it enters."""
+def beam_intersects(beam: Beam, reach: float32, box: Box) -> tuple[bool, float32]:
+    """Whether a beam hits a box within a length `reach`, and where it enters."""
     entries, exits = vec3(), vec3()
     for axis in (0, 1, 2):
         steepness, lower, upper = beam.steepness[axis], box.lower[axis], box.upper[axis]

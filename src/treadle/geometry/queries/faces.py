@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from treadle.geometry.queries.access import mesh_of, peek
+from treadle.geometry.queries.access import mesh_of
+from treadle.geometry.queries.intrinsics import peek
 from treadle.geometry.queries.traversal import group_root
 from treadle.geometry.queries.triangles import Triangle, area_normal
 from treadle.geometry.records import MeshArrays, MeshRecord

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from treadle.geometry.queries.access import either, first_from, grid_of, peek
+from treadle.geometry.queries.access import first_from, grid_of
+from treadle.geometry.queries.intrinsics import either, peek
 from treadle.geometry.records import GridRecord
 from treadle.library.annotations import Vec3
 from treadle.library.definitions import helper
@@ -59,7 +60,8 @@ def hash_grid_query(id: uint64, point: Vec3, max_dist: Float) -> HashGridQuery:
 
     Some of them are further away, so test the distance. With a ``group``, only its points are given.
     """
-    grid, reach = grid_of(id), widened(max_dist)
+    grid = grid_of(id)
+    reach = widened(max_dist)
     low = vec3i([unwrapped_cell(widened(x) - reach, grid.cells_per_unit) for x in point])
     high = vec3i([unwrapped_cell(widened(x) + reach, grid.cells_per_unit) for x in point])
     size = vec3i([int32(min(uint32(b - a), uint32(n - 1))) + 1 for a, b, n in zip(low, high, grid.dims)])
@@ -71,7 +73,8 @@ def hash_grid_query(id: uint64, point: Vec3, max_dist: Float) -> HashGridQuery:
 @builtin
 def hash_grid_query(id: uint64, point: Vec3, max_dist: Float, group: int32) -> HashGridQuery:
     query = hash_grid_query(id, point, max_dist)
-    query.has_group, query.group = len(query.grid.groups) > 0, group
+    query.has_group = len(query.grid.groups) > 0
+    query.group = group
     return query
 
 
@@ -117,7 +120,9 @@ def hash_grid_query_next(query: ref[HashGridQuery], index: ref[int32]) -> bool:
     is_found = position < end
     if is_found:
         index = peek(query.grid.order, position)
-    query.position, query.end, query.done = position + int32(is_found), end, done
+    query.position = position + int32(is_found)
+    query.end = end
+    query.done = done
     return is_found
 
 

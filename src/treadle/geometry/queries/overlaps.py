@@ -1,12 +1,13 @@
-"""Queries that give, one after another, the items of a `Bvh` or the faces of a `Mesh` that a shape meets."""
+"""Queries that give, one after another, the items of a `Bvh` or the faces of a `Mesh` that a shape intersects."""
 
 import math
 from typing import Any
 
-from treadle.geometry.queries.access import mesh_of, peek, tree_of
-from treadle.geometry.queries.boxes import FAR, Beam, beam_along, beam_meets, overlap, squared_gap
+from treadle.geometry.queries.access import mesh_of, tree_of
+from treadle.geometry.queries.boxes import FAR, Beam, beam_along, beam_intersects, overlap, squared_gap
 from treadle.geometry.queries.faces import leaf_triangle
-from treadle.geometry.queries.traversal import Cursor, each_child, group_root, start_at, walk
+from treadle.geometry.queries.intrinsics import peek
+from treadle.geometry.queries.traversal import Cursor, for_both_children, group_root, start_at, walk
 from treadle.geometry.queries.triangles import nearest_on_triangle
 from treadle.geometry.records import Box, MeshRecord, TreeRecord
 from treadle.library.definitions import helper
@@ -62,37 +63,37 @@ def sphere_shape(center: vec3, radius: float32) -> Shape:
 
 
 @helper
-def shape_meets(query: Any, box: Box) -> tuple[bool, float32]:
+def shape_intersects(query: Any, box: Box) -> tuple[bool, float32]:
     shape = query.shape
     if shape.kind == BOX:
         return overlap(shape.box, box), 0.0
     if shape.kind == SPHERE:
         return squared_gap(shape.box.lower, box) <= shape.reach, 0.0
-    return beam_meets(shape.beam, shape.reach, box)
+    return beam_intersects(shape.beam, shape.reach, box)
 
 
-shape_meets_children = each_child(shape_meets)
+shape_intersects_children = for_both_children(shape_intersects)
 
 
 @helper
-def meets_item(query: BvhQuery, leaf: int32) -> bool:
+def intersects_item(query: BvhQuery, leaf: int32) -> bool:
     """Its parent has tested its box, unless the walk began there. But a ray may have been longer then."""
     if len(query.tree.items) > 1 and not query.cursor.is_confined and query.shape.kind != BEAM:
         return True
-    return shape_meets(query, peek(query.tree.boxes, len(query.tree.items) + leaf))[0]
+    return shape_intersects(query, peek(query.tree.boxes, len(query.tree.items) + leaf))[0]
 
 
 @helper
-def meets_face(query: MeshQuery, leaf: int32) -> bool:
+def intersects_face(query: MeshQuery, leaf: int32) -> bool:
     mesh, shape = query.mesh, query.shape
     if shape.kind == BOX:
-        return meets_item(BvhQuery(mesh.tree, query.cursor, shape), leaf)
+        return intersects_item(BvhQuery(mesh.tree, query.cursor, shape), leaf)
     return nearest_on_triangle(shape.box.lower, leaf_triangle(mesh, leaf))[1] <= shape.reach
 
 
 @helper
 def advance(tree: TreeRecord, query: ref[Any], search: Any, visit: Any, index: ref[int32]) -> bool:
-    leaf = walk(tree, query.cursor, search, shape_meets_children, visit)
+    leaf = walk(tree, query.cursor, search, shape_intersects_children, visit)
     if leaf >= 0:
         index = peek(tree.items, leaf)
     return leaf >= 0
@@ -100,7 +101,7 @@ def advance(tree: TreeRecord, query: ref[Any], search: Any, visit: Any, index: r
 
 @builtin
 def bvh_query_aabb(id: uint64, low: vec3, high: vec3, root: int32 = -1) -> BvhQuery:
-    """Begin a query for the items whose boxes meet the box from ``low`` to ``high``, if only by touching it."""
+    """Begin a query for the items whose boxes intersect the box from ``low`` to ``high``, if only by touching it."""
     tree = tree_of(id)
     return BvhQuery(tree, start_at(tree, root), box_shape(low, high))
 
@@ -114,7 +115,7 @@ def bvh_query_sphere(id: uint64, center: vec3, radius: float32, root: int32 = -1
 
 @builtin
 def bvh_query_capsule(id: uint64, start: vec3, dir: vec3, radius: float32, root: int32 = -1) -> BvhQuery:
-    """Begin a query for the items whose boxes a ray meets once they have grown by ``radius`` on every side."""
+    """Begin a query for the items whose boxes a ray intersects once they have grown by ``radius`` on every side."""
     tree = tree_of(id)
     cursor = start_at(tree, root)
     if isnan(start) or isnan(dir):
@@ -124,7 +125,7 @@ def bvh_query_capsule(id: uint64, start: vec3, dir: vec3, radius: float32, root:
 
 @builtin
 def bvh_query_ray(id: uint64, start: vec3, dir: vec3, root: int32 = -1) -> BvhQuery:
-    """Begin a query for the items whose boxes a ray meets."""
+    """Begin a query for the items whose boxes a ray intersects."""
     return bvh_query_capsule(id, start, dir, 0.0, root)
 
 
@@ -136,8 +137,8 @@ def bvh_query_next(query: ref[BvhQuery], index: ref[int32], max_dist: float32 = 
     """
     search = query
     if query.shape.kind == BEAM:
-        search.shape.reach = min(max_dist, FAR) * query.shape.beam.pace
-    return advance(query.tree, query, search, meets_item, index)
+        search.shape.reach = min(max_dist, FAR) * query.shape.beam.speed
+    return advance(query.tree, query, search, intersects_item, index)
 
 
 @builtin
@@ -148,7 +149,7 @@ def bvh_get_group_root(id: uint64, group: int32) -> int32:
 
 @builtin
 def mesh_query_aabb(id: uint64, low: vec3, high: vec3) -> MeshQuery:
-    """Begin a query for the faces whose bounding boxes meet the box from ``low`` to ``high``."""
+    """Begin a query for the faces whose bounding boxes intersect the box from ``low`` to ``high``."""
     mesh = mesh_of(id)
     return MeshQuery(mesh, start_at(mesh.tree, -1), box_shape(low, high))
 
@@ -163,7 +164,7 @@ def mesh_query_sphere(id: uint64, center: vec3, radius: float32) -> MeshQuery:
 @builtin
 def mesh_query_next(query: ref[MeshQuery], index: ref[int32]) -> bool:
     """Set ``index`` to the next face of a query, and return whether there was one."""
-    return advance(query.mesh.tree, query, query, meets_face, index)
+    return advance(query.mesh.tree, query, query, intersects_face, index)
 
 
 @builtin

@@ -43,7 +43,7 @@ def intersect_tri_tri(v0: Vec3, v1: Vec3, v2: Vec3, u0: Vec3, u1: Vec3, u2: Vec3
         return 0
     first, second = (v0 - v0, v1 - v0, v2 - v0), (u0 - v0, u1 - v0, u2 - v0)
     edges = (v1 - v0, v2 - v1, v0 - v2, u1 - u0, u2 - u1, u0 - u2, u0 - v0)
-    # If they are apart, then along the normal of two edges or, where all lies in one plane, across an edge in that.
+    # If they are disjoint, then along the normal of two edges or, where all lies in one plane, across an edge in that.
     normal = type(v0)()
     for i in range(6):
         for j in range(i + 1, 7):

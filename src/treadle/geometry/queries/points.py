@@ -1,6 +1,6 @@
 """The points of a mesh that are nearest to a point and furthest from it."""
 
-from treadle.geometry.queries.access import kept, mesh_of, peek
+from treadle.geometry.queries.access import kept, mesh_of
 from treadle.geometry.queries.boxes import (
     FAR,
     centre_of,
@@ -11,8 +11,9 @@ from treadle.geometry.queries.boxes import (
     squared_gap_to_coin,
 )
 from treadle.geometry.queries.faces import found_triangle, leaf_triangle
+from treadle.geometry.queries.intrinsics import peek
 from treadle.geometry.queries.signs import is_inside_by_normal, is_inside_by_parity, is_inside_by_rays, winding_number
-from treadle.geometry.queries.traversal import Children, each_child, search_tree
+from treadle.geometry.queries.traversal import Children, for_both_children, search_tree
 from treadle.geometry.queries.triangles import nearest_on_triangle
 from treadle.geometry.records import Box, Coin, MeshRecord
 from treadle.library.definitions import helper
@@ -77,7 +78,7 @@ def keep_nearer(probe: ref[Probe], leaf: int32) -> bool:
     return False
 
 
-@each_child
+@for_both_children
 @helper
 def may_be_further(probe: Probe, box: Box) -> tuple[bool, float32]:
     squared = length_sq(furthest_corner(probe.point, box))
@@ -127,7 +128,8 @@ def mesh_query_point_no_sign(id: uint64, point: vec3, max_dist: float32) -> Mesh
 @builtin
 def mesh_query_furthest_point_no_sign(id: uint64, point: vec3, min_dist: float32) -> MeshQueryPoint:
     """Find the furthest point of a mesh, if that is further than ``min_dist``. Its ``sign`` is 0."""
-    mesh, least = mesh_of(id), clamp(min_dist, -1.0, FAR) if isfinite(point) else FAR
+    mesh = mesh_of(id)
+    least = clamp(min_dist, -1.0, FAR) if isfinite(point) else FAR
     probe = search_tree(mesh.tree, -1, Probe(mesh, point, least * abs(least), -1), may_be_further, keep_further)
     leaf, corner = kept(probe.leaf), kept(probe.corner)
     if leaf < 0 or not isfinite(point):
@@ -137,7 +139,7 @@ def mesh_query_furthest_point_no_sign(id: uint64, point: vec3, min_dist: float32
 
 @builtin
 def mesh_query_point(id: uint64, point: vec3, max_dist: float32) -> MeshQueryPoint:
-    """Find the nearest point of a mesh, with a sign from the faces that three rays along the axes meet first."""
+    """Find the nearest point of a mesh, with a sign from the faces that three rays along the axes hit first."""
     mesh = mesh_of(id)
     found, _ = nearest_point(mesh, point, max_dist)
     if found.result:
@@ -149,7 +151,7 @@ def mesh_query_point(id: uint64, point: vec3, max_dist: float32) -> MeshQueryPoi
 def mesh_query_point_sign_parity(
     id: uint64, point: vec3, max_dist: float32, n_sample: int32 = 1, perturbation_scale: float32 = 0.1
 ) -> MeshQueryPoint:
-    """Find the nearest point of a mesh, with a sign from whether rays meet an odd number of faces.
+    """Find the nearest point of a mesh, with a sign from whether rays hit an odd number of faces.
 
     The point is inside if half or more of ``n_sample`` rays do. Each component of their directions is 1, give or take
     ``perturbation_scale``, and they are the same in every call.
@@ -163,7 +165,7 @@ def mesh_query_point_sign_parity(
 
 @builtin
 def mesh_query_point_sign_normal(id: uint64, point: vec3, max_dist: float32, epsilon: float32 = 1e-3) -> MeshQueryPoint:
-    """Find the nearest point of a mesh, with a sign from the normals of the faces that meet there.
+    """Find the nearest point of a mesh, with a sign from the normals of the faces that join there.
 
     Those are the faces within ``epsilon`` times the length of the nearest one's shortest edge.
     """

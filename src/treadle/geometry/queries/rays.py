@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from treadle.geometry.queries.access import kept, mesh_of, peek
-from treadle.geometry.queries.boxes import FAR, Beam, beam_along, beam_meets, furthest_corner
+from treadle.geometry.queries.access import kept, mesh_of
+from treadle.geometry.queries.boxes import FAR, Beam, beam_along, beam_intersects, furthest_corner
 from treadle.geometry.queries.faces import found_triangle, leaf_triangle
-from treadle.geometry.queries.traversal import each_child, start_at, walk
+from treadle.geometry.queries.intrinsics import peek
+from treadle.geometry.queries.traversal import for_both_children, start_at, walk
 from treadle.geometry.queries.triangles import area_normal, frame_along, ray_through
 from treadle.geometry.records import Box, MeshRecord
 from treadle.library.definitions import helper
@@ -23,9 +24,9 @@ ROUNDING = 2.0**-21
 
 @struct
 class MeshQueryRay:
-    """Where a ray meets a mesh: at `t` times its direction, on a `face` whose first corners have the weights `u`, `v`.
+    """Where a ray hits a mesh: at `t` times its direction, on a `face` whose first corners have the weights `u`, `v`.
 
-    `sign` is 1 if it meets the front of the face and -1 if the back. Without a `result`, all is zero.
+    `sign` is 1 if it hits the front of the face and -1 if the back. Without a `result`, all is zero.
     """
 
     result: bool
@@ -47,16 +48,16 @@ class Cast:
     hits: int32
 
 
-@each_child
+@for_both_children
 @helper
-def cast_meets(search: Cast, box: Box) -> tuple[bool, float32]:
-    return beam_meets(search.beam, search.reach, box)
+def cast_intersects(search: Cast, box: Box) -> tuple[bool, float32]:
+    return beam_intersects(search.beam, search.reach, box)
 
 
 @helper
 def hit_within_reach(search: Cast, leaf: int32) -> tuple[bool, float32]:
-    meets, _, height = ray_through(search.beam.start, search.frame, leaf_triangle(search.mesh, leaf))
-    return meets & (height >= 0.0) & (height < search.reach), height
+    hits, _, height = ray_through(search.beam.start, search.frame, leaf_triangle(search.mesh, leaf))
+    return hits & (height >= 0.0) & (height < search.reach), height
 
 
 @helper
@@ -84,11 +85,11 @@ def count_all(search: ref[Cast], leaf: int32) -> bool:
 def cast_ray(mesh: MeshRecord, start: vec3, direction: vec3, max_t: float32, root: int32, visit: Any) -> Cast:
     bounds = peek(mesh.tree.boxes, int32(1)) if len(mesh.tree.items) > 0 else Box()
     beam = beam_along(start, direction, ROUNDING * max(furthest_corner(start, bounds)))
-    search = Cast(mesh, beam, frame_along(direction), min(max_t, FAR) * beam.pace, -1, 0)
+    search = Cast(mesh, beam, frame_along(direction), min(max_t, FAR) * beam.speed, -1, 0)
     cursor = start_at(mesh.tree, root)
-    if not (isfinite(start) & isfinite(direction) & (max_t > 0.0) & (beam.pace > 0.0)):
+    if not (isfinite(start) & isfinite(direction) & (max_t > 0.0) & (beam.speed > 0.0)):
         cursor.node = 0
-    walk(mesh.tree, cursor, search, cast_meets, visit)
+    walk(mesh.tree, cursor, search, cast_intersects, visit)
     return search
 
 
@@ -98,7 +99,8 @@ def first_hit(mesh: MeshRecord, start: vec3, direction: vec3, max_t: float32, ro
     if leaf < 0:
         return MeshQueryRay()
     triangle, face = found_triangle(mesh, leaf)
-    frame, normal = frame_along(direction), area_normal(triangle)
+    frame = frame_along(direction)
+    normal = area_normal(triangle)
     _, weights, height = ray_through(start, frame, triangle)
     side = 1.0 if dot(normal, direction) < 0.0 else -1.0
     return MeshQueryRay(True, side, face, height / dot(frame[2], direction), weights[0], weights[1], normalize(normal))
@@ -106,7 +108,7 @@ def first_hit(mesh: MeshRecord, start: vec3, direction: vec3, max_t: float32, ro
 
 @builtin
 def mesh_query_ray(id: uint64, start: vec3, dir: vec3, max_t: float32, root: int32 = -1) -> MeshQueryRay:
-    """Find where a ray first meets a mesh, from either side, short of ``max_t`` times its direction.
+    """Find where a ray first hits a mesh, from either side, short of ``max_t`` times its direction.
 
     The form with more parameters assigns to them if there is a hit, and returns whether there is.
     """
@@ -135,11 +137,11 @@ def mesh_query_ray(
 
 @builtin
 def mesh_query_ray_anyhit(id: uint64, start: vec3, dir: vec3, max_t: float32, root: int32 = -1) -> bool:
-    """Return whether a ray meets a mesh short of ``max_t`` times its direction."""
+    """Return whether a ray hits a mesh short of ``max_t`` times its direction."""
     return kept(cast_ray(mesh_of(id), start, dir, max_t, root, stop_at_any).hits) > 0
 
 
 @builtin
 def mesh_query_ray_count_intersections(id: uint64, start: vec3, dir: vec3, root: int32 = -1) -> int32:
-    """Return how many faces a ray meets. Through an edge or a corner exactly, it meets every face there."""
+    """Return how many faces a ray hits. Through an edge or a corner exactly, it hits every face there."""
     return kept(cast_ray(mesh_of(id), start, dir, FAR, root, count_all).hits)

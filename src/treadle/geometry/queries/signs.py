@@ -2,11 +2,11 @@
 
 import math
 
-from treadle.geometry.queries.access import peek
 from treadle.geometry.queries.boxes import FAR, centre_of, squared_gap
 from treadle.geometry.queries.faces import blend, leaf_triangle
+from treadle.geometry.queries.intrinsics import peek
 from treadle.geometry.queries.rays import cast_ray, count_all, keep_nearest
-from treadle.geometry.queries.traversal import each_child, next_pending, search_tree
+from treadle.geometry.queries.traversal import for_both_children, next_pending, search_tree
 from treadle.geometry.queries.triangles import area_normal, nearest_on_triangle, solid_angle
 from treadle.geometry.records import Box, MeshRecord
 from treadle.library.definitions import helper
@@ -21,7 +21,7 @@ from treadle.types.structs import struct
 
 @helper
 def is_inside_by_rays(mesh: MeshRecord, point: vec3) -> bool:
-    """Whether most of three rays along the axes first meet the back of a face."""
+    """Whether most of three rays along the axes first hit the back of a face."""
     inside, outside = 0, 0
     while max(inside, outside) < 2:
         direction = vec3([float32(inside + outside == axis) for axis in (0, 1, 2)])
@@ -33,7 +33,9 @@ def is_inside_by_rays(mesh: MeshRecord, point: vec3) -> bool:
 
 @helper
 def is_inside_by_parity(mesh: MeshRecord, point: vec3, rays: int32, jitter: float32) -> bool:
-    state, odd, cast = rand_init(1), 0, 0
+    state = rand_init(1)
+    odd = 0
+    cast = 0
     while cast < rays:
         direction = vec3([1.0 + jitter * randf(state, -1.0, 1.0) for _ in (0, 1, 2)])
         odd += cast_ray(mesh, point, direction, FAR, -1, count_all).hits & 1
@@ -52,9 +54,9 @@ class Fan:
     normal: vec3
 
 
-@each_child
+@for_both_children
 @helper
-def fan_meets(fan: Fan, box: Box) -> tuple[bool, float32]:
+def fan_intersects(fan: Fan, box: Box) -> tuple[bool, float32]:
     return squared_gap(fan.point, box) <= fan.reach, 0.0
 
 
@@ -62,7 +64,8 @@ def fan_meets(fan: Fan, box: Box) -> tuple[bool, float32]:
 def add_to_fan(fan: ref[Fan], leaf: int32) -> bool:
     triangle = leaf_triangle(fan.mesh, leaf)
     if nearest_on_triangle(fan.point, triangle)[1] <= fan.reach:
-        a, b, c, normal = triangle.a, triangle.b, triangle.c, area_normal(triangle)
+        a, b, c = triangle.a, triangle.b, triangle.c
+        normal = area_normal(triangle)
         # At an edge a face takes up half a turn, and at a corner its angle there.
         sine, cosine = 0.0, -1.0
         for corner, first, second in ((a, b, c), (b, c, a), (c, a, b)):
@@ -74,22 +77,26 @@ def add_to_fan(fan: ref[Fan], leaf: int32) -> bool:
 
 @helper
 def is_inside_by_normal(mesh: MeshRecord, point: vec3, leaf: int32, epsilon: float32) -> bool:
-    """Whether a point is behind the faces that meet at its nearest point, each weighted by its angle there."""
+    """Whether a point is behind the faces that join at its nearest point, each weighted by its angle there."""
     triangle = leaf_triangle(mesh, leaf)
     weights, _ = nearest_on_triangle(point, triangle)
-    nearest, normal = blend(triangle, weights[0], weights[1]), area_normal(triangle)
+    nearest = blend(triangle, weights[0], weights[1])
+    normal = area_normal(triangle)
     a, b, c = triangle.a, triangle.b, triangle.c
     edges = vec3(length(b - a), length(c - b), length(a - c))
     if min(weights) <= epsilon or length(normal) <= epsilon * length_sq(edges):
         tolerance = epsilon * min(edges) + 1e-6 * max(max(max(abs(a), abs(b)), abs(c)))
-        normal = search_tree(mesh.tree, -1, Fan(mesh, nearest, tolerance * tolerance), fan_meets, add_to_fan).normal
+        normal = search_tree(
+            mesh.tree, -1, Fan(mesh, nearest, tolerance * tolerance), fan_intersects, add_to_fan
+        ).normal
     return dot(point - nearest, normal) < 0.0
 
 
 @helper
 def winding_number(mesh: MeshRecord, point: vec3, accuracy: float32) -> float32:
     """How often a mesh wraps around a point. Nodes more than `accuracy` radii away count by their moments."""
-    count, total = len(mesh.tree.items), 0.0
+    count = len(mesh.tree.items)
+    total = 0.0
     node, trail = min(count, 1), 0
     while node > 0:
         box = peek(mesh.tree.boxes, node)

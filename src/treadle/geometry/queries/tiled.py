@@ -38,11 +38,16 @@ class MeshQueryAABBTiled:
 
 @helper
 def next_tile(tiled: ref[Any], find_next: Any) -> Any:
-    indices, query, count, index = tile_full(block_dim(), -1, int32), tiled.query, 0, -1
+    indices = tile_full(block_dim(), -1, int32)
+    query = tiled.query
+    count = 0
+    index = -1
     while count < block_dim() and find_next(query, index):
         indices[count] = index
         count += 1
-    tiled.query.cursor.node, tiled.query.cursor.trail, tiled.is_valid = query.cursor.node, query.cursor.trail, count > 0
+    tiled.query.cursor.node = query.cursor.node
+    tiled.query.cursor.trail = query.cursor.trail
+    tiled.is_valid = count > 0
     return indices
 
 

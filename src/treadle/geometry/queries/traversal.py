@@ -6,7 +6,8 @@ is still to be visited. A tree is at most 29 levels deep, so an int32 holds them
 
 from typing import Any
 
-from treadle.geometry.queries.access import either, first_from, highest_bit, peek
+from treadle.geometry.queries.access import first_from, highest_bit
+from treadle.geometry.queries.intrinsics import either, peek
 from treadle.geometry.records import SPAN_DEPTH, Box, TreeRecord
 from treadle.ir import ops
 from treadle.library.definitions import helper
@@ -61,9 +62,9 @@ def next_pending(node: int32, trail: int32) -> tuple[int32, int32]:
 
 
 @helper
-def descend(tree: TreeRecord, cursor: Cursor, search: Any, meets: Function, node: int32, trail: int32) -> Any:
+def descend(tree: TreeRecord, cursor: Cursor, search: Any, intersects: Function, node: int32, trail: int32) -> Any:
     """The node and the trail that follow a node which is not a leaf."""
-    left, to_left, right, to_right = meets(search, node, peek(tree.boxes, node, Children))
+    left, to_left, right, to_right = intersects(search, node, peek(tree.boxes, node, Children))
     if cursor.is_confined:
         middle = (2 * node + 1) << (SPAN_DEPTH - 1 - highest_bit(node))
         left, right = left & (cursor.span[0] < middle), right & (cursor.span[1] >= middle)
@@ -72,17 +73,19 @@ def descend(tree: TreeRecord, cursor: Cursor, search: Any, meets: Function, node
 
 
 @helper
-def walk(tree: TreeRecord, cursor: ref[Cursor], search: ref[Any], meets: Function, visit: Function) -> int32:
-    """Go on through the leaves whose boxes a search meets, nearest first. Return the one at which it stops, or -1.
+def walk(tree: TreeRecord, cursor: ref[Cursor], search: ref[Any], intersects: Function, visit: Function) -> int32:
+    """Go on through the leaves whose boxes a search intersects, nearest first. Return the one at which it stops, or -1.
 
-    `meets(search, node, children)` says of each child's box whether it meets that, and how far away it is.
+    `intersects(search, node, children)` says of each child's box whether it intersects that, and how far away it is.
     `visit(search, leaf)` may change the search, and says whether to stop.
     """
-    count, node, trail, stop = len(tree.items), cursor.node, cursor.trail, -1
+    count = len(tree.items)
+    node, trail = cursor.node, cursor.trail
+    stop = -1
     if node > 0:
         while True:
             if node < count:
-                node, trail = descend(tree, cursor, search, meets, node, trail)
+                node, trail = descend(tree, cursor, search, intersects, node, trail)
             if node >= count:
                 stop = node - count if visit(search, node - count) else -1
                 node, trail = next_pending(node, trail)
@@ -92,19 +95,19 @@ def walk(tree: TreeRecord, cursor: ref[Cursor], search: ref[Any], meets: Functio
     return stop
 
 
-def each_child(meets: Function) -> Function:
+def for_both_children(intersects: Function) -> Function:
     """What `walk` takes, from a function of a search and one box."""
 
     @helper
     def both(search: Any, node: int32, children: Children) -> tuple[bool, float32, bool, float32]:
-        return *meets(search, children.left), *meets(search, children.right)
+        return *intersects(search, children.left), *intersects(search, children.right)
 
     return both
 
 
 @helper
-def search_tree(tree: TreeRecord, root: int32, search: Any, meets: Function, visit: Function) -> Any:
-    """Walk until a search stops or has seen all that it meets, and return it as it is then."""
+def search_tree(tree: TreeRecord, root: int32, search: Any, intersects: Function, visit: Function) -> Any:
+    """Walk until a search stops or has seen all that it intersects, and return it as it is then."""
     cursor = start_at(tree, root)
-    walk(tree, cursor, search, meets, visit)
+    walk(tree, cursor, search, intersects, visit)
     return search

@@ -1,6 +1,6 @@
 """Tests of one triangle against a point and against a ray. Weights come in the order of the corners."""
 
-from treadle.geometry.queries.access import either
+from treadle.geometry.queries.intrinsics import either
 from treadle.library.definitions import helper
 from treadle.library.intrinsics import where
 from treadle.library.linear_algebra import cross, dot, length, length_sq, matrix_from_rows
@@ -38,14 +38,14 @@ def nearest_on_triangle(point: vec3, triangle: Triangle) -> tuple[vec3, float32]
     on_ab, to_ab = nearest_on_edge(offset, ab)
     on_ac, to_ac = nearest_on_edge(offset, ac)
     on_bc, to_bc = nearest_on_edge(point - triangle.b, triangle.c - triangle.b)
-    weights, least = (
-        either(to_ac < to_ab, vec3(1.0 - on_ac, 0.0, on_ac), vec3(1.0 - on_ab, on_ab, 0.0)),
-        min(to_ab, to_ac),
-    )
-    weights, least = either(to_bc < least, vec3(0.0, 1.0 - on_bc, on_bc), weights), min(to_bc, least)
+    weights = either(to_ac < to_ab, vec3(1.0 - on_ac, 0.0, on_ac), vec3(1.0 - on_ab, on_ab, 0.0))
+    least = min(to_ab, to_ac)
+    weights = either(to_bc < least, vec3(0.0, 1.0 - on_bc, on_bc), weights)
+    least = min(to_bc, least)
 
     normal = cross(ab, ac)
-    across, whole = cross(offset, normal), length_sq(normal)
+    across = cross(offset, normal)
+    whole = length_sq(normal)
     part_b, part_c = -dot(across, ac), dot(across, ab)
     if (part_b > 0.0) & (part_c > 0.0) & (part_b + part_c < whole):
         b, c = part_b / whole, part_c / whole
@@ -62,14 +62,14 @@ def frame_along(direction: vec3) -> mat33:
     size = abs(direction)
     x, y, z = vec3(1.0, 0.0, 0.0), vec3(0.0, 1.0, 0.0), vec3(0.0, 0.0, 1.0)
     first, second, main = where(size[0] >= max(size), (y, z, x), where(size[1] >= size[2], (z, x, y), (x, y, z)))
-    pace = dot(direction, main)
-    slopes = direction / pace if pace != 0.0 else vec3()
-    return matrix_from_rows(first - main * dot(slopes, first), second - main * dot(slopes, second), main * sign(pace))
+    speed = dot(direction, main)
+    slopes = direction / speed if speed != 0.0 else vec3()
+    return matrix_from_rows(first - main * dot(slopes, first), second - main * dot(slopes, second), main * sign(speed))
 
 
 @helper
 def ray_through(start: vec3, frame: mat33, triangle: Triangle) -> tuple[bool, vec3, float32]:
-    """Whether a line meets a triangle, edges included, and the weights and the height in `frame` of that point.
+    """Whether a line hits a triangle, edges included, and the weights and the height in `frame` of that point.
 
     Two triangles compute the same number, but for its sign, for the edge that they share, so no line passes between
     them. This is the test of Woop, Benthin and Wald.
@@ -80,9 +80,9 @@ def ray_through(start: vec3, frame: mat33, triangle: Triangle) -> tuple[bool, ve
     if (areas[0] == 0.0) | (areas[1] == 0.0) | (areas[2] == 0.0):
         areas = vec3(cross(vec3d(xs), vec3d(ys)))
     x, y, z = areas
-    meets = ((x < 0.0) | (y < 0.0) | (z < 0.0)) ^ ((x > 0.0) | (y > 0.0) | (z > 0.0))
-    weights = areas / (x + y + z if meets else 1.0)
-    return meets, weights, dot(weights, vec3(a[2], b[2], c[2]))
+    hits = ((x < 0.0) | (y < 0.0) | (z < 0.0)) ^ ((x > 0.0) | (y > 0.0) | (z > 0.0))
+    weights = areas / (x + y + z if hits else 1.0)
+    return hits, weights, dot(weights, vec3(a[2], b[2], c[2]))
 
 
 @helper

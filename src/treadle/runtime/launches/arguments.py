@@ -21,7 +21,7 @@ from treadle.runtime.devices import CPU
 from treadle.runtime.launches.packers import null_array, packer, repacker
 from treadle.types.arrays import ArrayType, IndexedArrayType
 from treadle.types.composites import is_composite
-from treadle.types.generics import type_name
+from treadle.types.generics import type_name, type_size_in_bytes
 from treadle.types.scalars import is_scalar, pointer
 from treadle.types.structs import array_fields
 from treadle.types.values import coerce, describe, type_of
@@ -75,9 +75,9 @@ class Signature:
     def _add(self, tree: Tree) -> None:
         for leaf, (offset, _) in zip(tree.leaves, tree.type._leaves_):
             self.offsets.setdefault(leaf, self.size + offset)
-        self.size += tree.type._size_
+        self.size += type_size_in_bytes(tree.type)
 
-    def _add_array(self, name: str, tree: Tree) -> None:
+    def _add_array(self, name: str, tree: Tree[Any]) -> None:
         retained, extents = (
             Value(pointer, f"{name}.retained"),
             (tree.field(part).leaves for part in ("shape", "strides")),
