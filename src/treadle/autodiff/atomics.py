@@ -1,4 +1,4 @@
-"""What both modes need to know of an atomic that may leave memory as it was."""
+"""Conditional atomics, which may leave memory as it was. Both modes differentiate them as an exchange or a load."""
 
 from treadle.ir import ops
 from treadle.ir.builder import Values
@@ -7,7 +7,7 @@ from treadle.ir.expr import Expr
 from treadle.types.scalars import UNSIGNED
 
 
-def went_in(op: Op, old: Expr, values: Values) -> Value:
+def replaced_old_value(op: Op, old: Expr, values: Values) -> Value:
     """Whether this thread's value, the first of the op's `values`, replaced `old`. A swap compares bits."""
     if op is ops.COMPARE_EXCHANGE:
         bits = UNSIGNED[old.type.bits]

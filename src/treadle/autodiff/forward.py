@@ -1,7 +1,8 @@
 """Forward mode. The program runs as before, and beside each value that varies it computes that value's tangent.
 
-The tangent of a pointer is the address of the memory that holds the tangents of what it points to, laid out alike. So
-pointers and floats pass through branches, loops and frames in the same way, and an adjoint is a program like any other.
+The tangent of a pointer is the address of its shadow: memory that holds the tangents of what it points to, laid out
+alike. So pointers and floats pass through branches, loops and frames in the same way, and an adjoint is a program
+like any other.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from functools import partial as bind
 from functools import reduce
 from weakref import WeakKeyDictionary
 
-from treadle.autodiff.atomics import went_in
+from treadle.autodiff.atomics import replaced_old_value
 from treadle.autodiff.matmul import product_tangents
 from treadle.errors import CompileError
 from treadle.ir import ops
@@ -38,7 +39,7 @@ def tangent_program(
     for the tangent of each saved value, and is shared by a program that leaves a log and one that reads it. Without
     `propagates`, all that the program writes is constant.
     """
-    forward = _Forward(primal, seeds, {} if slots is None else slots)
+    forward = _TangentRewriter(primal, seeds, {} if slots is None else slots)
     sources: list[Carrier] = [*seeds, *forward.slots, *_own_memory(primal.block)]
     forward.varied = _find_varied(primal.block, sources, "fp" if propagates else "p")
     program = forward.run(primal)
@@ -102,18 +103,23 @@ def _tangent_flow(block: Block, kinds: str) -> dict[Carrier, list[Carrier]]:
         elif op is ops.RESTORE:
             pairs = [(inst.slot, inst.results[0])]
         elif not inst.blocks:
-            given = [operand for operand, partial in zip(inst.operands, op.partials) if partial]
-            pairs = [(operand, inst.results[0]) for operand in given if operand.type.kind == inst.results[0].type.kind]
+            differentiable = [operand for operand, partial in zip(inst.operands, op.partials) if partial]
+            pairs = [
+                (operand, inst.results[0])
+                for operand in differentiable
+                if operand.type.kind == inst.results[0].type.kind
+            ]
         for source, target in pairs:
             if target.type.kind in kinds:
                 edges[source].append(target)
     return edges
 
 
-class _Forward(Rewriter):
+class _TangentRewriter(Rewriter):
     def __init__(self, primal: Program, seeds: Mapping[Value, Value], slots: Slots) -> None:
         super().__init__()
-        self.seeds, self.slots = seeds, slots
+        self.seeds = seeds
+        self.slots = slots
         declared = [inst for inst in primal.block.walk() if inst.op is ops.BUFFER]
         shadows = {inst.buffer: ops.Buffer(inst.buffer.size) for inst in declared}
         self.buffers = {inst.results[0]: shadows[inst.buffer] for inst in declared}
@@ -209,7 +215,7 @@ class _Forward(Rewriter):
         """It also takes the tangents of the `varied` parameters, and also yields those of the results that vary."""
         arguments = [Value(param.type) for param in function.params]
         seeds = {function.params[k]: Value(function.params[k].type) for k in varied}
-        inner = _Forward(Program("function", function), seeds, {})
+        inner = _TangentRewriter(Program("function", function), seeds, {})
         inner.varied = _find_varied(function, seeds, "f")
         inner.duals = self.duals
         inner.builder.block.params = [*arguments, *seeds.values()]
@@ -225,7 +231,8 @@ class _Forward(Rewriter):
         self.check_rule(inst)
         if inst.rules.replay and inst.rules.replay_for and not self.varied.isdisjoint(inst.results):
             body = replay  # Its rule gives the derivative at the nearby point that the replay returns.
-        results, outputs = self.inline(body), [result for result in inst.results if result.type.kind == "f"]
+        results = self.inline(body)
+        outputs = [result for result in inst.results if result.type.kind == "f"]
         tangents = [Expr(self.builder, tangent) for tangent in self.tangents_of(inst.operands)]
         for output in filter(self.varied.__contains__, outputs):
             unit = [const(other.type, int(other is output)) for other in outputs]
@@ -258,35 +265,38 @@ class _Forward(Rewriter):
     # Memory
 
     def access(self, inst: Inst, operands: Values, results: Values) -> None:
-        [base], scalars = self.tangents_of(inst.operands[:1]), inst.results or inst.operands[3:]
+        [base] = self.tangents_of(inst.operands[:1])
+        scalars = inst.results or inst.operands[3:]
         fields = [k for k, value in enumerate(scalars) if value.type.kind == "f"]
         if inst.op is ops.ACCUMULATE:
             fields = [k for k in fields if scalars[k] in self.varied]
         if base is NULL or not fields:
             return
-        mirror = bind(self.mirror, inst, base, fields, operands, results)
+        access_shadow = bind(self.access_shadow, inst, base, fields, operands, results)
         if inst.operands[0] in self.seeds or inst.operands[0] in self.buffers or storage_of(inst):
-            found = mirror()
+            found = access_shadow()
         else:
             absent = [zero(results[k].type) for k in fields if results]
-            found = self.builder.branch(self.builder.apply(ops.NE, base, NULL), mirror, lambda: absent)
+            found = self.builder.branch(self.builder.apply(ops.NE, base, NULL), access_shadow, lambda: absent)
         self.tangents.update({scalars[k]: tangent for k, tangent in zip(fields, found) if scalars[k] in self.varied})
 
-    def mirror(self, inst: Inst, base: Value, fields: list[int], operands: Values, results: Values) -> Values:
-        """Do to the tangents in memory what an op has done to the values, and return those of its results."""
-        builder, op = self.builder, inst.op
+    def access_shadow(self, inst: Inst, base: Value, fields: list[int], operands: Values, results: Values) -> Values:
+        """Do to the shadow what an op has done to the values, and return those of its results."""
+        builder = self.builder
+        op = inst.op
 
         def emit(op: Op, chosen: Sequence[int]) -> Values:
-            given = [] if op is ops.LOAD else self.tangents_of(inst.operands[3 + k] for k in chosen)
-            places, types = tuple(inst.field_offsets[k] for k in chosen), [results[k].type for k in chosen if results]
-            return builder.effect(op, (base, NULL, operands[2], *given), places, types)
+            tangents = [] if op is ops.LOAD else self.tangents_of(inst.operands[3 + k] for k in chosen)
+            offsets = tuple(inst.field_offsets[k] for k in chosen)
+            types = [results[k].type for k in chosen if results]
+            return builder.effect(op, (base, NULL, operands[2], *tangents), offsets, types)
 
         if op not in (ops.FETCH_MIN, ops.FETCH_MAX, ops.COMPARE_EXCHANGE):
             return emit(op, fields)
-        # These act on each scalar alone: as an exchange if this thread's value went in, and else as a load.
+        # These act on each scalar alone: as an exchange if this thread's value was stored, and else as a load.
         found: list[Value] = []
         for k in fields:
-            replaced = went_in(op, Expr(builder, results[k]), operands[3 + k :])
+            replaced = replaced_old_value(op, Expr(builder, results[k]), operands[3 + k :])
             found += builder.branch(replaced, bind(emit, ops.EXCHANGE, [k]), bind(emit, ops.LOAD, [k]))
         return found
 

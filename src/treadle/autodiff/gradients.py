@@ -30,7 +30,8 @@ class _Expander(Rewriter):
                 fact = "`grad` cannot take a function that writes to an array"
                 raise CompileError(fact, positions=[where for where in (inst.where, inner.where) if where])
         reverse = _WithConstantArrays(Log(), {}, checks_finite=False)
-        reverse.builder, reverse.active = self.builder, find_active(block, lambda grad: False, block.params)
+        reverse.builder = self.builder
+        reverse.active = find_active(block, lambda grad: False, block.params)
         adjoints = reverse.differentiate(block, operands, [const(block.yields[0].type, 1)])
         return [adjoints.get(param, zero(param.type)) for param in block.params]
 

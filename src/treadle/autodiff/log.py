@@ -16,7 +16,8 @@ class Log:
     """A slot for each logged value of a primal program, in tables that nest as its loops do."""
 
     def __init__(self, values: Iterable[Value] = (), root: ops.Table = ops.LOG_ROOT) -> None:
-        self.values, self.root = set(values), root
+        self.values = set(values)
+        self.root = root
         self.slots: dict[Value, ops.Slot] = {}
         self.tables: dict[tuple[ops.Table, Inst], ops.Table] = {}
 
@@ -52,8 +53,9 @@ class LogRewriter(Rewriter):
         return self.builder.apply(ops.RESTORE, frame, attr=slot)
 
     def _locate(self, log: Log, value: Value, depth: int) -> tuple[Value, ops.Slot]:
-        """The iterations of the outermost `depth` loops use the same place."""
-        table, frame = log.root, self.builder.apply(ops.FRAME, attr=log.root)
+        """The iterations of the outermost `depth` loops share one slot."""
+        table = log.root
+        frame = self.builder.apply(ops.FRAME, attr=log.root)
         for loop in self.loops[depth:]:
             table = log.tables.setdefault((table, loop), ops.Table(table))
             frame = self.builder.apply(ops.FRAME, frame, self.copies[loop.blocks[0].params[0]], attr=table)
@@ -62,12 +64,12 @@ class LogRewriter(Rewriter):
 
 def forward_program(primal: Program, log: Log, keeps_rules: bool = False) -> Program:
     """What a launch runs: the primal program, saving the values in `log`. Only forward mode needs its custom rules."""
-    forward = Forward(log)
+    forward = ForwardPass(log)
     forward.keeps_rules = keeps_rules
     return forward.run(primal)
 
 
-class Forward(LogRewriter):
+class ForwardPass(LogRewriter):
     keeps_rules = False
 
     def rewrite(self, inst: Inst, operands: Values) -> Values:

@@ -37,7 +37,8 @@ def sweep_product(
 
 def product_tangents(builder: Builder, shape: ops.Product, operands: Values, tangents: Values) -> Values:
     """The tangents of the results, or none if they are all zero."""
-    (a, b, _), (da, db, total) = factors(shape, operands), factors(shape, tangents)
+    a, b, _ = factors(shape, operands)
+    da, db, total = factors(shape, tangents)
     for tangent, x, y in ((da, da, b), (db, a, db)):
         if any(entry is not zero(entry.type) for entry in entries(tangent)):
             total = multiply(builder, x, y, total)

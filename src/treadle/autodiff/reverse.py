@@ -17,8 +17,8 @@ from functools import partial as bind
 from typing import NoReturn
 
 from treadle.autodiff.activity import find_active
-from treadle.autodiff.atomics import went_in
-from treadle.autodiff.log import Forward, Log, LogRewriter
+from treadle.autodiff.atomics import replaced_old_value
+from treadle.autodiff.log import ForwardPass, Log, LogRewriter
 from treadle.autodiff.matmul import sweep_product
 from treadle.errors import CompileError
 from treadle.ir import ops
@@ -48,15 +48,17 @@ def adjoint_program(
 ) -> Program:
     """`inactive` holds the `grad` parameters that are null. `retained` maps others to where stores leave a copy.
 
-    Without `propagates`, stores take their gradients and nothing receives them. With `keeps_rules`, the calls that it
-    computes again keep their custom gradients, for whoever differentiates the result.
+    Without `propagates`, stores consume and zero their gradients, and nothing receives them. With `keeps_rules`, the
+    calls that it computes again keep their custom gradients, for whoever differentiates the result.
     """
     reverse = Reverse(log, retained or {}, checks_finite)
     reverse.keeps_rules = keeps_rules
-    reverse.copies, reverse.overwritten = dict.fromkeys(inactive, NULL), overwritten_reads(primal.block)
+    reverse.copies = dict.fromkeys(inactive, NULL)
+    reverse.overwritten = overwritten_reads(primal.block)
     if propagates:
         reverse.active = find_active(primal.block, lambda grad: grad is not NULL and grad not in inactive)
-    reverse.builder.block.params, reverse.params = primal.block.params, set(primal.block.params)
+    reverse.builder.block.params = primal.block.params
+    reverse.params = set(primal.block.params)
     reverse.differentiate(primal.block)
     return remove_dead_code(Program(f"{primal.name}_adj", reverse.builder.finish()), keep_checks=False)
 
@@ -64,14 +66,15 @@ def adjoint_program(
 class Reverse(LogRewriter):
     def __init__(self, log: Log, retained: Mapping[Value, Value], checks_finite: bool) -> None:
         super().__init__(log)
-        self.retained, self.checks_finite = retained, checks_finite
+        self.retained = retained
+        self.checks_finite = checks_finite
         self.keeps_rules = False
         self.active: set[Value] = set()
         self.params: set[Value] = set()
         self.functions: dict[tuple[object, ...], Block] = {}
         self.saved: dict[Inst, tuple[ops.Table, list[ops.Slot]]] = {}
         self.overwritten: set[Inst] = set()
-        self.kept = Log(root=ops.SCRATCH_ROOT)
+        self.tile_log = Log(root=ops.SCRATCH_ROOT)
         """What the `overwritten` reads of tiles gave."""
         self.depths: dict[Value, int] = {}
         """How many loops lie around the declaration of each tile."""
@@ -92,9 +95,10 @@ class Reverse(LogRewriter):
         caller = self.builder.where
         for inst in reversed(block.body):
             self.builder.where = inst.where or caller
-            for used in Block((), [inst]).free_values() if uncleared else ():
-                if used in uncleared:
-                    clear(self.builder, self.copies[used], uncleared.pop(used))
+            if uncleared:
+                for used in Block((), [inst]).free_values():
+                    if used in uncleared:
+                        clear(self.builder, self.copies[used], uncleared.pop(used))
             self.sweep(inst, [adjoints.pop(result, None) for result in inst.results], adjoints)
         self.builder.where = caller
         return adjoints
@@ -110,8 +114,10 @@ class Reverse(LogRewriter):
         if op is ops.KEEP and inst.results[0] in self.log.values:
             return [self.restore(self.log, inst.results[0])]
         if op is ops.CUSTOM and inst.rules.gradient and self.keeps_rules and not inst.rules.is_exact:
-            body, verbatim = self.copy(inst.blocks[1 if inst.rules.replay else 0]), Rewriter(self.builder, self.copies)
-            blocks, results = (body, Block(), verbatim.copy(inst.blocks[2])), [Value(y.type) for y in inst.results]
+            body = self.copy(inst.blocks[1 if inst.rules.replay else 0])
+            verbatim = Rewriter(self.builder, self.copies)
+            blocks = (body, Block(), verbatim.copy(inst.blocks[2]))
+            results = [Value(y.type) for y in inst.results]
             return self.builder.append(op, operands, results, ops.Rules(replay=False, gradient=True), blocks)
         if op is ops.CUSTOM:
             return self.inline(inst.blocks[1 if inst.rules.replay else 0])
@@ -132,12 +138,13 @@ class Reverse(LogRewriter):
         ]
 
     def recompute_in_tile(self, inst: Inst, tile: Value, operands: Values) -> Values:
-        lost = inst.results if inst in self.overwritten else ()
-        if tile not in self.refilled and (lost or inst.op is not ops.LOAD):
-            return [self.restore(self.kept, result, self.depths[tile]) for result in lost]
+        overwritten = inst.results if inst in self.overwritten else ()
+        if tile not in self.refilled and (overwritten or inst.op is not ops.LOAD):
+            return [self.restore(self.tile_log, result, self.depths[tile]) for result in overwritten]
         values = super().rewrite(inst, operands)
-        for result, value in zip(lost, values) if self.refilled.get(tile) else ():
-            self.save(self.kept, result, value, self.depths[tile])
+        if self.refilled.get(tile):
+            for result, value in zip(overwritten, values):
+                self.save(self.tile_log, result, value, self.depths[tile])
         return values
 
     def recompute_loop(self, loop: Inst, operands: Values) -> Values:
@@ -176,7 +183,8 @@ class Reverse(LogRewriter):
             adjoints[value] = self.builder.apply(ops.ADD, total, term)
 
     def sweep(self, inst: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
-        op, seeded = inst.op, any(seeds)
+        op = inst.op
+        seeded = any(seeds)
         if op in ops.MEMORY:
             self.sweep_memory(inst, seeds, adjoints)
         elif op is ops.IF:
@@ -189,16 +197,15 @@ class Reverse(LogRewriter):
         elif op is ops.CUSTOM and inst.rules.gradient:
             self.apply_custom_gradient(inst, seeds, adjoints)
         elif op is ops.CUSTOM:
-            for inner in inst.blocks[0].walk() if inst.rules.replay else ():
-                if inner in self.overwritten and storage_of(inner) in self.depths:
-                    _refuse("a function with a replay reads a tile that the kernel changes afterwards", inst, inner)
+            if inst.rules.replay:
+                self.check_replay(inst)
             self.differentiate(inst.blocks[0], (), seeds, adjoints)
         elif seeded and op is ops.CALL:
             self.sweep_call(inst, seeds, adjoints)
         elif seeded and op is ops.PRODUCT:
-            given = [seed or zero(result.type) for seed, result in zip(seeds, inst.results)]
+            cotangents = [seed or zero(result.type) for seed, result in zip(seeds, inst.results)]
             add = bind(self.add, adjoints)
-            sweep_product(self.builder, inst, self.current(inst.operands), given, adjoints, self.active, add)
+            sweep_product(self.builder, inst, self.current(inst.operands), cotangents, adjoints, self.active, add)
         elif seeded and op is ops.RESTORE:
             fact = "cannot differentiate `grad` of a function whose loop carries values"
             raise CompileError(fact, positions=[inst.where] if inst.where else [])
@@ -209,13 +216,20 @@ class Reverse(LogRewriter):
                     term = partial(Expr(self.builder, seed), *arguments)
                     self.add(adjoints, operand, term.cast(operand.type).value)
 
+    def check_replay(self, custom: Inst) -> None:
+        for inner in custom.blocks[0].walk():
+            if inner in self.overwritten and storage_of(inner) in self.depths:
+                _refuse("a function with a replay reads a tile that the kernel changes afterwards", custom, inner)
+
     def sweep_branch(self, inst: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
-        builder, [condition] = self.builder, self.current(inst.operands)
+        builder = self.builder
+        [condition] = self.current(inst.operands)
         if condition.constant is not None:
             self.differentiate(inst.blocks[0 if condition.constant else 1], (), seeds, adjoints)
             return
         # The second arm goes first: lanes of one vector ran it last.
-        arms, terms = [], []
+        arms = []
+        terms = []
         for block in reversed(inst.blocks):
             with builder.nested() as arm:
                 terms.append(self.differentiate(block, (), seeds))
@@ -227,7 +241,8 @@ class Reverse(LogRewriter):
             self.add(adjoints, value, term)
 
     def sweep_loop(self, loop: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
-        builder, [block] = self.builder, loop.blocks
+        builder = self.builder
+        [block] = loop.blocks
         table, slots = self.saved[loop]
         carried = [k for k in range(1, len(seeds)) if block.params[k] in self.active or seeds[k]]
         free = [value for value in block.free_values() if value in self.active]
@@ -258,7 +273,8 @@ class Reverse(LogRewriter):
             self.add(adjoints, loop.operands[k], total)
 
     def sweep_foreach(self, inst: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
-        builder, [block] = self.builder, inst.blocks
+        builder = self.builder
+        [block] = inst.blocks
         free = [value for value in block.free_values() if value in self.active]
 
         def body(*params: Value) -> Values:
@@ -287,8 +303,10 @@ class Reverse(LogRewriter):
 
     def adjoint_function(self, function: Block, wanted: list[int], seeds: list[Value | None]) -> Block:
         """From a function's arguments and the adjoints of some results, to the adjoints of the `wanted` arguments."""
-        inputs, inner = [function.params[k] for k in wanted], Reverse(Log(), {}, checks_finite=False)
-        inner.active, inner.functions = find_active(function, lambda grad: False, inputs), self.functions
+        inputs = [function.params[k] for k in wanted]
+        inner = Reverse(Log(), {}, checks_finite=False)
+        inner.active = find_active(function, lambda grad: False, inputs)
+        inner.functions = self.functions
         arguments = [Value(param.type) for param in function.params]
         inner.builder.block.params = [*arguments, *filter(None, seeds)]
         found = inner.differentiate(function, arguments, seeds)
@@ -296,15 +314,16 @@ class Reverse(LogRewriter):
         return remove_dead_code(Program("function_adj", block)).block
 
     def apply_custom_gradient(self, inst: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
-        given = [seed or zero(result.type) for seed, result in zip(seeds, inst.results) if result.type.kind == "f"]
+        cotangents = [seed or zero(result.type) for seed, result in zip(seeds, inst.results) if result.type.kind == "f"]
         for inner in inst.blocks[2].walk():
             if inner in self.overwritten:
                 _refuse("a custom gradient reads a tile that the kernel changes after the call", inst, inner)
             if inner.op is not ops.LOAD and storage_of(inner) in self.depths:
                 _refuse("a custom gradient changes a tile that it is given", inst, inner)
-        verbatim = Forward(Log())  # The tile operations in a rule have no need of their own.
-        verbatim.builder, verbatim.copies = self.builder, self.copies
-        for operand, term in zip(inst.operands, verbatim.inline(inst.blocks[2], given)):
+        verbatim = ForwardPass(Log())  # The tile operations in a rule have no need of their own.
+        verbatim.builder = self.builder
+        verbatim.copies = self.copies
+        for operand, term in zip(inst.operands, verbatim.inline(inst.blocks[2], cotangents)):
             self.add(adjoints, operand, term)
 
     def sweep_memory(self, inst: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
@@ -317,48 +336,51 @@ class Reverse(LogRewriter):
         if grad is NULL or not fields:
             return
         types = [(values or inst.results)[k].type for k in fields]
-        given = [(seeds and seeds[k]) or zero(dtype) for k, dtype in zip(fields, types)]
-        transpose = bind(self.transpose, inst, grad, fields, given, any(seeds))
+        cotangents = [(seeds and seeds[k]) or zero(dtype) for k, dtype in zip(fields, types)]
+        transpose = bind(self.transpose, inst, grad, fields, cotangents, any(seeds))
         if grad in self.params or grad.made_by(ops.SHARED):
-            taken = transpose()
+            consumed = transpose()
         else:
             present = self.builder.apply(ops.NE, grad, NULL)
-            taken = self.builder.branch(present, transpose, lambda: [zero(dtype) for dtype in types if values])
-        for k, term in zip(fields, taken):
+            consumed = self.builder.branch(present, transpose, lambda: [zero(dtype) for dtype in types if values])
+        for k, term in zip(fields, consumed):
             self.add(adjoints, values[k], term)
 
-    def transpose(self, inst: Inst, grad: Value, fields: list[int], given: Values, seeded: bool) -> Values:
+    def transpose(self, inst: Inst, grad: Value, fields: list[int], cotangents: Values, seeded: bool) -> Values:
         """Apply to the gradient the transpose of a memory op, and return the adjoints of the values that it wrote."""
-        builder, op, operands = self.builder, inst.op, self.current(inst.operands)
-        types = [value.type for value in given]
+        builder = self.builder
+        op = inst.op
+        operands = self.current(inst.operands)
+        types = [value.type for value in cotangents]
 
         def emit(op: Op, values: Values = (), base: Value = grad) -> Values:
-            places, returns = tuple(inst.field_offsets[k] for k in fields), () if op is ops.ACCUMULATE else types
-            return builder.effect(op, (base, NULL, operands[2], *values), places, returns)
+            offsets = tuple(inst.field_offsets[k] for k in fields)
+            returns = () if op is ops.ACCUMULATE else types
+            return builder.effect(op, (base, NULL, operands[2], *values), offsets, returns)
 
-        def take() -> Values:
-            taken = emit(ops.EXCHANGE, given)
+        def consume() -> Values:
+            consumed = emit(ops.EXCHANGE, cotangents)
             for own, copy in self.retained.items():
                 if own is grad:
-                    emit(ops.ACCUMULATE, taken, copy)
+                    emit(ops.ACCUMULATE, consumed, copy)
                 elif grad not in self.params and not grad.made_by(ops.SHARED):  # A branch chose the array.
-                    builder.branch(builder.apply(ops.EQ, grad, own), bind(emit, ops.ACCUMULATE, taken, copy))
-            return taken
+                    builder.branch(builder.apply(ops.EQ, grad, own), bind(emit, ops.ACCUMULATE, consumed, copy))
+            return consumed
 
-        def leave() -> Values:
+        def as_load() -> Values:
             if seeded:
-                emit(ops.ACCUMULATE, given)
+                emit(ops.ACCUMULATE, cotangents)
             return [zero(dtype) for dtype in types]
 
         if op is ops.LOAD:
-            return emit(ops.ACCUMULATE, given)
+            return emit(ops.ACCUMULATE, cotangents)
         if op in (ops.STORE, ops.EXCHANGE):
-            return take()
+            return consume()
         if op in (ops.ACCUMULATE, ops.FETCH_ADD):
-            return emit(ops.FETCH_ADD, given) if seeded else emit(ops.LOAD)
-        # The other atomics act on one scalar: as an exchange if this thread's value went in, and else as a load.
+            return emit(ops.FETCH_ADD, cotangents) if seeded else emit(ops.LOAD)
+        # The other atomics act on one scalar: as an exchange if this thread's value was stored, and else as a load.
         old = Expr(builder, self.copies[inst.results[0]])
-        return builder.branch(went_in(op, old, operands[3:]), take, leave)
+        return builder.branch(replaced_old_value(op, old, operands[3:]), consume, as_load)
 
 
 def _refuse(fact: str, *culprits: Inst) -> NoReturn:

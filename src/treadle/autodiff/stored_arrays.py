@@ -27,17 +27,20 @@ def match_stored_arrays(program: Program, own: Mapping[Value, Value], added: Map
 class _Matcher(Rewriter):
     def __init__(self, roots: Mapping[Inst, Values], own: Mapping[Value, Value], added: Mapping[Value, Value]) -> None:
         super().__init__()
-        self.roots, self.own, self.added = roots, own, added
+        self.roots = roots
+        self.own = own
+        self.added = added
 
     def rewrite(self, inst: Inst, operands: Values) -> Values:
         roots = self.roots.get(inst, ())
         if INDIRECT not in roots or all(value.type.kind != "f" for value in inst.results or inst.operands[3:]):
             return super().rewrite(inst, operands)
-        apply, (address, given, *rest) = self.builder.apply, operands
-        data, grad = address, NULL if all(root is INDIRECT or root in self.own for root in roots) else given
-        for candidate, its_grad in (
-            {root: self.own[root] for root in roots if root in self.own} | {**self.added}
-        ).items():
+        apply = self.builder.apply
+        address, original_grad, *rest = operands
+        data = address
+        grad = NULL if all(root is INDIRECT or root in self.own for root in roots) else original_grad
+        candidates = {root: self.own[root] for root in roots if root in self.own} | {**self.added}
+        for candidate, its_grad in candidates.items():
             is_match = apply(ops.EQ, address, candidate)
             data, grad = apply(ops.SELECT, is_match, candidate, data), apply(ops.SELECT, is_match, its_grad, grad)
-        return super().rewrite(inst, [data, NULL if given is NULL else grad, *rest])
+        return super().rewrite(inst, [data, NULL if original_grad is NULL else grad, *rest])

@@ -62,7 +62,7 @@ class Builder:
             self.forget_memory()
             return self.append(op, operands, [Value(dtype) for dtype in types], attr)
         offsets = cast("tuple[int, ...]", attr)
-        # Each scalar is remembered apart, so a load may reuse part of an earlier one.
+        # Each scalar is remembered separately, so a load may reuse part of an earlier one.
         keys = {(at, dtype): (self._memory_version, at, dtype, *operands) for at, dtype in zip(offsets, types)}
         if missing := [field for field, key in keys.items() if key not in self._computed]:
             results = self.append(op, operands, [Value(dtype) for _, dtype in missing], tuple(at for at, _ in missing))
@@ -101,7 +101,8 @@ class Builder:
         for a, b in pairs:
             if a is not b and (a, b) != (TRUE, FALSE) and (a, b) not in results:
                 results[a, b] = Value(a.type, non_negative=a.non_negative and b.non_negative)
-        then.yields, otherwise.yields = [a for a, _ in results], [b for _, b in results]
+        then.yields = [a for a, _ in results]
+        otherwise.yields = [b for _, b in results]
         if results or then.body or otherwise.body:
             self.append(ops.IF, (condition,), list(results.values()), hint, (then, otherwise))
         return [a if a is b else results.get((a, b), condition) for a, b in pairs]

@@ -27,7 +27,8 @@ class Expr:
     __slots__ = ("builder", "value")
 
     def __init__(self, builder: Builder, value: Value) -> None:
-        self.builder, self.value = builder, value
+        self.builder = builder
+        self.value = value
 
     @property
     def type(self) -> ScalarType:
@@ -54,14 +55,23 @@ class Expr:
     def bitcast(self, dtype: ScalarType) -> Expr:
         return self.apply(ops.BITCAST, attr=dtype)
 
-    __add__, __radd__ = _forward(ops.ADD), _reflected(ops.ADD)
-    __sub__, __rsub__ = _forward(ops.SUB), _reflected(ops.SUB)
-    __mul__, __rmul__ = _forward(ops.MUL), _reflected(ops.MUL)
-    __truediv__, __rtruediv__ = _forward(ops.DIV), _reflected(ops.DIV)
-    __lt__, __gt__ = _forward(ops.LT), _reflected(ops.LT)
-    __le__, __ge__ = _forward(ops.LE), _reflected(ops.LE)
-    __and__, __or__, __xor__ = _forward(ops.AND), _forward(ops.OR), _forward(ops.XOR)
-    __lshift__, __rshift__ = _forward(ops.SHL), _forward(ops.SHR)
+    __add__ = _forward(ops.ADD)
+    __radd__ = _reflected(ops.ADD)
+    __sub__ = _forward(ops.SUB)
+    __rsub__ = _reflected(ops.SUB)
+    __mul__ = _forward(ops.MUL)
+    __rmul__ = _reflected(ops.MUL)
+    __truediv__ = _forward(ops.DIV)
+    __rtruediv__ = _reflected(ops.DIV)
+    __lt__ = _forward(ops.LT)
+    __gt__ = _reflected(ops.LT)
+    __le__ = _forward(ops.LE)
+    __ge__ = _reflected(ops.LE)
+    __and__ = _forward(ops.AND)
+    __or__ = _forward(ops.OR)
+    __xor__ = _forward(ops.XOR)
+    __lshift__ = _forward(ops.SHL)
+    __rshift__ = _forward(ops.SHR)
 
     def __neg__(self) -> Expr:
         return self.apply(ops.NEG)

@@ -3,20 +3,22 @@
 import ctypes
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from treadle.ir import ops
 from treadle.ir.core import Block, Inst, Program, Value
 from treadle.ir.folding import evaluate
 from treadle.ir.matmul import factors
 
-Frame = dict[ops.Slot | tuple[ops.Table, int], Any]
+Datum: TypeAlias = Any
+"""What a value holds as the program runs: a bool, an int or a float, as its type says, or a `Frame`."""
+Frame = dict[ops.Slot | tuple[ops.Table, int], Datum]
 """The number in each slot, and the frame of each iteration of the tables that this frame owns."""
 
 
 def interpret(
-    program: Program, arguments: Sequence[Any], thread: Sequence[int] = (0,), log: Frame | None = None
-) -> list[Any]:
+    program: Program, arguments: Sequence[Datum], thread: Sequence[int] = (0,), log: Frame | None = None
+) -> list[Datum]:
     """Run one thread and return what the program yields. Pointers are real addresses."""
     return _Thread(thread, {} if log is None else log).run(program.block, arguments)
 
@@ -26,18 +28,18 @@ class _Thread:
         self.index = index
         self.roots = {ops.LOG_ROOT: log, ops.SCRATCH_ROOT: {}}
         self.buffers: dict[ops.Buffer | Value, ctypes.Array[ctypes.c_char]] = {}
-        self.numbers: dict[Value, Any] = {}
+        self.numbers: dict[Value, Datum] = {}
 
-    def read(self, values: Sequence[Value]) -> list[Any]:
+    def read(self, values: Sequence[Value]) -> list[Datum]:
         return [self.numbers[value] if value.constant is None else value.constant for value in values]
 
-    def run(self, block: Block, arguments: Sequence[Any] = ()) -> list[Any]:
+    def run(self, block: Block, arguments: Sequence[Datum] = ()) -> list[Datum]:
         self.numbers.update(zip(block.params, arguments))
         for inst in block.body:
             self.numbers.update(zip(inst.results, self.execute(inst, self.read(inst.operands))))
         return self.read(block.yields)
 
-    def execute(self, inst: Inst, operands: list[Any]) -> list[Any]:
+    def execute(self, inst: Inst, operands: list[Datum]) -> list[Datum]:
         op = inst.op
         match op:
             case ops.IF:
@@ -85,32 +87,35 @@ class _Thread:
         pure_op = inst.library_op if op is ops.LIBM else op
         return [evaluate(pure_op, operands, inst.operands[-1].type, inst.results[0].type)]
 
-    def loop(self, inst: Inst, limit: int, carried: list[Any]) -> list[Any]:
+    def loop(self, inst: Inst, limit: int, carried: list[Datum]) -> list[Datum]:
         trips = 0
-        for iteration in range(limit - 1, -1, -1) if inst.descending else range(limit):
+        iterations = range(limit - 1, -1, -1) if inst.descending else range(limit)
+        for iteration in iterations:
             go_on, *carried = self.run(inst.blocks[0], [iteration, *carried])
             trips += 1
             if not go_on:
                 break
         return [trips, *carried]
 
-    def foreach(self, inst: Inst) -> list[Any]:
+    def foreach(self, inst: Inst) -> list[Datum]:
         rounds = list(enumerate(itertools.product(*map(range, inst.space.shape))))
         sums = [0] * len(inst.results)
-        for round_, indices in reversed(rounds) if inst.space.descending else rounds:
+        if inst.space.descending:
+            rounds.reverse()
+        for round_, indices in rounds:
             terms = self.run(inst.blocks[0], [round_, *indices])
             sums = [result.type.convert(total + term) for result, total, term in zip(inst.results, sums, terms)]
         return sums
 
 
-def _product(inst: Inst, operands: list[Any]) -> list[Any]:
+def _product(inst: Inst, operands: list[Datum]) -> list[Datum]:
     a, b, addend = factors(inst.product, operands)
     dtype = inst.results[0].type
     sums = [sum(x * y for x, y in zip(row, column)) for row in a for column in zip(*b)]
     return [dtype.convert(total + (addend[k] if addend else 0)) for k, total in enumerate(sums)]
 
 
-def _access(inst: Inst, operands: list[Any], field: int) -> Any:
+def _access(inst: Inst, operands: list[Datum], field: int) -> Datum:
     """Carry out a memory op on one scalar, and return what was there before."""
     op = inst.op
     dtype = (inst.results[field] if inst.results else inst.operands[3 + field]).type

@@ -249,7 +249,7 @@ MEMORY = {LOAD, STORE, ACCUMULATE, *ATOMICS}
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Memory that belongs to one thread. Once a program is simplified, each of these is declared in one place only."""
+    """Memory that belongs to one thread. Once a program is simplified, each of these is declared once only."""
 
     size: int
 
@@ -388,7 +388,7 @@ SCRATCH_ROOT = Table()
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """The place of one scalar in each frame of a table."""
+    """One scalar in each frame of a table."""
 
     table: Table
     type: ScalarType

@@ -50,8 +50,8 @@ def find_accesses(program: Program, strides: Mapping[Value, Sequence[Value]]) ->
                 found.extend(Access(inst, root, indices, guards, in_loop) for root in roots)
             elif inst.op is ops.IF:
                 for arm, truth in zip(inst.blocks, (True, False)):
-                    guard = [(inst.operands[0], truth)] * (inst.operands[0] in uniform)
-                    scan(arm, (*guards, *guard), in_loop)
+                    condition = inst.operands[0]
+                    scan(arm, (*guards, (condition, truth)) if condition in uniform else guards, in_loop)
             elif inst.blocks:
                 scan(inst.blocks[0], guards, in_loop or inst.op is ops.LOOP)
             elif inst.op.effect is not Effect.READS and inst.operands:

@@ -47,36 +47,41 @@ class Blocks(NamedTuple):
 
 def block_program(program: Program, blocks: Blocks, extents: Sequence[Value]) -> Program:
     program = resolve_tile_pointers(inline_all_calls(program))
-    placer = _Placer(program, blocks, extents)
+    mapper = _ThreadMapper(program, blocks, extents)
     # What only one side of a `where` needs must sink into it before it can count as work for the whole block.
-    program = sink(remove_dead_code(placer.run(program)))
-    program, private = split_branches(program, placer.private)
-    program = split_threads(program, blocks.block_dim, private, placer.absent)
+    program = sink(remove_dead_code(mapper.run(program)))
+    program, private = split_branches(program, mapper.private)
+    program = split_threads(program, blocks.block_dim, private, mapper.absent)
     return fuse_foreach(remove_dead_code(program))
 
 
-class _Placer(Rewriter):
-    """Places each thread in its block: its index comes from the block's and its lane, and so does its local memory."""
+class _ThreadMapper(Rewriter):
+    """Derives each thread's index from its block's and its lane, and promotes local arrays to the block's memory."""
 
     def __init__(self, program: Program, blocks: Blocks, extents: Sequence[Value]) -> None:
         super().__init__()
-        self.blocks, self.extents = blocks, extents
+        self.blocks = blocks
+        self.extents = extents
         self.lane = Expr(self.builder, self.builder.apply(ops.LANE))
         self.indices = [index.cast(int32).value for index in self.thread_indices()]
-        self.homes = {pointer: self.builder.shared(storage) for pointer, storage in self.local_arrays(program).items()}
-        self.private = {data for data, _ in self.homes.values()}
+        local_arrays = self.local_arrays(program)
+        self.promoted = {pointer: self.builder.shared(storage) for pointer, storage in local_arrays.items()}
+        self.private = {data for data, _ in self.promoted.values()}
 
     def block_index(self, axis: int) -> Expr:
         return Expr(self.builder, self.builder.apply(ops.TID, attr=axis))
 
     def thread_indices(self) -> list[Expr]:
-        size, last, cut = self.blocks.block_dim, self.blocks.ndim - 1, self.blocks.cut
+        size = self.blocks.block_dim
+        last = self.blocks.ndim - 1
+        cut = self.blocks.cut
         leading = [self.block_index(axis) for axis in range(last)]
         if cut is Cut.ROWS:
             return [*leading, self.lane]
         if cut is Cut.WITHIN_ROWS or last == 0:
             return [*leading, self.block_index(last) * size + self.lane.cast(int32)]
-        indices, rest = [], self.block_index(0).cast(int64) * size + self.lane
+        indices = []
+        rest = self.block_index(0).cast(int64) * size + self.lane
         for extent in (self.builder.cast(extent, int64) for extent in reversed(self.extents[1:])):
             indices.append(rest.apply(ops.REM, extent))
             rest = rest / extent
@@ -95,29 +100,37 @@ class _Placer(Rewriter):
         fields: dict[Value, set[tuple[int, ScalarType]]] = defaultdict(set)
         escaped = set(program.block.yields)
         for inst in program.block.walk():
-            is_access = inst.op in ops.MEMORY
-            if is_access and inst.operands[0].made_by(ops.BUFFER) and inst.operands[1].made_by(ops.BUFFER):
+            for inner in inst.blocks:
+                escaped.update(inner.yields)
+            if inst.op not in ops.MEMORY:
+                escaped.update(inst.operands)
+                continue
+            data, grad, *others = inst.operands
+            escaped.update(others)
+            if data.made_by(ops.BUFFER) and grad.made_by(ops.BUFFER):
                 scalars = inst.results or inst.operands[3:]
-                fields[inst.operands[0]].update((at, value.type) for at, value in zip(inst.field_offsets, scalars))
-            elif is_access:
-                escaped.update(inst.operands[:2])
-            escaped.update(inst.operands[2 * is_access :], *(inner.yields for inner in inst.blocks))
+                fields[data].update((at, value.type) for at, value in zip(inst.field_offsets, scalars))
+            else:
+                escaped.update((data, grad))
         found = {}
         for pointer in filter(lambda pointer: pointer not in escaped, fields):
-            places = tuple(sorted(fields[pointer], key=lambda field: field[0]))
-            pitch = round_up(places[-1][0] + places[-1][1]._size_, max(dtype._size_ for _, dtype in places))
-            found[pointer] = ops.Storage(self.blocks.block_dim * -(-_size_of(pointer) // pitch), pitch, places)
+            layout = tuple(sorted(fields[pointer], key=lambda field: field[0]))
+            last_offset, last_type = layout[-1]
+            pitch = round_up(last_offset + last_type._size_, max(dtype._size_ for _, dtype in layout))
+            elements_per_thread = -(-_size_of(pointer) // pitch)
+            found[pointer] = ops.Storage(self.blocks.block_dim * elements_per_thread, pitch, layout)
         return found
 
     def rewrite(self, inst: Inst, operands: Values) -> Values:
-        op, size = inst.op, self.blocks.block_dim
+        op = inst.op
+        size = self.blocks.block_dim
         if op is ops.TID:
             return [self.indices[inst.axis] if inst.axis < len(self.indices) else zero(int32)]
         if op is ops.ABSENT:
             return [self.absent(self.builder)]
-        if op in ops.MEMORY and inst.operands[0] in self.homes:
+        if op in ops.MEMORY and inst.operands[0] in self.promoted:
             offset = self.lane * _size_of(inst.operands[0]) + operands[2]
-            operands = [*self.homes[inst.operands[0]], offset.value, *operands[3:]]
+            operands = [*self.promoted[inst.operands[0]], offset.value, *operands[3:]]
         # `tid() // block_dim()` is a common way to find the block, and should be seen to be the same for its threads.
         if op is ops.DIV and operands[0] is self.indices[-1] and operands[1].constant == size:
             if self.blocks.cut is Cut.WITHIN_ROWS or self.blocks.ndim == 1:
@@ -127,4 +140,4 @@ class _Placer(Rewriter):
 
 def _size_of(pointer: Value) -> int:
     assert pointer.inst is not None
-    return int(pointer.inst.buffer.size)
+    return pointer.inst.buffer.size

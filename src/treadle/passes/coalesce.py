@@ -9,7 +9,7 @@ MAX_SCALARS = 4
 
 
 def coalesce(program: Program, read_write: Collection[Value], deferrable: Collection[Value]) -> Program:
-    """Change `program` in place. `dependences` says what the roots are that are `read_write` and `deferrable`."""
+    """Change `program` in place. `Dependences` defines the `read_write` and the `deferrable` roots."""
     invariant = {param for param in program.block.params if param not in read_write}
     for block in [program.block, *(block for inst in program.block.walk() for block in inst.blocks)]:
         _coalesce_within(block, invariant, deferrable)
@@ -18,13 +18,15 @@ def coalesce(program: Program, read_write: Collection[Value], deferrable: Collec
 
 def _coalesce_within(block: Block, invariant: set[Value], deferrable: Collection[Value]) -> None:
     partners: dict[tuple[object, ...], Inst] = {}
-    last_write, joined = None, set()
+    last_write = None
+    joined = set()
     for inst in block.body:
         op = inst.op
         if op in ops.MEMORY:
             _move_constant_offset_into_fields(inst)
             base, _, offset = inst.operands[:3]
-            earlier, partners[op, base, offset] = partners.get((op, base, offset)), inst
+            earlier = partners.get((op, base, offset))
+            partners[op, base, offset] = inst
             if earlier is not None and _are_neighbours(earlier, inst):
                 if op is ops.LOAD and base in invariant:
                     _absorb(earlier, inst)
@@ -53,9 +55,10 @@ def _scalars(inst: Inst) -> list[tuple[int, Value]]:
 
 def _are_neighbours(a: Inst, b: Inst) -> bool:
     scalars = _scalars(a) + _scalars(b)
-    dtype, places = scalars[0][1].type, sorted(at for at, _ in scalars)
-    is_one_row = places == list(range(places[0], places[0] + len(places) * dtype._size_, dtype._size_))
-    return is_one_row and len(scalars) <= MAX_SCALARS and all(value.type is dtype for _, value in scalars)
+    dtype = scalars[0][1].type
+    offsets = sorted(at for at, _ in scalars)
+    is_contiguous = offsets == list(range(offsets[0], offsets[0] + len(offsets) * dtype._size_, dtype._size_))
+    return is_contiguous and len(scalars) <= MAX_SCALARS and all(value.type is dtype for _, value in scalars)
 
 
 def _absorb(kept: Inst, other: Inst) -> None:

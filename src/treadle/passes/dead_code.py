@@ -27,7 +27,8 @@ def remove_dead_code(program: Program, keep_checks: bool = True) -> Program:
                 needs[inst.slot].append(inst)
             elif storage := storage_of(inst):
                 # A write to a block's memory matters only if something that matters reads that memory.
-                needs[storage] += [inst] * (op is not ops.LOAD)
+                if op is not ops.LOAD:
+                    needs[storage].append(inst)
             elif op.effect is Effect.WRITES or (_may_fail(inst) and (keep_checks or not inst.fault.stops)):
                 roots.append(inst)
             if inst.blocks:
@@ -46,8 +47,11 @@ def remove_dead_code(program: Program, keep_checks: bool = True) -> Program:
 def _tiles_given_gradients(custom: Inst) -> Iterator[Value]:
     """What a custom gradient adds to a tile's `grad` goes back through the writes to its `data`, read or not."""
     for inst in custom.blocks[2].walk():
-        if inst.op is not ops.LOAD and (piece := storage_of(inst)) and piece.inst and piece is piece.inst.results[1]:
-            yield from piece.inst.results
+        allocation = storage_of(inst)
+        if inst.op is not ops.LOAD and allocation and allocation.inst:
+            data, grad = allocation.inst.results
+            if allocation is grad:
+                yield from (data, grad)
 
 
 def _may_fail(inst: Inst) -> bool:
@@ -73,8 +77,10 @@ def _sweep(block: Block, live: set[_Node]) -> None:
                 True,
                 *(param in live or result in live for param, result in zip(body.params[1:], inst.results[1:])),
             ]
-            inst.operands, inst.results = _only(kept, inst.operands), _only(kept, inst.results)
-            body.params, body.yields = _only(kept, body.params), _only(kept, body.yields)
+            inst.operands = _only(kept, inst.operands)
+            inst.results = _only(kept, inst.results)
+            body.params = _only(kept, body.params)
+            body.yields = _only(kept, body.yields)
         elif inst.op in (ops.IF, ops.FOREACH, ops.LOAD):
             kept = [result in live for result in inst.results]
             inst.results = _only(kept, inst.results)
@@ -86,7 +92,8 @@ def _sweep(block: Block, live: set[_Node]) -> None:
             if live.isdisjoint(inst.results[k] for k in inst.rules.replay_for):
                 inst.attr = inst.rules._replace(replay=False)
         elif inst.op is ops.FETCH_ADD and live.isdisjoint(inst.results):
-            inst.op, inst.results = ops.ACCUMULATE, ()
+            inst.op = ops.ACCUMULATE
+            inst.results = ()
         for inner in inst.blocks:
             _sweep(inner, live)
 

@@ -1,4 +1,4 @@
-"""Decide how the threads of a launch share memory, and so how far they may run at once.
+"""Dependence analysis: which accesses of different threads may conflict, and so how far a launch may run in parallel.
 
 Whatever cannot be proved independent runs in a fixed order. An adjoint runs in the reverse of that order, which makes
 it the exact derivative of what its forward pass did.
@@ -11,12 +11,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from treadle.ir import ops
-from treadle.ir.core import Value
+from treadle.ir.core import Op, Value
 from treadle.passes.accesses import Access
-from treadle.passes.footprints import Footprints, Form
+from treadle.passes.footprints import AffineForm, Footprints
 
 
 class Pass(enum.Enum):
@@ -38,7 +38,7 @@ class Region(NamedTuple):
     """Roots whose memory overlaps. `shape` is None unless they are all the same view of it."""
 
     roots: frozenset[Value]
-    shape: Sequence[Any] | None
+    shape: Sequence[float] | None
 
 
 @dataclass
@@ -51,11 +51,11 @@ class Dependences:
     read_write: set[Value] = field(default_factory=set)
     """The roots from which the launch may load something that it also writes."""
     deferrable: set[Value] = field(default_factory=set)
-    """The roots whose adds meet no other access, and so may happen late."""
+    """The roots whose adds overlap no other kind of access, and so may happen late."""
     private: dict[Value, list[Access]] = field(default_factory=dict)
     """The adds for which each worker needs a buffer of its own."""
     contested: list[list[Access]] = field(default_factory=list)
-    """The groups of accesses, not all of them loads, in which different threads may meet at one element."""
+    """The groups of accesses, not all of them loads, in which different threads may conflict at one element."""
 
     @property
     def is_independent(self) -> bool:
@@ -81,7 +81,7 @@ def analyse_dependences(
 def _constrain(
     dependences: Dependences,
     cluster: list[Access],
-    shape: Sequence[Any] | None,
+    shape: Sequence[float] | None,
     footprints: Footprints,
     kind: Pass,
     outermost: int,
@@ -102,17 +102,12 @@ def _constrain(
     types = {value.type for access in cluster for value in access.scalars}
     if used == {ops.ACCUMULATE}:
         if outermost in reach and reach[outermost] <= footprints.extents[outermost] / 8:
-            dependences.split, dependences.halo = (
-                max(dependences.split, Split.BETWEEN_ROWS),
-                max(dependences.halo, reach[outermost]),
-            )
+            dependences.split = max(dependences.split, Split.BETWEEN_ROWS)
+            dependences.halo = max(dependences.halo, reach[outermost])
             return
-        if (
-            shape is not None
-            and len(types) == 1
-            and types.pop().bits >= 32
-            and all(a.inst.operands[0] is a.root for a in cluster)
-        ):
+        has_one_wide_type = len(types) == 1 and all(dtype.bits >= 32 for dtype in types)
+        is_direct = all(access.inst.operands[0] is access.root for access in cluster)
+        if shape is not None and has_one_wide_type and is_direct:
             dependences.private.update(dict.fromkeys(roots, cluster))
             return
     elif kind is not Pass.ADJOINT:
@@ -124,19 +119,19 @@ def _constrain(
     dependences.split = max(dependences.split, Split.BETWEEN_ROWS if reach.get(outermost) == 0 else Split.NOWHERE)
 
 
-def _clusters(accesses: list[Access], shape: Sequence[Any] | None, footprints: Footprints) -> list[list[Access]]:
+def _clusters(accesses: list[Access], shape: Sequence[float] | None, footprints: Footprints) -> list[list[Access]]:
     """Separate the accesses of one region into groups that touch no byte in common."""
-    by_op: dict[Any, list[Access]] = defaultdict(list)
+    by_op: dict[Op, list[Access]] = defaultdict(list)
     for access in accesses:
         by_op[access.inst.op].append(access)
     if shape is None or len(by_op) == 1:
         return [accesses]
 
-    def meet(a: list[Access], b: list[Access]) -> bool:
+    def overlap(a: list[Access], b: list[Access]) -> bool:
         return bool(_bytes(a) & _bytes(b)) and not footprints.are_disjoint(a, b, shape)
 
     clusters = list(by_op.values())
-    while pair := next(((a, b) for k, a in enumerate(clusters) for b in clusters[:k] if meet(a, b)), None):
+    while pair := next(((a, b) for k, a in enumerate(clusters) for b in clusters[:k] if overlap(a, b)), None):
         clusters = [cluster for cluster in clusters if cluster not in pair] + [pair[0] + pair[1]]
     return clusters
 
@@ -149,7 +144,7 @@ def _bytes(accesses: list[Access]) -> set[int]:
     return {byte for at, size in fields for byte in range(at, at + size)}
 
 
-def _reach(cluster: list[Access], shape: Sequence[Any] | None, footprints: Footprints) -> dict[int, int]:
+def _reach(cluster: list[Access], shape: Sequence[float] | None, footprints: Footprints) -> dict[int, int]:
     """For each axis of the launch where it is bounded: how far apart two threads can be that touch one element."""
     reach: dict[int, int] = {}
     if shape is None or any(access.indices is None for access in cluster):
@@ -158,19 +153,18 @@ def _reach(cluster: list[Access], shape: Sequence[Any] | None, footprints: Footp
         indices = [access.indices[position] for access in cluster if access.indices]
         forms = list(map(footprints.following_form, indices))
         may_wrap = any(footprints.interval(footprints.form(index))[0] < 0 for index in indices)
-        hull = Form(forms[0].steps, min(form.low for form in forms), max(form.high for form in forms))
+        hull = AffineForm(forms[0].steps, min(form.low for form in forms), max(form.high for form in forms))
         low, high = footprints.interval(hull.without_symbols())
-        wraps_onto_itself = (
-            not high - low < size < math.inf if hull.symbols else low < 0 <= high and not high - low < size
-        )
-        if (
-            (may_wrap and wraps_onto_itself)
-            or any(form.steps != hull.steps for form in forms)
-            or not math.isfinite(hull.high - hull.low)
-        ):
+        if hull.symbols:
+            wraps_onto_itself = not high - low < size < math.inf
+        else:
+            wraps_onto_itself = low < 0 <= high and not high - low < size
+        if may_wrap and wraps_onto_itself:
+            continue
+        if any(form.steps != hull.steps for form in forms) or not math.isfinite(hull.high - hull.low):
             continue
         # The index is a number with one digit for each axis. A digit is fixed if all below it add up to less.
-        digits = sorted((abs(step), axis) for axis, step in hull.without_symbols().steps.items())
+        digits = sorted((abs(step), axis) for axis, step in hull.axes.items())
         while digits:
             step, axis = digits.pop()
             slack = hull.high - hull.low + sum(size * (footprints.extents[lower] - 1) for size, lower in digits)

@@ -1,7 +1,7 @@
-"""Cut the threads' code at each barrier, and make each piece a `foreach` over the threads of the block.
+"""Loop fission: split the threads' code at each barrier, and make each phase a `foreach` over the block's threads.
 
-Work that is the same for all threads stays outside, and runs once. A thread's value that a later piece needs is
-computed again there if it is an index, and else waits in a slot: an element of the block's memory for each thread.
+Uniform work stays outside, and runs once. A varying value that a later phase needs is rematerialised there if it is
+index arithmetic, and otherwise goes through a spill: an allocation in the block's memory with an element per thread.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ from treadle.passes.flow import count_uses
 from treadle.passes.uniformity import COLLECTIVE, Runner, Uniformity, is_index_arithmetic, may_spin, memory_of, within
 from treadle.types.scalars import int64, pointer
 
-MAX_REPEATED_DEPTH = 24
-"""The longest chain of instructions that is computed again."""
+MAX_REMATERIALISED_DEPTH = 24
+"""The longest chain of instructions that is rematerialised."""
 
 DIVERGED = ops.Fault(RuntimeError, "only some threads of the block reach this tile operation, which needs them all")
 
@@ -45,18 +45,20 @@ class _Splitter(Rewriter):
         self, program: Program, block_dim: int, private: Collection[Value], absent: Callable[[Builder], Value]
     ) -> None:
         super().__init__()
-        self.block_dim, self.analysis = block_dim, Uniformity(program.block, private)
-        self.varying, self.uses = self.analysis.varying, count_uses(Block((), program.block.body))
+        self.block_dim = block_dim
+        self.analysis = Uniformity(program.block, private)
+        self.varying = self.analysis.varying
+        self.uses = count_uses(Block((), program.block.body))
         self.present = (block_dim - Expr(self.builder, absent(self.builder))).value
         self.pending: list[Inst] = []
         """What every thread has to do before the next barrier."""
         self.pending_memory: dict[Value | None, bool] = {}
         """Whether that writes, for each tile that it touches and for None, which stands for all arrays."""
-        self.slots: dict[Value, Values] = {}
+        self.spills: dict[Value, Values] = {}
         self.spill_of: dict[Inst, Values] = {}
         self.expected: dict[Inst, Value] = {}
         self.depths: dict[Value, int] = {}
-        """For each value that is computed again, the length of its chain."""
+        """For each value that is rematerialised, the length of its chain."""
 
     def run(self, program: Program) -> Program:
         self.builder.block.params = program.block.params
@@ -66,7 +68,8 @@ class _Splitter(Rewriter):
 
     def split(self, block: Block) -> None:
         for inst in block.body:
-            self.builder.where, runner = inst.where, self.analysis.runners[inst]
+            self.builder.where = inst.where
+            runner = self.analysis.runners[inst]
             if runner is Runner.THREADS:
                 self.defer(inst)
                 continue
@@ -80,21 +83,22 @@ class _Splitter(Rewriter):
     # The threads' code
 
     def must_wait(self, inst: Inst) -> bool:
-        touched, pending = memory_of(inst), self.pending_memory
-        return any(place in pending and (writes or pending[place]) for place, writes in touched.items())
+        touched = memory_of(inst)
+        pending = self.pending_memory
+        return any(allocation in pending and (writes or pending[allocation]) for allocation, writes in touched.items())
 
     def defer(self, inst: Inst) -> None:
         written = {write.operands[0] for write in self.analysis.tile_writes(inst)}
         if written and may_spin(Block((), [*self.pending, inst])):
-            written.clear()  # A barrier would part a lock from its release.
+            written.clear()  # A barrier would separate a lock from its release.
         if not written.isdisjoint(self.pending_memory):
             self.flush()
         self.pending.append(inst)
-        for place, writes in memory_of(inst).items():
-            self.pending_memory[place] = writes or self.pending_memory.get(place, False)
+        for allocation, writes in memory_of(inst).items():
+            self.pending_memory[allocation] = writes or self.pending_memory.get(allocation, False)
         if is_index_arithmetic(inst):
             chain = [self.depths.get(operand, math.inf) for operand in inst.operands if operand in self.varying]
-            if (depth := 1 + max(chain, default=0)) <= MAX_REPEATED_DEPTH:
+            if (depth := 1 + max(chain, default=0)) <= MAX_REMATERIALISED_DEPTH:
                 self.depths[inst.results[0]] = int(depth)
         if written:
             self.flush()
@@ -102,58 +106,60 @@ class _Splitter(Rewriter):
     def flush(self) -> None:
         if not (insts := self.pending):
             return
-        self.pending, self.pending_memory = [], {}
-        piece = Block((), insts)
-        own_uses = count_uses(piece)
+        self.pending = []
+        self.pending_memory = {}
+        phase = Block((), insts)
+        own_uses = count_uses(phase)
         for inst in list(insts):
             for value in inst.results:
                 if self.uses[value] > own_uses[value] and value not in self.depths:
-                    if value.type is pointer and any(each.op is ops.BUFFER for each in piece.walk()):
+                    if value.type is pointer and any(inner.op is ops.BUFFER for inner in phase.walk()):
                         fact = "a local array that a branch chooses cannot be kept across a tile operation"
                         raise CompileError(fact, positions=[inst.where] if inst.where else [])
-                    insts.append(self.transfer(_PUT, value, self.slots.setdefault(value, self.new_slot(value))))
+                    insts.append(self.transfer(_PUT, value, self.spills.setdefault(value, self.new_spill(value))))
 
         def body(_: Value, lane: Value) -> Values:
             is_present = TRUE if self.present.constant else self.builder.apply(ops.LT, lane, self.present)
-            return self.builder.branch(is_present, lambda: _Thread(self, lane).perform(piece))
+            return self.builder.branch(is_present, lambda: _Thread(self, lane).perform(phase))
 
-        self.builder.foreach(ops.IterationSpace((self.block_dim,), serial=may_spin(piece), threads=True), body)
+        self.builder.foreach(ops.IterationSpace((self.block_dim,), serial=may_spin(phase), threads=True), body)
 
-    def new_slot(self, like: Value) -> Values:
+    def new_spill(self, like: Value) -> Values:
         return self.builder.shared(ops.Storage(self.block_dim, like.type._size_, ((0, like.type),)))
 
-    def transfer(self, op: Op, value: Value, slot: Values) -> Inst:
+    def transfer(self, op: Op, value: Value, spill: Values) -> Inst:
         inst = Inst(op, (), [value]) if op is _GET else Inst(op, [value], ())
-        self.spill_of[inst] = slot
+        self.spill_of[inst] = spill
         return inst
 
-    def move(self, op: Op, values: Iterable[Value], slots: Iterable[Values]) -> None:
-        self.pending += [self.transfer(op, value, slot) for value, slot in zip(values, slots)]
+    def move(self, op: Op, values: Iterable[Value], spills: Iterable[Values]) -> None:
+        self.pending += [self.transfer(op, value, spill) for value, spill in zip(values, spills)]
 
-    def agreed(self, value: Value, fault: ops.Fault, region: Inst | None = None) -> Value:
-        """The block's value for one that its threads should all have. A failure points into the `region`."""
+    def checked_uniform(self, value: Value, fault: ops.Fault, region: Inst | None = None) -> Value:
+        """The first thread's value, with a check that all others have the same. A failure points into the `region`."""
         if value not in self.varying:
             return self.current([value])[0]
         self.flush()
         first = _Thread(self, zero(int64)).fetch(value)
-        culprits = [each.where for each in within(region) if each.op in COLLECTIVE and each.where] if region else []
+        culprits = [inner.where for inner in within(region) if inner.op in COLLECTIVE and inner.where] if region else []
         check = Inst(_AGREE, [value], (), fault, where=culprits[0] if culprits else self.builder.where)
         self.expected[check] = first
         self.pending.append(check)
         self.flush()
         return first
 
-    # What the threads do together. Each returns what stands for the results that are the same for all of them.
+    # Collective instructions. Each method returns what stands for the uniform results.
 
     def split_same(self, inst: Inst) -> Iterable[tuple[Value, Value]]:
-        return [(inst.results[0], self.agreed(inst.operands[0], inst.fault))]
+        return [(inst.results[0], self.checked_uniform(inst.operands[0], inst.fault))]
 
     def split_foreach(self, inst: Inst) -> Iterable[tuple[Value, Value]]:
         """Iteration `k`, counted row by row, sees the values of the thread `k % block_dim`."""
-        [block], shape = inst.blocks, inst.space.shape
-        if nested := next((each for each in block.walk() if each.op in COLLECTIVE), None):
-            places = [where for where in (inst.where, nested.where) if where]
-            raise CompileError("a function that is applied to elements cannot use tile operations", positions=places)
+        [block] = inst.blocks
+        shape = inst.space.shape
+        if nested := next((inner for inner in block.walk() if inner.op in COLLECTIVE), None):
+            positions = [where for where in (inst.where, nested.where) if where]
+            raise CompileError("a function that is applied to elements cannot use tile operations", positions=positions)
 
         def body(*params: Value) -> Values:
             lane = Expr(self.builder, zero(int64))
@@ -166,31 +172,33 @@ class _Splitter(Rewriter):
         return zip(inst.results, self.builder.foreach(inst.space, body))
 
     def split_if(self, inst: Inst) -> Iterable[tuple[Value, Value]]:
-        condition, (own, common) = self.agreed(inst.operands[0], DIVERGED, inst), self.partition(inst.results)
-        slots = [self.slots.setdefault(inst.results[k], self.new_slot(inst.results[k])) for k in own]
-        then, otherwise = (bind(self.finish, arm, own, slots, common) for arm in inst.blocks)
-        return zip([inst.results[k] for k in common], self.builder.branch(condition, then, otherwise, inst.hint))
+        condition = self.checked_uniform(inst.operands[0], DIVERGED, inst)
+        varying, uniform = self.partition(inst.results)
+        spills = [self.spills.setdefault(inst.results[k], self.new_spill(inst.results[k])) for k in varying]
+        then, otherwise = (bind(self.finish, arm, varying, spills, uniform) for arm in inst.blocks)
+        return zip([inst.results[k] for k in uniform], self.builder.branch(condition, then, otherwise, inst.hint))
 
     def split_loop(self, inst: Inst) -> Iterable[tuple[Value, Value]]:
-        limit, [block] = self.agreed(inst.operands[0], DIVERGED, inst), inst.blocks
-        own, common = self.partition(block.params)
-        slots = [self.slots.setdefault(inst.results[k], self.new_slot(inst.results[k])) for k in own]
-        self.move(_PUT, [inst.operands[k] for k in own], slots)
+        limit = self.checked_uniform(inst.operands[0], DIVERGED, inst)
+        [block] = inst.blocks
+        varying, uniform = self.partition(block.params)
+        spills = [self.spills.setdefault(inst.results[k], self.new_spill(inst.results[k])) for k in varying]
+        self.move(_PUT, [inst.operands[k] for k in varying], spills)
         self.flush()
 
         def body(*params: Value) -> Values:
-            self.copies.update(zip([block.params[k] for k in common], params))
-            self.move(_GET, [block.params[k] for k in own], slots)
-            carried = self.finish(block, own, slots, common[1:])
-            return [self.agreed(block.yields[0], DIVERGED, inst), *carried]
+            self.copies.update(zip([block.params[k] for k in uniform], params))
+            self.move(_GET, [block.params[k] for k in varying], spills)
+            carried = self.finish(block, varying, spills, uniform[1:])
+            return [self.checked_uniform(block.yields[0], DIVERGED, inst), *carried]
 
-        results = self.builder.loop(limit, self.current([inst.operands[k] for k in common[1:]]), body, inst.descending)
-        return zip([inst.results[k] for k in common], results)
+        results = self.builder.loop(limit, self.current([inst.operands[k] for k in uniform[1:]]), body, inst.descending)
+        return zip([inst.results[k] for k in uniform], results)
 
     def split_custom(self, inst: Inst) -> Iterable[tuple[Value, Value]]:
-        """Arguments and results pass through slots, and so the rule finds their adjoints in the slots' gradients."""
-        inputs, outputs = list(map(self.new_slot, inst.operands)), list(map(self.new_slot, inst.results))
-        self.slots.update(zip(inst.results, outputs))
+        """Arguments and results pass through spills, and so the rule finds their adjoints in the spills' gradients."""
+        inputs, outputs = list(map(self.new_spill, inst.operands)), list(map(self.new_spill, inst.results))
+        self.spills.update(zip(inst.results, outputs))
         self.move(_PUT, inst.operands, inputs)
         self.flush()
         blocks = []
@@ -215,16 +223,16 @@ class _Splitter(Rewriter):
         raise CompileError(fact, positions=[inst.where] if inst.where else [])
 
     def partition(self, values: Values) -> tuple[list[int], list[int]]:
-        """The positions of the values that each thread has for itself, and of the others."""
-        own = [k for k, value in enumerate(values) if value in self.varying]
-        return own, [k for k in range(len(values)) if k not in own]
+        """The positions of the varying values, and of the uniform ones."""
+        varying = [k for k, value in enumerate(values) if value in self.varying]
+        return varying, [k for k in range(len(values)) if k not in varying]
 
-    def finish(self, block: Block, own: Sequence[int], slots: Sequence[Values], common: Sequence[int]) -> Values:
-        """Emit a block, with some of its yields going to slots, and return the others."""
+    def finish(self, block: Block, varying: Sequence[int], spills: Sequence[Values], uniform: Sequence[int]) -> Values:
+        """Emit a block, with some of its yields going to spills, and return the others."""
         self.split(block)
-        self.move(_PUT, [block.yields[k] for k in own], slots)
+        self.move(_PUT, [block.yields[k] for k in varying], spills)
         self.flush()
-        return self.current([block.yields[k] for k in common])
+        return self.current([block.yields[k] for k in uniform])
 
 
 class _Thread(Rewriter):
@@ -232,7 +240,8 @@ class _Thread(Rewriter):
 
     def __init__(self, splitter: _Splitter, lane: Value) -> None:
         super().__init__(splitter.builder)
-        self.splitter, self.lane = splitter, lane
+        self.splitter = splitter
+        self.lane = lane
 
     def perform(self, block: Block, arguments: Values = ()) -> Values:
         for value in block.free_values():
@@ -247,7 +256,7 @@ class _Thread(Rewriter):
         elif value in splitter.depths and value.inst:
             [self.copies[value]] = self.rewrite(value.inst, list(map(self.fetch, value.inst.operands)))
         elif value in splitter.varying:
-            [self.copies[value]] = self.access(ops.LOAD, splitter.slots[value], value)
+            [self.copies[value]] = self.access(ops.LOAD, splitter.spills[value], value)
         else:
             [self.copies[value]] = splitter.current([value])
         return self.copies[value]
@@ -271,8 +280,8 @@ class _Thread(Rewriter):
             return ()
         return super().rewrite(inst, operands)
 
-    def access(self, op: Op, slot: Values, value: Value) -> Values:
+    def access(self, op: Op, spill: Values, value: Value) -> Values:
         offset = self.builder.apply(ops.MUL, self.lane, const(int64, value.type._size_))
         if op is ops.LOAD:
-            return self.builder.effect(op, (*slot, offset), (0,), [value.type])
-        return self.builder.effect(op, (*slot, offset, value), (0,))
+            return self.builder.effect(op, (*spill, offset), (0,), [value.type])
+        return self.builder.effect(op, (*spill, offset, value), (0,))

@@ -1,4 +1,4 @@
-"""What many passes ask: how values pass through regions, what uses them, and what can be reached from where."""
+"""Data flow: how values pass through regions, their uses, and reachability in a graph."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping
@@ -19,12 +19,13 @@ def links(inst: Inst) -> Iterator[tuple[Value, Value]]:
         for initial, param, carried, result in list(zip(inst.operands, block.params, block.yields, inst.results))[1:]:
             yield from ((initial, param), (carried, param), (initial, result), (carried, result))
     else:
-        for block in inst.blocks if inst.op is ops.IF else inst.blocks[:1]:
+        yielding = inst.blocks if inst.op is ops.IF else inst.blocks[:1]
+        for block in yielding:
             yield from zip(block.yields, inst.results)
 
 
 def storage_of(inst: Inst) -> Value | None:
-    """The piece of a block's memory that an instruction reads or writes, if any."""
+    """The allocation in a block's memory that an instruction reads or writes, if any."""
     return inst.operands[0] if inst.op in ops.MEMORY and inst.operands[0].made_by(ops.SHARED) else None
 
 

@@ -1,59 +1,67 @@
 """Footprints: which elements a launch may touch, by interval analysis of its indices.
 
 The analysis takes whatever is known of a launch. With nothing known, its conclusions hold for every launch. An integer
-argument that is not known stays a symbol, so that `x[t + 1, i]` and `x[t, j]` are seen to be apart for every `t`.
+argument that is not known stays a symbol, so that `x[t + 1, i]` and `x[t, j]` are seen to be disjoint for every `t`.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from treadle.ir import ops
-from treadle.ir.core import Inst, Program, Value, const
+from treadle.ir.core import Inst, Op, Program, Value, const
 from treadle.ir.folding import evaluate
 from treadle.passes.accesses import Access
 from treadle.passes.flow import reachable
 
-Interval = tuple[Any, Any]
-"""The least and the greatest value, each an integer or infinite."""
+Bound: TypeAlias = Any
+"""An integer, or an infinite float where there is no bound."""
+Interval = tuple[Bound, Bound]
+"""The least and the greatest value."""
 Box = list[Interval]
-Outline = list[set[tuple[tuple[tuple[Value, int], ...], Any, Any]]]
+Outline = list[set[tuple[tuple[tuple[Value, int], ...], Bound, Bound]]]
 """For each axis, the ranges of its indices: each symbol with its factor, and the bounds of what is added to them."""
 UNBOUNDED: Interval = (-math.inf, math.inf)
 
 
-class Form(NamedTuple):
+class AffineForm(NamedTuple):
     """The sum of `steps[axis] * tid[axis]` over the axes, plus something between `low` and `high`.
 
     A key of `steps` that is no axis is a symbol: a parameter of unknown value, which is the same for all threads.
     """
 
-    steps: Mapping[Any, int]
-    low: Any
-    high: Any
+    steps: Mapping[int | Value, int]
+    low: Bound
+    high: Bound
 
     @property
     def symbols(self) -> dict[Value, int]:
         return {key: step for key, step in self.steps.items() if type(key) is Value}
 
-    def without_symbols(self) -> Form:
-        return Form({key: step for key, step in self.steps.items() if type(key) is not Value}, self.low, self.high)
+    @property
+    def axes(self) -> dict[int, int]:
+        return {key: step for key, step in self.steps.items() if isinstance(key, int)}
+
+    def without_symbols(self) -> AffineForm:
+        return AffineForm({key: step for key, step in self.steps.items() if isinstance(key, int)}, self.low, self.high)
 
     @property
-    def exact(self) -> Any:
+    def exact(self) -> int | None:
         return self.low if self.low == self.high and not self.steps else None
 
-    def plus(self, other: Form) -> Form:
+    def plus(self, other: AffineForm) -> AffineForm:
         steps = {axis: self.steps.get(axis, 0) + other.steps.get(axis, 0) for axis in {*self.steps, *other.steps}}
-        return Form({axis: step for axis, step in steps.items() if step}, self.low + other.low, self.high + other.high)
+        return AffineForm(
+            {axis: step for axis, step in steps.items() if step}, self.low + other.low, self.high + other.high
+        )
 
-    def times(self, factor: int) -> Form:
+    def times(self, factor: int) -> AffineForm:
         if factor == 0:
-            return Form({}, 0, 0)
+            return AffineForm({}, 0, 0)
         steps = {axis: step * factor for axis, step in self.steps.items()}
-        return Form(steps, *sorted((self.low * factor, self.high * factor)))
+        return AffineForm(steps, *sorted((self.low * factor, self.high * factor)))
 
 
 class IndexSlice:
@@ -88,14 +96,16 @@ class IndexSlice:
 class Footprints:
     """`known` holds the values of parameters, and for a pointer the interval in which that array's integers lie."""
 
-    def __init__(self, indices: IndexSlice, extents: Sequence[Any], known: Mapping[Value, Any]) -> None:
-        self.slice, self.extents, self.known = indices, extents, known
-        self._forms: dict[Value, Form] = {}
+    def __init__(self, indices: IndexSlice, extents: Sequence[Bound], known: Mapping[Value, Bound | Interval]) -> None:
+        self.slice = indices
+        self.extents = extents
+        self.known = known
+        self._forms: dict[Value, AffineForm] = {}
 
     def happens(self, access: Access) -> bool:
         return all(self.form(condition).exact in (None, truth) for condition, truth in access.guards)
 
-    def box(self, accesses: Iterable[Access], shape: Sequence[Any]) -> Box:
+    def box(self, accesses: Iterable[Access], shape: Sequence[Bound]) -> Box:
         """The smallest box within `shape` that holds all the accesses."""
         return fill(self.outline(accesses, len(shape)), shape, {})
 
@@ -103,7 +113,7 @@ class Footprints:
         found: Outline = [set() for _ in range(ndim)]
         for access in accesses:
             for axis, ranges in enumerate(found):
-                form = self.form(access.indices[axis]) if access.indices else Form({}, *UNBOUNDED)
+                form = self.form(access.indices[axis]) if access.indices else AffineForm({}, *UNBOUNDED)
                 ranges.add((tuple(form.symbols.items()), *self.interval(form.without_symbols())))
         return found
 
@@ -111,9 +121,8 @@ class Footprints:
         """Whether an outline of these accesses, once filled, is as tight as knowing the symbols would have made it."""
 
         def has_unknowns(value: Value) -> bool:
-            return any(
-                param not in self.known for param in reachable([value], self.slice.sources) & {*self.slice.params}
-            )
+            params = reachable([value], self.slice.sources).intersection(self.slice.params)
+            return any(param not in self.known for param in params)
 
         return not any(
             any(has_unknowns(condition) for condition, _ in access.guards)
@@ -121,7 +130,7 @@ class Footprints:
             for access in accesses
         )
 
-    def are_disjoint(self, these: Sequence[Access], those: Sequence[Access], shape: Sequence[Any]) -> bool:
+    def are_disjoint(self, these: Sequence[Access], those: Sequence[Access], shape: Sequence[Bound]) -> bool:
         """Whether two groups of accesses surely have no element in common."""
         if not boxes_overlap(self.box(these, shape), self.box(those, shape)):
             return True
@@ -137,17 +146,21 @@ class Footprints:
                     return True
         return False
 
-    def interval(self, form: Form) -> Interval:
+    def interval(self, form: AffineForm) -> Interval:
         low, high = form.low, form.high
         for axis, step in form.steps.items():
-            if type(axis) is Value:
+            if isinstance(axis, Value):
                 return UNBOUNDED
             reach = step * (self.extents[axis] - 1)
-            low, high = (low + reach, high) if reach < 0 else (low, high + reach)
+            if reach < 0:
+                low += reach
+            else:
+                high += reach
         return low, high
 
-    def form(self, value: Value) -> Form:
-        forms, sources = self._forms, self.slice.sources
+    def form(self, value: Value) -> AffineForm:
+        forms = self._forms
+        sources = self.slice.sources
         pending = [value]
         while pending:  # Not by recursion: an unrolled loop can make a very long chain.
             top = pending[-1]
@@ -159,7 +172,7 @@ class Footprints:
                 forms[top] = self._within_type(top, self._derive(top, [forms[s] for s in sources.get(top, ())]))
         return forms[value]
 
-    def following_form(self, value: Value, clamps: int = 2) -> Form:
+    def following_form(self, value: Value, clamps: int = 2) -> AffineForm:
         """Like `form`, but a clamped index still follows its thread, within the distance that the clamp moves it."""
         if clamps and (clamp := value.made_by(ops.MIN) or value.made_by(ops.MAX)):
             for index, limit in (clamp.operands, clamp.operands[::-1]):
@@ -170,67 +183,72 @@ class Footprints:
                     return form._replace(high=form.high + max(bound.high - low, 0))
         return self.form(value)
 
-    def _within_type(self, value: Value, form: Form) -> Form:
+    def _within_type(self, value: Value, form: AffineForm) -> AffineForm:
         """Forget a form whose arithmetic may have wrapped."""
-        bits, signed = value.type.bits, value.type.kind == "i"
+        bits = value.type.bits
+        signed = value.type.kind == "i"
         least, greatest = (-(1 << bits - 1), (1 << bits - 1) - 1) if signed else (0, (1 << bits) - 1)
         if form.steps and bits >= 32 and form.symbols:
             # Its interval is unbounded anyway, and a wrap moves all the indices that share its symbols alike.
             low, high = self.interval(form.without_symbols())
-            return form if low >= -(1 << 31) and high < 1 << 31 else Form({}, least, greatest)
+            return form if low >= -(1 << 31) and high < 1 << 31 else AffineForm({}, least, greatest)
         low, high = self.interval(form)
         unbounded_launch = bits >= 32 and math.inf in self.extents and math.isfinite(form.low + form.high)
-        return form if (least <= low and high <= greatest) or unbounded_launch else Form({}, least, greatest)
+        return form if (least <= low and high <= greatest) or unbounded_launch else AffineForm({}, least, greatest)
 
-    def _derive(self, value: Value, operands: list[Form]) -> Form:
+    def _derive(self, value: Value, operands: list[AffineForm]) -> AffineForm:
         inst = value.inst
         number = self.known.get(value, value.constant)
         if not _is_integer(value):
-            return Form({}, *UNBOUNDED)
+            return AffineForm({}, *UNBOUNDED)
         if number is not None:
-            return Form({}, number, number)
+            return AffineForm({}, number, number)
         if value in self.slice.limits:
-            return Form({}, 0, max(self.interval(operands[0])[1] - 1, 0))
+            return AffineForm({}, 0, max(self.interval(operands[0])[1] - 1, 0))
         if inst is not None and inst.op is ops.LOAD:
-            return Form({}, *self.known.get(inst.operands[0], UNBOUNDED))
+            return AffineForm({}, *self.known.get(inst.operands[0], UNBOUNDED))
         if value.type.kind == "i" and value in self.slice.params:
-            return Form({value: 1}, 0, 0)
+            return AffineForm({value: 1}, 0, 0)
         if inst is None or value not in self.slice.sources:
-            return Form({}, *UNBOUNDED)
+            return AffineForm({}, *UNBOUNDED)
         if inst.op is ops.TID:
             moves = inst.axis < len(self.extents) and self.extents[inst.axis] > 1
-            return Form({inst.axis: 1} if moves else {}, 0, 0)
+            return AffineForm({inst.axis: 1} if moves else {}, 0, 0)
         return self._combine(inst, operands)
 
-    def _combine(self, inst: Inst, operands: list[Form]) -> Form:
-        op, numbers = inst.op, [operand.exact for operand in operands]
+    def _combine(self, inst: Inst, operands: list[AffineForm]) -> AffineForm:
+        op = inst.op
+        numbers = [operand.exact for operand in operands]
         if op in (ops.SELECT, ops.IF):
             condition, a, b = operands
             if condition.exact is not None:
                 return a if condition.exact else b
             ends = [*self.interval(a), *self.interval(b)]
-            return Form({}, min(ends), max(ends))
+            return AffineForm({}, min(ends), max(ends))
         if op is ops.CHECK or (op is ops.CAST and inst.target_type.kind != "b"):
             return operands[0]
         if None not in numbers:
             source = inst.operands[-1].type
             number = evaluate(op, list(map(source.convert, numbers)), source, inst.results[0].type)
-            return Form({}, number, number)
+            return AffineForm({}, number, number)
         if op in (ops.ADD, ops.SUB):
             return operands[0].plus(operands[1].times(1 if op is ops.ADD else -1))
         if op is ops.NEG:
             return operands[0].times(-1)
-        if op is ops.MUL and numbers != [None, None]:
-            return operands[1].times(numbers[0]) if numbers[1] is None else operands[0].times(numbers[1])
-        return Form({}, *_bound(op, [self.interval(operand) for operand in operands]))
+        if op is ops.MUL and numbers[1] is not None:
+            return operands[0].times(numbers[1])
+        if op is ops.MUL and numbers[0] is not None:
+            return operands[1].times(numbers[0])
+        return AffineForm({}, *_bound(op, [self.interval(operand) for operand in operands]))
 
 
-def _bound(op: Any, intervals: list[Interval]) -> Interval:
+def _bound(op: Op, intervals: list[Interval]) -> Interval:
     if len(intervals) != 2:
         return UNBOUNDED
     (a, b), (c, d) = intervals
     if op in (ops.MIN, ops.MAX):
-        return op.fold(a, c), op.fold(b, d)
+        choose = min if op is ops.MIN else max
+        return choose(a, c), choose(b, d)
     if op is ops.LT:
         return int(b < c), int(a < d)
     if op is ops.REM and c > 0:
@@ -249,7 +267,7 @@ def _is_integer(value: Value) -> bool:
     return value.type.kind in "iub"
 
 
-def fill(outline: Outline, shape: Sequence[Any], numbers: Mapping[Value, int]) -> Box:
+def fill(outline: Outline, shape: Sequence[Bound], numbers: Mapping[Value, int]) -> Box:
     """The box within `shape` that an outline has where its symbols are these numbers. Any others may be anything."""
     box = []
     for ranges, size in zip(outline, shape):

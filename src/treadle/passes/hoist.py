@@ -1,4 +1,4 @@
-"""Move out of each loop the work that is the same in every iteration."""
+"""Loop-invariant code motion."""
 
 from collections.abc import Collection
 
@@ -32,41 +32,49 @@ def _is_pure(inst: Inst) -> bool:
     return not inst.blocks and (inst.op.effect is Effect.NONE or (inst.op is ops.INDEX and inst.fault is ops.PROVED))
 
 
-def _extract(block: Block, changing: set[Value], before_loop: list[Inst]) -> None:
-    changing.update(block.params)
+def _extract(block: Block, variant: set[Value], before_loop: list[Inst]) -> None:
+    variant.update(block.params)
     kept = []
     for inst in block.body:
-        if _is_pure(inst) and changing.isdisjoint(inst.operands):
+        if _is_pure(inst) and variant.isdisjoint(inst.operands):
             before_loop.append(inst)
             continue
         if inst.op is ops.IF:
             for arm in inst.blocks:
-                _extract(arm, changing, before_loop)
-        changing.update(inst.results)
+                _extract(arm, variant, before_loop)
+        variant.update(inst.results)
         kept.append(inst)
     block.body = kept
 
 
 def _with_accesses_outside(loop: Inst, invariant: Collection[Value], deferrable: Collection[Value]) -> list[Inst]:
-    """Checks and loads go before the loop, and adds to one place after it. They happen only if it runs at all."""
-    [block], limit = loop.blocks, loop.operands[0]
-    changing, before, kept, after = set(block.params), list[Inst](), list[Inst](), list[Inst]()
+    """Checks and loads go before the loop, and adds to one element after it. They happen only if it runs at all."""
+    [block] = loop.blocks
+    limit = loop.operands[0]
+    variant = set(block.params)
+    before = list[Inst]()
+    kept = list[Inst]()
+    after = list[Inst]()
     for inst in block.body:
-        op, operands = inst.op, inst.operands
+        op = inst.op
+        operands = inst.operands
         may_move = _is_pure(inst) or op is ops.INDEX or (op is ops.LOAD and operands[0] in invariant)
-        if may_move and changing.isdisjoint(operands):
+        if may_move and variant.isdisjoint(operands):
             before.append(inst)
-        elif op is ops.ACCUMULATE and operands[0] in deferrable and operands[2] not in changing and _is_wide(inst):
+        elif op is ops.ACCUMULATE and operands[0] in deferrable and operands[2] not in variant and _is_wide(inst):
             after.append(inst)
         else:
-            changing.update(inst.results)
+            variant.update(inst.results)
             kept.append(inst)
-    block.body, results, initial = kept, loop.results, [zero(scalars.int64), *loop.operands[1:]]
+    block.body = kept
+    results = loop.results
+    initial = [zero(scalars.int64), *loop.operands[1:]]
     for add in after:
         add.operands = [*add.operands[:3], *(_sum_in(loop, term) for term in add.operands[3:])]
     if not (before or after) or (limit.constant or 0) > 0:
         return [*before, loop, *after]
-    own, runs = [Value(result.type, non_negative=result.non_negative) for result in results], Value(scalars.bool)
+    own = [Value(result.type, non_negative=result.non_negative) for result in results]
+    runs = Value(scalars.bool)
     loop = Inst(ops.LOOP, loop.operands, [*own, *loop.results[len(own) :]], loop.descending, loop.blocks, loop.where)
     arms = Block((), [*before, loop, *after], own), Block((), [], initial)
     return [Inst(ops.LT, (initial[0], limit), (runs,)), Inst(ops.IF, (runs,), results, None, arms, loop.where)]
@@ -78,8 +86,12 @@ def _is_wide(add: Inst) -> bool:
 
 def _sum_in(loop: Inst, term: Value) -> Value:
     """Have a loop carry the sum of a value over its iterations, and return that."""
-    [block], (so_far, following, total) = loop.blocks, (Value(term.type) for _ in range(3))
+    [block] = loop.blocks
+    so_far, following, total = (Value(term.type) for _ in range(3))
     block.body.append(Inst(ops.ADD, (so_far, term), (following,)))
-    block.params, block.yields = [*block.params, so_far], [*block.yields, following]
-    loop.operands, loop.results, total.inst = [*loop.operands, zero(term.type)], [*loop.results, total], loop
+    block.params = [*block.params, so_far]
+    block.yields = [*block.yields, following]
+    loop.operands = [*loop.operands, zero(term.type)]
+    loop.results = [*loop.results, total]
+    total.inst = loop
     return total

@@ -46,7 +46,9 @@ def find_interior(program: Program, axis: int) -> Interior:
 class _Guesser(Rewriter):
     def __init__(self, program: Program, axis: int) -> None:
         super().__init__()
-        self.axis, self.row, self.tests = axis, Builder(program.block.params), 0
+        self.axis = axis
+        self.row = Builder(program.block.params)
+        self.tests = 0
         self.first, self.last = (Expr(self.row, const(int64, end)) for end in (0, _GREATEST))
         self.kinds: dict[Value, _Kind] = dict.fromkeys(program.block.params, _Kind.FIXED)
         self.starts: dict[Value, Value] = {}
@@ -77,9 +79,15 @@ class _Guesser(Rewriter):
         side = 1 if limit.constant is not None and limit.constant <= NEAR_START else -1
         assert op.fold is not None
         answer = op.fold(*((side, 0) if x is a else (0, side)))
-        nearest = self.wide(limit) + side * (op.result is not None and answer != op.fold(0, 0))
-        self.require(x, *((nearest, _GREATEST) if side > 0 else (_LEAST, nearest)))
-        return const(op.result, answer) if op.result else x if answer else limit
+        is_strict = op.result is not None and answer != op.fold(0, 0)
+        nearest = self.wide(limit) + (side if is_strict else 0)
+        if side > 0:
+            self.require(x, nearest, _GREATEST)
+        else:
+            self.require(x, _LEAST, nearest)
+        if op.result:
+            return const(op.result, answer)
+        return x if answer else limit
 
     def unwrapped(self, x: Value, period: Value, is_mask: bool) -> Value | None:
         """`(i + 1) % n` is likely `i + 1`, and `(i + n - 1) % n` is `i - 1`."""
@@ -116,9 +124,11 @@ class _Guesser(Rewriter):
         inst = value.inst
         if inst is None or value in self.kinds or value.type is not int32 or inst.blocks:
             return
-        op, operands = inst.op, inst.operands[-1:] if inst.op is ops.CHECK else inst.operands
-        for operand in operands if op is ops.ADD else ():
-            self.classify(operand)  # The builder may have made it just now, in merging two sums.
+        op = inst.op
+        operands = inst.operands[-1:] if inst.op is ops.CHECK else inst.operands
+        if op is ops.ADD:
+            for operand in operands:
+                self.classify(operand)  # The builder may have made it just now, in merging two sums.
         kinds = [self.kind(operand) for operand in operands]
         if None in kinds or (op.effect is not Effect.NONE and op is not ops.CHECK):
             return
@@ -127,8 +137,10 @@ class _Guesser(Rewriter):
         starts = [self.starts.get(operand, operand) for operand in operands]
         if op is ops.TID:
             kind = _Kind.ALONG if inst.axis == self.axis else _Kind.ACROSS
+        elif not moving:
+            kind = _Kind.FIXED
         elif _Kind.ALONG not in kinds:
-            kind = _Kind.FIXED if not moving else _Kind.ACROSS if moving == [_Kind.ACROSS] and keeps_step else _Kind.ROW
+            kind = _Kind.ACROSS if moving == [_Kind.ACROSS] and keeps_step else _Kind.ROW
         elif keeps_step and kinds.count(_Kind.ALONG) == 1:
             kind = _Kind.ALONG
         else:

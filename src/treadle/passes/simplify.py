@@ -24,10 +24,11 @@ class _Simplifier(Rewriter):
             return (self.builder.apply(ops.BUFFER, attr=ops.Buffer(inst.buffer.size)),)
         if inst.op is not ops.LOOP:
             return super().rewrite(inst, operands)
-        [block], (limit, *carried) = inst.blocks, operands
+        [block] = inst.blocks
+        limit, *carried = operands
         if self.builder.count < MAX_PROGRAM_SIZE and _unrolls(inst, limit, _size(block)):
-            iterations = range(limit.constant)
-            for iteration in reversed(iterations) if inst.descending else iterations:
+            iterations = range(limit.constant - 1, -1, -1) if inst.descending else range(limit.constant)
+            for iteration in iterations:
                 _, *carried = self.inline(block, [const(int64, iteration), *carried])
             return [const(int64, len(iterations)), *carried]
 
@@ -58,8 +59,13 @@ def _size(block: Block) -> int:
         inner = sum(map(_size, inst.blocks))
         if inst.op is ops.LOOP and _unrolls(inst, inst.operands[0], inner):
             inner *= max(inst.operands[0].constant, 0)
-        inner += MAX_LOOP_SIZE * (inst.op is ops.CALL or inst.op is ops.FOREACH)
-        inner += inst.buffer.size if inst.op is ops.BUFFER else 0  # Each copy would take more of the stack.
-        inner += LOCAL_ACCESS_SIZE * (inst.op in ops.MEMORY and inst.operands[0].made_by(ops.BUFFER) is not None)
-        total += inner + (inst.op not in (ops.EQ, ops.AND, ops.SELECT, ops.CHECK))
+        elif inst.op is ops.CALL or inst.op is ops.FOREACH:
+            inner += MAX_LOOP_SIZE
+        elif inst.op is ops.BUFFER:
+            inner += inst.buffer.size  # Each copy would take more of the stack.
+        elif inst.op in ops.MEMORY and inst.operands[0].made_by(ops.BUFFER):
+            inner += LOCAL_ACCESS_SIZE
+        total += inner
+        if inst.op not in (ops.EQ, ops.AND, ops.SELECT, ops.CHECK):
+            total += 1
     return total

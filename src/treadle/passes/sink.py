@@ -23,31 +23,31 @@ def _sink_within(block: Block) -> None:
 
 
 def _sink_from(block: Block) -> None:
-    homes: dict[Value, Block] = dict.fromkeys(block.yields, block)
+    destinations: dict[Value, Block] = dict.fromkeys(block.yields, block)
     limits: dict[Block, Effect] = {}
     """The strongest effect that may still sink into each arm from the current position."""
     arrivals: dict[Block, list[Inst]] = {block: []}
 
-    def use(values: list[Value], home: Block) -> None:
+    def use(values: list[Value], destination: Block) -> None:
         for value in values:
-            homes[value] = home if homes.get(value, home) is home else block
+            destinations[value] = destination if destinations.get(value, destination) is destination else block
 
     for inst in reversed(block.body):
         effect = inst.effect
-        wanted = {homes[result] for result in inst.results if result in homes}
-        home = wanted.pop() if len(wanted) == 1 else block
-        if home is not block and effect > limits[home]:
-            home = block
-        arrivals[home].append(inst)
-        use(list(inst.operands), home)
+        wanted = {destinations[result] for result in inst.results if result in destinations}
+        destination = wanted.pop() if len(wanted) == 1 else block
+        if destination is not block and effect > limits[destination]:
+            destination = block
+        arrivals[destination].append(inst)
+        use(list(inst.operands), destination)
         if effect is Effect.WRITES:
             limits = dict.fromkeys(limits, Effect.NONE)
         for inner in inst.blocks:
-            if inst.op is ops.IF and home is block:
+            if inst.op is ops.IF and destination is block:
                 limits[inner] = Effect.FAILS if inst.hint is ops.Hint.WHERE else Effect.READS
                 arrivals[inner] = []
-            use(inner.free_values(), inner if inner in arrivals else home)
+            use(inner.free_values(), inner if inner in arrivals else destination)
 
     block.body = []
-    for home, insts in arrivals.items():
-        home.body[:0] = reversed(insts)
+    for destination, insts in arrivals.items():
+        destination.body[:0] = reversed(insts)

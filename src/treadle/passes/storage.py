@@ -1,4 +1,4 @@
-"""A block's memory: where each piece of it lies, and which loads see values that do not last."""
+"""A block's memory: the offset of each allocation, and which reads see values that are overwritten later."""
 
 from __future__ import annotations
 
@@ -21,28 +21,33 @@ class Placement(NamedTuple):
 
 
 def place_storage(block: Block, alignment: int) -> Placement:
-    """Give each piece a place in one range of bytes. Those that are not in use at the same time may share theirs."""
+    """Give each allocation an offset, by first fit. Those whose live ranges are disjoint may share bytes."""
     offsets: dict[Value, int] = {}
     return Placement(offsets, _place(block, {}, offsets, alignment))
 
 
 def _place(block: Block, taken: dict[Value, range], offsets: dict[Value, int], alignment: int) -> int:
     sizes = {result: inst.storage.size for inst in block.body if inst.op is ops.SHARED for result in inst.results}
-    uses = [[piece for piece in _touched(inst) if piece in sizes] if sizes else [] for inst in block.body]
-    last_uses = {piece: inst for inst, pieces in zip(block.body, uses) for piece in pieces}
+    uses = [
+        [allocation for allocation in _touched(inst) if allocation in sizes] if sizes else [] for inst in block.body
+    ]
+    last_uses = {allocation: inst for inst, allocations in zip(block.body, uses) for allocation in allocations}
     end = 0
-    for inst, pieces in zip(block.body, uses):
-        for piece in pieces:
-            if piece not in taken:
-                start, size = 0, round_up(sizes[piece], alignment)
+    for inst, allocations in zip(block.body, uses):
+        for allocation in allocations:
+            if allocation not in taken:
+                start = 0
+                size = round_up(sizes[allocation], alignment)
                 for other in sorted(taken.values(), key=lambda span: span.start):
                     start = other.stop if other.start < start + size else start
-                offsets[piece], taken[piece], end = start, range(start, start + size), max(end, start + size)
+                offsets[allocation] = start
+                taken[allocation] = range(start, start + size)
+                end = max(end, start + size)
         for inner in inst.blocks:
             end = max(end, _place(inner, taken, offsets, alignment))
-        for piece in pieces:
-            if last_uses[piece] is inst:
-                del taken[piece]
+        for allocation in allocations:
+            if last_uses[allocation] is inst:
+                del taken[allocation]
     return end
 
 
@@ -50,15 +55,15 @@ def _touched(inst: Inst) -> list[Value]:
     return list(dict.fromkeys(filter(None, map(storage_of, Block((), [inst]).walk()))))
 
 
-def clear(builder: Builder, piece: Value, storage: ops.Storage) -> None:
-    """Emit a loop that sets the floats in a piece to zero."""
+def clear(builder: Builder, allocation: Value, storage: ops.Storage) -> None:
+    """Emit a loop that sets the floats in an allocation to zero."""
 
     def body(_: Value, position: Value) -> Values:
         offset = (Expr(builder, position) * storage.pitch).value
-        return builder.effect(ops.STORE, (piece, NULL, offset, *map(zero, types)), places)
+        return builder.effect(ops.STORE, (allocation, NULL, offset, *map(zero, types)), offsets)
 
     if floats := [field for field in storage.fields if field[1].kind == "f"]:
-        places, types = zip(*floats)
+        offsets, types = zip(*floats)
         builder.foreach(ops.IterationSpace((storage.length,)), body)
 
 
@@ -73,18 +78,19 @@ def overwritten_reads(block: Block) -> set[Inst]:
 
 
 def _reads_before_writes(block: Block, own: set[Value], written: set[Value]) -> Iterator[Inst]:
-    """Go backward through a block. `written` holds the pieces that are written later, and gains those of the block."""
+    """Go backward through a block. `written` holds the allocations that are written later, and gains the block's."""
     for inst in reversed(block.body):
         if inst.op is ops.LOOP or inst.op is ops.FOREACH:
-            written.update(each.operands[0] for each in executed(inst.blocks[0]) if _writes(each, own))
+            written.update(inner.operands[0] for inner in executed(inst.blocks[0]) if _writes(inner, own))
         elif _writes(inst, own):
             written.add(inst.operands[0])
         if inst.results and storage_of(inst) in written:
             yield inst
         if inst.op is ops.CUSTOM:
-            yield from (each for each in inst.blocks[2].walk() if each.results and storage_of(each) in written)
-        for inner in inst.blocks[:1] if inst.op is ops.CUSTOM else reversed(inst.blocks):
-            yield from _reads_before_writes(inner, own, written)
+            yield from (inner for inner in inst.blocks[2].walk() if inner.results and storage_of(inner) in written)
+        run_forward = inst.blocks[:1] if inst.op is ops.CUSTOM else inst.blocks
+        for nested in reversed(run_forward):
+            yield from _reads_before_writes(nested, own, written)
 
 
 def _writes(inst: Inst, own: set[Value]) -> bool:

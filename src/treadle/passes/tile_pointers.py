@@ -1,7 +1,7 @@
 """Make every access to a tile name its memory directly.
 
 A tile that a branch chooses, or that a loop carries, is copied into memory of its own. Every later pass can then tell
-which accesses meet, and a loop may reuse the memory of the tiles that it makes.
+which accesses overlap, and a loop may reuse the memory of the tiles that it makes.
 """
 
 from __future__ import annotations
@@ -31,19 +31,20 @@ class _Resolver(Rewriter):
         for inst in program.block.walk():
             if inst.op is ops.SELECT and inst.results[0].type is pointer:
                 self.sources[inst.results[0]] += inst.operands[1:]
-            for source, target in links(inst) if inst.op is ops.IF or inst.op is ops.LOOP else ():
-                self.sources[target].append(source)
+            elif inst.op is ops.IF or inst.op is ops.LOOP:
+                for source, target in links(inst):
+                    self.sources[target].append(source)
 
     def origins(self, value: Value) -> list[Value]:
         """All that a value may be a copy of."""
-        return [each for each in reachable([value], self.sources) if each not in self.sources]
+        return [source for source in reachable([value], self.sources) if source not in self.sources]
 
     def layouts(self, value: Value) -> list[ops.Storage]:
         """Those of the tiles that a value may point to."""
         origins = self.origins(value) if value.type is pointer else []
         return [tile.storage for origin in origins if (tile := origin.made_by(ops.SHARED))]
 
-    def home(self, result: Value) -> Value | None:
+    def new_destination(self, result: Value) -> Value | None:
         """New memory for a result that may be any of several tiles."""
         if not (layouts := self.layouts(result)) or len(self.origins(result)) == 1:
             return None
@@ -67,47 +68,55 @@ class _Resolver(Rewriter):
         return super().rewrite(inst, operands)
 
     def branch(self, inst: Inst, condition: Value, arms: list[Callable[[], Values]]) -> Values:
-        homes = [self.home(result) for result in inst.results]
-        then, otherwise = (bind(lambda arm: self.moved(arm(), homes), arm) for arm in arms)
+        destinations = [self.new_destination(result) for result in inst.results]
+        then, otherwise = (bind(lambda arm: self.moved(arm(), destinations), arm) for arm in arms)
         return self.builder.branch(condition, then, otherwise, inst.hint)
 
     def loop(self, inst: Inst, operands: Values) -> Values:
         """What every iteration leaves as it is, such as a tile's strides, is no longer carried."""
-        [block], homes = inst.blocks, [None, *map(self.home, inst.results[1:])]
-        initial = self.moved(operands, homes)
-        changing = [k for k in range(1, len(homes)) if not homes[k] and self.origins(block.params[k])[1:]]
+        [block] = inst.blocks
+        destinations = [None, *map(self.new_destination, inst.results[1:])]
+        initial = self.moved(operands, destinations)
+        changing = [k for k in range(1, len(destinations)) if not destinations[k] and self.origins(block.params[k])[1:]]
 
         def merged(values: Values) -> list[Value]:
             new = dict(zip([0, *changing], values))
             return [new.get(k, value) for k, value in enumerate(initial)]
 
         def body(*params: Value) -> Values:
-            yields = self.moved(self.inline(block, merged(params)), homes)
+            yields = self.moved(self.inline(block, merged(params)), destinations)
             return [yields[k] for k in (0, *changing)]
 
         return merged(self.builder.loop(operands[0], [initial[k] for k in changing], body, inst.descending))
 
-    def moved(self, values: Values, homes: list[Value | None]) -> list[Value]:
-        """Copy each tile to its home, all at once, and return the values with the homes in their place."""
-        moves = [(value, home) for value, home in zip(values, homes) if home and value not in (home, NULL)]
-        moves = [(self.copy_tile(value) if value in homes else value, home) for value, home in moves]
-        for value, home in moves:
-            self.copy_tile(value, home)
-        return [home or value for value, home in zip(values, homes)]
+    def moved(self, values: Values, destinations: list[Value | None]) -> list[Value]:
+        """Copy the tiles to their destinations, as a parallel move, and return the values with those substituted."""
+        moves = [
+            (value, destination)
+            for value, destination in zip(values, destinations)
+            if destination and value not in (destination, NULL)
+        ]
+        moves = [
+            (self.copy_tile(value) if value in destinations else value, destination) for value, destination in moves
+        ]
+        for value, destination in moves:
+            self.copy_tile(value, destination)
+        return [destination or value for value, destination in zip(values, destinations)]
 
     def copy_tile(self, source: Value, target: Value | None = None) -> Value:
-        builder, original = self.builder, source.inst
+        builder = self.builder
+        original = source.inst
         assert original is not None
         target = target or builder.shared(original.storage)[0]
         assert target.inst is not None
-        to, (places, types) = target.inst.results, zip(*original.storage.fields)
-        start = (source, original.results[1] if source is original.results[0] else NULL)
+        target_pointers = target.inst.results
+        offsets, types = zip(*original.storage.fields)
+        source_pointers = (source, original.results[1] if source is original.results[0] else NULL)
 
         def body(_: Value, position: Value) -> Values:
             offset = (Expr(builder, position) * original.storage.pitch).value
-            return builder.effect(
-                ops.STORE, (*to, offset, *builder.effect(ops.LOAD, (*start, offset), places, types)), places
-            )
+            values = builder.effect(ops.LOAD, (*source_pointers, offset), offsets, types)
+            return builder.effect(ops.STORE, (*target_pointers, offset, *values), offsets)
 
         builder.foreach(ops.IterationSpace((min(original.storage.length, target.inst.storage.length),)), body)
         return target

@@ -12,7 +12,7 @@ from treadle.passes.flow import links, storage_of
 COLLECTIVE = (ops.FOREACH, ops.SHARED, ops.SAME, ops.BARRIER)
 """All the threads of a block must reach these together."""
 _PER_THREAD = {ops.LANE, ops.BUFFER, ops.PRODUCT, ops.CUSTOM, ops.PRINT, ops.ACCUMULATE, *ops.ATOMICS}
-"""These count once for each thread, whatever their operands. A store of one value to one place does not."""
+"""These count once for each thread, whatever their operands. A store of one value to one address does not."""
 
 
 class Runner(enum.Enum):
@@ -25,7 +25,7 @@ class Runner(enum.Enum):
 class Uniformity:
     def __init__(self, block: Block, private: Collection[Value]) -> None:
         self.private = private
-        """The pieces of the block's memory in which each thread keeps to a part of its own."""
+        """The allocations in which each thread keeps to a part of its own."""
         self.varying: set[Value] = set()
         self.runners: dict[Inst, Runner] = {}
         self.per_thread = _PER_THREAD | (ops.MEMORY if may_spin(block) else set())
@@ -34,7 +34,7 @@ class Uniformity:
 
     def tile_writes(self, inst: Inst) -> Iterator[Inst]:
         """The writes to tiles, in an instruction or nested in it. Each ends with a barrier."""
-        return (each for each in within(inst) if each.op is not ops.LOAD and self.tile_of(each))
+        return (inner for inner in within(inst) if inner.op is not ops.LOAD and self.tile_of(inner))
 
     def tile_of(self, inst: Inst) -> Value | None:
         return tile if (tile := storage_of(inst)) not in self.private else None
@@ -48,13 +48,13 @@ class Uniformity:
     def _runner(self, inst: Inst) -> Runner:
         if inst.op in COLLECTIVE:
             return Runner.BLOCK
-        is_collective = any(each.op in COLLECTIVE for each in within(inst))
+        is_collective = any(inner.op in COLLECTIVE for inner in within(inst))
         if is_collective or (inst.op in (ops.IF, ops.LOOP) and any(self.tile_writes(inst))):
             self._visit_region(inst)
             controls = [*inst.operands[:1], *(inst.blocks[0].yields[:1] if inst.op is ops.LOOP else ())]
             return Runner.TOGETHER if is_collective or self.varying.isdisjoint(controls) else Runner.THREADS
         used = Block((), [inst]).free_values() if inst.blocks else inst.operands
-        is_uniform = self.varying.isdisjoint(used) and not any(each.op in self.per_thread for each in within(inst))
+        is_uniform = self.varying.isdisjoint(used) and not any(inner.op in self.per_thread for inner in within(inst))
         return Runner.BLOCK if is_uniform else Runner.THREADS
 
     def _visit_region(self, inst: Inst) -> None:
@@ -81,7 +81,7 @@ def is_index_arithmetic(inst: Inst) -> bool:
 def may_spin(block: Block) -> bool:
     """Whether a thread may wait in a loop for another to release a lock."""
     loops = (inst for inst in block.walk() if inst.op is ops.LOOP)
-    return any(each.op in (ops.EXCHANGE, ops.COMPARE_EXCHANGE) for loop in loops for each in within(loop))
+    return any(inner.op in (ops.EXCHANGE, ops.COMPARE_EXCHANGE) for loop in loops for inner in within(loop))
 
 
 def within(inst: Inst) -> Iterator[Inst]:
@@ -89,7 +89,7 @@ def within(inst: Inst) -> Iterator[Inst]:
 
 
 def memory_of(inst: Inst) -> dict[Value | None, bool]:
-    """Whether an instruction writes, for each piece of the block's memory that it touches. None stands for all else."""
-    accesses = [each for each in within(inst) if each.op in ops.MEMORY or each.op is ops.PRINT]
+    """Whether an instruction writes, for each allocation that it touches. None stands for all else."""
+    accesses = [inner for inner in within(inst) if inner.op in ops.MEMORY or inner.op is ops.PRINT]
     reads = dict.fromkeys(map(storage_of, accesses), False)
-    return reads | {storage_of(each): True for each in accesses if each.op is not ops.LOAD}
+    return reads | {storage_of(inner): True for inner in accesses if inner.op is not ops.LOAD}

@@ -33,9 +33,10 @@ def prepare_blocks(emitter: Emitter, name: str, block: Block) -> None:
         fact = f"the tiles of `{name}` need {size:,} bytes at once, but a block may have {MAX_BLOCK_MEMORY:,}"
         raise CompileError(fact, "Use smaller tiles.")
     if offsets:
-        out, room = emitter.out, emitter.out.alloca(f"[{size} x i8]")
+        out = emitter.out
+        stack_slot = emitter.out.alloca(f"[{size} x i8]")
         emitter.lanes.define(
-            [*offsets], [out.convert("ptrtoint", out.offset(room, at), "i64") for at in offsets.values()]
+            [*offsets], [out.convert("ptrtoint", out.offset(stack_slot, at), "i64") for at in offsets.values()]
         )
 
 
@@ -43,8 +44,12 @@ class Foreach:
     """Nested loops, the innermost of which steps through one axis a vector at a time."""
 
     def __init__(self, emitter: Emitter, inst: Inst) -> None:
-        self.emitter, self.out, self.lanes = emitter, emitter.out, emitter.lanes
-        self.inst, self.body, shape = inst, inst.blocks[0], inst.space.shape
+        self.emitter = emitter
+        self.out = emitter.out
+        self.lanes = emitter.lanes
+        self.inst = inst
+        self.body = inst.blocks[0]
+        shape = inst.space.shape
         self.axis = len(shape) - 1 if shape[-1] >= MIN_WIDTH else shape.index(max(shape))
         self.extent = shape[self.axis]
         fitting = max(MIN_WIDTH, 1 << (self.extent - 1).bit_length())
@@ -56,10 +61,12 @@ class Foreach:
         self.size = sum(1 for _ in self.body.walk()) + 1
 
     def emit(self) -> list[Reg]:
-        lanes, memory = self.lanes, self.emitter.memory
+        lanes = self.lanes
+        memory = self.emitter.memory
         if self.width > 1:
             analyse_foreach(self.body, self.body.params[1 + self.axis], lanes.variance)
-        zeros = [literal(element_type(term.type), self.width * (self.width > 1), 0) for term in self.body.yields]
+        vector_lanes = self.width if self.width > 1 else 0
+        zeros = [literal(element_type(term.type), vector_lanes, 0) for term in self.body.yields]
         with lanes.widened(self.width), memory.within_foreach(self.inst.space.descending):
             sums = self.loop(0, i64(0), zeros)
             totals = [memory.across_lanes(terms) if terms.lanes else terms for terms in sums]
@@ -70,11 +77,14 @@ class Foreach:
         return totals
 
     def streams(self) -> list[Stream]:
-        variance, found = self.lanes.variance, self.emitter.lookahead.moved[self.inst]
+        variance = self.lanes.variance
+        found = self.emitter.lookahead.moved[self.inst]
         return [stream for stream in found if variance[stream.access.operands[2]] is not None]
 
     def loop(self, level: int, outer_round: Reg, sums: Sequence[Reg]) -> list[Reg]:
-        out, (axis, trips), descending = self.out, self.levels[level], self.inst.space.descending
+        out = self.out
+        axis, trips = self.levels[level]
+        descending = self.inst.space.descending
         is_innermost = axis == self.axis
 
         def visit(counter: Reg, sums: Sequence[Reg]) -> list[Reg]:
@@ -91,12 +101,14 @@ class Foreach:
         if trips > 1 and not (is_innermost and trips * self.size <= MAX_UNROLLED):
             return out.repeat([i64(trips - 1 if descending else 0), *sums], step)[1:]
         for counter in range(trips)[:: -1 if descending else 1]:
-            with self.lanes.for_now():
+            with self.lanes.temporary_definitions():
                 sums = visit(i64(counter), sums)
         return list(sums)
 
     def vector(self, round_: Reg, first: Reg, sums: Sequence[Reg]) -> list[Reg]:
-        lanes, out, mask = self.lanes, self.out, self.lanes.everyone
+        lanes = self.lanes
+        out = self.out
+        mask = self.lanes.all_lanes
         lanes.define(self.body.params[:1], [round_])
         if self.extent % self.width:
             left = out.splat(out.convert("trunc", out.binary("sub", i64(self.extent), first), "i32"), self.width)
@@ -109,6 +121,6 @@ class Foreach:
 
         def add(total: Reg, term: Value) -> Reg:
             more = lanes.arithmetic.apply(ops.ADD, term.type, [total, lanes.get(term, self.width > 1)])
-            return more if mask is lanes.everyone else out.select(mask, more, total)
+            return more if mask is lanes.all_lanes else out.select(mask, more, total)
 
         return list(map(add, sums, self.body.yields))

@@ -1,13 +1,13 @@
 """Emit the instructions of a program for a vector of threads.
 
-Uniform work and uniform branches stay scalar. Where lanes part ways, each side runs under a mask, and is skipped if no
+Uniform work and uniform branches stay scalar. Where lanes diverge, each side runs under a mask, and is skipped if no
 lane takes it. `kernel` wraps this in the loops over a launch.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from treadle.backends.cpu.blocks import Foreach
 from treadle.backends.cpu.frames import FrameLayout
@@ -23,6 +23,8 @@ from treadle.types.scalars import float64, int32, int64
 
 WORKER = Reg("ptr", 0, "%worker")
 WORKER_FUEL, WORKER_BLOCKS = 16, 24
+MAX_UNMETERED_TRIPS = 1024
+"""An innermost loop that is known to be this short spends no fuel."""
 MAX_SPECULATED = 16
 """Instructions of an arm that run for every lane, where asking whether any takes it would cost as much."""
 
@@ -36,7 +38,10 @@ class Site(NamedTuple):
 
 class Emitter:
     def __init__(self, lanes: Lanes, frames: FrameLayout, is_adjoint: bool) -> None:
-        self.lanes, self.out, self.variance, self.frames = lanes, lanes.out, lanes.variance, frames
+        self.lanes = lanes
+        self.out = lanes.out
+        self.variance = lanes.variance
+        self.frames = frames
         self.memory = Memory(lanes, is_adjoint)
         self.offsets = self.memory.offsets
         self.sites: list[Site] = []
@@ -49,7 +54,7 @@ class Emitter:
         self.root_frames: dict[ops.Table, Reg] = {}
         self.buffers: dict[ops.Buffer, Reg] = {}
         self.functions: Mapping[Block, str] = {}
-        self.call_rooms: dict[int, Reg] = {}
+        self.call_stack_slots: dict[int, Reg] = {}
         self.lookahead = Lookahead(lanes, Block())
         self.log = Reg("ptr", 0, "null")
         self.fuel = self.out.alloca("i64")
@@ -62,7 +67,8 @@ class Emitter:
         return self.lanes.like(block.yields, models)
 
     def instruction(self, inst: Inst) -> None:
-        op, lanes = inst.op, self.lanes
+        op = inst.op
+        lanes = self.lanes
         self.out.limit_block()
         if op in ops.MEMORY:
             regs = self.memory.emit(inst, self.base_of(inst))
@@ -76,7 +82,8 @@ class Emitter:
         return private or self.lanes.get(base, not self.variance.uniform(base))
 
     def emit_arithmetic(self, inst: Inst) -> list[Reg]:
-        arithmetic, dtype = self.lanes.arithmetic, inst.operands[-1].type
+        arithmetic = self.lanes.arithmetic
+        dtype = inst.operands[-1].type
         as_vector = self.variance[inst.results[0]] is None
         args = [self.lanes.get(operand, as_vector) for operand in inst.operands]
         if inst.op is ops.CAST:
@@ -89,39 +96,48 @@ class Emitter:
         return [self.thread.get(inst.axis, literal("i32", 0, 0))]
 
     def emit_buffer(self, inst: Inst) -> list[Reg]:
-        out, width, size = self.out, self.lanes.width, round_up(inst.buffer.size, 8)
+        out = self.out
+        width = self.lanes.width
+        size = round_up(inst.buffer.size, 8)
         if inst.buffer not in self.buffers:
-            self.buffers[inst.buffer] = room = out.alloca(f"[{width * size} x i8]")
+            self.buffers[inst.buffer] = stack_slot = out.alloca(f"[{width * size} x i8]")
             with out.at(out.entry):
                 out.call(
-                    "void", 0, "llvm.memset.p0.i64", room, literal("i8", 0, 0), i64(width * size), literal("i1", 0, 0)
+                    "void",
+                    0,
+                    "llvm.memset.p0.i64",
+                    stack_slot,
+                    literal("i8", 0, 0),
+                    i64(width * size),
+                    literal("i1", 0, 0),
                 )
         start = out.convert("ptrtoint", self.buffers[inst.buffer], "i64")
-        return [
-            out.binary("add", out.splat(start, width), integers("i64", [size * k for k in range(width)]))
-            if width > 1
-            else start
-        ]
+        if width == 1:
+            return [start]
+        return [out.binary("add", out.splat(start, width), integers("i64", [size * k for k in range(width)]))]
 
     def emit_call(self, inst: Inst) -> list[Reg]:
         """The mask, the arguments and then the results pass through one block of memory."""
-        lanes, out = self.lanes, self.out
+        lanes = self.lanes
+        out = self.out
         size = max(len(inst.operands) + 1, len(inst.results))
-        if size not in self.call_rooms:
-            self.call_rooms[size] = out.alloca(f"[{size * lanes.width} x i64]")
-        room = self.call_rooms[size]
+        if size not in self.call_stack_slots:
+            self.call_stack_slots[size] = out.alloca(f"[{size * lanes.width} x i64]")
+        stack_slot = self.call_stack_slots[size]
         lanes.pass_values(
-            room, [*(lanes.get(operand, lanes.width > 1) for operand in inst.operands), lanes.bits(lanes.mask)]
+            stack_slot, [*(lanes.get(operand, lanes.width > 1) for operand in inst.operands), lanes.bits(lanes.mask)]
         )
-        out.do(f"call void @{self.functions[inst.function]}({room})")
-        return lanes.passed_values(room, inst.results)
+        out.do(f"call void @{self.functions[inst.function]}({stack_slot})")
+        return lanes.passed_values(stack_slot, inst.results)
 
     def emit_product(self, inst: Inst) -> list[Reg]:
-        return self.memory.rooms.multiply(inst)
+        return self.memory.matrices.multiply(inst)
 
     def emit_libm(self, inst: Inst) -> list[Reg]:
         element = element_type(inst.results[0].type)
-        name = ("fmod" if inst.library_op is ops.REM else inst.library_op.name) + "f" * (element == "float")
+        name = "fmod" if inst.library_op is ops.REM else inst.library_op.name
+        if element == "float":
+            name += "f"
 
         def call(*args: Reg) -> list[Reg]:
             return [self.out.call(element, 0, name, *args)]
@@ -131,7 +147,9 @@ class Emitter:
         return self.lanes.map_lanes(list(map(self.lanes.vector, inst.operands)), [element], call)
 
     def emit_print(self, inst: Inst) -> None:
-        lanes, out, args = self.lanes, self.out, []
+        lanes = self.lanes
+        out = self.out
+        args = []
         for value in inst.operands:
             promoted = float64 if value.type.kind == "f" else int32 if value.type.bits < 32 else value.type
             args.append(lanes.arithmetic.cast(lanes.get(value, lanes.width > 1), value.type, promoted))
@@ -141,20 +159,24 @@ class Emitter:
             out.do(f"call i32 (ptr, ...) @printf({', '.join(map(str, [out.string(inst.format), *scalars]))})")
             return []
 
-        lanes.map_lanes(args, [], call) if lanes.width > 1 else call(*args)
+        if lanes.width > 1:
+            lanes.map_lanes(args, [], call)
+        else:
+            call(*args)
         out.call("i32", 0, "fflush", Reg("ptr", 0, "null"))
 
     # Checks
 
     def fail_where(self, failed: Reg, inst: Inst, value: Value, size: Value | None = None) -> None:
         """Report the first running lane in which `failed` holds."""
-        lanes, out = self.lanes, self.out
+        lanes = self.lanes
+        out = self.out
         bits = lanes.bits(lanes.among(failed)) if failed.lanes else failed
 
         def report() -> None:
-            for shown, room in zip((value, size), self.fault_numbers):
+            for shown, stack_slot in zip((value, size), self.fault_numbers):
                 if shown and shown.type.kind in "iu":
-                    out.store(lanes.arithmetic.cast(lanes.get(shown, lanes.width > 1), shown.type, int64), room)
+                    out.store(lanes.arithmetic.cast(lanes.get(shown, lanes.width > 1), shown.type, int64), stack_slot)
             which = out.convert("zext", bits if failed.lanes else lanes.bits(lanes.mask), "i64")
             site = i64(2 * len(self.sites) + inst.fault.stops)
             rank = out.binary("mul", self.unit, -1 if self.memory.is_adjoint else 1)
@@ -166,7 +188,7 @@ class Emitter:
             out.either(out.binary("icmp ne", bits, 0), report, rare=True)
         self.sites.append(Site(inst.fault, inst.where))
 
-    def leave_if(self, condition: Reg, before: Callable[[], Any] = tuple) -> None:
+    def leave_if(self, condition: Reg, before: Callable[[], object] = tuple) -> None:
         out = self.out
         leaving, staying = out.fresh(), out.fresh()
         out.branch(condition, leaving, staying, rare=True)
@@ -199,7 +221,9 @@ class Emitter:
     # Regions
 
     def emit_if(self, inst: Inst) -> list[Reg]:
-        lanes, out, (then, otherwise) = self.lanes, self.out, inst.blocks
+        lanes = self.lanes
+        out = self.out
+        then, otherwise = inst.blocks
         rare = inst.hint is ops.Hint.RARE
         if not self.variance.diverges(inst):
             condition = lanes.scalar(inst.operands[0])
@@ -217,7 +241,7 @@ class Emitter:
 
             if _is_cheap(arm):
                 return run()
-            mask = out.lasting(lanes.among(taken))
+            mask = out.across_blocks(lanes.among(taken))
             skipped = others or [literal(element_type(result.type), lanes.width, 0) for result in inst.results]
             return out.either(lanes.any(mask), lambda: lanes.masked(mask, run), lambda: skipped, rare and arm is then)
 
@@ -227,8 +251,12 @@ class Emitter:
         return side(otherwise, out.binary("xor", condition, -1), side(then, condition, None))
 
     def emit_loop(self, inst: Inst) -> list[Reg]:
-        lanes, out, [body] = self.lanes, self.out, inst.blocks
-        diverges, descending, outer = self.variance.diverges(inst), inst.descending, lanes.mask
+        lanes = self.lanes
+        out = self.out
+        [body] = inst.blocks
+        diverges = self.variance.diverges(inst)
+        descending = inst.descending
+        outer = lanes.mask
         limit = lanes.get(inst.operands[0], not self.variance.uniform(inst.operands[0]))
         most = limit
         if limit.lanes:
@@ -255,16 +283,13 @@ class Emitter:
             if go_on.lanes:
                 mask = out.binary("and", mask, go_on)
                 go_on = lanes.any(mask)
-            if (
-                inst.operands[0].constant is None
-                or inst.operands[0].constant > 1024
-                or any(i.op is ops.LOOP for i in body.walk())
-            ):
+            is_short = inst.operands[0].constant is not None and inst.operands[0].constant <= MAX_UNMETERED_TRIPS
+            if not is_short or any(inner.op is ops.LOOP for inner in body.walk()):
                 self.spend_fuel(sum(1 for _ in body.walk()) + 1)
             return [again if body.yields[0] is TRUE else out.binary("and", again, go_on), iteration, mask, *following]
 
         first = out.binary("add", most, -1) if descending else i64(0)
-        initial = [literal("i64", lanes.width * diverges, 0), *lanes.like(inst.operands[1:], body.params[1:])]
+        initial = [literal("i64", lanes.width if diverges else 0, 0), *lanes.like(inst.operands[1:], body.params[1:])]
 
         def run() -> list[Reg]:
             return out.repeat([first, reaching(first, outer), *initial], step)[2:]
@@ -281,11 +306,13 @@ class Emitter:
     # Saved values
 
     def emit_frame(self, inst: Inst) -> list[Reg]:
-        out, table = self.out, inst.table
+        out = self.out
+        table = inst.table
         if not inst.operands:
             return [self.root_frames[table]]
         parent, iteration = map(self.lanes.scalar, inst.operands)
-        cell, size = self.memory.pointer(parent, self.frames.offsets[table]), self.frames.sizes[table]
+        cell = self.memory.pointer(parent, self.frames.offsets[table])
+        size = self.frames.sizes[table]
         owner = out.offset(WORKER, WORKER_BLOCKS) if table.root is ops.SCRATCH_ROOT else self.log
 
         def grow() -> None:
@@ -295,7 +322,7 @@ class Emitter:
         out.either(out.binary("icmp uge", iteration, out.load("i64", 0, out.offset(cell, 8))), grow, rare=True)
         return [out.binary("add", out.load("i64", 0, cell), out.binary("mul", iteration, size))]
 
-    def slot(self, inst: Inst) -> Reg:
+    def slot_pointer(self, inst: Inst) -> Reg:
         return self.memory.pointer(self.lanes.scalar(inst.operands[0]), self.frames.offsets[inst.slot])
 
     def emit_save(self, inst: Inst) -> None:
@@ -303,10 +330,10 @@ class Emitter:
         as_scalar = self.lanes.width == 1 or (
             inst.slot.table.root is ops.SCRATCH_ROOT and self.variance.uniform(inst.slot)
         )
-        self.out.store(self.lanes.stored(self.lanes.get(inst.operands[1], not as_scalar)), self.slot(inst))
+        self.out.store(self.lanes.stored(self.lanes.get(inst.operands[1], not as_scalar)), self.slot_pointer(inst))
 
     def emit_restore(self, inst: Inst) -> list[Reg]:
-        return [self.lanes.fetch(self.slot(inst), inst.results[0])]
+        return [self.lanes.fetch(self.slot_pointer(inst), inst.results[0])]
 
 
 def _is_cheap(arm: Block) -> bool:

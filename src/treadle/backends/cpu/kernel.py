@@ -77,7 +77,7 @@ def _prepared(program: Program, variant: Variant, target: Target) -> Program:
 
 
 def _second_copy(program: Program, variant: Variant, target: Target) -> Interior | None:
-    """In a short kernel that streams through memory, masks and the care of edges are much of the work."""
+    """In a short kernel that streams through memory, masks and boundary conditions are much of the work."""
     insts = list(program.block.walk())
     if variant.width == 1 or len(insts) > MAX_COPIED_STENCIL or any(inst.op in _NOT_COPIED for inst in insts):
         return None
@@ -95,8 +95,11 @@ def emit_kernel(
 ) -> Emitted:
     """`offsets` says where each parameter lies in the block of arguments."""
     special = specialise(program, dict(variant.constants), variant.in_bounds)
-    program, interior = _prepared(special, variant, target), _second_copy(special, variant, target)
-    copies = [program.block, *((interior.bounds, interior.program.block) if interior else ())]
+    program = _prepared(special, variant, target)
+    interior = _second_copy(special, variant, target)
+    copies = [program.block]
+    if interior:
+        copies += [interior.bounds, interior.program.block]
     whole = Program(program.name, Block((), [inst for block in copies for inst in block.body]))
     saved = [inst.slot for inst in program.block.walk() if inst.op is ops.SAVE]
     lanes = Lanes(target, variant.width, analyse_variance(whole, variant.lane_axis if variant.width > 1 else None))
@@ -117,35 +120,42 @@ def frame_layout(slots: Sequence[ops.Slot], variant: Variant, target: Target) ->
 
 def _function_text(function: Block, caller: Emitter) -> str:
     """A function that stayed a call. All its arguments count as varying."""
-    width, room = caller.lanes.width, Reg("ptr", 0, "%room")
+    width = caller.lanes.width
+    stack_slot = Reg("ptr", 0, "%stack_slot")
     variance = analyse_variance(Program("function", function), 0 if width > 1 else None, function.params)
     lanes = Lanes(caller.lanes.target, width, variance)
-    emitter, out = Emitter(lanes, caller.frames, caller.memory.is_adjoint), lanes.out
-    emitter.functions, out.globals = caller.functions, caller.out.globals
-    lanes.define(function.params, lanes.passed_values(room, function.params))
+    emitter = Emitter(lanes, caller.frames, caller.memory.is_adjoint)
+    out = lanes.out
+    emitter.functions = caller.functions
+    out.globals = caller.out.globals
+    lanes.define(function.params, lanes.passed_values(stack_slot, function.params))
     if width > 1:
-        bits = out.load(f"i{width}", 0, out.offset(room, 8 * width * len(function.params)))
+        bits = out.load(f"i{width}", 0, out.offset(stack_slot, 8 * width * len(function.params)))
         lanes.mask = out.let("i1", width, f"bitcast {bits} to <{width} x i1>")
     emitter.block(function)
-    lanes.pass_values(room, [lanes.get(value, width > 1) for value in function.yields])
+    lanes.pass_values(stack_slot, [lanes.get(value, width > 1) for value in function.yields])
     out.do("ret void")
-    return out.definition(f"define internal void @{caller.functions[function]}({room}) nounwind")
+    return out.definition(f"define internal void @{caller.functions[function]}({stack_slot}) nounwind")
 
 
 class _Kernel(Emitter):
     def __init__(self, lanes: Lanes, frames: FrameLayout, variant: Variant) -> None:
         super().__init__(lanes, frames, variant.is_adjoint)
-        self.variant, self.memory.offsets_32_bit = variant, variant.offsets_32_bit
+        self.variant = variant
+        self.memory.offsets_32_bit = variant.offsets_32_bit
         self.extents: list[Reg] = []
 
     def load_arguments(self, params: Sequence[Value], offsets: Mapping[Value, int]) -> None:
-        out, lanes = self.out, self.lanes
-        args, sums = Reg("ptr", 0, "%args"), Reg("ptr", 0, "%sums")
+        out = self.out
+        lanes = self.lanes
+        args = Reg("ptr", 0, "%args")
+        sums = Reg("ptr", 0, "%sums")
         for param in params:
             lanes.define([param], [lanes.fetch(out.offset(args, offsets[param]), param)])
             if param.type.kind == "p":
                 self.sum_bases[param] = out.load("i64", 0, out.offset(sums, offsets[param]))
-        plan, self.log = out.load("ptr", 0, args), out.load("ptr", 0, out.offset(args, 8))
+        plan = out.load("ptr", 0, args)
+        self.log = out.load("ptr", 0, out.offset(args, 8))
         self.extents = [
             out.load("i64", 0, out.offset(plan, pool.EXTENTS + axis, "i64")) for axis in range(self.variant.ndim)
         ]
@@ -156,7 +166,8 @@ class _Kernel(Emitter):
 
     def run_rows(self, block: Block, interior: Interior | None) -> None:
         """Run each row's share of the units. An adjoint goes through them from last to first."""
-        out, variant = self.out, self.variant
+        out = self.out
+        variant = self.variant
         per_row = out.binary("udiv", out.binary("add", self.row_length(), variant.width - 1), variant.width)
 
         def next_row(first: Reg, last: Reg) -> list[Reg]:
@@ -170,7 +181,8 @@ class _Kernel(Emitter):
             others = [axis for axis in range(variant.ndim) if axis != variant.lane_axis]
             for axis in reversed(others):
                 index = row if axis == others[0] else out.binary("urem", row, self.extents[axis])
-                self.thread[axis], row = out.convert("trunc", index, "i32"), out.binary("udiv", row, self.extents[axis])
+                self.thread[axis] = out.convert("trunc", index, "i32")
+                row = out.binary("udiv", row, self.extents[axis])
             if interior:
                 self.run_row(block, interior, origin, start, stop)
             else:
@@ -185,7 +197,8 @@ class _Kernel(Emitter):
 
     def run_row(self, block: Block, interior: Interior, origin: Reg, start: Reg, stop: Reg) -> None:
         """Run up to three spans: the units before the interior, those that lie wholly within it, and those after."""
-        out, variant = self.out, self.variant
+        out = self.out
+        variant = self.variant
         first, last = self.block(interior.bounds, interior.bounds.yields)
         end = out.intrinsic("smin", out.binary("add", last, 1), self.extents[variant.lane_axis])
 
@@ -213,8 +226,10 @@ class _Kernel(Emitter):
 
     def run_span(self, block: Block, origin: Reg, start: Reg, stop: Reg, is_full: bool) -> None:
         """Run some units of a row, of which there is at least one. In those that are full, no lane is idle."""
-        out, lanes, variant = self.out, self.lanes, self.variant
-        once, same = self.same_for_the_row(block)
+        out = self.out
+        lanes = self.lanes
+        variant = self.variant
+        hoisted, invariant = self.row_invariants(block)
         adds = [inst for inst in block.body if inst.op is ops.ACCUMULATE and inst.operands[0] in variant.deferrable]
 
         def run_unit(unit: Reg) -> list[Reg]:
@@ -223,7 +238,7 @@ class _Kernel(Emitter):
                 if inst in deferred:
                     deferred[inst].add(inst)
                     self.memory.patterns[inst] = deferred[inst].pattern
-                elif inst not in once:
+                elif inst not in hoisted:
                     self.instruction(inst)
             if variant.is_adjoint:
                 return [out.binary("icmp ne", unit, start), out.binary("add", unit, -1)]
@@ -232,22 +247,25 @@ class _Kernel(Emitter):
 
         with self.offsets.scope():
             self.unit = out.binary("add", stop, -1) if variant.is_adjoint else start
-            for inst in once:
+            for inst in hoisted:
                 self.instruction(inst)
-            deferred = defer_adds(self.memory, adds if variant.width > 1 else [], self.sum_bases, same)
+            deferred = defer_adds(self.memory, adds if variant.width > 1 else [], self.sum_bases, invariant)
             out.repeat([self.unit], run_unit)
-        lanes.mask = lanes.everyone
-        for each in dict.fromkeys(deferred.values()):
-            each.flush()
+        lanes.mask = lanes.all_lanes
+        for pending in dict.fromkeys(deferred.values()):
+            pending.flush()
 
     def row_length(self) -> Reg:
         return self.out.binary("add", self.extents[self.variant.lane_axis], self.variant.skew)
 
     def enter_unit(self, unit: Reg, origin: Reg, is_full: bool) -> None:
-        out, lanes, axis = self.out, self.lanes, self.variant.lane_axis
+        out = self.out
+        lanes = self.lanes
+        axis = self.variant.lane_axis
         self.unit = unit
         first = out.binary("sub", out.binary("mul", out.binary("sub", unit, origin), lanes.width), self.variant.skew)
-        self.thread[axis], lanes.mask = out.convert("trunc", first, "i32"), lanes.everyone
+        self.thread[axis] = out.convert("trunc", first, "i32")
+        lanes.mask = lanes.all_lanes
         if not is_full and lanes.width > 1:
             threads = out.binary("add", out.splat(self.thread[axis], lanes.width), integers("i32", range(lanes.width)))
             lanes.mask = out.binary(
@@ -256,20 +274,19 @@ class _Kernel(Emitter):
         position = out.binary("add", out.binary("mul", unit, self.frames.sizes[ops.LOG_ROOT]), LOG_HEADER_SIZE)
         self.root_frames[ops.LOG_ROOT] = out.binary("add", out.convert("ptrtoint", self.log, "i64"), position)
 
-    def same_for_the_row(self, block: Block) -> tuple[Collection[Inst], Collection[Value]]:
+    def row_invariants(self, block: Block) -> tuple[Collection[Inst], Collection[Value]]:
         """The instructions that can run once, before a row, and the values that they and the parameters give."""
-        variant, once, same = self.variant, dict[Inst, None](), set(block.params)
+        variant = self.variant
+        hoisted = dict[Inst, None]()
+        invariant = set(block.params)
         for inst in block.body:
-            op, operands = inst.op, inst.operands
-            if (
-                inst.blocks
-                or op.effect is Effect.WRITES
-                or op is ops.FRAME
-                or (op is ops.TID and inst.axis == variant.lane_axis)
-            ):
+            op = inst.op
+            operands = inst.operands
+            varies_along_row = op is ops.FRAME or (op is ops.TID and inst.axis == variant.lane_axis)
+            if inst.blocks or op.effect is Effect.WRITES or varies_along_row:
                 continue
             is_invariant = op is not ops.LOAD or (operands[0].inst is None and operands[0] not in variant.read_write)
-            if is_invariant and all(operand in same or operand.constant is not None for operand in operands):
-                once[inst] = None
-                same.update(inst.results)
-        return once, same
+            if is_invariant and all(operand in invariant or operand.constant is not None for operand in operands):
+                hoisted[inst] = None
+                invariant.update(inst.results)
+        return hoisted, invariant

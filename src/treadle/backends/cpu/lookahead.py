@@ -1,4 +1,4 @@
-"""Fetch the tiles that a loop will load next while it computes with the present ones.
+"""Software prefetching of the tiles that a loop will load next, while it computes with the present ones.
 
 The rows of a tile are too short and too far apart for the processor's own prefetching. The guess is that a tile moves
 through its array by the same step each time.
@@ -26,8 +26,13 @@ class Stream:
     def __init__(
         self, lanes: Lanes, access: Inst, space: ops.IterationSpace, row_stride: Value, element_size: int
     ) -> None:
-        self.lanes, self.out, self.access, self.row_stride = lanes, lanes.out, access, row_stride
-        self.rows, self.row_size, self.descending = space.shape[0], space.shape[1] * element_size, space.descending
+        self.lanes = lanes
+        self.out = lanes.out
+        self.access = access
+        self.row_stride = row_stride
+        self.rows = space.shape[0]
+        self.row_size = space.shape[1] * element_size
+        self.descending = space.descending
         self.latest, self.corner, self.next_corner = (lanes.spill(i64(0)) for _ in range(3))
 
     def note(self, base: Reg) -> None:
@@ -36,7 +41,8 @@ class Stream:
 
     def predict(self, last_vector: int) -> None:
         """Emit this after the `foreach`, whose last vector starts so many bytes into a row."""
-        out, corner = self.out, self.out.load("i64", 0, self.latest)
+        out = self.out
+        corner = self.out.load("i64", 0, self.latest)
         if not self.descending:
             above = out.binary("mul", self.lanes.scalar(self.row_stride), self.rows - 1)
             corner = out.binary("sub", out.binary("sub", corner, above), last_vector)
@@ -47,13 +53,13 @@ class Stream:
 
     def fetch(self, round_: Reg, rounds: int) -> None:
         """Emit the share of one round of a `foreach` that computes."""
-        out, rows, lines = self.out, -(-self.rows // rounds), range(0, self.row_size, CACHE_LINE)
+        out = self.out
+        rows = -(-self.rows // rounds)
+        lines = range(0, self.row_size, CACHE_LINE)
         if rows * len(lines) > MAX_LINES_AT_ONCE:
             return
-        stride, first = (
-            self.lanes.scalar(self.row_stride),
-            out.binary("udiv", out.binary("mul", round_, self.rows), rounds),
-        )
+        stride = self.lanes.scalar(self.row_stride)
+        first = out.binary("udiv", out.binary("mul", round_, self.rows), rounds)
         start = out.binary("add", out.load("i64", 0, self.next_corner), out.binary("mul", first, stride))
         for row in range(rows):
             pointer = out.convert("inttoptr", out.binary("add", start, out.binary("mul", stride, row)), "ptr")
@@ -71,24 +77,32 @@ class Lookahead:
         """The streams for which each `foreach` fetches ahead."""
         for loop in (inst for inst in block.walk() if inst.op is ops.LOOP):
             inner = list(_foreaches(loop.blocks[0]))
-            computing = cycle(each for each in inner if any(inst.op is ops.LOOP for inst in each.blocks[0].body))
-            streams = ((each, stream) for each in inner for stream in _streams(lanes, each, block))
+            computing = cycle(foreach for foreach in inner if _has_inner_loop(foreach))
+            streams = ((foreach, stream) for foreach in inner for stream in _streams(lanes, foreach, block))
             for worker, (mover, stream) in zip(computing, streams):
                 self.moved[mover].append(stream)
                 self.fetched[worker].append(stream)
+
+
+def _has_inner_loop(foreach: Inst) -> bool:
+    return any(inst.op is ops.LOOP for inst in foreach.blocks[0].body)
 
 
 def _foreaches(block: Block) -> Iterator[Inst]:
     for inst in block.body:
         if inst.op is ops.FOREACH:
             yield inst
-        for arm in inst.blocks if inst.op is ops.IF else ():
-            yield from _foreaches(arm)
+        elif inst.op is ops.IF:
+            for arm in inst.blocks:
+                yield from _foreaches(arm)
 
 
 def _streams(lanes: Lanes, foreach: Inst, program: Block) -> Iterator[Stream]:
-    shape, [body] = foreach.space.shape, foreach.blocks
-    for inst in body.body if len(shape) == 2 and min(shape) >= MIN_ROWS else ():
+    shape = foreach.space.shape
+    [body] = foreach.blocks
+    if len(shape) != 2 or min(shape) < MIN_ROWS:
+        return
+    for inst in body.body:
         column = inst.op in ops.MEMORY and inst.operands[0] in program.params and inst.operands[2].made_by(ops.INDEX)
         if column and (size := column.operands[3].constant) and (row := column.operands[0].made_by(ops.INDEX)):
             if row.operands[3] in program.params or row.operands[3].constant:

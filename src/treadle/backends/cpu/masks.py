@@ -8,9 +8,8 @@ gives it back in each block that uses it, where that costs nothing: blends and t
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from treadle.backends.llvm.text import Reg, Writer
+from treadle.backends.llvm.text import Arm, Reg, Writer
 
 
 class MaskWriter(Writer):
@@ -18,16 +17,14 @@ class MaskWriter(Writer):
         super().__init__()
         self.has_mask_registers = has_mask_registers
 
-    def lasting(self, value: Reg) -> Reg:
+    def across_blocks(self, value: Reg) -> Reg:
         """The same value, for use in later blocks."""
         return self._narrowed(self._widened(value), value) if value.name[0] == "%" else value
 
-    def either(
-        self, condition: Reg, then: Callable[[], Any], otherwise: Callable[[], Any] = tuple, rare: bool = False
-    ) -> list[Reg]:
+    def either(self, condition: Reg, then: Arm, otherwise: Arm = tuple, rare: bool = False) -> list[Reg]:
         models: list[Reg] = []
 
-        def run(arm: Callable[[], Any]) -> list[Reg]:
+        def run(arm: Arm) -> list[Reg]:
             models[:] = arm() or ()
             return list(map(self._widened, models))
 

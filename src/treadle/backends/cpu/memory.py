@@ -1,7 +1,7 @@
 """Memory ops on a vector of threads.
 
-Elements that lie side by side move as one wide access. Otherwise each lane moves rows of up to four scalars, in lane
-order. An `accumulate` is a plain add: the schedule keeps other workers away, or gives each a buffer of its own.
+Contiguous elements move as one wide access. Otherwise each lane moves rows of up to four scalars, in lane order.
+An `accumulate` is a plain add: the schedule rules out conflicts between workers, or gives each a private buffer.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ from functools import partial
 
 from treadle.backends.cpu.lanes import Lanes
 from treadle.backends.cpu.offsets import Offsets, Scaled
-from treadle.backends.cpu.rooms import Rooms
 from treadle.backends.cpu.rows import MAX_ROW, Row, is_long, rows_of
 from treadle.backends.cpu.scattered import Scattered
 from treadle.backends.cpu.shuffles import deinterleave, interleave, to_columns, to_rows
+from treadle.backends.cpu.stack_matrices import StackMatrices
 from treadle.backends.llvm.arithmetic import HALVES
 from treadle.backends.llvm.text import Reg, i64, literal, suffix
 from treadle.ir import ops
@@ -47,9 +47,13 @@ class AccessPattern(enum.Enum):
     WINDOW = "wide, merged with its neighbours"
 
 
+_PER_LANE = (AccessPattern.ATOMIC, AccessPattern.MOSTLY_WIDE, AccessPattern.GATHERED, AccessPattern.SCATTERED)
+
+
 class Memory:
     def __init__(self, lanes: Lanes, is_adjoint: bool) -> None:
-        self.lanes, self.out = lanes, lanes.out
+        self.lanes = lanes
+        self.out = lanes.out
         self.is_adjoint = is_adjoint
         """An adjoint takes lanes in reverse order, and its schedule makes atomic instructions needless."""
         self.streams: set[tuple[object, ...]] = set()
@@ -57,20 +61,24 @@ class Memory:
         self.patterns: dict[Inst, AccessPattern] = {}
         self.offsets = Offsets(lanes)
         self.offsets_32_bit: Collection[Value] = ()
-        self.rooms = Rooms(lanes)
+        self.matrices = StackMatrices(lanes)
         self.scattered = Scattered(self)
         self.prefetches = True
 
     @contextmanager
     def within_foreach(self, descending: bool) -> Iterator[None]:
         """An adjoint of a block also has loops that run forward, and a tile is too short to be a stream."""
-        was_adjoint, self.is_adjoint, self.prefetches = self.is_adjoint, descending, False
+        was_adjoint = self.is_adjoint
+        self.is_adjoint = descending
+        self.prefetches = False
         yield
-        self.is_adjoint, self.prefetches = was_adjoint, True
+        self.is_adjoint = was_adjoint
+        self.prefetches = True
 
     def choose(self, inst: Inst) -> AccessPattern:
         base, _, offset = inst.operands[:3]
-        step, rows = self.lanes.variance[offset] if self.lanes.variance.uniform(base) else None, rows_of(inst, MAX_ROW)
+        step = self.lanes.variance[offset] if self.lanes.variance.uniform(base) else None
+        rows = rows_of(inst, MAX_ROW)
         if inst.op in ops.ATOMICS and (inst.op is ops.COMPARE_EXCHANGE or not self.is_adjoint):
             return AccessPattern.ATOMIC
         if self.lanes.width == 1 or (step == 0 and inst.op is ops.LOAD):
@@ -87,39 +95,31 @@ class Memory:
             and inst.op in UNORDERED
         ):
             return AccessPattern.MOSTLY_WIDE
-        if (
-            step
-            and 0 < step <= MAX_STRIDE
-            and offset not in self.offsets.wraps
-            and inst.op in STRIDED
-            and not is_long(inst)
-        ):
+        is_strided = step is not None and 0 < step <= MAX_STRIDE and offset not in self.offsets.wraps
+        if is_strided and inst.op in STRIDED and not is_long(inst):
             return AccessPattern.STRIDED
         return AccessPattern.GATHERED if inst.op is ops.LOAD else AccessPattern.SCATTERED
 
     def emit(self, inst: Inst, base: Reg) -> list[Reg]:
         """`base` is the address to which the instruction's offset is added."""
-        lanes, offset, rows = self.lanes, inst.operands[2], rows_of(inst, MAX_ROW)
+        lanes = self.lanes
+        offset = inst.operands[2]
+        rows = rows_of(inst, MAX_ROW)
         pattern = self.patterns[inst] = self.choose(inst)
         in_vectors = lanes.width > 1 and pattern is not AccessPattern.SCALAR
         if pattern in (AccessPattern.GATHERED, AccessPattern.SCATTERED) and is_long(inst):
             return self.scattered.in_loop(inst, rows, self.address(base, offset, True))
         values = [lanes.stored(lanes.get(value, in_vectors)) for value in inst.operands[3:]]
-        is_spread = pattern in (
-            AccessPattern.ATOMIC,
-            AccessPattern.MOSTLY_WIDE,
-            AccessPattern.GATHERED,
-            AccessPattern.SCATTERED,
-        )
-        near = (
-            self.offsets.low_half(offset)
-            if in_vectors and is_spread and inst.operands[0] in self.offsets_32_bit
-            else None
-        )
-        if near:
-            address = self.out.binary("add", self.out.splat(base, lanes.width), self.out.convert("sext", near, "i64"))
+        has_address_per_lane = in_vectors and pattern in _PER_LANE
+        offset_32 = None
+        if has_address_per_lane and inst.operands[0] in self.offsets_32_bit:
+            offset_32 = self.offsets.low_half(offset)
+        if offset_32:
+            address = self.out.binary(
+                "add", self.out.splat(base, lanes.width), self.out.convert("sext", offset_32, "i64")
+            )
         else:
-            address = self.address(base, offset, in_vectors and is_spread)
+            address = self.address(base, offset, has_address_per_lane)
 
         def one_lane(address: Reg, *scalars: Reg) -> list[Reg]:
             return self.update_scalars(inst, address, scalars, pattern is AccessPattern.ATOMIC)
@@ -127,7 +127,9 @@ class Memory:
         def anywhere() -> list[Reg]:
             if inst.op is not ops.LOAD:
                 return self.scattered.scatter(inst, rows, address, values)
-            scaled = Scaled(i64(0), near, i64(1)) if near else not base.lanes and self.offsets.scaled.get(offset)
+            scaled = (
+                Scaled(i64(0), offset_32, i64(1)) if offset_32 else not base.lanes and self.offsets.scaled.get(offset)
+            )
             return self.scattered.gather_scaled(rows, base, scaled) if scaled else self.scattered.gather(rows, address)
 
         match pattern:
@@ -139,11 +141,11 @@ class Memory:
             case AccessPattern.REDUCED:
                 old = self.add_across_lanes(inst, address, values)
             case AccessPattern.WIDE:
-                old = self.side_by_side(inst, rows[0], address, values)
+                old = self.contiguous(inst, rows[0], address, values)
             case AccessPattern.MOSTLY_WIDE:
                 run = self.offsets.runs[offset]
-                wide = partial(self.side_by_side, inst, rows[0], self.out.binary("add", base, run.start), values)
-                old = self.out.either(lanes.any(lanes.among(run.strays)), anywhere, wide, rare=True)
+                wide = partial(self.contiguous, inst, rows[0], self.out.binary("add", base, run.start), values)
+                old = self.out.either(lanes.any(lanes.among(run.outliers)), anywhere, wide, rare=True)
             case AccessPattern.STRIDED:
                 old = self.strided(inst, rows, address, lanes.variance[offset] or 0, values)
             case _:
@@ -169,7 +171,8 @@ class Memory:
         return old
 
     def update_at(self, inst: Inst, row: Row, pointer: Reg, new: Reg | None) -> Reg:
-        out, count = self.out, new.lanes if new else 0
+        out = self.out
+        count = new.lanes if new else 0
         return self.update(
             inst, row.type, lambda: out.load(row.element, count, pointer), lambda x: out.store(x, pointer), new
         )
@@ -179,14 +182,17 @@ class Memory:
     def update_scalars(self, inst: Inst, address: Reg, values: Sequence[Reg], is_atomic: bool) -> list[Reg]:
         old = []
         for row in rows_of(inst, 1):
-            pointer, new = self.pointer(address, row.at), values[row.fields[0]] if values else None
+            pointer = self.pointer(address, row.at)
+            new = values[row.fields[0]] if values else None
             old.append(
                 self.atomically(inst, row, pointer, values) if is_atomic else self.update_at(inst, row, pointer, new)
             )
         return old
 
     def atomically(self, inst: Inst, row: Row, pointer: Reg, values: Sequence[Reg]) -> Reg:
-        out, word, new = self.out, f"i{row.type.bits}", values[row.fields[0]]
+        out = self.out
+        word = f"i{row.type.bits}"
+        new = values[row.fields[0]]
 
         def swap(expected: Reg, desired: Reg) -> Reg:
             pair = out.let(
@@ -222,10 +228,12 @@ class Memory:
             terms = out.binary("add" if terms.element[0] == "i" else "fadd", low, high)
         return out.let(terms.element, 0, f"extractelement {terms}, i32 0")
 
-    # Elements side by side
+    # Contiguous elements
 
-    def side_by_side(self, inst: Inst, row: Row, address: Reg, values: Sequence[Reg]) -> list[Reg]:
-        lanes, out, count = self.lanes, self.out, len(row.fields)
+    def contiguous(self, inst: Inst, row: Row, address: Reg, values: Sequence[Reg]) -> list[Reg]:
+        lanes = self.lanes
+        out = self.out
+        count = len(row.fields)
         new = interleave(out, values) if values else None
         size = count * row.type._size_
         step = inst.operands[2].made_by(ops.INDEX)
@@ -234,18 +242,20 @@ class Memory:
             self.prefetch(self.pointer(address), size, 0, size)
 
         def access(mask: Reg, address: Reg, is_rare: bool = False) -> list[Reg]:
-            pointer, nothing = self.pointer(address, row.at), literal(row.element, count * lanes.width, 0)
+            pointer = self.pointer(address, row.at)
+            nothing = literal(row.element, count * lanes.width, 0)
 
             def some() -> list[Reg]:
-                spread = out.shuffle(mask, mask, (k // count for k in range(nothing.lanes)))
-                name, alignment = f"{suffix(nothing)}.p0", literal("i32", 0, 1)
+                scalar_mask = out.shuffle(mask, mask, (k // count for k in range(nothing.lanes)))
+                name = f"{suffix(nothing)}.p0"
+                alignment = literal("i32", 0, 1)
                 old = self.update(
                     inst,
                     row.type,
                     lambda: out.call(
-                        row.element, nothing.lanes, f"llvm.masked.load.{name}", pointer, alignment, spread, nothing
+                        row.element, nothing.lanes, f"llvm.masked.load.{name}", pointer, alignment, scalar_mask, nothing
                     ),
-                    lambda x: out.call("void", 0, f"llvm.masked.store.{name}", x, pointer, alignment, spread),
+                    lambda x: out.call("void", 0, f"llvm.masked.store.{name}", x, pointer, alignment, scalar_mask),
                     new,
                 )
                 return deinterleave(out, old, count) if inst.results else []
@@ -254,7 +264,7 @@ class Memory:
                 old = self.update_at(inst, row, pointer, new) if new else out.load(row.element, nothing.lanes, pointer)
                 return deinterleave(out, old, count) if inst.results else []
 
-            if is_rare or (count == 1 and lanes.target.has("avx512f") and mask is not lanes.everyone):
+            if is_rare or (count == 1 and lanes.target.has("avx512f") and mask is not lanes.all_lanes):
                 return some()
             return list(lanes.if_some_are_idle(mask, some, every))
 
@@ -278,7 +288,9 @@ class Memory:
 
     def strided(self, inst: Inst, rows: list[Row], address: Reg, step: int, values: Sequence[Reg]) -> list[Reg]:
         """Where some lanes are idle, the others' elements pass through a buffer, so that one piece of code serves."""
-        lanes, out, pointer = self.lanes, self.out, self.pointer(address)
+        lanes = self.lanes
+        out = self.out
+        pointer = self.pointer(address)
         start, end = min(row.at for row in rows), max(row.at + len(row.fields) * row.type._size_ for row in rows)
         self.prefetch(pointer, step, start, end)
         buffer = out.alloca(f"[{lanes.width * step + end} x i8]")
@@ -291,20 +303,20 @@ class Memory:
                         out.load(row.element, len(row.fields), out.offset(ends[0], row.at)), out.offset(ends[1], row.at)
                     )
 
-            lanes.each_lane(one_lane)
+            lanes.for_each_lane(one_lane)
             return [buffer]
 
         fill = (lambda: [buffer]) if inst.op is ops.STORE else (lambda: copy(pointer, buffer))
-        [place] = lanes.if_some_are_idle(lanes.mask, fill, lambda: [pointer])
+        [first] = lanes.if_some_are_idle(lanes.mask, fill, lambda: [pointer])
         columns = []
         for row in rows:
             count = len(row.fields)
-            pointers = [out.offset(place, lane * step + row.at) for lane in range(lanes.width)]
+            pointers = [out.offset(first, lane * step + row.at) for lane in range(lanes.width)]
             if inst.op is ops.LOAD:
-                old = [out.load(row.element, count, each) for each in pointers]
+                old = [out.load(row.element, count, element) for element in pointers]
             else:
                 new = to_rows(out, [values[field] for field in row.fields])
-                old = [self.update_at(inst, row, each, part) for each, part in zip(pointers, new)]
+                old = [self.update_at(inst, row, element, part) for element, part in zip(pointers, new)]
             columns += self.columns(old) if inst.results else []
         if inst.op is not ops.LOAD:
             lanes.if_some_are_idle(lanes.mask, lambda: copy(buffer, pointer)[:0])
@@ -314,14 +326,16 @@ class Memory:
         """Fetch part of a later vector's elements: the same share of them as this access has of one element."""
         if not self.prefetches:
             return
-        width, out = self.lanes.width, self.out
+        width = self.lanes.width
+        out = self.out
         ahead = -(-PREFETCH_DISTANCE // (width * step)) * width * step * (-1 if self.is_adjoint else 1)
         for at in range(round_up(start * width, CACHE_LINE), min(end, step) * width, CACHE_LINE):
             hints = [literal("i32", 0, hint) for hint in (0, 3, 1)]
             out.call("void", 0, "llvm.prefetch.p0", out.offset(pointer, ahead + at), *hints)
 
     def columns(self, rows: list[Reg]) -> list[Reg]:
-        columns, target = to_columns(self.out, rows), self.lanes.target
+        columns = to_columns(self.out, rows)
+        target = self.lanes.target
         if not target.has("avx") or columns[0].lanes != target.width or columns[0].element not in ("float", "i32"):
             return columns
         # Otherwise LLVM moves the shuffles down to their first use, and until then spills every row.

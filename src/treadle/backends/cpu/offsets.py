@@ -21,11 +21,11 @@ class Wrap(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Elements that lie side by side, but in the lanes that are `strays`, as those of `a[min(i + 1, last)]` do."""
+    """Elements that are contiguous, except in the lanes that are `outliers`, as those of `a[min(i + 1, last)]` do."""
 
-    strays: Reg
+    outliers: Reg
     start: Reg
-    """The offset that lane 0 has, unless it strays."""
+    """The offset that lane 0 has, unless it is an outlier."""
     stride: int
 
 
@@ -39,7 +39,9 @@ class Scaled(NamedTuple):
 
 class Offsets:
     def __init__(self, lanes: Lanes) -> None:
-        self.lanes, self.out, self.variance = lanes, lanes.out, lanes.variance
+        self.lanes = lanes
+        self.out = lanes.out
+        self.variance = lanes.variance
         self.wraps: dict[Value, Wrap] = {}
         self.runs: dict[Value, Run] = {}
         self.low_halves: dict[Value, Reg] = {}
@@ -51,22 +53,27 @@ class Offsets:
     @contextmanager
     def scope(self) -> Iterator[None]:
         """What is worked out here is not available afterwards."""
-        known = self._checked, self._in_line, self.wraps
-        self._checked, self._in_line, self.wraps = dict(known[0]), dict(known[1]), dict(known[2])
+        outer = self._checked, self._in_line, self.wraps
+        self._checked = dict(self._checked)
+        self._in_line = dict(self._in_line)
+        self.wraps = dict(self.wraps)
         yield
-        self._checked, self._in_line, self.wraps = known
+        self._checked, self._in_line, self.wraps = outer
 
     def emit(self, inst: Inst, fail_where: Callable[[Reg], None]) -> list[Reg]:
-        lanes, out, variance = self.lanes, self.out, self.variance
-        [result], (offset, index, size, stride) = inst.results, inst.operands
+        lanes = self.lanes
+        out = self.out
+        variance = self.variance
+        [result] = inst.results
+        offset, index, size, stride = inst.operands
         if (index, size) not in self._checked:
             self._checked[index, size] = self._check(inst, fail_where)
         checked, negative = self._checked[index, size]
         position = out.convert("zext", checked, "i64")
         if variance[result] != 0:
-            product = out.binary("mul", self._spread(position), lanes.vector(stride))
+            product = out.binary("mul", self._broadcast(position), lanes.vector(stride))
             lanes.define([result], [out.binary("add", lanes.vector(offset), product)])
-            narrow = self._spread(out.convert("trunc" if index.type.bits > 32 else "zext", checked, "i32"))
+            narrow = self._broadcast(out.convert("trunc" if index.type.bits > 32 else "zext", checked, "i32"))
             product = out.binary("mul", narrow, self.low_half(stride))
             self.low_halves[result] = out.binary("add", self.low_half(offset), product)
             if variance[result] is None:
@@ -86,35 +93,40 @@ class Offsets:
     def low_half(self, value: Value) -> Reg:
         if value in self.low_halves:
             return self.low_halves[value]
-        return self._spread(self.out.convert("trunc", self.lanes.get(value, self.variance[value] != 0), "i32"))
+        return self._broadcast(self.out.convert("trunc", self.lanes.get(value, self.variance[value] != 0), "i32"))
 
-    def _spread(self, reg: Reg) -> Reg:
+    def _broadcast(self, reg: Reg) -> Reg:
         return reg if reg.lanes else self.out.splat(reg, self.lanes.width)
 
     def _check(self, inst: Inst, fail_where: Callable[[Reg], None]) -> tuple[Reg, Reg | None]:
         """The index as it is once checked and wrapped, and where it was negative."""
-        lanes, out, (_, index, size, _) = self.lanes, self.out, inst.operands
+        lanes = self.lanes
+        out = self.out
+        _, index, size, _ = inst.operands
         as_vector = not self.variance.uniform(index, size)
-        given, negative = lanes.get(index, as_vector), None
+        checked = lanes.get(index, as_vector)
+        negative = None
         if inst.fault is ops.PROVED:
-            return given, None
-        extent = out.convert("sext", lanes.get(size, as_vector), given.element)
+            return checked, None
+        extent = out.convert("sext", lanes.get(size, as_vector), checked.element)
         # A product that overflows is negative too, so `non_negative` is trusted only of a thread's own index.
         if index.type.kind == "i" and not (index.non_negative and (self.variance[index] or index.constant is not None)):
-            negative = out.binary("icmp slt", given, 0)
-            given = out.select(negative, out.binary("add", given, extent), given)
-        fail_where(out.binary("icmp uge", given, extent))
-        return given, negative
+            negative = out.binary("icmp slt", checked, 0)
+            checked = out.select(negative, out.binary("add", checked, extent), checked)
+        fail_where(out.binary("icmp uge", checked, extent))
+        return checked, negative
 
     def _look_for_run(self, inst: Inst, checked: Reg) -> None:
-        lanes, out, (offset, index, _, stride) = self.lanes, self.out, inst.operands
+        lanes = self.lanes
+        out = self.out
+        offset, index, _, stride = inst.operands
         if not (stride.constant and likely_step(index, self.variance) == 1):
             return
         if checked not in self._in_line:
             firsts = out.binary("sub", checked, integers(checked.element, range(lanes.width)))
             first = out.let(checked.element, 0, f"extractelement {firsts}, i32 {lanes.width // 2}")
-            strays = out.binary("icmp ne", firsts, out.splat(first, lanes.width))
-            self._in_line[checked] = strays, out.convert("sext", first, "i64")
-        strays, first = self._in_line[checked]
+            outliers = out.binary("icmp ne", firsts, out.splat(first, lanes.width))
+            self._in_line[checked] = outliers, out.convert("sext", first, "i64")
+        outliers, first = self._in_line[checked]
         start = out.binary("add", lanes.scalar(offset), out.binary("mul", first, stride.constant))
-        self.runs[inst.results[0]] = Run(strays, start, stride.constant)
+        self.runs[inst.results[0]] = Run(outliers, start, stride.constant)

@@ -1,17 +1,17 @@
-; Timing launches.
+; Serial/parallel autotuning, and timing for the profiler.
 ;
-; Whether a short launch is worth sharing out depends on how far apart the cores are and on what else they are
-; doing, which no model knows and which changes while a program runs. So each plan is timed, shared and alone, in
-; windows of a few launches. It keeps to the faster way, and tries the other when it can afford to.
+; Whether a short launch is faster in parallel depends on how far apart the cores are and on what else they are
+; doing, which no model knows and which changes while a program runs. So each plan is timed in both modes, in windows
+; of a few launches. It keeps to the faster mode, and tries the other once the time since the last trial pays for one.
 
-; Whether launches run alone now; of this window: the launches, their ticks, the slowest one's; the ticks since the
-; last change; the ticks of one launch, shared and alone, or 0 before that has been tried.
+; Whether launches run serially now; of this window: the launches, their ticks, the slowest one's; the ticks since the
+; last change; the ticks of one launch, parallel and serial, or 0 before that has been tried.
 %Pace = type { i64, i64, i64, i64, i64, [2 x i64] }
 
 define internal void @keep_pace(ptr %pace, i64 %ticks, i64 %workers) #0 {
 entry:
   %head = load [5 x i64], ptr %pace
-  %way = extractvalue [5 x i64] %head, 0
+  %mode = extractvalue [5 x i64] %head, 0
   %earlier = extractvalue [5 x i64] %head, 1
   %earlier_ticks = extractvalue [5 x i64] %head, 2
   %earlier_slowest = extractvalue [5 x i64] %head, 3
@@ -25,8 +25,8 @@ entry:
   %head3 = insertvalue [5 x i64] %head2, i64 %slowest, 3
   %head4 = insertvalue [5 x i64] %head3, i64 %credit, 4
   store [5 x i64] %head4, ptr %pace
-  %other_way = xor i64 %way, 1
-  %other_at = getelementptr %Pace, ptr %pace, i32 0, i32 5, i64 %other_way
+  %other_mode = xor i64 %mode, 1
+  %other_at = getelementptr %Pace, ptr %pace, i32 0, i32 5, i64 %other_mode
   %other = load i64, ptr %other_at
   ; The slowest launch does not count: it woke the workers, moved the data or was interrupted.
   %trimmed = sub i64 %total, %slowest
@@ -39,7 +39,7 @@ entry:
   br i1 %has_ended, label %judge, label %done
 judge:
   %own = sdiv i64 %trimmed, %earlier
-  %own_at = getelementptr %Pace, ptr %pace, i32 0, i32 5, i64 %way
+  %own_at = getelementptr %Pace, ptr %pace, i32 0, i32 5, i64 %mode
   store i64 %own, ptr %own_at
   %counts_at = getelementptr %Pace, ptr %pace, i32 0, i32 1
   store [3 x i64] zeroinitializer, ptr %counts_at
@@ -51,12 +51,12 @@ judge:
   %price = mul i64 %loss, $launches_to_pay_for_a_trial
   %can_afford = icmp sgt i64 %credit, %price
   %is_short = icmp slt i64 %most, $ticks_of_a_long_launch
-  %is_alone = icmp ne i64 %way, 0
-  %may_change = or i1 %is_short, %is_alone
+  %is_serial = icmp ne i64 %mode, 0
+  %may_change = or i1 %is_short, %is_serial
   %changes = and i1 %can_afford, %may_change
   br i1 %changes, label %change, label %done
 change:
-  %fresh = insertvalue [5 x i64] zeroinitializer, i64 %other_way, 0
+  %fresh = insertvalue [5 x i64] zeroinitializer, i64 %other_mode, 0
   store [5 x i64] %fresh, ptr %pace
   br label %done
 done:

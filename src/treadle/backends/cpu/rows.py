@@ -22,17 +22,17 @@ class Row(NamedTuple):
     def element(self) -> str:
         return element_type(self.type)
 
+    @property
+    def end(self) -> int:
+        return self.at + len(self.fields) * self.type._size_
+
 
 def rows_of(inst: Inst, longest: int) -> list[Row]:
     rows: list[Row] = []
     for field, (at, value) in enumerate(zip(inst.field_offsets, inst.results or inst.operands[3:])):
-        dtype, last = uint8 if value.type.kind == "b" else value.type, rows[-1] if rows else None
-        if (
-            last
-            and last.type is dtype
-            and len(last.fields) < longest
-            and at == last.at + len(last.fields) * dtype._size_
-        ):
+        dtype = uint8 if value.type.kind == "b" else value.type
+        last = rows[-1] if rows else None
+        if last and last.type is dtype and len(last.fields) < longest and at == last.end:
             last.fields.append(field)
         else:
             rows.append(Row(at, dtype, [field]))

@@ -17,44 +17,53 @@ if TYPE_CHECKING:
 
 class Scattered:
     def __init__(self, memory: Memory) -> None:
-        self.memory, self.lanes, self.out, self.rooms = memory, memory.lanes, memory.out, memory.rooms
+        self.memory = memory
+        self.lanes = memory.lanes
+        self.out = memory.out
+        self.matrices = memory.matrices
 
     def in_loop(self, inst: Inst, rows: list[Row], addresses: Reg) -> list[Reg]:
-        """Move a long element, row by row, between memory and a room."""
-        rooms, out, first = self.rooms, self.out, rows[0]
-        given = rooms.holding([inst.operands[3:]]) if inst.operands[3:] else None
-        taken = rooms.make(inst.results[0], 1, len(inst.field_offsets)) if inst.results else None
+        """Move a long element, row by row, between memory and the stack."""
+        matrices = self.matrices
+        out = self.out
+        first = rows[0]
+        written = matrices.holding([inst.operands[3:]]) if inst.operands[3:] else None
+        read = matrices.allocate(inst.results[0], 1, len(inst.field_offsets)) if inst.results else None
 
         def move(number: Reg, length: int = MAX_ROW) -> None:
-            start, row = out.binary("mul", number, MAX_ROW), first._replace(fields=list(range(length)))
+            start = out.binary("mul", number, MAX_ROW)
+            row = first._replace(fields=list(range(length)))
             distance = out.splat(out.binary("mul", start, first.type._size_), addresses.lanes)
-            places = out.binary("add", addresses, distance)
-            new = [rooms.load(rooms.shifted(given, 0, start), 0, k) for k in row.fields] if given else []
-            old = self.scatter(inst, [row], places, new) if given else self.gather([row], places)
-            if taken:
+            row_addresses = out.binary("add", addresses, distance)
+            new = [matrices.load(matrices.shifted(written, 0, start), 0, k) for k in row.fields] if written else []
+            old = self.scatter(inst, [row], row_addresses, new) if written else self.gather([row], row_addresses)
+            if read:
                 for k, column in enumerate(old):
-                    out.store(column, rooms.entry(rooms.shifted(taken, 0, start), 0, k))
+                    out.store(column, matrices.entry(matrices.shifted(read, 0, start), 0, k))
 
         whole, rest = divmod(len(inst.field_offsets), MAX_ROW)
-        rooms.count(whole, move)
+        matrices.count(whole, move)
         if rest:
             move(i64(whole), rest)
-        return rooms.leave(taken, inst.results) if taken else []
+        return matrices.define(read, inst.results) if read else []
 
     def table(self, rows: list[Row], addresses: Reg) -> Reg:
-        """The lanes' addresses, in memory. An idle lane goes to a place of its own, which costs less than a branch."""
-        lanes, out = self.lanes, self.out
+        """The lanes' addresses, in memory. An idle lane goes to a dummy stack slot, which costs less than a branch."""
+        lanes = self.lanes
+        out = self.out
         idle = out.convert("ptrtoint", out.alloca(f"[{max(row.at for row in rows) + 8 * MAX_ROW} x i8]"), "i64")
         return lanes.spill(out.select(lanes.mask, addresses, out.splat(idle, lanes.width)))
 
     def gather(self, rows: list[Row], addresses: Reg) -> list[Reg]:
-        out, table = self.out, self.table(rows, addresses)
+        out = self.out
+        table = self.table(rows, addresses)
         # Volatile, or LLVM would extract each address from the vector, which is slower than loading it.
         return self.load_rows(rows, lambda lane: out.load("ptr", 0, out.offset(table, 8 * lane), volatile=True))
 
     def gather_scaled(self, rows: list[Row], base: Reg, offsets: Scaled) -> list[Reg]:
         """This spares the vectors of addresses, which are twice as wide. An idle lane takes the first element."""
-        out, start = self.out, self.memory.pointer(self.out.binary("add", base, offsets.start))
+        out = self.out
+        start = self.memory.pointer(self.out.binary("add", base, offsets.start))
         table = self.lanes.spill(out.select(self.lanes.mask, offsets.indices, offsets.indices.like(0)))
 
         def element(lane: int) -> Reg:
@@ -67,43 +76,51 @@ class Scattered:
         columns = []
         for row in rows:
             pointers = (self.out.offset(element(lane), row.at) for lane in range(self.lanes.width))
-            columns += self.memory.columns([self.load_row(row, each) for each in pointers])[: len(row.fields)]
+            columns += self.memory.columns([self.load_row(row, pointer) for pointer in pointers])[: len(row.fields)]
         return columns
 
     def load_row(self, row: Row, pointer: Reg) -> Reg:
         """Three scalars would take two loads and a shuffle, but for a mask."""
         if len(row.fields) != 3 or row.type.bits != 32 or not self.lanes.target.has("avx2"):
             return self.out.load(row.element, len(row.fields), pointer)
-        nothing, mask = literal(row.element, 4, 0), integers("i1", [1, 1, 1, 0])
+        nothing = literal(row.element, 4, 0)
+        mask = integers("i1", [1, 1, 1, 0])
         name = f"llvm.masked.load.{suffix(nothing)}.p0"
         return self.out.call(row.element, 4, name, pointer, literal("i32", 0, 1), mask, nothing)
 
     def scatter(self, inst: Inst, rows: list[Row], addresses: Reg, values: Sequence[Reg]) -> list[Reg]:
-        lanes, out, table = self.lanes, self.out, self.table(rows, addresses)
-        rooms = [list(map(lanes.spill, to_fours(out, [values[field] for field in row.fields]))) for row in rows]
+        lanes = self.lanes
+        out = self.out
+        table = self.table(rows, addresses)
+        stack_slots = [list(map(lanes.spill, to_fours(out, [values[field] for field in row.fields]))) for row in rows]
         direction = -1 if self.memory.is_adjoint else 1
 
         def four_lanes(first: Reg) -> list[Reg]:
             # All the addresses first: some processors let no load pass a store whose address is not yet known.
-            entries, order = out.offset(table, first, "i64"), range(4)[::direction]
+            entries = out.offset(table, first, "i64")
+            order = range(4)[::direction]
             elements = [out.load("ptr", 0, out.offset(entries, 8 * lane), volatile=True) for lane in order]
-            for row, vectors in zip(rows, rooms):
-                size, count = row.type._size_, len(row.fields)
+            for row, vectors in zip(rows, stack_slots):
+                size = row.type._size_
+                count = len(row.fields)
                 for lane, element in zip(order, elements):
                     vector, at = divmod(lane * len(vectors), 4)
                     own = out.offset(vectors[vector], first, row.element)
-                    for start, length in ((0, 2), (2, 1)) if count == 3 else ((0, count),):
-                        place, target = out.offset(own, (at + start) * size), out.offset(element, row.at + start * size)
-                        old = self.memory.update_at(inst, row, target, out.load(row.element, length, place))
+                    parts = [(0, 2), (2, 1)] if count == 3 else [(0, count)]
+                    for start, length in parts:
+                        source = out.offset(own, (at + start) * size)
+                        target = out.offset(element, row.at + start * size)
+                        old = self.memory.update_at(inst, row, target, out.load(row.element, length, source))
                         if inst.results:
-                            out.store(old, place)
+                            out.store(old, source)
             first = out.binary("add", first, 4 * direction)
             return [out.binary("icmp ult", first, lanes.width), first]
 
         out.repeat([i64(lanes.width - 4 if self.memory.is_adjoint else 0)], four_lanes)
+        if not inst.results:
+            return []
         columns = []
-        for row, vectors in zip(rows, rooms) if inst.results else ():
-            columns += from_fours(out, [out.load(row.element, lanes.width, room) for room in vectors])[
-                : len(row.fields)
-            ]
+        for row, vectors in zip(rows, stack_slots):
+            old = [out.load(row.element, lanes.width, vector) for vector in vectors]
+            columns += from_fours(out, old)[: len(row.fields)]
         return columns

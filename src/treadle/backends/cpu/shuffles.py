@@ -17,7 +17,8 @@ def interleave(out: Writer, columns: Sequence[Reg]) -> Reg:
     """All the rows, end to end."""
     if len(columns) == 1:
         return columns[0]
-    width, joined = columns[0].lanes, concatenate(out, columns)
+    width = columns[0].lanes
+    joined = concatenate(out, columns)
     return out.shuffle(
         joined, joined, (column * width + lane for lane in range(width) for column in range(len(columns)))
     )
@@ -44,7 +45,8 @@ def to_columns(out: Writer, rows: Sequence[Reg]) -> list[Reg]:
 
 def to_rows(out: Writer, columns: Sequence[Reg]) -> list[Reg]:
     """The inverse of `to_columns`."""
-    count, width = len(columns), columns[0].lanes
+    count = len(columns)
+    width = columns[0].lanes
     if count <= 2:
         joined = interleave(out, columns)
         return [out.shuffle(joined, joined, range(lane * count, (lane + 1) * count)) for lane in range(width)]

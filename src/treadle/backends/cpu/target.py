@@ -105,8 +105,10 @@ def _machine(target: Target) -> Any:
 def compile_text(text: str, target: Target, assembly: bool = False) -> Any:
     """Return the object code of an LLVM module, or its assembly."""
     with _lock:
-        machine, module = _machine(target), llvm().parse_assembly(text)
-        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        machine = _machine(target)
+        module = llvm().parse_assembly(text)
+        module.triple = target.triple
+        module.data_layout = str(machine.target_data)
         module.verify()
         passes = llvm().create_new_module_pass_manager()
         for name in PASSES:

@@ -1,4 +1,4 @@
-"""Give a short `foreach` a second copy, without masks, for the blocks whose tiles lie wholly within their arrays."""
+"""Loop unswitching: copy a short `foreach`, without masks, for the blocks whose tiles lie within their arrays."""
 
 import math
 from functools import partial, reduce
@@ -23,13 +23,14 @@ class _Unswitcher(Rewriter):
         general = partial(super().rewrite, inst, operands)
         if inst.op is not ops.FOREACH or math.prod(inst.space.shape) < MIN_ITERATIONS:
             return general()
-        insts, outside = list(inst.blocks[0].walk()), set(inst.blocks[0].free_values())
+        insts = list(inst.blocks[0].walk())
+        outside = set(inst.blocks[0].free_values())
         # A slot of the scratch frames is saved in one form, which the two copies might not agree on.
         if len(insts) > MAX_SIZE or any(
-            each.op is ops.SAVE and each.slot.table.root is ops.SCRATCH_ROOT for each in insts
+            inner.op is ops.SAVE and inner.slot.table.root is ops.SCRATCH_ROOT for inner in insts
         ):
             return general()
-        shortcuts = [each.operands[0] for each in insts if each.op is ops.OR and each.operands[0].type is TRUE.type]
+        shortcuts = [inner.operands[0] for inner in insts if inner.op is ops.OR and inner.operands[0].type is TRUE.type]
         if not (conditions := [value for value in dict.fromkeys(shortcuts) if value in outside]):
             return general()
 

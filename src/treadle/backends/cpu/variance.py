@@ -21,7 +21,7 @@ class Variance(dict[Value | ops.Slot, int | None]):
         return all(self[value] == UNIFORM for value in values)
 
     def diverges(self, region: Inst) -> bool:
-        """Whether lanes may part ways at an `if` or a loop."""
+        """Whether lanes may diverge at an `if` or a loop."""
         return not self.uniform(region.operands[0], *(region.blocks[0].yields[:1] if region.op is ops.LOOP else ()))
 
 
@@ -84,7 +84,8 @@ def _visit_loop(loop: Inst, variance: Variance, lane_axis: int | None) -> None:
 
 def _step(inst: Inst, steps: list[int | None]) -> int | None:
     """The step of the result of an instruction that has an operand which is not uniform."""
-    op, operands = inst.op, inst.operands
+    op = inst.op
+    operands = inst.operands
     if op is ops.CHECK:
         return steps[1]
     known = [step for step in steps if step is not None]
@@ -115,18 +116,19 @@ def likely_step(value: Value, variance: Variance, depth: int = 8) -> int | None:
     inst = value.inst
     if variance[value] is not None or inst is None or depth == 0:
         return variance[value]
-    op, operands = inst.op, inst.operands
+    op = inst.op
+    operands = inst.operands
     if op is ops.CAST and operands[0].type.kind == "b":  # Such as what rounds a quotient down
         return UNIFORM
     if op is ops.IF:
         operands = [arm.yields[inst.results.index(value)] for arm in inst.blocks]
     elif op in (ops.DIV, ops.MUL):  # The row of a flat index, and where that row starts
-        steps = [likely_step(each, variance, depth - 1) for each in operands]
+        steps = [likely_step(operand, variance, depth - 1) for operand in operands]
         is_long = op is ops.DIV and (operands[1].constant is None or operands[1].constant >= MIN_PERIOD)
         return UNIFORM if steps == [UNIFORM, UNIFORM] or (is_long and steps == [1, UNIFORM]) else VARYING
     elif op not in (ops.ADD, ops.SUB, ops.CAST, ops.CHECK, ops.SELECT, ops.MIN, ops.MAX, ops.REM, ops.AND):
         return VARYING
-    steps = [likely_step(each, variance, depth - 1) for each in operands[-2:]]
+    steps = [likely_step(operand, variance, depth - 1) for operand in operands[-2:]]
     if op in (ops.REM, ops.AND):
         is_long = operands[1].constant is None or operands[1].constant >= MIN_PERIOD
         return steps[0] if steps[1] == UNIFORM and is_long else VARYING

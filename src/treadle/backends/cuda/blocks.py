@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from treadle.backends.cpu.blocks import MAX_BLOCK_MEMORY
 from treadle.backends.cpu.variance import Variance, analyse_foreach
 from treadle.backends.cuda.interface import GpuVariant
 from treadle.backends.cuda.kernel import Kernel
-from treadle.backends.cuda.races import groups_that_meet
+from treadle.backends.cuda.races import conflicting_groups
 from treadle.backends.cuda.target import WARP
 from treadle.backends.cuda.text import SHARED, i32
 from treadle.backends.llvm.text import Reg, element_type, i64, literal, stored_element
@@ -34,12 +33,14 @@ _STOPPED, _MAILBOX = 0, 16
 class BlockKernel(Kernel):
     def __init__(self, program: Program, variant: GpuVariant, log: Sequence[ops.Slot]) -> None:
         super().__init__(program, variant, log)
-        insts, needs = list(program.block.walk()), self.needs
-        spreads = [inst for inst in insts if inst.op is ops.FOREACH]
+        insts = list(program.block.walk())
+        needs = self.needs
+        foreaches = [inst for inst in insts if inst.op is ops.FOREACH]
         # A log's layout depends on the team, and an adjoint may have lost the largest `foreach`.
-        largest = LARGEST_TEAM if log else max((math.prod(inst.space.shape) for inst in spreads), default=1)
-        needs.team, needs.has_blocks = min(LARGEST_TEAM, round_up(largest, WARP)), True
-        words = [len(inst.results) * needs.team // WARP for inst in spreads]
+        largest = LARGEST_TEAM if log else max((math.prod(inst.space.shape) for inst in foreaches), default=1)
+        needs.team = min(LARGEST_TEAM, round_up(largest, WARP))
+        needs.has_blocks = True
+        words = [len(inst.results) * needs.team // WARP for inst in foreaches]
         words += [len(inst.results) for inst in insts if inst.op in ops.MEMORY and self.is_done_once(inst)]
         needs.shared = self.tiles_start = round_up(_MAILBOX + 8 * max(words, default=0), 16)
         self.placement = place_storage(program.block, alignment=16)
@@ -53,7 +54,7 @@ class BlockKernel(Kernel):
             self.device.tile_space = SHARED
         else:
             needs.tiles_in_scratch = size
-        rounds = {inst.blocks[0].params[0] for inst in spreads}
+        rounds = {inst.blocks[0].params[0] for inst in foreaches}
         self.round_tables = {
             inst.table for inst in insts if inst.op is ops.FRAME and not rounds.isdisjoint(inst.operands)
         }
@@ -63,12 +64,13 @@ class BlockKernel(Kernel):
         """Whether, since the last barrier, some thread may have read memory that the block writes."""
 
     def run_launch(self, block: Block) -> None:
-        out, needs = self.out, self.needs
+        out = self.out
+        needs = self.needs
         out.globals["shared"] = "@shared = external addrspace(3) global [0 x i8], align 16"
         start = self.block_scratch() if needs.tiles_in_scratch else i64(self.tiles_start)
         offsets = self.placement.offsets
         self.lanes.define(list(offsets), [out.binary("add", start, at) for at in offsets.values()])
-        self.as_first(lambda: out.write(i32(0), self.in_shared(i64(_STOPPED))))
+        self.on_first_thread(lambda: out.write(i32(0), self.in_shared(i64(_STOPPED))))
         self.barrier()
         out.count(
             out.special("ctaid.x"), self.setup.threads, out.special("nctaid.x"), lambda k: self.run_unit(block, k)
@@ -81,23 +83,25 @@ class BlockKernel(Kernel):
         return results
 
     def is_done_once(self, inst: Inst) -> bool:
-        """Outside a `foreach`, that is. Threads that each loaded what other blocks write could part ways."""
+        """Whether one thread does it for the block. Threads that each loaded what other blocks write could diverge."""
         if inst.op not in ops.MEMORY:
             return inst.op is ops.PRINT
-        device, roots = self.device, self.device.roots[inst]
-        return not roots.isdisjoint(device.shared & device.read_write) if inst.op is ops.LOAD else roots != {LOCAL}
+        device = self.device
+        roots = self.device.roots[inst]
+        return not roots.isdisjoint(device.contested & device.read_write) if inst.op is ops.LOAD else roots != {LOCAL}
 
     def instruction(self, inst: Inst) -> None:
         if self.iteration is None and self.is_done_once(inst):
-            self.once(inst)
+            self.run_once(inst)
             return
         super().instruction(inst)
         if inst.op is ops.LOAD:
             self.has_read |= bool(storage_of(inst) or self.device.roots[inst] & self.device.read_write)
 
-    def once(self, inst: Inst) -> None:
+    def run_once(self, inst: Inst) -> None:
         """The first thread has the effect, and passes its results on."""
-        out, lanes = self.out, self.lanes
+        out = self.out
+        lanes = self.lanes
 
         def act() -> None:
             Kernel.instruction(self, inst)
@@ -105,7 +109,7 @@ class BlockKernel(Kernel):
                 out.write(lanes.stored(lanes.scalar(result)), self.mailbox(position))
 
         self.wait_for_readers()
-        self.as_first(act)
+        self.on_first_thread(act)
         self.barrier()
         elements = [stored_element(result.type) for result in inst.results]
         passed = [out.read(element, self.mailbox(position)) for position, element in enumerate(elements)]
@@ -113,8 +117,13 @@ class BlockKernel(Kernel):
         self.has_read = bool(passed)
 
     def emit_foreach(self, inst: Inst) -> list[Reg]:
-        out, [body], shape, team = self.out, inst.blocks, inst.space.shape, self.needs.team
-        count, sites, in_order = math.prod(shape), len(self.sites), self.choose_patterns(inst)
+        out = self.out
+        [body] = inst.blocks
+        shape = inst.space.shape
+        team = self.needs.team
+        count = math.prod(shape)
+        sites = len(self.sites)
+        in_order = self.choose_patterns(inst)
         sums = [out.variable(literal(element_type(term.type), 0, 0)) for term in body.yields]
         for term, total in zip(body.yields, sums):
             out.store(literal(element_type(term.type), 0, 0), total)
@@ -130,7 +139,7 @@ class BlockKernel(Kernel):
 
         self.wait_for_readers()
         if in_order:
-            self.as_first(lambda: out.count(i64(0), i64(count), 1, iterate))
+            self.on_first_thread(lambda: out.count(i64(0), i64(count), 1, iterate))
         elif count <= team:
             out.either(out.binary("icmp ult", self.lane, count), lambda: iterate(self.lane))
         else:
@@ -145,20 +154,24 @@ class BlockKernel(Kernel):
 
     def choose_patterns(self, foreach: Inst) -> bool:
         """Return whether one thread must run all iterations, because a gradient depends on their order."""
-        device, [body] = self.device, foreach.blocks
-        groups = list(groups_that_meet(foreach, device.roots, self.variant.aliased))
-        unruly = [group for group in groups if foreach.space.threads or not storage_of(group[0])]
-        in_order = self.variant.keeps_order and any(map(_order_matters, unruly))
-        self.ordered += [foreach] * in_order
-        met = {inst for group in groups for inst in group if group in unruly or inst.op not in (ops.LOAD, ops.STORE)}
-        device.met = () if in_order else met
+        device = self.device
+        [body] = foreach.blocks
+        groups = list(conflicting_groups(foreach, device.roots, self.variant.aliased))
+        racing = [group for group in groups if foreach.space.threads or not storage_of(group[0])]
+        in_order = self.variant.keeps_order and any(map(_order_matters, racing))
+        if in_order:
+            self.ordered.append(foreach)
+        conflicting = {
+            inst for group in groups for inst in group if group in racing or inst.op not in (ops.LOAD, ops.STORE)
+        }
+        device.conflicting = () if in_order else conflicting
         device.in_warp = Variance()
         analyse_foreach(body, body.params[-1], device.in_warp)
         return in_order
 
     # Between threads
 
-    def as_first(self, act: Callable[[], Any]) -> None:
+    def on_first_thread(self, act: Callable[[], None]) -> None:
         self.out.either(self.out.binary("icmp eq", self.lane, 0), act)
 
     def barrier(self) -> None:
@@ -184,7 +197,8 @@ class BlockKernel(Kernel):
         return self.lanes.arithmetic.apply(ops.ADD, term.type, [a, b])
 
     def post_sums(self, sums: Sequence[Reg]) -> None:
-        out, warps = self.out, self.needs.team // WARP
+        out = self.out
+        warps = self.needs.team // WARP
         if totals := list(map(self.device.warp_total, sums)):
             own = out.binary("mul", out.binary("udiv", self.lane, WARP), 8)
 
@@ -205,7 +219,9 @@ class BlockKernel(Kernel):
 
     def copy_of_slot(self, table: ops.Table) -> Reg:
         """A slot for each round belongs to an iteration, whichever thread runs that. The log has the others once."""
-        out, team, owner = self.out, self.needs.team, table
+        out = self.out
+        team = self.needs.team
+        owner = table
         while owner.parent is not None and owner not in self.round_tables:
             owner = owner.parent
         if owner.parent is None or self.iteration is None:

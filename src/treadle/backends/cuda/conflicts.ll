@@ -1,18 +1,18 @@
-; The table of claims, which returns a `Verdict`: see conflicts.py.
+; The conflict table. Recording an access returns a `Verdict`: see conflicts.py.
 ;
-; A hash table has an entry {i64 key, i32 first thread, i32 flags, i64 best bid} for each scalar that has been touched.
+; A hash table has an entry {i64 key, i32 first thread, i32 flags, i64 top priority} for each scalar that has been touched.
 ; The flags are the kinds of access so far, and 64 once a second thread has come. Loads commute with each other, and so
-; do adds. The last thread to set a flag sees all of them, so whether a meeting is found does not depend on timing.
-; Neighbouring keys stay neighbours in groups of 32, for the sake of the cache. A full table counts as a meeting, and
-; with no table nothing is claimed.
+; do adds. The last thread to set a flag sees all of them, so whether a race is found does not depend on timing.
+; Neighbouring keys stay neighbours in groups of 32, for the sake of the cache. A full table counts as a race, and
+; with no table nothing is recorded.
 
-define internal i32 @claim(i64 %table, i64 %groups, i64 %key, i32 %thread, i32 %kind, i64 %bid) nounwind {
+define internal i32 @record_access(i64 %table, i64 %groups, i64 %key, i32 %thread, i32 %kind, i64 %priority) nounwind {
 entry:
   %group = lshr i64 %key, 5
   %within = and i64 %key, 31
   %mask = sub i64 %groups, 1
   %has_no_table = icmp eq i64 %groups, 0
-  br i1 %has_no_table, label %apart, label %probe
+  br i1 %has_no_table, label %independent, label %probe
 probe:
   %attempt = phi i32 [0, %entry], [%attempts, %taken]
   %state = phi i64 [%group, %entry], [%mixed, %taken]
@@ -34,7 +34,7 @@ probe:
 taken:
   %attempts = add i32 %attempt, 1
   %is_full = icmp eq i32 %attempts, 200
-  br i1 %is_full, label %met, label %probe
+  br i1 %is_full, label %raced, label %probe
 found:
   %thread_at = getelementptr i8, ptr addrspace(1) %key_at, i64 8
   %flags_at = getelementptr i8, ptr addrspace(1) %key_at, i64 12
@@ -47,24 +47,24 @@ found:
   %own = or i32 %kind, %second
   %others = atomicrmw or ptr addrspace(1) %flags_at, i32 %own syncscope("device") monotonic, align 4
   %flags = or i32 %others, %own
-  %bid_at = getelementptr i8, ptr addrspace(1) %key_at, i64 16
-  %best = atomicrmw umax ptr addrspace(1) %bid_at, i64 %bid syncscope("device") monotonic, align 8
+  %priority_at = getelementptr i8, ptr addrspace(1) %key_at, i64 16
+  %best = atomicrmw umax ptr addrspace(1) %priority_at, i64 %priority syncscope("device") monotonic, align 8
   %is_alone = icmp ult i32 %flags, 64
-  br i1 %is_alone, label %apart, label %together
-together:
-  switch i32 %flags, label %met [
-    i32 65, label %apart
-    i32 66, label %apart
+  br i1 %is_alone, label %independent, label %shared
+shared:
+  switch i32 %flags, label %raced [
+    i32 65, label %independent
+    i32 66, label %independent
     i32 68, label %contested
     i32 72, label %contested
     i32 80, label %contested
   ]
 contested:
-  %is_outbid = icmp ugt i64 %best, %bid
-  %verdict = select i1 %is_outbid, i32 6, i32 2
+  %is_superseded = icmp ugt i64 %best, %priority
+  %verdict = select i1 %is_superseded, i32 6, i32 2
   ret i32 %verdict
-met:
+raced:
   ret i32 1
-apart:
+independent:
   ret i32 0
 }

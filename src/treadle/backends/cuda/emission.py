@@ -50,13 +50,16 @@ def emit_kernel(
 ) -> Emitted:
     """`offsets` says where each parameter lies in the block of arguments."""
     program = lower(program, variant)
-    kernel, functions = (BlockKernel if describes_blocks(program.block) else Kernel)(program, variant, log), []
+    kernel_class = BlockKernel if describes_blocks(program.block) else Kernel
+    kernel = kernel_class(program, variant, log)
+    functions = []
     for function in kernel.functions:
         thread = Thread(variant.target, kernel.functions)
         thread.out.globals = kernel.out.globals
         functions.append(thread.function_text(function))
     kernel.emit(program.block, offsets)
-    entry, needs = f"treadle_{re.sub('[^A-Za-z0-9_]', '_', program.name)}", kernel.needs
+    entry = f"treadle_{re.sub('[^A-Za-z0-9_]', '_', program.name)}"
+    needs = kernel.needs
     blocks = f"ptr byval([{needs.arguments} x i8]) align 8 %args, ptr byval([{needs.setup} x i8]) align 8 %setup"
     text = "".join([*functions, kernel.out.finish(f"define ptx_kernel void @{entry}({blocks}) nounwind")])
-    return Emitted(text, entry, kernel.sites, kernel.device.patterns, kernel.tables, needs, kernel.ordered)
+    return Emitted(text, entry, kernel.sites, kernel.device.patterns, kernel.frame_layout, needs, kernel.ordered)

@@ -30,7 +30,8 @@ class Frames:
 
     def place(self, capacities: Mapping[Table, int]) -> tuple[list[int], dict[Table, int]]:
         """Return the capacity and the start of each table in turn, and for each root the bytes that a thread needs."""
-        frames, words = {LOG_ROOT: 1, SCRATCH_ROOT: 1}, list[int]()
+        frames = {LOG_ROOT: 1, SCRATCH_ROOT: 1}
+        words = list[int]()
         ends = {root: self.sizes[root] for root in frames}
         for table in self.tables:
             frames[table] = frames[table.parent or table] * capacities[table]

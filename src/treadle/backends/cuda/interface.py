@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from treadle.backends.cuda.target import Gpu
 from treadle.ir import ops
@@ -21,20 +21,28 @@ class GpuVariant:
     is_adjoint: bool = False
     constants: frozenset[tuple[Value, Value]] = frozenset()
     read_write: frozenset[Value] = frozenset()
-    shared: frozenset[Value] = frozenset()
-    """The roots in whose memory threads may meet."""
+    contested: frozenset[Value] = frozenset()
+    """The roots in whose memory threads may conflict."""
     watched: frozenset[Value] = frozenset()
-    """The roots for which the kernel finds out whether they do meet at a float, in a way that makes order matter."""
+    """The roots for which the kernel detects races on floats, by a conflict table."""
     shared_memory: int = 0
     """The bytes that a block may have."""
     keeps_order: bool = False
-    """Whether the threads of a block keep to their order where they may meet at a float."""
+    """Whether the threads of a block keep to their order where they may race on a float."""
     aliased: frozenset[Value] = frozenset()
     """The roots that overlap another."""
 
 
 def variant_for(
-    target: Gpu, ndim: int, kind: Pass, dependences: Dependences, is_serial: bool = False, **rest: Any
+    target: Gpu,
+    ndim: int,
+    kind: Pass,
+    dependences: Dependences,
+    is_serial: bool = False,
+    *,
+    constants: frozenset[tuple[Value, Value]] = frozenset(),
+    shared_memory: int = 0,
+    aliased: frozenset[Value] = frozenset(),
 ) -> GpuVariant:
     """The order of integer accesses does not matter to a gradient, because a recorded launch logs what they gave."""
     watched = [
@@ -49,55 +57,63 @@ def variant_for(
         ndim,
         is_adjoint=kind is Pass.ADJOINT,
         read_write=frozenset(dependences.read_write),
-        shared=frozenset(access.root for cluster in dependences.contested for access in cluster),
+        contested=frozenset(access.root for cluster in dependences.contested for access in cluster),
         watched=frozenset(access.root for cluster in watched for access in cluster),
         keeps_order=is_serial or kind is not Pass.PLAIN,
-        **rest,
+        constants=constants,
+        shared_memory=shared_memory,
+        aliased=aliased,
     )
 
 
-class Setup(NamedTuple):
-    """The words that follow a launch's arguments. After them come the extents, and the places of the tables."""
+Word: TypeAlias = Any
+"""An int as the host writes it, and a `Reg` as the kernel reads it."""
 
-    threads: Any
-    launch: Any
+
+class Setup(NamedTuple):
+    """The words after a launch's arguments. Then come the extents, and the capacity and start of each table."""
+
+    threads: Word
+    launch: Word
     """A number that a report repeats."""
-    flags: Any
+    flags: Word
     """A word for each `Outcome`, which the first thread to have that outcome sets."""
-    reports: Any
-    """Room for what that thread has to say. The host can read it at any time."""
-    log: Any
-    log_lanes: Any
+    reports: Word
+    """The `Report` of that thread for each outcome. The host can read it at any time."""
+    log: Word
+    log_lanes: Word
     """How many copies of each slot lie side by side in the log."""
-    scratch: Any
-    scratch_lanes: Any
-    buffers: Any
-    conflict_table: Any
-    conflict_groups: Any
+    scratch: Word
+    scratch_lanes: Word
+    buffers: Word
+    conflict_table: Word
+    conflict_groups: Word
 
 
 class Outcome(enum.IntEnum):
     STOPPED = 0
     WARNED = 1
     RACED = 2
-    """Two threads have met at a watched element."""
+    """Two threads have raced on a watched element."""
     CONTESTED = 3
-    """They have met only in ways that bids settle: see `conflicts`."""
+    """They have conflicted only in ways that priority writes resolve: see `conflicts`."""
 
 
 class Report(NamedTuple):
     """`launch` is written last, and is zero until then."""
 
-    site: Any
-    thread: Any
-    value: Any
-    size: Any
-    launch: Any
+    site: int
+    thread: int
+    value: int
+    size: int
+    launch: int
 
 
 REPORT_SIZE = 8 * len(Report._fields)
 CONFLICT_GROUP_SIZE = 32 * 24
 
-TABLE_FULL = ops.Fault(MemoryError, "a loop reached iteration {size}, for which no room had been set aside")
+TABLE_FULL = ops.Fault(
+    MemoryError, "a loop reached iteration {size}, which is beyond the capacity of its table of saved values"
+)
 """Its value is the number of the table."""
-MEETING = ops.Fault(RuntimeError, "several threads use one element, and the result depends on their order", stops=False)
+RACE = ops.Fault(RuntimeError, "several threads use one element, and the result depends on their order", stops=False)

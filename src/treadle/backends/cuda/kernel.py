@@ -6,15 +6,14 @@ launch in order, and an adjoint in reverse. Nothing recurses, so the driver know
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any
 
 from treadle.backends.cpu.emitter import Site
 from treadle.backends.cuda.conflicts import ConflictTable, Verdict
 from treadle.backends.cuda.frames import Frames
-from treadle.backends.cuda.interface import MEETING, REPORT_SIZE, TABLE_FULL, GpuVariant, Outcome, Report, Setup
+from treadle.backends.cuda.interface import RACE, REPORT_SIZE, TABLE_FULL, GpuVariant, Outcome, Report, Setup
 from treadle.backends.cuda.memory import GpuMemory
 from treadle.backends.cuda.text import GENERIC, GLOBAL, i32
 from treadle.backends.cuda.thread import Thread
@@ -38,7 +37,7 @@ class Needs:
     buffers: int = 0
     """The scratch for one thread's buffers."""
     grain: int = 1
-    """What one claim stands for."""
+    """The bytes that one entry of the conflict table stands for."""
     has_blocks: bool = False
     team: int = 1
     """How many of the GPU's threads run each index of the launch."""
@@ -50,18 +49,23 @@ class Needs:
 class Kernel(Thread):
     def __init__(self, program: Program, variant: GpuVariant, log: Sequence[ops.Slot]) -> None:
         super().__init__(variant.target, {f: f"function{k}" for k, f in enumerate(called(program.block))})
-        out, insts, self.variant = self.out, list(program.block.walk()), variant
-        self.device = GpuMemory(out, self.lanes, program, variant.ndim, variant.shared, variant.read_write)
-        self.tables = Frames([*log, *(inst.slot for inst in insts if inst.op is ops.SAVE)])
+        out = self.out
+        insts = list(program.block.walk())
+        self.variant = variant
+        self.device = GpuMemory(out, self.lanes, program, variant.ndim, variant.contested, variant.read_write)
+        self.frame_layout = Frames([*log, *(inst.slot for inst in insts if inst.op is ops.SAVE)])
         count = len(Setup._fields)
         self.words = [
-            out.argument("i64", "%setup", 8 * k) for k in range(count + variant.ndim + 2 * len(self.tables.tables))
+            out.argument("i64", "%setup", 8 * k)
+            for k in range(count + variant.ndim + 2 * len(self.frame_layout.tables))
         ]
-        self.setup, self.extents = Setup(*self.words[:count]), self.words[count:][: variant.ndim]
-        places = self.words[count + variant.ndim :]
-        self.capacities, self.starts = (dict(zip(self.tables.tables, places[k::2])) for k in (0, 1))
+        self.setup = Setup(*self.words[:count])
+        self.extents = self.words[count:][: variant.ndim]
+        table_words = self.words[count + variant.ndim :]
+        self.capacities, self.starts = (dict(zip(self.frame_layout.tables, table_words[k::2])) for k in (0, 1))
 
-        self.block_size, self.lane = out.special("ntid.x"), out.special("tid.x")
+        self.block_size = out.special("ntid.x")
+        self.lane = out.special("tid.x")
         self.worker = out.binary("add", out.binary("mul", out.special("ctaid.x"), self.block_size), self.lane)
         self.notes: dict[Outcome, list[Reg]] = {}
         """For each outcome that can arise, the variables of its report. A site of -1 means that it has not."""
@@ -73,7 +77,8 @@ class Kernel(Thread):
         self.needs = Needs(setup=8 * len(self.words), grain=self.conflict_table.grain)
 
     def emit(self, block: Block, offsets: Mapping[Value, int]) -> None:
-        out, params = self.out, Block((), block.body).free_values()
+        out = self.out
+        params = Block((), block.body).free_values()
         for param in params:
             loaded = out.argument(stored_element(param.type), "%args", offsets[param])
             self.lanes.define([param], [self.lanes.loaded(loaded, param)])
@@ -83,7 +88,7 @@ class Kernel(Thread):
         out.jump(self.stop)
         out.start(self.stop)
         for outcome, variables in self.notes.items():
-            self.report(outcome, Report._make([*(out.load("i64", 0, each) for each in variables), self.setup.launch]))
+            self.report(outcome, [out.load("i64", 0, variable) for variable in variables])
         out.do("ret void")
 
     def run_launch(self, block: Block) -> None:
@@ -103,13 +108,13 @@ class Kernel(Thread):
         if inst.op not in ops.MEMORY:
             return super().instruction(inst)
         address = self.device.address(inst)
-        outbid = self.claim(inst, address) if inst in self.conflict_table.kinds else {}
-        return self.lanes.define(inst.results, self.device.emit(inst, address, outbid))
+        superseded = self.detect_races(inst, address) if inst in self.conflict_table.kinds else {}
+        return self.lanes.define(inst.results, self.device.emit(inst, address, superseded))
 
     # Outcomes
 
     def note(self, outcome: Outcome, site: Site, value: Reg, size: Reg) -> None:
-        """Keep what this thread will report as it ends, unless it has had this outcome before."""
+        """Keep an outcome in registers, to be reported as the thread ends. Of several warnings the first is kept."""
         out = self.out
         if outcome not in self.notes:
             self.notes[outcome] = [out.variable(i64(-1)) for _ in Report._fields[:-1]]
@@ -119,15 +124,20 @@ class Kernel(Thread):
             for reg, variable in zip((i64(len(self.sites)), self.unit, value, size), variables):
                 out.store(reg, variable)
 
-        keep() if site.fault.stops else out.either(out.binary("icmp slt", out.load("i64", 0, variables[0]), 0), keep)
+        if site.fault.stops:
+            keep()
+        else:
+            out.either(out.binary("icmp slt", out.load("i64", 0, variables[0]), 0), keep)
         self.sites.append(site)
 
-    def report(self, outcome: Outcome, report: Report) -> None:
-        out, start = self.out, outcome * REPORT_SIZE
+    def report(self, outcome: Outcome, words: Sequence[Reg]) -> None:
+        """Write a `Report` if this thread is the first with the outcome. `words` are its fields but the last."""
+        out = self.out
+        start = outcome * REPORT_SIZE
 
         def write() -> None:
-            for position, word in enumerate(report):
-                if word is report.launch:
+            for position, word in enumerate([*words, self.setup.launch]):
+                if position == len(words):
                     out.fence("sys")
                 out.write(word, out.pointer(self.setup.reports, start + 8 * position), volatile=True)
 
@@ -135,9 +145,9 @@ class Kernel(Thread):
             earlier = out.atomic("xchg", out.pointer(self.setup.flags, 4 * outcome), i32(1))
             out.either(out.binary("icmp eq", earlier, 0), write)
 
-        out.either(out.binary("icmp sge", report.site, 0), write_if_first, rare=True)
+        out.either(out.binary("icmp sge", words[0], 0), write_if_first, rare=True)
 
-    def stop_if(self, condition: Reg, before: Any = tuple) -> None:
+    def stop_if(self, condition: Reg, before: Callable[[], object] = tuple) -> None:
         out = self.out
         leaving, staying = out.fresh(), out.fresh()
         out.branch(condition, leaving, staying, rare=True)
@@ -148,7 +158,7 @@ class Kernel(Thread):
         out.start(staying)
 
     def before_stopping(self) -> None:
-        """A thread has nobody to tell."""
+        """A hook for kernels with tiles, in which a thread that stops must signal the rest of its block."""
 
     def fail_where(self, failed: Reg, inst: Inst, value: Value, size: Value | None = None) -> None:
         def note() -> None:
@@ -158,42 +168,53 @@ class Kernel(Thread):
             ]
             self.note(Outcome.STOPPED if inst.fault.stops else Outcome.WARNED, Site(inst.fault, inst.where), *numbers)
 
-        self.stop_if(failed, note) if inst.fault.stops else self.out.either(failed, note, rare=True)
+        if inst.fault.stops:
+            self.stop_if(failed, note)
+        else:
+            self.out.either(failed, note, rare=True)
 
-    def spend_fuel(self, work: Any) -> None:
+    def spend_fuel(self, work: Reg | int) -> None:
         """A thread that has stopped may hold the lock for which this loop waits."""
         if self.may_spin:
             flag = self.out.read("i32", self.out.pointer(self.setup.flags, 4 * Outcome.STOPPED), volatile=True)
             self.stop_if(self.out.binary("icmp ne", flag, 0))
 
-    def claim(self, inst: Inst, address: Reg) -> dict[int, Reg]:
-        """Return, by their positions, whether to skip the scalars of an op."""
-        out, site = self.out, Site(MEETING, inst.where)
-        verdicts, bids = self.conflict_table.claim(inst, address, self.unit, self.setup), self.conflict_table.bids(inst)
+    def detect_races(self, inst: Inst, address: Reg) -> dict[int, Reg]:
+        """Record an op in the conflict table. Return, by their positions, whether to skip its scalars."""
+        out = self.out
+        site = Site(RACE, inst.where)
+        verdicts = self.conflict_table.record(inst, address, self.unit, self.setup)
 
-        def says(verdict: Reg, flag: Verdict) -> Reg:
+        def has_flag(verdict: Reg, flag: Verdict) -> Reg:
             return out.binary("icmp ne", out.binary("and", verdict, int(flag)), 0)
 
+        def note_if(flag: Verdict, outcome: Outcome) -> None:
+            out.either(has_flag(overall, flag), partial(self.note, outcome, site, i64(0), i64(0)), rare=True)
+
         overall = reduce(partial(out.binary, "or"), verdicts.values())
-        for outcome in (Outcome.RACED, Outcome.CONTESTED)[: 1 + bids]:
-            out.either(
-                says(overall, Verdict[outcome.name]), partial(self.note, outcome, site, i64(0), i64(0)), rare=True
-            )
+        note_if(Verdict.RACED, Outcome.RACED)
+        if not self.conflict_table.is_priority_write(inst):
+            return {}
+        note_if(Verdict.CONTESTED, Outcome.CONTESTED)
         first = next(iter(verdicts.values()))  # The other fields of a struct go with its first float.
-        return {k: says(verdicts.get(k, first), Verdict.OUTBID) for k in range(len(inst.field_offsets)) if bids}
+        return {k: has_flag(verdicts.get(k, first), Verdict.SUPERSEDED) for k in range(len(inst.field_offsets))}
 
     # Buffers and saved values
 
     def block_scratch(self) -> Reg:
         """Where the scratch of this block of the grid starts. Its tiles come first, and then each thread's buffers."""
-        out, needs = self.out, self.needs
+        out = self.out
+        needs = self.needs
         size = out.binary("add", out.binary("mul", self.block_size, needs.buffers), needs.tiles_in_scratch)
         return out.binary("add", self.setup.buffers, out.binary("mul", out.special("ctaid.x"), size))
 
     def place_buffers(self, buffers: Sequence[ops.Buffer]) -> None:
-        out, offsets, size = self.out, {}, 0
+        out = self.out
+        offsets = {}
+        size = 0
         for buffer in dict.fromkeys(buffers):
-            offsets[buffer], size = size, size + round_up(buffer.size, 8)
+            offsets[buffer] = size
+            size += round_up(buffer.size, 8)
         if not offsets:
             return
         if is_on_stack := size <= MAX_BUFFERS_ON_STACK and not self.device.mixes_buffers:
@@ -210,22 +231,27 @@ class Kernel(Thread):
         return [self.buffers[inst.buffer]]
 
     def emit_frame(self, inst: Inst) -> list[Reg]:
-        out, table = self.out, inst.table
+        out = self.out
+        table = inst.table
         if not inst.operands:
             return [i64(0)]
-        (parent, iteration), capacity = map(self.lanes.scalar, inst.operands), self.capacities[table]
-        site, number = Site(TABLE_FULL, inst.where), i64(self.tables.tables.index(table))
+        parent, iteration = map(self.lanes.scalar, inst.operands)
+        capacity = self.capacities[table]
+        site = Site(TABLE_FULL, inst.where)
+        number = i64(self.frame_layout.tables.index(table))
         self.stop_if(
             out.binary("icmp uge", iteration, capacity), lambda: self.note(Outcome.STOPPED, site, number, iteration)
         )
         return [out.binary("add", out.binary("mul", parent, capacity), iteration)]
 
-    def slot(self, inst: Inst) -> Reg:
-        out, setup, slot = self.out, self.setup, inst.slot
+    def slot_pointer(self, inst: Inst) -> Reg:
+        out = self.out
+        setup = self.setup
+        slot = inst.slot
         is_logged = slot.table.root is ops.LOG_ROOT
         memory, lanes = (setup.log, setup.log_lanes) if is_logged else (setup.scratch, setup.scratch_lanes)
-        within = out.binary("add", self.starts.get(slot.table, i64(0)), self.tables.offsets[slot])
-        frame = out.binary("mul", self.lanes.scalar(inst.operands[0]), self.tables.sizes[slot.table])
+        within = out.binary("add", self.starts.get(slot.table, i64(0)), self.frame_layout.offsets[slot])
+        frame = out.binary("mul", self.lanes.scalar(inst.operands[0]), self.frame_layout.sizes[slot.table])
         row = out.binary("add", memory, out.binary("mul", out.binary("add", frame, within), lanes))
         own = out.binary("mul", self.copy_of_slot(slot.table), slot.type._size_)
         return out.pointer(out.binary("add", row, own))
@@ -235,8 +261,8 @@ class Kernel(Thread):
         return self.unit if table.root is ops.LOG_ROOT else self.worker
 
     def emit_save(self, inst: Inst) -> None:
-        self.out.write(self.lanes.stored(self.lanes.scalar(inst.operands[1])), self.slot(inst))
+        self.out.write(self.lanes.stored(self.lanes.scalar(inst.operands[1])), self.slot_pointer(inst))
 
     def emit_restore(self, inst: Inst) -> list[Reg]:
         [result] = inst.results
-        return [self.lanes.loaded(self.out.read(stored_element(result.type), self.slot(inst)), result)]
+        return [self.lanes.loaded(self.out.read(stored_element(result.type), self.slot_pointer(inst)), result)]

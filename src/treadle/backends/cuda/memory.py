@@ -45,17 +45,20 @@ class GpuMemory:
         lanes: Lanes,
         program: Program,
         ndim: int,
-        shared: Collection[Value],
+        contested: Collection[Value],
         read_write: Collection[Value],
     ) -> None:
-        """Threads may meet in the memory of the `shared` roots. The launch loads what it writes at the `read_write`."""
-        self.out, self.lanes, self.shared, self.read_write = out, lanes, set(shared), set(read_write)
+        """`Dependences` defines the `contested` and the `read_write` roots."""
+        self.out = out
+        self.lanes = lanes
+        self.contested = set(contested)
+        self.read_write = set(read_write)
         self.roots: dict[Inst, set[Value]] = defaultdict(set)
         for access in find_accesses(program, {}):
             self.roots[access.inst].add(access.root)
         self.in_warp = analyse_variance(program, ndim - 1)
-        self.met: Collection[Inst] = ()
-        """The ops of the current `foreach` in which its iterations may meet."""
+        self.conflicting: Collection[Inst] = ()
+        """The ops of the current `foreach` in which its iterations may conflict."""
         self.tile_space = GLOBAL
         self.patterns: dict[Inst, AccessPattern] = {}
 
@@ -65,19 +68,19 @@ class GpuMemory:
         return any(LOCAL in roots and len(roots) > 1 for roots in self.roots.values())
 
     @property
-    def threads_talk(self) -> bool:
-        return not self.shared.isdisjoint(self.read_write) or any(inst.op is ops.LOAD for inst in self.met)
+    def threads_communicate(self) -> bool:
+        return not self.contested.isdisjoint(self.read_write) or any(inst.op is ops.LOAD for inst in self.conflicting)
 
     def choose(self, inst: Inst) -> AccessPattern:
         roots = self.roots[inst]
         # An array at a raw address may be any other, so the analysis cannot vouch for it.
-        is_shared = INDIRECT in roots or inst in self.met or not roots.isdisjoint(self.shared)
+        is_contested = INDIRECT in roots or inst in self.conflicting or not roots.isdisjoint(self.contested)
         if inst.op in (ops.LOAD, ops.STORE):
-            if inst in self.met or not roots.isdisjoint(self.shared & self.read_write):
+            if inst in self.conflicting or not roots.isdisjoint(self.contested & self.read_write):
                 return AccessPattern.VOLATILE
             is_constant = inst.op is ops.LOAD and roots and roots.isdisjoint({LOCAL, INDIRECT, *self.read_write})
             return AccessPattern.CONSTANT if is_constant else AccessPattern.PLAIN
-        if not is_shared:
+        if not is_contested:
             return AccessPattern.PLAIN
         is_summed = inst.op is ops.ACCUMULATE and all(value.type.bits >= 32 for value in inst.operands[3:])
         return AccessPattern.REDUCED if is_summed and self.in_warp.uniform(*inst.operands[:3]) else AccessPattern.ATOMIC
@@ -87,38 +90,36 @@ class GpuMemory:
 
     def emit(self, inst: Inst, address: Reg, skipped: Mapping[int, Reg]) -> list[Reg]:
         """Where a scalar is `skipped`, memory stays as it is, and seems to have held the new value already."""
-        out, lanes = self.out, self.lanes
+        out = self.out
+        lanes = self.lanes
         pattern = self.patterns[inst] = self.choose(inst)
         values = [lanes.stored(lanes.scalar(value)) for value in inst.operands[3:]]
         if pattern is AccessPattern.REDUCED:
             adds, *totals = self.sum_over_warp(address, values)
-            return out.either(adds, lambda: self.each_scalar(inst, AccessPattern.ATOMIC, address, totals, {})[:0])
+            return out.either(adds, lambda: self.for_each_scalar(inst, AccessPattern.ATOMIC, address, totals, {})[:0])
         # Threads that pass data to each other signal by an atomic, which must not overtake that data.
-        is_signal = pattern is AccessPattern.ATOMIC and inst.op in ops.ATOMICS and self.threads_talk
+        is_signal = pattern is AccessPattern.ATOMIC and inst.op in ops.ATOMICS and self.threads_communicate
         if is_signal:
             out.fence()
-        old = self.each_scalar(inst, pattern, address, values, skipped)
+        old = self.for_each_scalar(inst, pattern, address, values, skipped)
         if is_signal:
             out.fence()
         return [lanes.loaded(reg, result) for reg, result in zip(old, inst.results)]
 
-    def each_scalar(
+    def for_each_scalar(
         self, inst: Inst, pattern: AccessPattern, address: Reg, values: Sequence[Reg], skipped: Mapping[int, Reg]
     ) -> list[Reg]:
-        out, old = self.out, list[Reg]()
-        space = self.tile_space if storage_of(inst) else GENERIC if LOCAL in self.roots[inst] else GLOBAL
+        out = self.out
+        old = list[Reg]()
+        space = GENERIC if LOCAL in self.roots[inst] else GLOBAL
+        if storage_of(inst):
+            space = self.tile_space
 
         def access(field: int, dtype: ScalarType) -> list[Reg]:
             pointer = out.pointer(address, inst.field_offsets[field], space)
             if inst.op is ops.LOAD:
-                return [
-                    out.read(
-                        element_type(dtype),
-                        pointer,
-                        pattern is AccessPattern.VOLATILE,
-                        pattern is AccessPattern.CONSTANT,
-                    )
-                ]
+                is_volatile = pattern is AccessPattern.VOLATILE
+                return [out.read(element_type(dtype), pointer, is_volatile, constant=pattern is AccessPattern.CONSTANT)]
             if inst.op is ops.STORE:
                 out.write(values[field], pointer, pattern is AccessPattern.VOLATILE)
                 return []
@@ -137,6 +138,7 @@ class GpuMemory:
         return self.out.convert("bitcast", value, f"i{8 * size_of(value.element)}")
 
     def alone(self, inst: Inst, dtype: ScalarType, pointer: Reg, new: Reg, expected: Reg) -> Reg:
+        """A non-atomic read-modify-write, for an element that only this thread touches."""
         out = self.out
         old = out.read(new.element, pointer)
         if inst.op is ops.COMPARE_EXCHANGE:
@@ -186,7 +188,8 @@ class GpuMemory:
 
     def from_other_lane(self, value: Reg, distance: int) -> Reg:
         """The value of the lane whose number differs from this one's by the bit `distance`."""
-        out, bits = self.out, self.bits(value)
+        out = self.out
+        bits = self.bits(value)
 
         def shuffled(shift: int) -> Reg:
             part = out.convert("trunc", out.binary("lshr", bits, shift), "i32")

@@ -23,11 +23,13 @@ class Move(enum.Enum):
 
 def move_arguments(target: int, source: int, count: int, axes: Sequence[tuple[int, int, int]]) -> bytes:
     """Each axis is its extent, and its strides in the target and in the source."""
-    return _ARGUMENTS.pack(target, source, count, *(n for axis in axes for n in axis), *[0] * 3 * (AXES - len(axes)))
+    padded = [*axes, *[(0, 0, 0)] * (AXES - len(axes))]
+    return _ARGUMENTS.pack(target, source, count, *(number for axis in padded for number in axis))
 
 
 def move_text(move: Move, word_size: int, ndim: int) -> str:
-    out, word = GpuWriter(), f"i{8 * word_size}"
+    out = GpuWriter()
+    word = f"i{8 * word_size}"
     target, source, count, *axes = (out.argument("i64", "%args", 8 * k) for k in range(3 + 3 * ndim))
 
     def address(start: Reg, position: Sequence[Reg], strides: Sequence[Reg]) -> Reg:

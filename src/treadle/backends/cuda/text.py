@@ -30,9 +30,9 @@ class GpuWriter(MaskWriter):
 
     def variable(self, initial: Reg) -> Reg:
         """A register that can be assigned to. It has its initial value when the function starts."""
-        room = self.alloca(initial.type)
-        self.entry.append(f"store {initial}, {room}")
-        return room
+        stack_slot = self.alloca(initial.type)
+        self.entry.append(f"store {initial}, {stack_slot}")
+        return stack_slot
 
     def pointer(self, address: Reg, at: int = 0, space: str = GLOBAL) -> Reg:
         """An address in shared memory counts from its start."""
@@ -44,13 +44,13 @@ class GpuWriter(MaskWriter):
     def read(self, element: str, pointer: Reg, volatile: bool = False, constant: bool = False) -> Reg:
         """What is `constant` while the kernel runs can go through the read-only cache."""
         self.globals["!1"] = "!1 = !{}"
-        hint = ", !invariant.load !1" * constant
-        return self.let(
-            element, 0, f"load {'volatile ' * volatile}{element}, {pointer}, align {size_of(element)}{hint}"
-        )
+        opcode = "load volatile" if volatile else "load"
+        hint = ", !invariant.load !1" if constant else ""
+        return self.let(element, 0, f"{opcode} {element}, {pointer}, align {size_of(element)}{hint}")
 
     def write(self, value: Reg, pointer: Reg, volatile: bool = False) -> None:
-        self.do(f"store {'volatile ' * volatile}{value}, {pointer}, align {size_of(value.element)}")
+        opcode = "store volatile" if volatile else "store"
+        self.do(f"{opcode} {value}, {pointer}, align {size_of(value.element)}")
 
     def atomic(self, verb: str, pointer: Reg, value: Reg) -> Reg:
         return self.let(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from treadle.backends.cpu.emitter import Emitter
 from treadle.backends.cpu.frames import FrameLayout
@@ -26,7 +25,7 @@ MAX_PRINTED = 32
 
 
 class Thread(Emitter):
-    """It emits what only computes, which is all that a called function does."""
+    """It emits the instructions that touch no memory, which are all that a called function has."""
 
     out: GpuWriter
 
@@ -38,15 +37,19 @@ class Thread(Emitter):
         self.functions = functions
 
     def emit_call(self, inst: Inst) -> list[Reg]:
-        out, elements = self.out, [element_type(result.type) for result in inst.results]
-        arguments, record = ", ".join(map(str, map(self.lanes.scalar, inst.operands))), _record(elements)
+        out = self.out
+        elements = [element_type(result.type) for result in inst.results]
+        arguments = ", ".join(map(str, map(self.lanes.scalar, inst.operands)))
+        record = _record(elements)
         results = out.let(record, 0, f"call {record} @{self.functions[inst.function]}({arguments})")
         return [out.let(element, 0, f"extractvalue {results}, {k}") for k, element in enumerate(elements)]
 
     def emit_product(self, inst: Inst) -> list[Reg]:
         """The CPU's loops would put the matrices on the stack."""
         a, b, addend = factors(inst.product, list(map(self.lanes.scalar, inst.operands)))
-        apply, dtype, results = self.lanes.arithmetic.apply, inst.results[0].type, list[Reg]()
+        apply = self.lanes.arithmetic.apply
+        dtype = inst.results[0].type
+        results = list[Reg]()
         for row, column in itertools.product(a, transposed(b)):
             total = addend[len(results)] if addend else constant(dtype, 0, 0)
             for x, y in zip(row, column):
@@ -62,24 +65,27 @@ class Thread(Emitter):
         return [self.out.call("double", 0, "reduce_angle", *map(self.lanes.scalar, inst.operands))]
 
     def emit_print(self, inst: Inst) -> None:
-        out, lanes, values = self.out, self.lanes, []
+        out = self.out
+        lanes = self.lanes
+        values = []
         for value in inst.operands:
             promoted = float64 if value.type.kind == "f" else value.type
             values.append(lanes.arithmetic.cast(lanes.scalar(value), value.type, promoted))
         conversions = [found.start() for found in re.finditer("%.", inst.format, re.DOTALL) if found[0] != "%%"]
         starts = [0, *conversions[MAX_PRINTED::MAX_PRINTED]]
         for part, (start, end) in enumerate(zip(starts, [*starts[1:], None])):
-            room, at = self.print_room(), 0
+            stack_slot = self.print_arguments()
+            at = 0
             for reg in values[part * MAX_PRINTED :][:MAX_PRINTED]:
                 at += -at % size_of(reg.element)
-                out.write(reg, out.offset(room, at))
+                out.write(reg, out.offset(stack_slot, at))
                 at += size_of(reg.element)
-            out.call("i32", 0, "vprintf", out.string(inst.format[start:end]), room)
+            out.call("i32", 0, "vprintf", out.string(inst.format[start:end]), stack_slot)
 
-    def print_room(self) -> Reg:
-        if MAX_PRINTED not in self.call_rooms:
-            self.call_rooms[MAX_PRINTED] = self.out.alloca(f"[{MAX_PRINTED} x i64]")
-        return self.call_rooms[MAX_PRINTED]
+    def print_arguments(self) -> Reg:
+        if MAX_PRINTED not in self.call_stack_slots:
+            self.call_stack_slots[MAX_PRINTED] = self.out.alloca(f"[{MAX_PRINTED} x i64]")
+        return self.call_stack_slots[MAX_PRINTED]
 
     def function_text(self, function: Block) -> str:
         out = self.out
@@ -93,7 +99,7 @@ class Thread(Emitter):
         name = f"{self.functions[function]}({', '.join(map(str, params))})"
         return out.definition(f"define internal {record.element} @{name} nounwind")
 
-    def spend_fuel(self, work: Any) -> None:
+    def spend_fuel(self, work: Reg | int) -> None:
         """Nothing can interrupt a GPU."""
 
 

@@ -43,7 +43,8 @@ class Arithmetic:
 
     def apply(self, op: Op, dtype: ScalarType, args: Sequence[Reg]) -> Reg:
         """`dtype` is the type of the operands."""
-        out, x = self.out, args[0]
+        out = self.out
+        x = args[0]
         if op is ops.SELECT:
             return out.select(*args)
         if op is ops.KEEP:
@@ -66,7 +67,8 @@ class Arithmetic:
 
     def divide_integers(self, op: Op, dtype: ScalarType, a: Reg, b: Reg) -> Reg:
         """Division that cannot trap, whatever an idle lane holds."""
-        out, signed = self.out, dtype.kind == "i"
+        out = self.out
+        signed = dtype.kind == "i"
         traps = out.binary("icmp eq", b, 0)
         if signed:
             overflows = out.binary(
@@ -83,7 +85,8 @@ class Arithmetic:
         return quotient if op is ops.DIV else out.binary("sub", a, out.binary("mul", quotient, b))
 
     def cast(self, x: Reg, source: ScalarType, target: ScalarType) -> Reg:
-        out, element = self.out, element_type(target)
+        out = self.out
+        element = element_type(target)
         if source is target:
             return x
         if source in HALVES:
@@ -98,9 +101,8 @@ class Arithmetic:
         if target.kind == "f":
             return out.convert("sitofp" if source.kind == "i" else "uitofp", x, element)
         if source.kind != "f":
-            return out.convert(
-                "trunc" if target.bits < source.bits else "sext" if source.kind == "i" else "zext", x, element
-            )
+            extension = "sext" if source.kind == "i" else "zext"
+            return out.convert("trunc" if target.bits < source.bits else extension, x, element)
         # Going through a wider signed integer makes a small negative number wrap, as it does in Python's `convert`.
         wide = scalars.int32 if target.bits < 32 else scalars.int64 if target is scalars.uint32 else target
         whole = out.convert("fptosi" if wide.kind == "i" else "fptoui", x, element_type(wide))
@@ -136,7 +138,8 @@ class Arithmetic:
             return out.convert("bitcast", out.convert("fptrunc", x, "half"), "i16")
         bits = out.convert("bitcast", x, "i32")
         if dtype is bfloat16:
-            half, nan = self.shift_rounding(bits, 16), 0x7FC0
+            half = self.shift_rounding(bits, 16)
+            nan = 0x7FC0
         else:
             size = out.binary("and", bits, 0x7FFFFFFF)
             # Adding 0.5 leaves a subnormal half, correctly rounded, in the lowest bits.
@@ -146,7 +149,8 @@ class Arithmetic:
                 "umin", self.shift_rounding(out.binary("sub", size, 112 << 23), 13), size.like(0x7C00)
             )
             half = out.select(out.binary("icmp ult", size, 113 << 23), subnormal, normal)
-            half, nan = out.binary("or", half, out.binary("and", out.binary("lshr", bits, 16), 0x8000)), 0x7E00
+            half = out.binary("or", half, out.binary("and", out.binary("lshr", bits, 16), 0x8000))
+            nan = 0x7E00
         return out.convert("trunc", out.select(out.binary("fcmp uno", x, x), half.like(nan), half), "i16")
 
     def shift_rounding(self, bits: Reg, count: int) -> Reg:

@@ -6,11 +6,16 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from treadle.types.scalars import ScalarType, float32, float64
 
 MAX_BLOCK = 600
+
+Lines = list[str | list[str]]
+"""Instructions, and gaps among them that are filled later."""
+Arm = Callable[[], "Sequence[Reg] | None"]
+"""It emits one side of a branch, and returns the registers that leave that side."""
 
 
 class Reg(NamedTuple):
@@ -27,7 +32,7 @@ class Reg(NamedTuple):
     def __str__(self) -> str:
         return f"{shaped(self.element, self.lanes)} {self.name}"
 
-    def like(self, constant: Any) -> Reg:
+    def like(self, constant: float) -> Reg:
         """An integer constant, or any zero, of this type."""
         return literal(self.element, self.lanes, constant)
 
@@ -46,12 +51,12 @@ def stored_element(dtype: ScalarType) -> str:
     return "i8" if dtype.kind == "b" else element_type(dtype)
 
 
-def literal(element: str, lanes: int, number: Any) -> Reg:
+def literal(element: str, lanes: int, number: float) -> Reg:
     text = f"0x{struct.pack('>d', number).hex()}" if element[0] != "i" else str(int(number))
     return Reg(element, lanes, f"splat ({element} {text})" if lanes else text)
 
 
-def constant(dtype: ScalarType, lanes: int, number: Any) -> Reg:
+def constant(dtype: ScalarType, lanes: int, number: float) -> Reg:
     return literal(element_type(dtype), lanes, dtype.to_storage(number))
 
 
@@ -75,17 +80,14 @@ def _shuffle_mask(order: tuple[int, ...]) -> str:
 
 class Writer:
     def __init__(self) -> None:
-        self.entry: list[Any] = []
-        self.lines: list[Any] = []
-        """Instructions, and lists of them that are still being filled."""
+        self.entry: list[str] = []
+        self.lines: Lines = []
         self.globals: dict[str, str] = {}
         self.block = "start"
         self._count = self._block_start = 0
 
     def definition(self, heading: str) -> str:
-        body = ["entry:", *self.entry, "br label %start", "start:"]
-        for line in self.lines:
-            body += line if isinstance(line, list) else (line,)
+        body = ["entry:", *self.entry, "br label %start", "start:", *self._flattened()]
         return "\n".join([f"{heading} {{", *body, "}", ""])
 
     def finish(self, heading: str) -> str:
@@ -105,16 +107,27 @@ class Writer:
         self.lines.append(f"{name} = {text}")
         return Reg(element, lanes, name)
 
-    def gap(self) -> list[Any]:
-        """Leave room here for instructions that `at` adds later."""
-        self.lines.append(room := list[Any]())
-        return room
+    def gap(self) -> list[str]:
+        """Leave a gap here for instructions that `at` adds later."""
+        self.lines.append(gap := list[str]())
+        return gap
 
     @contextmanager
-    def at(self, room: list[Any]) -> Iterator[None]:
-        lines, self.lines = self.lines, room
+    def at(self, gap: list[str]) -> Iterator[None]:
+        outer = self.lines
+        self.lines = []
         yield
-        self.lines = lines
+        gap += self._flattened()
+        self.lines = outer
+
+    def _flattened(self) -> list[str]:
+        flat: list[str] = []
+        for line in self.lines:
+            if isinstance(line, list):
+                flat += line
+            else:
+                flat.append(line)
+        return flat
 
     # Values
 
@@ -151,7 +164,8 @@ class Writer:
         return self.call(args[0].element, args[0].lanes, f"llvm.{name}.{suffix(args[0])}", *args)
 
     def string(self, text: str) -> Reg:
-        data, name = text.encode(errors="replace") + b"\0", f"@{self.fresh()}"
+        data = text.encode(errors="replace") + b"\0"
+        name = f"@{self.fresh()}"
         escaped = "".join(f"\\{byte:02x}" for byte in data)
         self.globals[name] = f'{name} = private constant [{len(data)} x i8] c"{escaped}"'
         return Reg("ptr", 0, name)
@@ -170,7 +184,8 @@ class Writer:
         return self.let("ptr", pointer.lanes or count.lanes, f"getelementptr {unit}, {pointer}, {count}")
 
     def load(self, element: str, lanes: int, pointer: Reg, volatile: bool = False) -> Reg:
-        return self.let(element, lanes, f"load {'volatile ' * volatile}{shaped(element, lanes)}, {pointer}, align 1")
+        opcode = "load volatile" if volatile else "load"
+        return self.let(element, lanes, f"{opcode} {shaped(element, lanes)}, {pointer}, align 1")
 
     def store(self, value: Reg, pointer: Reg) -> None:
         self.do(f"store {value}, {pointer}, align 1")
@@ -179,7 +194,8 @@ class Writer:
 
     def start(self, label: str) -> None:
         self.do(f"{label}:")
-        self.block, self._block_start = label, self._count
+        self.block = label
+        self._block_start = self._count
 
     def limit_block(self) -> None:
         """End a very long basic block, with a branch that is never taken. LLVM's time grows with a block's square."""
@@ -193,20 +209,22 @@ class Writer:
         self.do(f"br label %{label}")
 
     def branch(self, condition: Reg, then: str, otherwise: str, rare: bool = False) -> None:
+        weights = ""
         if rare:
             self.globals["!0"] = '!0 = !{!"branch_weights", i32 1, i32 100000}'
-        self.do(f"br {condition}, label %{then}, label %{otherwise}{', !prof !0' * rare}")
+            weights = ", !prof !0"
+        self.do(f"br {condition}, label %{then}, label %{otherwise}{weights}")
 
     def phi(self, *incoming: tuple[Reg, str]) -> Reg:
         first = incoming[0][0]
         sources = ", ".join(f"[{value.name}, %{block}]" for value, block in incoming)
         return self.let(first.element, first.lanes, f"phi {first.type} {sources}")
 
-    def either(
-        self, condition: Reg, then: Callable[[], Any], otherwise: Callable[[], Any] = tuple, rare: bool = False
-    ) -> list[Reg]:
+    def either(self, condition: Reg, then: Arm, otherwise: Arm = tuple, rare: bool = False) -> list[Reg]:
         """Run one of two pieces of code, and return the registers that it returns."""
-        labels, join, ends = (self.fresh(), self.fresh()), self.fresh(), []
+        labels = (self.fresh(), self.fresh())
+        join = self.fresh()
+        ends = []
         self.branch(condition, *labels, rare)
         for label, arm in zip(labels, (then, otherwise)):
             self.start(label)
@@ -218,10 +236,13 @@ class Writer:
 
     def repeat(self, initial: Sequence[Reg], body: Callable[..., Sequence[Reg]]) -> list[Reg]:
         """Run `body(*state)`, which returns `(again, *state)`, at least once. Return the last state."""
-        before, top, end = self.block, self.fresh(), self.fresh()
+        before = self.block
+        top = self.fresh()
+        end = self.fresh()
         self.jump(top)
         self.start(top)
-        phis, state = self.gap(), [value._replace(name=f"%{self.fresh()}") for value in initial]
+        phis = self.gap()
+        state = [value._replace(name=f"%{self.fresh()}") for value in initial]
         again, *following = body(*state)
         for reg, first, later in zip(state, initial, following):
             phis.append(f"{reg.name} = phi {reg.type} [{first.name}, %{before}], [{later.name}, %{self.block}]")
