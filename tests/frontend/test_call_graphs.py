@@ -61,6 +61,13 @@ def test_values_and_derivatives_through_pure_functions(define, second_step):
     assert_allclose(tangent.numpy(), 3 * ends**2)
 
 
+def test_a_second_derivative_through_pure_functions(define):
+    run = define(CUBE, BRANCHING.replace("{two}", "{one}"), 30, KERNEL.format("f30(x[0])"))
+    x, y = wp.full(1, 34.0, requires_grad=True), wp.zeros(1, requires_grad=True)
+    [product] = wp.autograd.hvp(lambda: wp.launch(run, 1, [x, y]), [x], [wp.ones(1)], y)
+    assert product.list() == [6 * 4]
+
+
 def test_forward_mode_keeps_apart_the_results_of_a_call(define):
     """A tangent of zero, in place of none, would meet the infinite slope of the square root."""
     first = "@wp.func\ndef f0(x: float, c: float):\n    return x * x, c"
