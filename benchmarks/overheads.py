@@ -21,6 +21,11 @@ def launches(wp):
         i = wp.tid()
         moved[i] = x[i] + v[i] * dt
 
+    @wp.kernel
+    def swing(x: wp.array[float], v: wp.array[float], dt: float, moved: wp.array[float]):
+        i = wp.tid()
+        moved[i] = x[i] + v[i] * x[i] * dt  # Its adjoint needs `x`.
+
     v, *x = (wp.ones(100, dtype=float, requires_grad=True, device="cpu") for _ in range(STEPS + 2))
 
     def simulate():
@@ -32,10 +37,18 @@ def launches(wp):
             simulate()
         return tape
 
+    def differentiate(states):
+        with wp.Tape() as tape:
+            for t in range(STEPS):
+                wp.launch(swing, 100, [states[t], v, 0.001], [states[t + 1]], device="cpu")
+        tape.backward()
+
     simulate()
     with wp.ScopedCapture(device="cpu") as capture:
         simulate()
     calls = {"launch": simulate, "launch on a tape": record, "launch and its adjoint": lambda: record().backward()}
+    calls["step that overwrites nothing"] = lambda: differentiate(x)
+    calls["step on two buffers"] = lambda: differentiate(x[:2] * STEPS)
     calls["launch in a graph"] = lambda: wp.capture_launch(capture.graph)
     q, p = wp.quat(0.0, 0.6, 0.0, 0.8), wp.vec3(1.0, 2.0, 3.0)
     calls["quat_rotate from Python"] = lambda: [wp.quat_rotate(q, p) for _ in range(STEPS)]

@@ -11,7 +11,7 @@ import pytest
 
 import treadle as wp
 
-SUITE = "autodiff autograd frontend geometry gradients library optim runtime taichi tiles utils"
+SUITE = "autodiff autograd frontend geometry gradients library model optim runtime taichi tiles utils"
 
 
 def pytest_addoption(parser):
@@ -95,6 +95,8 @@ CPU_ONLY = {
     ],
     "only on the CPU does an array share its memory with NumPy": [
         "test_arrays::test_data_is_copied_unless_it_is_borrowed",
+        "test_checkpoints::test_a_numpy_array_is_not_written_a_second_time",
+        "test_checkpoints::test_a_step_that_does_something_else_is_an_error*they left other values",
         "test_diagnostics::test_debug_mode_notices_a_write_through_numpy",
         "test_errors::test_a_wrong_argument*read-only",
         "test_overwritten_memory::test_offsets_past_two_gibibytes",

@@ -41,8 +41,9 @@ from treadle.interop import (
 from treadle.library.constants import *
 from treadle.library.local_arrays import fixedarray
 from treadle.library.public import *
-from treadle.runtime.arrays.array import array, array1d, array2d, array3d, array4d
-from treadle.runtime.arrays.creation import (
+from treadle.runtime.api import host_calls as _host_calls
+from treadle.runtime.api.array import array, array1d, array2d, array3d, array4d
+from treadle.runtime.api.creation import (
     empty,
     empty_like,
     from_numpy,
@@ -54,18 +55,12 @@ from treadle.runtime.arrays.creation import (
     zeros,
     zeros_like,
 )
-from treadle.runtime.arrays.indexed import indexedarray, indexedarray1d, indexedarray2d, indexedarray3d, indexedarray4d
-from treadle.runtime.arrays.mapping import map
-from treadle.runtime.arrays.transfers import clone, copy
-from treadle.runtime.devices import (
-    Device,
-    DeviceLike,
+from treadle.runtime.api.devices import (
     ScopedDevice,
     can_access,
     get_cuda_device,
     get_cuda_device_count,
     get_cuda_devices,
-    get_device,
     get_devices,
     get_preferred_device,
     init,
@@ -79,8 +74,10 @@ from treadle.runtime.devices import (
     synchronize,
     synchronize_device,
 )
-from treadle.runtime.graphs.capturing import (
+from treadle.runtime.api.explain import explain
+from treadle.runtime.api.graphs import (
     CaptureMode,
+    Graph,
     ScopedCapture,
     capture_begin,
     capture_end,
@@ -89,22 +86,31 @@ from treadle.runtime.graphs.capturing import (
     capture_while,
     is_conditional_graph_supported,
 )
-from treadle.runtime.graphs.graph import Graph
-from treadle.runtime.kernels.explain import explain
-from treadle.runtime.kernels.instances import overload
-from treadle.runtime.kernels.kernel import Kernel, constant, func, func_grad, func_native, func_replay, kernel
-from treadle.runtime.kernels.modules import (
-    Module,
+from treadle.runtime.api.indexed import indexedarray, indexedarray1d, indexedarray2d, indexedarray3d, indexedarray4d
+from treadle.runtime.api.launching import Launch, launch
+from treadle.runtime.api.mapping import map
+from treadle.runtime.api.modules import (
     force_load,
-    get_module,
     get_module_options,
     get_suggested_block_size,
     load_module,
     set_module_options,
 )
-from treadle.runtime.launches.commands import Launch
-from treadle.runtime.launches.launching import launch
-from treadle.runtime.profiling import (
+from treadle.runtime.api.streams import (
+    ScopedStream,
+    get_event_elapsed_time,
+    get_stream,
+    record_event,
+    set_stream,
+    synchronize_event,
+    synchronize_stream,
+    wait_event,
+    wait_stream,
+)
+from treadle.runtime.api.tape import Tape
+from treadle.runtime.api.timer import ScopedTimer
+from treadle.runtime.api.transfers import clone, copy
+from treadle.runtime.devices.cpu.profiling import (
     TIMING_ALL,
     TIMING_GRAPH,
     TIMING_KERNEL,
@@ -116,21 +122,10 @@ from treadle.runtime.profiling import (
     timing_end,
     timing_print,
 )
-from treadle.runtime.streams import (
-    Event,
-    ScopedStream,
-    Stream,
-    get_event_elapsed_time,
-    get_stream,
-    record_event,
-    set_stream,
-    synchronize_event,
-    synchronize_stream,
-    wait_event,
-    wait_stream,
-)
-from treadle.runtime.tapes.tape import Tape
-from treadle.runtime.timer import ScopedTimer
+from treadle.runtime.devices.device import Device, DeviceLike, Event, Stream, get_device
+from treadle.runtime.kernels.instances import overload
+from treadle.runtime.kernels.kernel import Kernel, constant, func, func_grad, func_native, func_replay, kernel
+from treadle.runtime.kernels.modules import Module, get_module
 from treadle.types.functions import Function
 from treadle.types.generics import Float, Int, Scalar, ref
 from treadle.types.named import *

@@ -1,5 +1,8 @@
 """Positions in the user's code, and the errors and warnings that point at them."""
 
+import os
+import sys
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,6 +27,11 @@ class Position(NamedTuple):
         return f"{heading}\n    {self.text.strip()}\n    {' ' * len(before)}{'^' * max(len(marked), 1)}"
 
 
+def fact_at(where: Position | None, fact: str) -> str:
+    """An entry in a report."""
+    return f"  line {where.line}: {fact}\n      {where.text.strip()}" if where else f"  {fact}"
+
+
 class CompileError(RuntimeError, TypeError):
     """A mistake in the text of a kernel or a function.
 
@@ -44,3 +52,16 @@ class GradientWarning(RuntimeWarning):
 
 class UnsupportedError(NotImplementedError, AttributeError):
     """A part of Warp that Treadle does not have was asked for by name."""
+
+
+def warn_of_gradient(message: str) -> None:
+    """Give a `GradientWarning` at the user's line that led here."""
+    package = os.path.dirname(__file__) + os.sep
+    frame = sys._getframe()
+    depth = 1
+    while frame.f_back is not None and (
+        frame.f_code.co_filename.startswith(package) or "contextlib" in frame.f_code.co_filename
+    ):
+        frame = frame.f_back
+        depth += 1
+    warnings.warn(message, GradientWarning, stacklevel=depth)

@@ -12,7 +12,9 @@ from gradients.support import Reals, Reals2d, backward_from, blank, check_progra
 import treadle as wp
 from treadle.autograd import checkpoint
 from treadle.autograd.schedules import snapshot_points
-from treadle.autograd.snapshots import LazySnapshot
+from treadle.runtime.api.tape import open_tape
+from treadle.runtime.commands.executor import EXECUTOR
+from treadle.runtime.transforms.snapshots import Snapshot
 
 N = 21
 
@@ -133,7 +135,7 @@ def controlled(loop, x, k):
 def with_a_recorded_function(loop, x, k):
     def step(t):
         before, after = wp.clone(x), variable(x.numpy() ** 2)
-        tape = wp.runtime.recording.current.tape
+        tape = open_tape()
         tape.record_func(lambda: before.grad.assign(2 * before.numpy() * after.grad.numpy()), [before, after])
         wp.launch(mix, N, [x, after, 0.1])
 
@@ -151,11 +153,11 @@ def test_the_gradient_is_that_of_a_plain_tape(program):
     gradients = []
     for loop in (plain_loop, checkpoint):
         with wp.Tape() as tape:
-            output, subject = program(loop, variable(drawn(N)), variable(drawn(N, seed=1)))
+            output, source = program(loop, variable(drawn(N)), variable(drawn(N, seed=1)))
         backward_from(tape, output)
-        gradients.append(subject.grad.numpy().copy())
+        gradients.append(source.grad.numpy().copy())
         tape.zero()
-        assert gradients[-1].all() and not subject.grad.numpy().any()
+        assert gradients[-1].all() and not source.grad.numpy().any()
     np.testing.assert_array_equal(*gradients)
 
 
@@ -221,15 +223,16 @@ def test_by_default_each_step_runs_twice():
 
 
 def test_a_snapshot_keeps_the_first_content_of_ranges_that_overlap():
-    rng, memory = np.random.default_rng(0), wp.zeros(60, dtype=wp.uint8)._memory
+    rng, x = np.random.default_rng(0), wp.zeros(60, dtype=wp.uint8, device="cpu")
     for _ in range(50):
-        snapshot, first = LazySnapshot(), memory.bytes.copy()
-        for low, size in rng.integers([0, 1], [50, 11], (8, 2)).tolist():
-            snapshot.save(memory, memory.address + low, memory.address + low + size)
-            assert snapshot.covers(memory, memory.address + low, memory.address + low + size)
-            memory.bytes[low : low + size] = rng.integers(0, 256, size)
-        snapshot.restore()
-        np.testing.assert_array_equal(memory.bytes, first)
+        snapshot, first = Snapshot(), x.numpy().copy()
+        for low, size, stride in rng.integers([0, 1, 1], [50, 11, 4], (8, 3)).tolist():
+            part = x[low : low + size : stride]
+            EXECUTOR.submit_all(snapshot.saves([part]))
+            assert not snapshot.saves([part])
+            part.assign(rng.integers(0, 256, len(part)))
+        EXECUTOR.submit_all(snapshot.restores())
+        np.testing.assert_array_equal(x.numpy(), first)
 
 
 def fickle_steps(x, k):
@@ -271,7 +274,7 @@ def test_a_step_that_does_something_else_is_an_error(difference):
 
 @pytest.mark.cpu_only("it writes through NumPy")
 @pytest.mark.parametrize("noise, column", [(1e-12, 0), (0.1, 0), (0.1, N - 1)])
-def test_a_drift_counts_only_beyond_rounding(noise, column):
+def test_a_replay_divergence_counts_only_beyond_rounding(noise, column):
     x, rows = variable(drawn(N)), blank(500, N)
     with wp.Tape() as tape:
         checkpoint(lambda t: wp.launch(note, N, [x, rows, 200]), 1)
@@ -311,7 +314,7 @@ def test_a_backward_pass_can_follow_one_that_was_interrupted():
     np.testing.assert_array_equal(found, k.grad.numpy())
 
 
-def test_a_cut_within_the_steps_is_warned_of():
+def test_a_broken_path_within_the_steps_is_warned_of():
     x, between = variable(drawn(N)), wp.zeros(N, dtype=wp.float64)
     with wp.Tape() as tape:
         checkpoint(lambda t: wp.launch(shifted, N, [between, x] if t % 2 else [x, between]), 4)
@@ -328,6 +331,6 @@ def test_mistakes():
     with wp.Tape(), pytest.raises(RuntimeError, match="cannot write to the gradients"):
         checkpoint(lambda t: wp.launch(pull, N, [x, x.grad]), 2)
     with wp.Tape() as tape, pytest.raises(RuntimeError, match="inside the steps of a checkpoint"):
-        checkpoint(lambda t: wp.capture_begin(), 2)
+        checkpoint(lambda t: tape.reset(), 2)
     with pytest.raises(RuntimeError, match="ended with an error"):
         backward_from(tape, x)

@@ -11,7 +11,7 @@ import pytest
 
 import treadle as wp
 from treadle.backends.cpu.pool import worker_count
-from treadle.runtime.launches import planner
+from treadle.runtime.devices.cpu import plans
 
 SIDE = 48
 SOURCE = """
@@ -32,8 +32,8 @@ def kernel(a: wp.array2d[{dtype}], b: wp.array2d[{dtype}], out: wp.array2d[{dtyp
 @pytest.fixture(autouse=True)
 def eager_workers(monkeypatch):
     monkeypatch.setenv("TREADLE_NUM_THREADS", "4")
-    monkeypatch.setattr(planner, "WORK_FOR_A_WORKER", 1)
-    monkeypatch.setattr(planner, "WORK_TO_MERGE_A_BYTE", 0)
+    monkeypatch.setattr(plans, "WORK_FOR_A_WORKER", 1)
+    monkeypatch.setattr(plans, "WORK_TO_MERGE_A_BYTE", 0)
     worker_count.cache_clear()
     yield
     worker_count.cache_clear()

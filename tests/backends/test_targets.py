@@ -15,7 +15,7 @@ from treadle.autodiff.reverse import adjoint_program
 from treadle.backends.cpu.kernel import Variant, emit_kernel
 from treadle.backends.cpu.pool import SUPPORT, pool_text
 from treadle.backends.cpu.target import Target, compile_text, llvm, named_target
-from treadle.runtime.kernels import code
+from treadle.runtime.devices.cpu import code
 
 ELF, MACH_O, COFF = b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\x64\x86"
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.py"))

@@ -87,7 +87,7 @@ def test_a_large_launch_in_order_warns_once(gpu):
     assert len(caught) == 1
 
 
-def test_a_trial_takes_back_what_it_added(gpu):
+def test_a_rollback_undoes_what_was_added(gpu):
     @wp.kernel
     def counted(x: wp.array[wp.float64], count: wp.array[int], y: wp.array[wp.float64]):
         count[0] += 1
@@ -132,7 +132,7 @@ def counted_loop(x: wp.array[wp.float64], count: int, y: wp.array[wp.float64]):
 
 
 def test_fewer_threads_run_at_a_time_if_their_loops_need_much_room(gpu, driver, monkeypatch):
-    monkeypatch.setattr("treadle.runtime.cuda.plans.SHARE_FOR_SCRATCH", 100_000 / gpu.total_memory)
+    monkeypatch.setattr("treadle.runtime.devices.cuda.plans.SHARE_FOR_SCRATCH", 100_000 / gpu.total_memory)
     driver.launches.clear()
     assert_as_on_the_cpu(counted_loop, gpu, 40, np.linspace(1, 2, 40), 1000)
     [(blocks, size)] = shapes_of(driver, "counted_loop_adj")

@@ -152,13 +152,13 @@ def test_gradients_cross_between_devices(gpu):
         assert x.grad.list() == [0, passes * 32, passes * 108]
 
 
-def test_a_gradient_that_came_too_late_to_cross_is_an_error(gpu):
+def test_a_gradient_that_is_attached_after_the_copy_crosses_too(gpu):
     x, y = wp.ones(1), wp.zeros(1, device=gpu, requires_grad=True)
     with wp.Tape() as tape:
         wp.copy(y, x)
     x.requires_grad = True
-    with pytest.raises(RuntimeError, match="given its gradient after"):
-        tape.backward(y)
+    tape.backward(y)
+    assert x.grad.list() == [1]
 
 
 def test_two_gpus(driver):

@@ -28,7 +28,7 @@ def test_work_on_the_cpu_never_touches_cuda():
     script = """
 import sys, treadle as wp
 wp.init(), (wp.ones(3) * 2.0).numpy(), wp.synchronize(), wp.get_preferred_device()
-print([name for name in sys.modules if "cuda" in name])
+print([name for name in sys.modules if "cuda" in name.split(".")])
 """
     assert output_of(script) == "[]\n"
 

@@ -73,7 +73,7 @@ def test_a_forward_and_a_backward_pass_are_one_cuda_graph(gpu, driver):
     assert (x.list(), x.grad.list(), capture.graph.device) == ([2] * 4, [2] * 4, gpu)
 
 
-def test_a_graph_holds_trials_and_copies_from_the_host(gpu):
+def test_a_graph_holds_speculative_launches_and_copies_from_the_host(gpu):
     places, results = wp.zeros(3, int), []
     for device in ("cpu", gpu):
         x, y = (wp.zeros(50, device=device, requires_grad=True) for _ in range(2))
@@ -147,3 +147,14 @@ def test_dlpack_orders_the_consumer_after_the_producer(gpu):
     assert wp.from_dlpack(shared.__dlpack__(copy=True)).ptr != shared.ptr
     with pytest.raises(TypeError, match="handle of a CUDA stream"):
         shared.__dlpack__(stream="default")
+
+
+def test_a_graph_holds_work_on_empty_arrays_and_overlapping_copies(gpu):
+    x = wp.array([1.0, 2.0, 3.0], float, device=gpu)
+    with wp.ScopedCapture(gpu) as capture:
+        x[:0].zero_(), x[:0].fill_(5.0)
+        wp.copy(x[::-1], x)
+    for expected in ([3, 2, 1], [1, 2, 3]):
+        wp.capture_launch(capture.graph)
+        assert x.list() == expected
+    assert x[:0].list() == []

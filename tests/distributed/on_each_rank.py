@@ -16,7 +16,7 @@ import treadle as wp
 from treadle import distributed
 from treadle.backends.cpu.pool import worker_count
 from treadle.runtime.kernels.cache import cache_directory
-from treadle.runtime.tapes.tangents import Tangents
+from treadle.runtime.transforms.tangents import Tangents
 
 RANK, SIZE = distributed.rank(), distributed.size()
 
@@ -57,10 +57,10 @@ def assert_matches(operation, twin):
         np.testing.assert_allclose(x.grad.numpy(), gradient[RANK], atol=1e-6)
 
     x, tangent = wp.array(start[RANK], wp.vec2d), wp.array(direction[RANK], wp.vec2d)
-    with Tangents({x: tangent}):
+    with Tangents({x: tangent}) as followed:
         run(x)
     change = (expected(start + 1e-6 * direction) - expected(start - 1e-6 * direction)) / 2e-6
-    np.testing.assert_allclose(tangent.numpy(), change[RANK], atol=1e-6)
+    np.testing.assert_allclose(followed[x].numpy(), change[RANK], atol=1e-6)
 
 
 def collectives():

@@ -56,15 +56,15 @@ def install():
 @contextmanager
 def plugged_in():
     """Afterwards the process seems to have no GPU, so that other tests do not depend on their order."""
-    from treadle.runtime.devices import accelerators
+    from treadle.runtime.devices.device import gpus
 
-    driver, was_plugged_in = install(), bool(accelerators)
-    driver.is_hidden, accelerators[:] = False, accelerators or _unplugged
+    driver, was_plugged_in = install(), bool(gpus)
+    driver.is_hidden, gpus[:] = False, gpus or _unplugged
     try:
         yield
     finally:
         if not was_plugged_in:
-            driver.is_hidden, _unplugged[:], accelerators[:] = True, accelerators, []
+            driver.is_hidden, _unplugged[:], gpus[:] = True, gpus, []
 
 
 def _entry(driver, name):
@@ -91,9 +91,9 @@ def _entry(driver, name):
 
 
 def _keep_sources(driver):
-    from treadle.runtime.cuda import work
+    from treadle.runtime.devices.cuda import driver as calls
 
-    compile_ptx, driver.makes_ptx = work.ptx_for, False
+    compile_ptx, driver.makes_ptx = calls.ptx_for, False
 
     def ptx_for(text, target):
         stand_in = f".target {target.cpu} // {hashlib.sha256(text.encode()).hexdigest()}".encode()
@@ -101,4 +101,4 @@ def _keep_sources(driver):
         driver.sources[image] = text
         return image
 
-    work.ptx_for = ptx_for
+    calls.ptx_for = ptx_for

@@ -6,7 +6,7 @@ from differences import check_gradient
 
 import treadle as wp
 from treadle.backends.cpu import stack_matrices
-from treadle.runtime.tapes.tangents import Tangents
+from treadle.runtime.transforms.tangents import Tangents
 
 f64 = wp.float64
 Square, Wide = wp.types.matrix((7, 7), f64), wp.types.matrix((7, 13), f64)

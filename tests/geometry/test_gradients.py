@@ -8,7 +8,7 @@ from differences import check_gradient, finite_differences
 from geometry.brute_force import distances, dot, ints, nearest_points, ray_hits, soup, torus, vec3s, winding_numbers
 
 import treadle as wp
-from treadle.runtime.tapes.journal import Undo
+from treadle.runtime.commands.command import Move
 
 POINTS, FACES = torus(5, 4)
 QUERIES = np.random.default_rng(1).uniform(-1.5, 1.5, (12, 3)).astype(np.float32)
@@ -167,7 +167,7 @@ def test_a_tape_outlives_its_mesh_and_what_happens_to_that_after_recording():
         assert not points.grad.numpy().any()
 
 
-@pytest.mark.parametrize("when", ["before recording", "after recording", "by hand"])
+@pytest.mark.parametrize("when", ["before recording", "after recording", "manual adjoint"])
 def test_the_points_may_get_their_gradient_after_the_mesh_is_made(when):
     mesh, queries = wp.Mesh(vec3s(POINTS), ints(FACES)), vec3s(QUERIES)
     mesh.points.requires_grad = when == "before recording"
@@ -175,7 +175,7 @@ def test_the_points_may_get_their_gradient_after_the_mesh_is_made(when):
         positions = projected(mesh, queries)
     mesh.points.requires_grad = True
     positions.grad.fill_(1.0)
-    if when == "by hand":
+    if when == "manual adjoint":
         wp.launch(project, len(queries), [mesh.id, queries], [positions], adjoint=True)
     else:
         tape.backward()
@@ -304,7 +304,7 @@ def test_a_backward_pass_does_not_search_again_and_so_keeps_no_old_boxes():
     with wp.Tape() as tape:
         program(variable(QUERIES), mesh.points)
         mesh.refit()
-    saved = sum(step.other.nbytes for step in tape.journal.steps if isinstance(step, Undo))
+    saved = sum(step.target._layout.high for step in tape.recording.steps if isinstance(step, Move))
     assert saved < mesh._tree.boxes.capacity / 2
 
 

@@ -7,6 +7,7 @@ import pytest
 from geometry.brute_force import ints, vec3s
 
 import treadle as wp
+from treadle.runtime.memory.handles import buffers_behind
 
 
 @wp.kernel
@@ -141,4 +142,4 @@ def test_what_a_tape_keeps_of_a_grid_does_not_grow_with_its_cells_or_its_builds(
     with wp.ScopedCapture():
         for _ in range(20):
             grid.build(points, 1.0)
-    assert sum(part.capacity for part in grid._handle.arrays) < 20_000
+    assert sum(part.capacity for part in buffers_behind(grid._handle._header)) < 20_000

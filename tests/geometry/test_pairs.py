@@ -46,7 +46,7 @@ def test_the_gradient_between_edges():
 
 
 @wp.kernel
-def meet(corners: wp.array2d[wp.vec3], out: wp.array[int]):
+def intersect(corners: wp.array2d[wp.vec3], out: wp.array[int]):
     out[wp.tid()] = wp.intersect_tri_tri(*corners[wp.tid()][0:6])
 
 
@@ -65,5 +65,5 @@ def test_triangles_in_general_position_in_one_plane_and_with_no_area():
     lattice[:300, :, 2] = lattice[:300, :, 0] - lattice[:300, :, 1]
     lattice[::3, 1], lattice[::2, 4], lattice[::12, 5] = lattice[::3, 0], lattice[::2, 3], lattice[::12, 3]
     corners, out = np.concatenate([rng.normal(size=(200, 6, 3)), lattice]), wp.zeros(800, dtype=int)
-    wp.launch(meet, len(out), [wp.array(corners, dtype=wp.vec3)], [out])
+    wp.launch(intersect, len(out), [wp.array(corners, dtype=wp.vec3)], [out])
     np.testing.assert_array_equal(out.numpy(), [are_touching(pair[:3], pair[3:]) for pair in corners])

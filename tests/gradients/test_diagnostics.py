@@ -1,4 +1,4 @@
-"""The warning for a gradient that is cut, and what debug mode and `verify_fp` report."""
+"""The warning for a broken gradient path, and what debug mode and `verify_fp` report."""
 
 import inspect
 
@@ -32,7 +32,7 @@ def constants(*values):
         (frozen_double, lambda v: variable([v]), "enable_backward"),
     ],
 )
-def test_a_cut_between_an_input_and_the_loss_is_warned_of_once(kernel, make, reason):
+def test_a_broken_path_between_an_input_and_the_loss_is_warned_of_once(kernel, make, reason):
     x, middle, loss = variable([3]), make(0), blank(1)
     with wp.Tape() as tape:
         wp.launch(kernel, 1, [x, middle])
@@ -45,7 +45,7 @@ def test_a_cut_between_an_input_and_the_loss_is_warned_of_once(kernel, make, rea
     tape.backward(loss)
 
 
-def test_a_cut_that_does_not_lie_before_the_loss_is_no_slip():
+def test_a_broken_path_that_does_not_lie_before_the_loss_is_not_warned_of():
     x, shown, also_shown, weight, loss = variable([3]), constants(0), blank(1), constants(0), blank(1)
     with wp.Tape() as tape:
         wp.launch(add_square, 1, [x, shown])
@@ -57,7 +57,7 @@ def test_a_cut_that_does_not_lie_before_the_loss_is_no_slip():
     assert_grad(x, [6])
 
 
-def test_a_recorded_function_bridges_a_cut():
+def test_a_recorded_function_bridges_a_broken_path():
     x, middle, loss = variable([3]), blank(1), blank(1)
     with wp.Tape() as tape:
         wp.launch(frozen_double, 1, [x, middle])
@@ -195,7 +195,7 @@ def product(a: Reals, b: Reals, out: Reals):
         out[wp.tid()] = a[wp.tid()] * b[wp.tid()]
 
 
-def test_an_output_that_is_absent_cuts_nothing():
+def test_an_output_that_is_absent_breaks_no_path():
     x, out = variable([3]), blank(1)
     with wp.Tape() as tape:
         wp.launch(product, 1, [x, x, None])

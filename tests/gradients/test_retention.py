@@ -158,7 +158,7 @@ def test_an_array_that_a_branch_chooses():
     assert_grad(odd, [3, 0])
 
 
-def test_an_adjoint_that_is_launched_by_hand():
+def test_a_manual_adjoint():
     x, out = variable([2, 5]), blank(2, retain_grad=True)
     wp.launch(square, 2, [x, out])
     out.grad.fill_(1.0)

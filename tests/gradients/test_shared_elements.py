@@ -1,4 +1,4 @@
-"""Threads that meet in one element. The large launches are cut up among workers."""
+"""Threads that conflict on one element. The large launches are divided among workers."""
 
 import os
 import subprocess

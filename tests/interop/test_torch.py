@@ -7,7 +7,7 @@ import pytest
 from shared_kernels import Floats, add_squares, restart, simulate, simulate_twin, spin, spin_twin, step
 
 import treadle as wp
-from treadle.runtime.recording import current
+from treadle.runtime.api.tape import open_tape
 
 torch = pytest.importorskip("torch")
 
@@ -178,7 +178,7 @@ def test_gradient_passes_through_borrowed_scratch_and_recorded_functions():
         scratch = torch.zeros(1)
         wp.launch(add_squares, 3, [x, scratch])
         wp.launch(add_squares, 1, [scratch, total])
-        current.tape.record_func(lambda: total.grad.assign(3 * total.grad.numpy()), [total])
+        open_tape().record_func(lambda: total.grad.assign(3 * total.grad.numpy()), [total])
 
     [x] = random(3)
     wp.torch_function(run, output_dims=1)(x).backward()

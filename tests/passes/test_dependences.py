@@ -15,7 +15,7 @@ from treadle.ir.core import NULL, Program, Value, const
 from treadle.ir.expr import Expr
 from treadle.ir.interpreter import interpret
 from treadle.passes.accesses import find_accesses
-from treadle.passes.dependences import Pass, Region, Split, analyse_dependences
+from treadle.passes.dependences import AliasClass, Pass, Split, analyse_dependences
 from treadle.passes.footprints import Footprints, IndexSlice, fill
 from treadle.types.scalars import float32, int8, int32, int64, pointer, uint8
 
@@ -44,7 +44,7 @@ class Launch:
     def analyse(self, knows_sizes=True, knows_argument=True):
         extents, shape = ([n if knows_sizes else math.inf for n in sizes] for sizes in (self.extents, self.shape))
         footprints = Footprints(IndexSlice(self.program, self.accesses), extents, self.known if knows_argument else {})
-        regions = {self.root: Region(frozenset([self.root]), shape)}
+        regions = {self.root: AliasClass(frozenset([self.root]), shape)}
         return analyse_dependences(self.accesses, regions, footprints, Pass.RECORDED, 0), footprints
 
     def visits(self):
@@ -190,5 +190,5 @@ def test_a_store_orders_threads_only_if_another_thread_loads_its_bytes(store, at
     """)
     accesses = find_accesses(program, {values.a: [values.step]})
     footprints = Footprints(IndexSlice(program, accesses), [64], {})
-    found = analyse_dependences(accesses, {values.a: Region(frozenset([values.a]), [65])}, footprints, kind, 0)
+    found = analyse_dependences(accesses, {values.a: AliasClass(frozenset([values.a]), [65])}, footprints, kind, 0)
     assert (found.one_at_a_time, found.split, names(found.read_write)) == expected

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import treadle as wp
-from treadle.runtime.kernels.explain import STAGES
+from treadle.runtime.api.explain import STAGES
 
 
 @wp.kernel

@@ -279,17 +279,10 @@ def test_a_tape_that_does_not_describe_what_ran_is_refused():
     def step():
         wp.launch(square, 1, [x])
 
-    def twice():
-        graph = captured(step)
-        wp.capture_launch(graph)
-        wp.capture_launch(graph)
-
     for program, reason in [
         (lambda: captured(step), "has not run"),
-        (lambda: (step(), wp.capture_launch(captured(step))), "only some"),
-        (lambda: (wp.capture_launch(captured(step)), step()), "only some"),
-        (twice, "more than once"),
-        (lambda: captured(wp.capture_if, flag, step), "capture_if"),
+        (lambda: captured(wp.capture_if, flag, step), "has not run"),
+        (lambda: (step(), captured(step)), "only some"),
     ]:
         with wp.Tape() as tape:
             program()
@@ -297,12 +290,59 @@ def test_a_tape_that_does_not_describe_what_ran_is_refused():
             tape.backward(x)
 
 
+@pytest.mark.parametrize("order", ["sg", "gs", "gg", "g"])
+@pytest.mark.parametrize("is_captured_inside", [False, True])
+def test_an_open_tape_records_each_replay(order, is_captured_inside):
+    x = wp.full(1, 1.5, requires_grad=True)
+
+    def step():
+        wp.launch(square, 1, [x])
+
+    graph = None if is_captured_inside else captured(step)
+    with wp.Tape() as tape:
+        graph = graph or captured(step)
+        for kind in order:
+            wp.capture_launch(graph) if kind == "g" else step()
+    tape.backward(x)
+    power = 2 ** len(order)
+    assert x.grad.list() == [power * 1.5 ** (power - 1)]
+
+
+def test_a_tape_around_a_capture_stands_for_the_last_replay_after_it():
+    x, y = wp.full(1, 3.0, requires_grad=True), wp.zeros(1, requires_grad=True)
+    with wp.Tape() as tape:
+        graph = captured(wp.launch, product, 1, [x, x, y])
+        wp.capture_launch(graph)
+    for value in (4.0, 5.0):
+        x.fill_(value)
+        wp.capture_launch(graph)
+        tape.zero()
+        tape.backward(y)
+        assert x.grad.list() == [2 * value]
+
+
+def test_a_recorded_function_after_a_graph_takes_the_place_of_its_adjoints():
+    x, y = wp.full(1, 3.0, requires_grad=True), wp.zeros(1, requires_grad=True)
+    graph = captured(wp.launch, product, 1, [x, x, y])
+    with wp.Tape() as tape:
+        wp.capture_launch(graph)
+        with pytest.warns(wp.GradientWarning, match="in place of the adjoints"):
+            tape.record_func(lambda: x.grad.assign(6 * y.grad.numpy()), [x, y])
+    tape.backward(y)
+    assert x.grad.list() == [6]
+
+
 def test_an_open_tape_warns_of_what_it_does_not_record():
     x = wp.ones(1, requires_grad=True)
-    graph, command = captured(wp.launch, square, 1, [x]), wp.launch(square, 1, [x], record_cmd=True)
-    for run in (lambda: wp.capture_launch(graph), command.launch):
-        with wp.Tape(), pytest.warns(wp.GradientWarning, match="does not record"):
-            run()
+    command = wp.launch(square, 1, [x], record_cmd=True)
+    with wp.Tape(), pytest.warns(wp.GradientWarning, match="does not record"):
+        command.launch()
+    with wp.ScopedCapture() as capture, wp.Tape():
+        wp.launch(square, 1, [x])
+    with wp.Tape() as tape:
+        wp.capture_launch(capture.graph)
+    with pytest.warns(wp.GradientWarning, match="stops at a graph that holds a tape"):
+        tape.backward(x)
 
 
 def test_misuse_is_reported_and_ends_the_capture():

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import treadle as wp
-from treadle.runtime.tapes.tangents import Tangents
+from treadle.runtime.commands.handlers import Pause, paused
+from treadle.runtime.transforms.tangents import Tangents
 
 N = 37
 f64 = wp.float64
@@ -133,9 +134,9 @@ def stacked(given):
 
 def push_forward(program, values, direction):
     primals, tangents = arrays(values), arrays(direction)
-    with Tangents(dict(zip(primals, tangents))):
+    with Tangents(dict(zip(primals, tangents))) as followed:
         program(*primals)
-    return stacked(primals), stacked(tangents)
+    return stacked(primals), stacked(followed[primal] for primal in primals)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -244,7 +245,7 @@ def test_what_is_stopped_is_constant():
     with Tangents({x: seed}) as tangents:
         for target in (y, z):
             wp.launch(triple, 2, [x, target])
-        with tangents.stopped():
+        with paused(Pause.TANGENTS):
             wp.launch(triple, 1, [x, y])
         with pytest.warns(wp.GradientWarning, match="enable_backward"):
             wp.launch(frozen, 1, [x, z])
@@ -252,18 +253,16 @@ def test_what_is_stopped_is_constant():
 
 
 def test_tangent_outlives_the_arrays_that_borrow_memory():
-    host, (x, y, seed, result) = np.zeros(4), arrays(np.ones((4, 2)))
-    with Tangents({x: seed, y: result}):
+    host, (x, y, seed) = np.zeros(4), arrays(np.ones((3, 2)))
+    with Tangents({x: seed}) as tangents:
         wp.launch(triple, 2, [x, host[2:]])
         wp.launch(triple, 2, [host[::2], y])
-    assert result.numpy().tolist() == [0.0, 9.0]
+    assert tangents[y].numpy().tolist() == [0.0, 9.0]
 
 
 def test_mistakes_are_reported():
     x, y = arrays(np.ones((2, 2)))
     with pytest.raises(ValueError, match="dtype and the shape"):
         Tangents({x: y[:1]})
-    with wp.Tape(), pytest.raises(RuntimeError, match="inside a tape"), Tangents({x: y}):
-        pass
     with Tangents({x: y}), pytest.raises(RuntimeError, match="inside forward mode"):
         wp.launch(triple, 2, [x, y], adjoint=True)

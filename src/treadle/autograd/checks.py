@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from treadle.autograd.components import Numbers
-from treadle.autograd.jacobians import by_backward_passes, by_differences, first
-from treadle.autograd.plots import plot_subject
-from treadle.autograd.subjects import Function, Mask, Subject
-from treadle.runtime.arrays import transfers
-from treadle.runtime.devices import DeviceLike
+from treadle.autograd.jacobians import by_backward_passes, by_differences, first_indices
+from treadle.autograd.plots import plot_matrices
+from treadle.autograd.subjects import Function, FunctionUnderTest, Mask
+from treadle.runtime.api.tape import Tape
+from treadle.runtime.commands.launches import Launch
+from treadle.runtime.devices.device import DeviceLike
+from treadle.runtime.kernels import utility_kernels
 from treadle.runtime.kernels.blocks import as_launched
 from treadle.runtime.kernels.kernel import Kernel
-from treadle.runtime.memory.float_fields import float_fields
-from treadle.runtime.tapes.tape import Tape
+from treadle.runtime.memory.buffers import float_views
 
 
 def gradcheck(
@@ -46,14 +47,15 @@ def gradcheck(
     Each entry must be finite, and differ from its estimate by at most `atol + rtol * abs(estimate)`. If one does not,
     and `raise_exception` is true, a `ValueError` says which. Having nothing to compare is an error too.
     """
-    subject = Subject(
+    tested = FunctionUnderTest(
         function, dim, inputs, outputs, restore_inputs, device=device, max_blocks=max_blocks, block_dim=block_dim
     )
-    limits, plots = (max_outputs_per_var, max_inputs_per_var), (plot_relative_error, plot_absolute_error)
-    passed = _Check(eps, atol, rtol, *limits, *plots, show_summary, raise_exception).run(subject, input_output_mask)
+    limits = (max_outputs_per_var, max_inputs_per_var)
+    plots = (plot_relative_error, plot_absolute_error)
+    passed = _Check(eps, atol, rtol, *limits, *plots, show_summary, raise_exception).run(tested, input_output_mask)
     if passed is None:
         raise ValueError(
-            f"there is nothing to check: `{subject.name}` needs an input and an output with `requires_grad`"
+            f"there is nothing to check: `{tested.name}` needs an input and an output with `requires_grad`"
         )
     return passed
 
@@ -81,22 +83,24 @@ def gradcheck_tape(
     Masks and both lists name kernels by their `key`. Copies, recorded functions, kernels without a backward pass and
     launches with nothing to compare are passed over.
     """
-    limits, plots = (max_outputs_per_var, max_inputs_per_var), (plot_relative_error, plot_absolute_error)
+    limits = (max_outputs_per_var, max_inputs_per_var)
+    plots = (plot_relative_error, plot_absolute_error)
     check = _Check(eps, atol, rtol, *limits, *plots, show_summary, raise_exception)
     launches = tape.launches[skip_to_launch_index:]
-    verdicts = []
+    results = []
     for step in reversed(launches) if reverse_launches else launches:
-        kernel = getattr(step, "kernel", None)
-        if not isinstance(kernel, Kernel) or not step.compiled.has_backward or kernel.module.name == transfers.__name__:
+        if not isinstance(step, Launch) or not isinstance(kernel := step.kernel, Kernel):
+            continue
+        if not step.compiled.has_backward or kernel.module.name == utility_kernels.__name__:
             continue
         if kernel.key not in (blacklist_kernels or ()) and kernel.key in (whitelist_kernels or [kernel.key]):
             blocks = step.compiled.blocks
             dim, outputs = as_launched(blocks, step.dim, step.outputs) if blocks else (step.dim, step.outputs)
-            subject = Subject(kernel, dim, step.inputs, outputs, block_dim=blocks and blocks.block_dim)
-            verdicts.append(check.run(subject, (input_output_masks or {}).get(kernel.key)))
+            tested = FunctionUnderTest(kernel, dim, step.inputs, outputs, block_dim=blocks and blocks.block_dim)
+            results.append(check.run(tested, (input_output_masks or {}).get(kernel.key)))
     if show_summary:
-        print(f"Launches: {verdicts.count(True)} passed, {verdicts.count(False)} failed, of {len(launches)} recorded")
-    return False not in verdicts
+        print(f"Launches: {results.count(True)} passed, {results.count(False)} failed, of {len(launches)} recorded")
+    return False not in results
 
 
 @dataclass
@@ -111,54 +115,55 @@ class _Check:
     shows_summary: bool
     raises: bool
 
-    def run(self, subject: Subject, mask: Mask | None) -> bool | None:
+    def run(self, tested: FunctionUnderTest, mask: Mask | None) -> bool | None:
         """Return None if there is nothing to compare."""
-        exact = by_backward_passes(subject, mask, self.max_rows)
+        exact = by_backward_passes(tested, mask, self.max_rows)
         if not exact:
             return None
-        estimated = by_differences(subject, mask, self.max_columns, self.eps)
+        estimated = by_differences(tested, mask, self.max_columns, self.eps)
         rows = [
-            [subject.inputs[i].name, subject.outputs[j].name, *self._compare(exact[i, j], estimated[i, j])]
+            [tested.inputs[i].name, tested.outputs[j].name, *self._compare(exact[i, j], estimated[i, j])]
             for i, j in exact
         ]
         passed = all(row[-1] == "ok" for row in rows)
-        summary = _summarise(subject, rows, passed)
+        summary = _summarise(tested, rows, passed)
         if self.shows_summary:
             print(summary)
         with np.errstate(all="ignore"):
             errors = {pair: np.abs(exact[pair] - estimated[pair]) for pair in exact}
             relative = {pair: errors[pair] / (np.abs(estimated[pair]) + 1e-8) for pair in exact}
         if self.plots_relative_error:
-            plot_subject(subject, relative, " relative error")
+            plot_matrices(tested, relative, " relative error")
         if self.plots_absolute_error:
-            plot_subject(subject, errors, " absolute error")
+            plot_matrices(tested, errors, " absolute error")
         if self.raises and not passed:
             raise ValueError(summary)
         return passed
 
     def _compare(self, exact: Numbers, estimated: Numbers) -> list[str]:
         """Describe the entry that comes nearest to the tolerance, or goes farthest past it."""
-        height, width = len(first(exact.shape[0], self.max_rows)), len(first(exact.shape[1], self.max_columns))
+        height = len(first_indices(exact.shape[0], self.max_rows))
+        width = len(first_indices(exact.shape[1], self.max_columns))
         exact, estimated = exact[:height, :width], estimated[:height, :width]
         with np.errstate(all="ignore"):
             errors = np.abs(exact - estimated)
             shares = np.where(errors == 0, 0, errors / (self.atol + self.rtol * np.abs(estimated)))
         row, column = worst = np.unravel_index(np.argmax(shares), shares.shape)  # A NaN counts as the greatest.
         if not np.isfinite(exact[worst]):
-            verdict = "FAILED: the gradient is not finite"
+            status = "FAILED: the gradient is not finite"
         elif not np.isfinite(estimated[worst]):
-            verdict = "FAILED: the estimate is not finite"
+            status = "FAILED: the estimate is not finite"
         else:
-            verdict = "ok" if shares[worst] <= 1 else f"FAILED: {np.sum(shares > 1)} of {shares.size} entries differ"
-        return [f"({row}, {column})", f"{exact[worst]:.6g}", f"{estimated[worst]:.6g}", f"{errors[worst]:.2g}", verdict]
+            status = "ok" if shares[worst] <= 1 else f"FAILED: {np.sum(shares > 1)} of {shares.size} entries differ"
+        return [f"({row}, {column})", f"{exact[worst]:.6g}", f"{estimated[worst]:.6g}", f"{errors[worst]:.2g}", status]
 
 
-def _summarise(subject: Subject, rows: Sequence[Sequence[str]], passed: bool) -> str:
+def _summarise(tested: FunctionUnderTest, rows: Sequence[Sequence[str]], passed: bool) -> str:
     rows = [["input", "output", "worst entry", "gradient", "estimate", "error", ""], *rows]
     widths = [max(map(len, column)) for column in zip(*rows)]
-    lines = [f"Gradient check of `{subject.name}`: {'passed' if passed else 'FAILED'}"]
+    lines = [f"Gradient check of `{tested.name}`: {'passed' if passed else 'FAILED'}"]
     lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    arrays = [each.value for each in (*subject.inputs, *subject.outputs) if each.is_differentiable]
-    if not passed and any(field.dtype.bits < 64 for given in arrays for field in float_fields(given)):
+    arrays = [variable.value for variable in (*tested.inputs, *tested.outputs) if variable.is_differentiable]
+    if not passed and any(field.dtype.bits < 64 for buffer in arrays for field in float_views(buffer)):
         lines.append("Rounding alone can cause a small error: try a larger `eps`, or float64.")
     return "\n".join(lines)

@@ -2,38 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.runtime.arrays.array import array
-from treadle.runtime.memory.float_fields import float_fields
-from treadle.runtime.memory.spans import raw_elements
-from treadle.runtime.tapes.journal import preserve
+from treadle.runtime.api.array import array
+from treadle.runtime.api.host_data import as_elements
+from treadle.runtime.commands.command import Move
+from treadle.runtime.commands.handlers import submit
+from treadle.runtime.memory.buffers import Buffer, float_views
+from treadle.runtime.memory.regions import contents
+from treadle.types.scalars import bfloat16
 
 Numbers = NDArray[np.float64]
 
 
-def count(given: array[Any]) -> int:
-    return given.size * len(float_fields(given))
+def count(buffer: Buffer) -> int:
+    """The number of floats in a buffer."""
+    return buffer.size * len(float_views(buffer))
 
 
-def read(given: array[Any]) -> Numbers:
-    return np.stack([field.read(given._memory.bytes) for field in float_fields(given)], -1, dtype=np.float64).ravel()
+def read(buffer: Buffer) -> Numbers:
+    """Return a copy of a buffer's floats, as float64."""
+    return np.stack(list(map(_floats, float_views(buffer))), -1, dtype=np.float64).ravel()
 
 
-def write(given: array[Any], numbers: Numbers) -> None:
-    fields = float_fields(given)
-    preserve(given)
-    for field, column in zip(fields, numbers.reshape(-1, len(fields)).T):
-        field.write(given._memory.bytes, column.reshape(given.shape))
+def _floats(view: Buffer) -> NDArray[Any]:
+    bits = contents(view)
+    return (bits.astype(np.uint32) << 16).view(np.float32) if view.dtype is bfloat16 else bits.view(view.dtype.storage)
+
+
+def write(buffer: Buffer, numbers: Numbers) -> None:
+    """Set a buffer's floats, rounding each to its type."""
+    views = float_views(buffer)
+    for view, column in zip(views, numbers.reshape(-1, len(views)).T):
+        values = as_elements(column.reshape(buffer.shape), view.dtype)
+        submit(Move(view, array(values, view.dtype, device="cpu")))
 
 
 def as_matrix(block: array[Any]) -> Numbers:
     """A Jacobian with one column for each float of its input."""
-    return read(block).reshape(block.shape[0], block.shape[1] * len(float_fields(block)))
+    return read(block).reshape(block.shape[0], block.shape[1] * len(float_views(block)))
 
 
 def as_block(matrix: Numbers, of_input: array[Any]) -> array[Any]:
@@ -41,15 +51,3 @@ def as_block(matrix: Numbers, of_input: array[Any]) -> array[Any]:
     block: array[Any] = array(dtype=of_input.dtype, shape=(len(matrix), of_input.size), device=of_input.device)
     write(block, matrix)
     return block
-
-
-class Snapshot:
-    """What some arrays hold now."""
-
-    def __init__(self, arrays: Iterable[array[Any]]) -> None:
-        self.contents = {given: raw_elements(given).copy() for given in arrays if given._layout.is_writable}
-
-    def restore(self) -> None:
-        for given, content in self.contents.items():
-            preserve(given)
-            raw_elements(given)[...] = content

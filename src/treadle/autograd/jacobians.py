@@ -10,13 +10,14 @@ import numpy as np
 
 from treadle.autograd import components
 from treadle.autograd.components import Numbers
-from treadle.autograd.plots import plot_subject
-from treadle.autograd.subjects import Function, Mask, Pair, Subject
-from treadle.runtime.arrays.array import array
-from treadle.runtime.arrays.transfers import clear
-from treadle.runtime.devices import DeviceLike
-from treadle.runtime.tapes.recorded import RecordedLaunch
-from treadle.runtime.tapes.tape import Tape
+from treadle.autograd.plots import plot_matrices
+from treadle.autograd.subjects import Function, FunctionUnderTest, Mask, Pair, restorer
+from treadle.runtime.api.array import array
+from treadle.runtime.api.tape import Tape
+from treadle.runtime.commands.command import Reset
+from treadle.runtime.commands.handlers import submit
+from treadle.runtime.commands.launches import Launch
+from treadle.runtime.devices.device import DeviceLike
 
 Matrices = dict[Pair, Numbers]
 
@@ -45,10 +46,10 @@ def jacobian(
     The arguments and all gradients are left as they were, unless `function` is a Python function and `restore_inputs`
     is false. `metadata` is not used.
     """
-    subject = Subject(
+    tested = FunctionUnderTest(
         function, dim, inputs, outputs, restore_inputs, device=device, max_blocks=max_blocks, block_dim=block_dim
     )
-    return _present(subject, by_backward_passes(subject, input_output_mask, max_outputs_per_var), plot_jacobians)
+    return _present(tested, by_backward_passes(tested, input_output_mask, max_outputs_per_var), plot_jacobians)
 
 
 def jacobian_fd(
@@ -70,97 +71,102 @@ def jacobian_fd(
 
     For the floats of an input past a positive `max_inputs_per_var`, the entries are NaN.
     """
-    subject = Subject(
+    tested = FunctionUnderTest(
         function, dim, inputs, outputs, restore_inputs, device=device, max_blocks=max_blocks, block_dim=block_dim
     )
-    return _present(subject, by_differences(subject, input_output_mask, max_inputs_per_var, eps), plot_jacobians)
+    return _present(tested, by_differences(tested, input_output_mask, max_inputs_per_var, eps), plot_jacobians)
 
 
-def by_backward_passes(subject: Subject, mask: Mask | None, max_rows: int) -> Matrices:
-    with subject.trial():
+def by_backward_passes(tested: FunctionUnderTest, mask: Mask | None, max_rows: int) -> Matrices:
+    """Return the Jacobians that `mask` selects, by one backward pass for each row."""
+    with tested.isolated():
         with Tape() as tape:
-            outputs = subject.run()
-        matrices = _unknown(subject, mask)
+            outputs = tested.run()
+        matrices = _nan_matrices(tested, mask)
         _require_adjoints(tape)
-        arrays = [given for step in tape.launches for given in step.reached]
-        arrays += [each.value for each in (*subject.inputs, *outputs) if each.is_differentiable]
-        grads = list(dict.fromkeys(given.grad for given in arrays if given.requires_grad))
-        before = components.Snapshot(grads)
+        arrays = [buffer for step in tape.launches for buffer in step.reached]
+        arrays += [variable.value for variable in (*tested.inputs, *outputs) if variable.is_differentiable]
+        grads = list(dict.fromkeys(buffer.grad for buffer in arrays if buffer.grad is not None))
+        restore = restorer(grads)
         try:
             for j in sorted({j for _, j in matrices}):
                 output = outputs[j].value
-                for row in first(components.count(output), max_rows):
-                    clear(grads)
+                for row in first_indices(components.count(output), max_rows):
+                    submit(Reset(grads))
                     components.write(output.grad, np.eye(1, components.count(output), row))
                     tape.backward()
                     for i in [i for i, other in matrices if other == j]:
-                        matrices[i, j][row] = components.read(subject.inputs[i].value.grad)
+                        matrices[i, j][row] = components.read(tested.inputs[i].value.grad)
         finally:
-            before.restore()
+            restore()
     return matrices
 
 
-def by_differences(subject: Subject, mask: Mask | None, max_columns: int, eps: float) -> Matrices:
+def by_differences(tested: FunctionUnderTest, mask: Mask | None, max_columns: int, eps: float) -> Matrices:
+    """Return the Jacobians that `mask` selects, by one central difference for each column."""
     if not 0 < eps < math.inf:
         raise ValueError(f"`eps` must be positive and finite, but is {eps}")
-    with subject.trial():
-        subject.run()
-        matrices = _unknown(subject, mask)
+    with tested.isolated():
+        tested.run()
+        matrices = _nan_matrices(tested, mask)
     for i in sorted({i for i, _ in matrices}):
-        given, wanted = subject.inputs[i].value, [j for other, j in matrices if other == i]
-        for column in first(components.count(given), max_columns):
-            (up, above), (down, below) = (_run_shifted(subject, given, column, step, wanted) for step in (eps, -eps))
+        varied = tested.inputs[i].value
+        wanted = [j for other, j in matrices if other == i]
+        for column in first_indices(components.count(varied), max_columns):
+            up, above = _run_shifted(tested, varied, column, eps, wanted)
+            down, below = _run_shifted(tested, varied, column, -eps, wanted)
             with np.errstate(invalid="ignore", divide="ignore"):
                 for j, high, low in zip(wanted, above, below):
                     matrices[i, j][:, column] = (high - low) / (up - down)
     return matrices
 
 
-def first(count: int, limit: int) -> range:
+def first_indices(count: int, limit: int) -> range:
+    """The first `limit` of `count` indices, or all of them if `limit` is not positive."""
     return range(min(count, limit) if limit > 0 else count)
 
 
 def _run_shifted(
-    subject: Subject, given: array[Any], column: int, step: float, wanted: Sequence[int]
+    tested: FunctionUnderTest, varied: array[Any], column: int, step: float, wanted: Sequence[int]
 ) -> tuple[float, list[Numbers]]:
     """Return the shifted number as its type has rounded it, and the outputs."""
 
     def put(number: float) -> float:
-        numbers = components.read(given)
+        numbers = components.read(varied)
         numbers[column] = number
-        components.write(given, numbers)
-        return float(components.read(given)[column])
+        components.write(varied, numbers)
+        return float(components.read(varied)[column])
 
-    with subject.trial():
-        middle = float(components.read(given)[column])
+    with tested.isolated():
+        middle = float(components.read(varied)[column])
         try:
             while (shifted := put(middle + step)) == middle and math.isfinite(middle):
                 step *= 2
-            outputs = subject.run()
+            outputs = tested.run()
             return shifted, [components.read(outputs[j].value) for j in wanted]
         finally:
             put(middle)
 
 
-def _unknown(subject: Subject, mask: Mask | None) -> Matrices:
+def _nan_matrices(tested: FunctionUnderTest, mask: Mask | None) -> Matrices:
     return {
-        (i, j): np.full((components.count(subject.outputs[j].value), components.count(subject.inputs[i].value)), np.nan)
-        for i, j in subject.pairs(mask)
+        (i, j): np.full((components.count(tested.outputs[j].value), components.count(tested.inputs[i].value)), np.nan)
+        for i, j in tested.pairs(mask)
     }
 
 
 def _require_adjoints(tape: Tape) -> None:
     for step in tape.launches:
-        if not isinstance(step, RecordedLaunch) or step.compiled.has_backward:
+        if not isinstance(step, Launch) or step.compiled.has_backward:
             continue
-        if any(step.arrays[k].requires_grad for k in step.plan.written):
+        if any(step.buffers[k].grad is not None for k in step.plan.written):
             raise ValueError(
                 f"kernel `{step.compiled.name}` has no Jacobian, because `enable_backward` is false\n"
                 f"{step.compiled.where}"
             )
 
 
-def _present(subject: Subject, matrices: Matrices, plots: bool) -> dict[Pair, array[Any]]:
+def _present(tested: FunctionUnderTest, matrices: Matrices, plots: bool) -> dict[Pair, array[Any]]:
     if plots:
-        plot_subject(subject, matrices)
-    return {(i, j): components.as_block(matrix, subject.inputs[i].value) for (i, j), matrix in matrices.items()}
+        plot_matrices(tested, matrices)
+    return {(i, j): components.as_block(matrix, tested.inputs[i].value) for (i, j), matrix in matrices.items()}

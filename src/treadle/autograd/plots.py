@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from treadle.autograd.components import Numbers, as_matrix
-from treadle.autograd.subjects import Function, Pair, Subject, name_of, parameter_names
-from treadle.runtime.arrays.array import array
+from treadle.autograd.subjects import Function, FunctionUnderTest, Pair, name_of, parameter_names
+from treadle.runtime.api.array import array
 
 
 def jacobian_plot(
@@ -37,9 +37,11 @@ def jacobian_plot(
     return _draw(matrices, *names, title, show_plot, show_colorbar, scale_colors_per_submatrix, colormap)
 
 
-def plot_subject(subject: Subject, matrices: Mapping[Pair, Numbers], suffix: str = "") -> None:
-    inputs, outputs = ([each.name for each in side] for side in (subject.inputs, subject.outputs))
-    _draw(matrices, inputs, outputs, _title(subject.name) + suffix)
+def plot_matrices(tested: FunctionUnderTest, matrices: Mapping[Pair, Numbers], suffix: str = "") -> None:
+    """Show a matrix for each pair of an input and an output of the function under test."""
+    inputs = [variable.name for variable in tested.inputs]
+    outputs = [variable.name for variable in tested.outputs]
+    _draw(matrices, inputs, outputs, _title(tested.name) + suffix)
 
 
 def _title(name: str) -> str:

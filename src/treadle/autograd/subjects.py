@@ -1,19 +1,22 @@
-"""What is differentiated: a launch or a call, which can be run again and again from the same state."""
+"""The function under test: a launch or a call, which can be run again and again from the same state."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from treadle.autograd import components
-from treadle.runtime import recording
-from treadle.runtime.arrays.array import array
+from treadle.runtime.api.arguments import convert_arguments
+from treadle.runtime.api.array import array
+from treadle.runtime.api.launching import launch
+from treadle.runtime.commands.handlers import paused, stack, submit
 from treadle.runtime.kernels.blocks import Cooperative
 from treadle.runtime.kernels.kernel import Kernel
-from treadle.runtime.launches.arguments import reachable_arrays
-from treadle.runtime.launches.launching import launch
+from treadle.runtime.memory.buffers import Buffer
+from treadle.runtime.memory.references import reachable_buffers
+from treadle.runtime.transforms.snapshots import Snapshot
 from treadle.types.structs import array_fields, arrays_in
 from treadle.types.values import describe, type_of
 
@@ -24,16 +27,19 @@ Mask = Sequence[tuple[str | int, str | int]]
 
 
 class Variable(NamedTuple):
+    """A named input or output."""
+
     name: str
     value: Any
 
     @property
     def is_differentiable(self) -> bool:
+        """Whether it is an array that has floats and a gradient."""
         return isinstance(self.value, array) and self.value.requires_grad and components.count(self.value) > 0
 
 
-class Subject:
-    """The arrays within struct arguments count as further inputs or outputs, after the arguments themselves."""
+class FunctionUnderTest:
+    """A launch or a call. Arrays within struct arguments count as further inputs or outputs, after the arguments."""
 
     def __init__(
         self,
@@ -44,30 +50,35 @@ class Subject:
         restores: bool = True,
         **launch_options: Any,
     ) -> None:
-        self.function, self.dim, self.name = function, dim, name_of(function)
+        self.function = function
+        self.dim = dim
+        self.name = name_of(function)
         self.launch_options = {option: value for option, value in launch_options.items() if value is not None}
-        inputs, outputs = list(inputs or ()), list(outputs or ())
+        inputs = list(inputs or ())
+        outputs = list(outputs or ())
         input_names, output_names = parameter_names(function, len(inputs))
         if isinstance(function, Kernel):
             if dim is None:
                 raise ValueError(f"`dim` is needed to launch kernel `{self.name}`")
             compiled = function.compiled_for([*inputs, *outputs])
-            given: Sequence[Any] = [*inputs, *outputs]
-            count = len(given)
+            args: Sequence[Any] = [*inputs, *outputs]
+            count = len(args)
             if isinstance(compiled, Cooperative):
-                compiled, _, given = compiled.for_launch(dim, self.launch_options.get("block_dim"), given)
-            self.args = compiled.signature.convert(given)[:count]
+                compiled, _, args = compiled.for_launch(dim, self.launch_options.get("block_dim"), args)
+            self.args = convert_arguments(compiled.signature, args)[:count]
             self.inputs = _variables(input_names, self.args)
             self.outputs = _variables(output_names, self.args[len(inputs) :])
             if not outputs:
                 effects = compiled.effects
                 written = {compiled.signature.arrays[k].name for k in effects.positions(effects.written)}
-                self.outputs = [each for each in self.inputs if each.name in written]
+                self.outputs = [variable for variable in self.inputs if variable.name in written]
             restores = True
         else:
-            self.args, self.inputs, self.outputs = inputs, _variables(input_names, inputs), _results(outputs)
-        arrays = [each.value for each in (*self.inputs, *self.outputs) if isinstance(each.value, array)]
-        self.start = components.Snapshot([*arrays, *reachable_arrays(arrays)] if restores else ())
+            self.args = inputs
+            self.inputs = _variables(input_names, inputs)
+            self.outputs = _results(outputs)
+        arrays = [variable.value for variable in (*self.inputs, *self.outputs) if isinstance(variable.value, array)]
+        self.restore = restorer([*arrays, *reachable_buffers(arrays)] if restores else ())
 
     def run(self) -> list[Variable]:
         """Return the outputs, which for a Python function may be new arrays each time."""
@@ -78,13 +89,13 @@ class Subject:
         return self.outputs
 
     @contextmanager
-    def trial(self) -> Iterator[None]:
+    def isolated(self) -> Iterator[None]:
         """Keep what happens within from the caller's tape, and put the arrays back afterwards."""
         try:
-            with recording.paused():
+            with paused():
                 yield
         finally:
-            self.start.restore()
+            self.restore()
 
     def pairs(self, mask: Mask | None) -> list[Pair]:
         """The pairs that a mask selects, or else all that can be differentiated. A function must have been run."""
@@ -104,7 +115,25 @@ class Subject:
         raise ValueError(f"the mask names the {role} {wanted!r}, but the {role}s of `{self.name}` are: {names}")
 
 
+def restorer(buffers: Iterable[Buffer]) -> Callable[[], None]:
+    """Return a function that gives some buffers back what they hold now."""
+    if stack.top.is_deferred:
+        raise RuntimeError("a graph cannot capture a Jacobian or a check of gradients, which Python computes")
+    writable = [buffer for buffer in buffers if buffer._layout.is_writable]
+    snapshot = Snapshot()
+    for move in snapshot.saves(writable):
+        submit(move)
+
+    def restore() -> None:
+        if writable:
+            for move in snapshot.restores():
+                submit(move)
+
+    return restore
+
+
 def name_of(function: Function) -> str:
+    """The name of a kernel or a Python function, for messages."""
     if isinstance(function, Kernel):
         return function.key
     if not callable(function):
@@ -117,7 +146,7 @@ def parameter_names(function: Function, input_count: int) -> tuple[list[str], li
     if isinstance(function, Kernel):
         return function.names[:input_count], function.names[input_count:]
     parameters = inspect.signature(function).parameters.values()
-    names = [each.name for each in parameters if each.kind < each.VAR_POSITIONAL][:input_count]
+    names = [parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL][:input_count]
     return names + [f"input_{position}" for position in range(len(names), input_count)], []
 
 

@@ -12,6 +12,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from types import TracebackType
 from typing import Any
 
 import numpy as np
@@ -32,10 +33,10 @@ OPERATORS = {"sum": MPI.SUM, "min": MPI.MIN, "max": MPI.MAX}
 
 _ANNOUNCEMENT, _DATA = 1, 2
 _END = "the end of its program"
-_PATIENCE = 0.01
-"""Seconds after which a rank that waits for another sleeps between its looks."""
+_SPIN_SECONDS = 0.01
+"""Seconds after which a rank that waits for another sleeps between polls."""
 _channel = MPI.COMM_WORLD.Dup()
-"""For all messages from one rank to another, so that they cannot meet the user's own."""
+"""For all messages from one rank to another, so that they cannot be matched with the user's own."""
 _WORLD_RANKS = MPI.Comm.Create_keyval()
 _yield = getattr(os, "sched_yield", lambda: time.sleep(0))
 
@@ -51,12 +52,14 @@ class Ranks:
         self.size: int = self.comm.Get_size()
 
     def reduce(self, what: str, host: Host, op: str = "sum") -> Host:
+        """Return the elementwise reduction of all ranks' arrays."""
         self._agree(what)
         result = np.empty_like(host)
         _wait([self.comm.Iallreduce(host, result, OPERATORS[op])])
         return result
 
     def broadcast(self, what: str, host: Host, root: int) -> Host:
+        """Return a copy of the array that the rank `root` holds."""
         self._agree(what)
         result = host.copy()
         _wait([self.comm.Ibcast(_bytes(result), root)])
@@ -69,7 +72,8 @@ class Ranks:
             peer = self._in_world(dest)
             requests += [_channel.isend(what[0], peer, _ANNOUNCEMENT), _channel.Isend(_bytes(sent), peer, _DATA)]
         if source is not None:
-            _expect(what[1], peer := self._in_world(source))
+            peer = self._in_world(source)
+            _expect(what[1], peer)
             requests.append(_channel.Irecv(_bytes(received), peer, _DATA))
         _wait(requests)
         return received
@@ -99,9 +103,13 @@ def _wait(requests: Sequence[Any]) -> None:
 
 
 def _expect(what: str, source: int) -> None:
-    status, start = MPI.Status(), time.monotonic()
+    status = MPI.Status()
+    start = time.monotonic()
     while not (message := _channel.improbe(source, _ANNOUNCEMENT, status)):
-        time.sleep(_PATIENCE / 20) if time.monotonic() - start > _PATIENCE else _yield()
+        if time.monotonic() - start > _SPIN_SECONDS:
+            time.sleep(_SPIN_SECONDS / 20)
+        else:
+            _yield()
     if (theirs := message.recv()) != what:
         # Messages are left in flight, so no handler could put the job right.
         _abort(f"it is at {what}, but rank {status.Get_source()} is at {theirs}", shows_stack=what != _END)
@@ -126,7 +134,7 @@ def _leave() -> None:
 
 
 def _aborting(report: Callable[..., Any]) -> Callable[..., None]:
-    def hook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         try:
             report(kind, error, trace)
         finally:

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from treadle.distributed.collectives import Collective, communicate
 from treadle.distributed.job import OPERATORS, Host, Ranks
-from treadle.distributed.steps import Movement, communicate
 from treadle.errors import GradientWarning
-from treadle.runtime.arrays.array import array
-from treadle.runtime.arrays.creation import full_like, zeros
-from treadle.runtime.memory.shadows import holds_floats
-from treadle.runtime.recording import current
-from treadle.runtime.tapes.tape import Tape
+from treadle.runtime.api.array import array
+from treadle.runtime.api.creation import full_like, zeros
+from treadle.runtime.api.tape import Tape
+from treadle.runtime.commands.handlers import stack
+from treadle.runtime.memory.layout import holds_floats
 from treadle.types.composites import scalar_of
 from treadle.types.generics import type_name
 from treadle.types.scalars import is_scalar
@@ -48,34 +48,37 @@ def allreduce(a: array[Any], op: str = "sum", comm: Any = None) -> None:
     """Replace each number in `a` with its "sum", "min" or "max" over the ranks. Ranks that tie share one gradient."""
     if op not in OPERATORS:
         raise ValueError(f"`op` must be one of {', '.join(map(repr, OPERATORS))}, but is {op!r}")
-    ranks, what = Ranks(comm), f"the allreduce ({op}) of {_described('a', a)}"
+    ranks = Ranks(comm)
+    what = f"the allreduce ({op}) of {_described('a', a)}"
     _check_summable("`allreduce`", a)
     is_chosen: Host | None = None
 
-    def values(stage: str, own: Host) -> Host:
+    def values(phase: str, local: Host) -> Host:
         nonlocal is_chosen
-        result = ranks.reduce(what + stage, own, op)
-        is_chosen = None if op == "sum" else (own == result).astype(own.dtype)
+        result = ranks.reduce(what + phase, local, op)
+        is_chosen = None if op == "sum" else (local == result).astype(local.dtype)
         return result
 
-    def weighted(stage: str, given: Host) -> Host:
+    def weighted(phase: str, derivative: Host) -> Host:
         if is_chosen is None:
-            return given
-        return np.divide(given, ranks.reduce(what + stage, is_chosen), np.zeros_like(given), where=is_chosen != 0)
+            return derivative
+        return np.divide(
+            derivative, ranks.reduce(what + phase, is_chosen), np.zeros_like(derivative), where=is_chosen != 0
+        )
 
-    def tangents(stage: str, own: Host) -> Host:
-        return ranks.reduce(what + stage, weighted(stage, own))
+    def tangents(phase: str, local: Host) -> Host:
+        return ranks.reduce(what + phase, weighted(phase, local))
 
-    def gradients(stage: str, own: Host) -> Host:
-        total = ranks.reduce(what + stage, own)
-        if own.size == 1 and own.item() == 1 and total.item() == ranks.size > 1:
+    def gradients(phase: str, local: Host) -> Host:
+        total = ranks.reduce(what + phase, local)
+        if local.size == 1 and local.item() == 1 and total.item() == ranks.size > 1:
             fact = (
                 f"each of the {ranks.size} ranks takes one result of `allreduce` as its loss, so it counts that often"
             )
             warnings.warn(f"{fact}: to count it once, call `treadle.distributed.backward`", GradientWarning, 1)
-        return weighted(stage, total)
+        return weighted(phase, total)
 
-    communicate(a, a, Movement(values, tangents, gradients), is_constant=not holds_floats(a.dtype))
+    communicate(a, a, Collective(values, tangents, gradients), is_constant=not holds_floats(a.dtype))
 
 
 def broadcast(a: array[Any], root: int = 0, comm: Any = None) -> None:
@@ -83,17 +86,17 @@ def broadcast(a: array[Any], root: int = 0, comm: Any = None) -> None:
     ranks = Ranks(comm)
     _check_integer("root", root, 0, ranks.size - 1)
     what = f"the broadcast from rank {root} of {_described('a', a)}"
-    if current.tape is not None and holds_floats(a.dtype):
+    if stack.top.records and holds_floats(a.dtype):
         _check_summable("on a tape, `broadcast`", a)
 
-    def values(stage: str, own: Host) -> Host:
-        return ranks.broadcast(what + stage, own, root)
+    def values(phase: str, local: Host) -> Host:
+        return ranks.broadcast(what + phase, local, root)
 
-    def gradients(stage: str, own: Host) -> Host:
-        total = ranks.reduce(what + stage, own)
-        return total if ranks.rank == root else np.zeros_like(own)
+    def gradients(phase: str, local: Host) -> Host:
+        total = ranks.reduce(what + phase, local)
+        return total if ranks.rank == root else np.zeros_like(local)
 
-    communicate(a, a, Movement(values, values, gradients), is_constant=not holds_floats(a.dtype))
+    communicate(a, a, Collective(values, values, gradients), is_constant=not holds_floats(a.dtype))
 
 
 def sendrecv(
@@ -101,14 +104,16 @@ def sendrecv(
 ) -> None:
     """Send an array to the rank `dest`, and fill one from the rank `source`. A rank of None leaves that half out."""
     ranks = Ranks(comm)
-    outgoing, incoming = _half("send", send, "dest", dest, ranks), _half("recv", recv, "source", source, ranks)
+    outgoing = _half("send", send, "dest", dest, ranks)
+    incoming = _half("recv", recv, "source", source, ranks)
 
-    def move(start: _Half, end: _Half, stage: str, sent: Host) -> Host:
+    def move(start: _Half, end: _Half, phase: str, sent: Host) -> Host:
         blank = np.zeros(end.elements.shape, numpy_dtype(end.elements.dtype))
-        return ranks.shift((start.what + stage, end.what + stage), sent, start.peer, blank, end.peer)
+        return ranks.shift((start.what + phase, end.what + phase), sent, start.peer, blank, end.peer)
 
-    forth, back = partial(move, outgoing, incoming), partial(move, incoming, outgoing)
-    communicate(outgoing.elements, incoming.elements, Movement(forth, forth, back))
+    forward = partial(move, outgoing, incoming)
+    transpose = partial(move, incoming, outgoing)
+    communicate(outgoing.elements, incoming.elements, Collective(forward, forward, transpose))
 
 
 class _Half(NamedTuple):
@@ -117,11 +122,11 @@ class _Half(NamedTuple):
     what: str
 
 
-def _half(name: str, given: Any, role: str, peer: int | None, ranks: Ranks) -> _Half:
+def _half(name: str, elements: Any, role: str, peer: int | None, ranks: Ranks) -> _Half:
     if peer is None:
         return _Half(zeros(0, int), None, "")
     _check_integer(role, peer, 0, ranks.size - 1)
-    return _Half(given, peer, f"the sendrecv of {_described(name, given)}")
+    return _Half(elements, peer, f"the sendrecv of {_described(name, elements)}")
 
 
 def exchange_halo(a: array[Any], width: int = 1, axis: int = 0, periodic: bool = False, comm: Any = None) -> None:
@@ -155,8 +160,8 @@ def backward(tape: Tape, loss: array[Any], comm: Any = None) -> None:
     ranks = Ranks(comm)
     if not isinstance(loss, array) or loss.size != 1 or not is_scalar(loss.dtype) or not loss.requires_grad:
         raise RuntimeError(f"the loss must be an array of a single scalar with `requires_grad`, not {describe(loss)}")
-    own = float(loss.numpy().item())
-    highest, lowest = ranks.reduce("the start of a backward pass", np.array([own, -own]), "max") * [1, -1]
+    local = float(loss._values().item())
+    highest, lowest = ranks.reduce("the start of a backward pass", np.array([local, -local]), "max") * [1, -1]
     if highest - lowest > 1e-5 * max(abs(highest), abs(lowest)):
         raise ValueError(
             f"the ranks must hold one loss, but theirs go from {lowest:g} to {highest:g}: `allreduce` it first, or "
@@ -165,25 +170,25 @@ def backward(tape: Tape, loss: array[Any], comm: Any = None) -> None:
     tape.backward(grads={loss: full_like(loss, float(ranks.rank == 0), requires_grad=False)})
 
 
-def _described(name: str, given: Any) -> str:
+def _described(name: str, value: object) -> str:
     """Words for an array that can travel."""
-    if not isinstance(given, array):
-        raise TypeError(f"`{name}` must be an array, not {describe(given)}")
-    if any(array_fields(given.dtype)):
+    if not isinstance(value, array):
+        raise TypeError(f"`{name}` must be an array, not {describe(value)}")
+    if any(array_fields(value.dtype)):
         raise TypeError(f"`{name}` holds other arrays, whose addresses would mean nothing on another rank")
-    return f"an array of {type_name(given.dtype)} with shape {given.shape}"
+    return f"an array of {type_name(value.dtype)} with shape {value.shape}"
 
 
-def _check_summable(subject: str, given: array[Any]) -> None:
-    scalar = scalar_of(given.dtype)
+def _check_summable(operation: str, values: array[Any]) -> None:
+    scalar = scalar_of(values.dtype)
     if not is_scalar(scalar) or not (scalar.kind in "iu" or (scalar.kind == "f" and scalar.bits >= 32)):
         raise TypeError(
-            f"{subject} takes integers, float32 and float64, or vectors and matrices of them, "
-            f"but not {type_name(given.dtype)}"
+            f"{operation} takes integers, float32 and float64, or vectors and matrices of them, "
+            f"but not {type_name(values.dtype)}"
         )
 
 
-def _check_integer(name: str, given: Any, low: int, high: int | None = None) -> None:
-    if not isinstance(given, numbers.Integral) or int(given) < low or (high is not None and int(given) > high):
+def _check_integer(name: str, value: object, low: int, high: int | None = None) -> None:
+    if not isinstance(value, numbers.Integral) or int(value) < low or (high is not None and int(value) > high):
         limits = f"of {low} or more" if high is None else f"from {low} to {high}"
-        raise ValueError(f"`{name}` must be an integer {limits}, but is {given!r}")
+        raise ValueError(f"`{name}` must be an integer {limits}, but is {value!r}")

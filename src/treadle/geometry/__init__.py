@@ -50,7 +50,8 @@ from treadle.geometry.queries.rays import (
     mesh_query_ray_count_intersections,
 )
 
-MarchingCubes, MeshQueryAABB = IsoSurfaceMarchingCubes, MeshQuery
+MarchingCubes = IsoSurfaceMarchingCubes
+MeshQueryAABB = MeshQuery
 
 if TYPE_CHECKING:
     from treadle.geometry.queries.tiled import *

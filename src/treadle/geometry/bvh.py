@@ -5,14 +5,16 @@ from __future__ import annotations
 import enum
 from typing import Any
 
+from treadle.geometry.builders.trees import arrange, fit_parents
 from treadle.geometry.checks import GeometryError, checked_row
 from treadle.geometry.kernels.common import building
-from treadle.geometry.kernels.trees import arrange, find_centres, fit_leaves, fit_parents
+from treadle.geometry.kernels.trees import find_centres, fit_leaves
 from treadle.geometry.records import BVH, SPAN_DEPTH, Box, BvhRecord, TreeRecord
-from treadle.runtime.arrays.array import array
-from treadle.runtime.arrays.creation import empty, zeros
-from treadle.runtime.launches.handles import Handle
-from treadle.runtime.launches.launching import launch
+from treadle.runtime.api.array import array
+from treadle.runtime.api.creation import empty, zeros
+from treadle.runtime.api.handles import Handle
+from treadle.runtime.api.launching import launch
+from treadle.runtime.devices.device import Device
 from treadle.types.named import vec2i, vec3
 from treadle.types.scalars import int32
 
@@ -42,12 +44,14 @@ class Bvh:
     ) -> None:
         check_method(constructor, leaf_size)
         count = len(checked_row("lowers", lowers, vec3))
-        self.lowers, self.uppers, self.groups, self.device = lowers, uppers, groups, lowers.device
+        self.lowers = lowers
+        self.uppers = uppers
+        self.groups = groups
+        self.device = lowers.device
         self._tree = empty_tree(count, groups is not None, self.device)
         self.rebuild()
-        self._handle = Handle(BVH, BvhRecord, self.device)
+        self._handle = Handle(BVH, BvhRecord, self.device, [self._tree.boxes])
         self._handle.publish(tree=self._tree)
-        self._handle.only_searched = [self._tree.boxes]
 
     @property
     def id(self) -> int:
@@ -56,7 +60,8 @@ class Bvh:
 
     def refit(self) -> None:
         """Follow changes to `lowers` and `uppers`. If boxes have moved far, queries are faster after a `rebuild`."""
-        tree, count = self._tree, len(self._tree.items)
+        tree = self._tree
+        count = len(self._tree.items)
         with building():
             launch(fit_leaves, count, [*self._bounds(), tree.items], [tree.boxes[count : 2 * count]])
             fit_parents(tree.boxes)
@@ -80,7 +85,8 @@ def is_cubql_available() -> bool:
     return False
 
 
-def check_method(constructor: Any, leaf_size: int | None = None) -> None:
+def check_method(constructor: BvhConstructor | str | None, leaf_size: int | None = None) -> None:
+    """Raise unless the constructor and the size of a leaf are ones that Warp accepts."""
     names = [name.lower() for name in BvhConstructor.__members__]
     if constructor is not None and constructor not in (*names, *BvhConstructor):
         raise GeometryError(f"the constructor of a tree must be None or one of {names}, not {constructor!r}")
@@ -88,18 +94,22 @@ def check_method(constructor: Any, leaf_size: int | None = None) -> None:
         raise GeometryError(f"the size of a leaf must be at least 1, not {leaf_size}")
 
 
-def empty_tree(count: int, has_groups: bool, device: Any) -> TreeRecord:
+def empty_tree(count: int, has_groups: bool, device: Device) -> TreeRecord:
+    """Allocate a tree for `count` items."""
     if count > MAX_ITEMS:
         raise GeometryError(f"a tree can hold {MAX_ITEMS:,} items, not {count:,}")
     tree = TreeRecord()
     with building():
-        tree.boxes, tree.items = zeros(2 * max(count, 1), Box, device), zeros(count, int32, device)
+        tree.boxes = zeros(2 * max(count, 1), Box, device)
+        tree.items = zeros(count, int32, device)
         if has_groups:
-            tree.group_ids, tree.group_spans = zeros(count, int32, device), zeros(count, vec2i, device)
+            tree.group_ids = zeros(count, int32, device)
+            tree.group_spans = zeros(count, vec2i, device)
     return tree
 
 
 def arrange_tree(tree: TreeRecord, centres: array[Any], groups: array[Any] | None) -> None:
+    """Check the groups, and assign the items with these centres to leaves."""
     if (groups is None) != (tree.group_ids is None):
         raise GeometryError("a tree cannot gain or lose its `groups`: make a new one")
     if groups is not None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from treadle.runtime.arrays.array import array
+from treadle.runtime.api.array import array
+from treadle.runtime.devices.device import Device
+from treadle.types.datatypes import ElementType
 from treadle.types.generics import type_name
 from treadle.types.values import describe
 
@@ -13,19 +15,24 @@ class GeometryError(RuntimeError, TypeError, ValueError):
     """A structure cannot be built from these arguments."""
 
 
-def check_array(name: str, given: Any, dtype: Any, device: Any = None, size: int | None = None) -> None:
-    if not isinstance(given, array) or given.dtype is not dtype:
-        got = repr(given) if isinstance(given, array) else describe(given)
+def check_array(
+    name: str, value: object, dtype: ElementType, device: Device | None = None, size: int | None = None
+) -> None:
+    """Raise unless `value` is an array of `dtype`, and has the device and the size if those are given."""
+    if not isinstance(value, array) or value.dtype is not dtype:
+        got = repr(value) if isinstance(value, array) else describe(value)
         raise GeometryError(f"`{name}` must be an array of {type_name(dtype)}, not {got}")
-    if device is not None and given.device != device:
-        raise GeometryError(f"{name} must live on the same device as the rest, {device}, not on {given.device}")
-    if size is not None and given.size != size:
-        raise GeometryError(f"`{name}` must have {size} elements, not {given.size}")
+    if device is not None and value.device != device:
+        raise GeometryError(f"{name} must live on the same device as the rest, {device}, not on {value.device}")
+    if size is not None and value.size != size:
+        raise GeometryError(f"`{name}` must have {size} elements, not {value.size}")
 
 
-def checked_row(name: str, given: Any, dtype: Any, device: Any = None, size: int | None = None) -> array[Any]:
+def checked_row(
+    name: str, value: array[Any], dtype: ElementType, device: Device | None = None, size: int | None = None
+) -> array[Any]:
     """A view of all the elements of an array in one dimension."""
-    check_array(name, given, dtype, device, size)
-    if given.ndim > 1 and not given.is_contiguous:
+    check_array(name, value, dtype, device, size)
+    if value.ndim > 1 and not value.is_contiguous:
         raise GeometryError(f"`{name}` must have one dimension, or else be contiguous")
-    return given if given.ndim == 1 else given.flatten()  # type: ignore[no-any-return]
+    return value if value.ndim == 1 else value.flatten()

@@ -1,6 +1,6 @@
 """The triangles of marching cubes for each choice of the corners that are inside, derived from one rule.
 
-On each face of a cube the surface cuts off every stretch of inside corners. Two cubes thus agree on the face that they
+On each face of a cube the surface cuts off every run of inside corners. Two cubes thus agree on the face that they
 share, and the surface has no holes. The cuts join into loops, which are split into triangles.
 """
 

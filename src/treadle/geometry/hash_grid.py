@@ -6,14 +6,14 @@ import math
 import operator
 from typing import Any
 
+from treadle.geometry.builders.grids import shape_of_starts, sort_into_cells
 from treadle.geometry.checks import GeometryError, check_array
 from treadle.geometry.kernels.common import building
-from treadle.geometry.kernels.grids import shape_of_starts, sort_into_cells
 from treadle.geometry.records import HASH_GRID, GridRecord
-from treadle.runtime.arrays.array import array
-from treadle.runtime.arrays.creation import zeros
-from treadle.runtime.devices import DeviceLike, get_device
-from treadle.runtime.launches.handles import Handle
+from treadle.runtime.api.array import array
+from treadle.runtime.api.creation import zeros
+from treadle.runtime.api.handles import Handle
+from treadle.runtime.devices.device import DeviceLike, get_device
 from treadle.types.composites import vector
 from treadle.types.generics import as_type, type_name
 from treadle.types.named import vec3i
@@ -29,8 +29,11 @@ class HashGrid:
     type of the points.
     """
 
-    def __init__(self, dim_x: int, dim_y: int, dim_z: int, device: DeviceLike = None, dtype: Any = None) -> None:
-        self.device, self.dtype = get_device(device), as_type(float32 if dtype is None else dtype)
+    def __init__(
+        self, dim_x: int, dim_y: int, dim_z: int, device: DeviceLike = None, dtype: type | None = None
+    ) -> None:
+        self.device = get_device(device)
+        self.dtype = as_type(float32 if dtype is None else dtype)
         if self.dtype not in (float16, float32, float64):
             raise GeometryError(
                 f"the `dtype` of a grid must be float16, float32 or float64, not {type_name(self.dtype)}"
@@ -41,7 +44,7 @@ class HashGrid:
         if math.prod(dims) > MAX_CELLS:
             raise GeometryError(f"the cell count exceeds supported limit: {math.prod(dims):,} is over {MAX_CELLS:,}")
         self._dims = dims
-        self._rooms: dict[str, array[Any]] = {}
+        self._storage: dict[str, array[Any]] = {}
         self._handle = Handle(HASH_GRID, GridRecord, self.device)
         self._handle.publish(dims=vec3i(*dims))
 
@@ -64,11 +67,11 @@ class HashGrid:
         with building():
             self._handle.publish(
                 cells_per_unit=1.0 / float(radius),
-                order=self._room("order", points.size),
-                cells=self._room("cells", points.size),
-                starts=self._room("starts", starts),
+                order=self._reserved("order", points.size),
+                cells=self._reserved("cells", points.size),
+                starts=self._reserved("starts", starts),
                 shift=shift,
-                groups=None if groups is None else self._room("groups", points.size),
+                groups=None if groups is None else self._reserved("groups", points.size),
             )
             if points.size:
                 sort_into_cells(
@@ -79,14 +82,16 @@ class HashGrid:
         """Allocate now what a grid of up to `num_points` points keeps."""
         if operator.index(num_points) < 0:
             raise GeometryError(f"cannot reserve room for {num_points} points")
-        for name in ("order", "cells", "groups")[: 2 + bool(with_groups)]:
-            self._room(name, num_points)
+        self._reserved("order", num_points)
+        self._reserved("cells", num_points)
+        if with_groups:
+            self._reserved("groups", num_points)
 
-    def _room(self, name: str, size: int) -> array[Any]:
-        if name not in self._rooms or self._rooms[name].size < size:
-            self._rooms[name] = zeros(size, int32, self.device)
-        return self._rooms[name][:size]  # type: ignore[no-any-return]
+    def _reserved(self, name: str, size: int) -> array[Any]:
+        if name not in self._storage or self._storage[name].size < size:
+            self._storage[name] = zeros(size, int32, self.device)
+        return self._storage[name][:size]  # type: ignore[no-any-return]
 
 
-def _as_row(given: array[Any]) -> array[Any]:
-    return given if given.ndim == 1 else given.contiguous().flatten()
+def _as_row(values: array[Any]) -> array[Any]:
+    return values if values.ndim == 1 else values.contiguous().flatten()

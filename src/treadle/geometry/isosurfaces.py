@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from treadle.geometry import cube_cases
+from treadle.geometry.builders.sorting import sums_before
 from treadle.geometry.checks import GeometryError, check_array
 from treadle.geometry.kernels.common import building
-from treadle.geometry.kernels.sorting import sums_before
 from treadle.geometry.kernels.surfaces import classify, connect, place_vertices
-from treadle.runtime.arrays.array import array
-from treadle.runtime.arrays.creation import empty
-from treadle.runtime.launches.launching import launch
-from treadle.runtime.recording import current
+from treadle.runtime.api.array import array
+from treadle.runtime.api.creation import empty
+from treadle.runtime.api.launching import launch
+from treadle.runtime.commands.handlers import stack
 from treadle.types.named import vec3, vec4i
 from treadle.types.scalars import float32, int32, uint8
 
@@ -56,8 +56,10 @@ class IsoSurfaceBase(ABC):
 class IsoSurfaceMarchingCubes(IsoSurfaceBase):
     """Marching cubes: there is one vertex on each edge of the grid that the surface crosses."""
 
-    CUBE_CORNER_OFFSETS, EDGE_TO_CORNERS = cube_cases.CORNERS, cube_cases.EDGES
-    CASE_TO_TRI_RANGE, TRI_LOCAL_INDICES = cube_cases.CASE_STARTS, cube_cases.CASE_EDGES
+    CUBE_CORNER_OFFSETS = cube_cases.CORNERS
+    EDGE_TO_CORNERS = cube_cases.EDGES
+    CASE_TO_TRI_RANGE = cube_cases.CASE_STARTS
+    TRI_LOCAL_INDICES = cube_cases.CASE_EDGES
 
     def __init__(
         self,
@@ -75,19 +77,18 @@ class IsoSurfaceMarchingCubes(IsoSurfaceBase):
 
     @classmethod
     def extract(cls, field: array[Any], threshold: float = 0.0, *, lower: Any = None, upper: Any = None) -> Surface:
+        """Return the vertices and the indices of the triangles, as `IsoSurfaceBase.extract` describes."""
         check_array("field", field, float32)
         if field.ndim != 3 or min(field.shape) < 2 or field.size > MAX_NODES:
             wanted = f"3 dimensions, at least 2 nodes on each axis and at most {MAX_NODES:,} in all"
             raise GeometryError(f"the field must have {wanted}, but its shape is {field.shape}")
-        if current.graph is not None:
+        if stack.top.is_deferred:
             raise RuntimeError(
                 "a graph cannot capture marching cubes, since the size of the result depends on the field"
             )
         last = np.subtract(field.shape, 1.0)
-        lower, upper = (
-            np.array(vec3(0.0 if lower is None else lower)),
-            last if upper is None else np.array(vec3(upper)),
-        )
+        lower = np.array(vec3(0.0 if lower is None else lower))
+        upper = last if upper is None else np.array(vec3(upper))
         with building():
             edges, indices = _crossed_edges(field, threshold)
         vertices = empty(len(edges), vec3, field.device, field.requires_grad)
@@ -116,7 +117,8 @@ def _either(bound: Any, by_older_name: Any) -> Any:
 
 def _crossed_edges(field: array[Any], threshold: float) -> Surface:
     """The edges that have a vertex, and the indices among them of the triangles' corners."""
-    device, corners = field.device, np.array(cube_cases.CORNERS)
+    device = field.device
+    corners = np.array(cube_cases.CORNERS)
     edges = np.array([(*corners[a], np.argmax(corners[b] - corners[a])) for a, b in cube_cases.EDGES], np.int32)
     case_starts: array[Any] = array(cube_cases.CASE_STARTS, int32, device=device)
     case_edges: array[Any] = array(edges[list(cube_cases.CASE_EDGES)], vec4i, device=device)
@@ -124,9 +126,10 @@ def _crossed_edges(field: array[Any], threshold: float) -> Surface:
     launch(classify, field.shape, [field, threshold, case_starts], [cases, *counts])
     firsts = list(map(sums_before, counts))
     # The last node owns nothing, so what comes before it is all.
-    vertex_count, index_count = (int(first.flatten()[-1:].numpy()[0]) for first in firsts)
+    vertex_count, index_count = (int(first.flatten()[-1:]._values()[0]) for first in firsts)
     if min(vertex_count, index_count) < 0:
         raise GeometryError("the surface has more triangles than int32 can index")
-    crossed, indices = empty(vertex_count, vec4i, device), empty(index_count, int32, device)
+    crossed = empty(vertex_count, vec4i, device)
+    indices = empty(index_count, int32, device)
     launch(connect, field.shape, [cases, *firsts, case_starts, case_edges], [crossed, indices])
     return crossed, indices

@@ -1,6 +1,6 @@
 """What the id of a `Bvh`, a `Mesh` or a `HashGrid` leads to: the structs that builds fill and queries read."""
 
-from treadle.runtime.arrays.array import array
+from treadle.runtime.api.array import array
 from treadle.types.named import mat33, vec2i, vec3, vec3i, vec4i
 from treadle.types.scalars import float32, float64, int32, uint64
 from treadle.types.structs import struct
@@ -14,6 +14,8 @@ SPAN_DEPTH = 29
 
 @struct
 class Box:
+    """An axis-aligned bounding box."""
+
     lower: vec3
     upper: vec3
 
@@ -35,6 +37,8 @@ class TreeRecord:
 
 @struct
 class BvhRecord:
+    """What the id of a `Bvh` leads to."""
+
     id: uint64
     tree: TreeRecord
 
@@ -60,6 +64,8 @@ class Coin:
 
 @struct
 class MeshRecord:
+    """What the id of a `Mesh` leads to."""
+
     id: uint64
     tree: TreeRecord
     corners: array[vec4i]
@@ -82,6 +88,8 @@ class MeshArrays:
 
 @struct
 class GridRecord:
+    """What the id of a `HashGrid` leads to."""
+
     id: uint64
     cells_per_unit: float64
     dims: vec3i

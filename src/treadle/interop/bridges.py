@@ -7,10 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from treadle.interop.operation import Operation
-
-Dims = int | Sequence[int] | None
-OutputDims = Dims | Mapping[str, Dims]
+from treadle.interop.operation import Dims, Operation, OutputDims
+from treadle.runtime.kernels.kernel import Kernel
 
 
 class JaxCallableGraphMode(enum.IntEnum):
@@ -26,7 +24,7 @@ class JaxModulePreloadMode(enum.IntEnum):
 
 
 def torch_function(
-    target: Any,
+    target: Kernel | Callable[..., Any],
     num_outputs: int = 1,
     launch_dims: Dims = None,
     output_dims: OutputDims = None,
@@ -49,7 +47,7 @@ def torch_function(
 
 
 def jax_kernel(
-    kernel: Any,
+    kernel: Kernel,
     num_outputs: int = 1,
     vmap_method: str | None = "broadcast_all",
     launch_dims: Dims = None,
@@ -101,24 +99,24 @@ def clear_jax_callable_graph_cache(callable: Any = None) -> None:
     """Do nothing: on the CPU, a callable keeps no graphs."""
 
 
-class _Table(dict[str, Any]):
+class _HashableDims(dict[str, Any]):
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(tuple(self.items()))
 
 
 def _frozen(dims: Any) -> Any:
     if isinstance(dims, Mapping):
-        return _Table({name: _frozen(shape) for name, shape in dims.items()})
+        return _HashableDims({name: _frozen(shape) for name, shape in dims.items()})
     return tuple(dims) if isinstance(dims, Sequence) else dims
 
 
 @lru_cache(maxsize=256, typed=True)
 def _for_jax(
-    target: Any,
+    target: Kernel | Callable[..., Any],
     num_outputs: int,
-    in_out: Any,
-    launch_dims: Any,
-    output_dims: Any,
+    in_out: tuple[str, ...],
+    launch_dims: Dims,
+    output_dims: OutputDims,
     has_side_effect: bool,
     block_dim: int | None = None,
     **settings: Any,

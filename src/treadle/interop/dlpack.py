@@ -5,31 +5,31 @@ from __future__ import annotations
 from typing import Any
 
 from treadle.interop.foreign import Foreign, check_shareable
-from treadle.runtime.arrays.array import array
-from treadle.runtime.arrays.capsules import CUDA, check_device, device_in, from_capsule
-from treadle.runtime.arrays.exchange import from_gpu_capsule
-from treadle.runtime.devices import get_device
+from treadle.runtime.api.array import array
+from treadle.runtime.api.capsules import CUDA, check_device, device_in, from_capsule
+from treadle.runtime.api.exchange import from_gpu_capsule
+from treadle.runtime.devices.device import get_device
 
 
-def from_dlpack(source: Any, dtype: Any = None) -> array[Any]:
+def from_dlpack(source: Any, dtype: type | None = None) -> array[Any]:
     """Return an array on the memory of a DLPack capsule, or of an object that has `__dlpack__`.
 
     With a vector or a matrix as `dtype`, the last axes are its components.
     """
     if hasattr(source, "__dlpack__"):
-        kind, ordinal = label = source.__dlpack_device__()
+        device_id = source.__dlpack_device__()
+        kind, ordinal = device_id
         if kind != CUDA:
-            check_device(label)
-        order = {"stream": get_device(f"cuda:{ordinal}").stream.cuda_stream} if kind == CUDA else {}
+            check_device(device_id)
+        options = {"stream": get_device(f"cuda:{ordinal}").stream.cuda_stream} if kind == CUDA else {}
         try:
-            source = source.__dlpack__(max_version=(1, 0), **order)
+            source = source.__dlpack__(max_version=(1, 0), **options)
         except TypeError:  # It predates the versions of DLPack.
-            source = source.__dlpack__(**order)
+            source = source.__dlpack__(**options)
     if device_in(source)[0] == CUDA:
         memory, scalar, is_writable, device = from_gpu_capsule(source)
-        return Foreign(memory.address, scalar, memory.shape, memory.strides, memory, device).as_array(
-            dtype, is_writable
-        )
+        foreign = Foreign(memory.address, scalar, memory.shape, memory.strides, memory, device)
+        return foreign.as_array(dtype, is_writable)
     host, scalar, is_writable = from_capsule(source)
     return Foreign.of(host, scalar).as_array(dtype, is_writable)
 

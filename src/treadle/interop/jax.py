@@ -8,8 +8,8 @@ import numpy as np
 
 from treadle.interop.dlpack import from_dlpack
 from treadle.interop.foreign import check_shareable
-from treadle.runtime.arrays.array import array
-from treadle.runtime.devices import Device, DeviceLike, get_device
+from treadle.runtime.api.array import array
+from treadle.runtime.devices.device import Device, DeviceLike, get_device
 from treadle.types.composites import scalar_of
 from treadle.types.generics import as_type, type_name
 from treadle.types.scalars import ScalarType, dtype_from_numpy, is_scalar
@@ -18,7 +18,7 @@ from treadle.types.values import describe
 _ALIGNMENT = 64
 
 
-def from_jax(jax_array: Any, dtype: Any = None) -> array[Any]:
+def from_jax(jax_array: Any, dtype: type | None = None) -> array[Any]:
     """Return an array on the memory of a JAX array. JAX assumes that this never changes."""
     import jax
 
@@ -37,7 +37,7 @@ def to_jax(warp_array: array[Any]) -> Any:
     layout = warp_array._layout
     if layout.is_contiguous and layout.is_writable and layout.size and warp_array.ptr % _ALIGNMENT == 0:
         return jax.dlpack.from_dlpack(warp_array)
-    host = warp_array.numpy().view(dtype_to_jax(scalar_of(warp_array.dtype))).copy()
+    host = warp_array._values().view(dtype_to_jax(scalar_of(warp_array.dtype))).copy()
     return jax.device_put(host, device_to_jax(warp_array.device))
 
 
@@ -46,7 +46,7 @@ def dtype_from_jax(jax_dtype: Any) -> ScalarType:
     return dtype_from_numpy(np.dtype(jax_dtype))
 
 
-def dtype_to_jax(warp_dtype: Any) -> Any:
+def dtype_to_jax(warp_dtype: type) -> Any:
     """Return the JAX dtype that corresponds to a scalar type."""
     import jax.numpy as jnp
 

@@ -14,40 +14,53 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.experimental.buffer_callback import buffer_callback
+from numpy.typing import NDArray
 
 from treadle.interop.foreign import Foreign, element_shape
 from treadle.interop.jax import dtype_from_jax, dtype_to_jax
-from treadle.interop.operation import Operation, Parameter, Shape, Sizes
-from treadle.runtime import recording
-from treadle.runtime.arrays.capsules import CPU_DEVICE
-from treadle.runtime.devices import CPU, ScopedDevice
+from treadle.interop.operation import Dims, Operation, OutputDims, Parameter, Shape, Sizes
+from treadle.runtime.api.array import array
+from treadle.runtime.api.capsules import CPU_DEVICE
+from treadle.runtime.api.devices import ScopedDevice
+from treadle.runtime.commands.handlers import paused
+from treadle.runtime.devices import CPU
 from treadle.types.scalars import is_scalar
 from treadle.types.values import describe, from_bytes
 
 
 class JaxFunction:
+    """An operation as a compiled function of JAX arrays, with a custom vector-Jacobian product."""
+
     def __init__(self, operation: Operation, has_side_effect: bool) -> None:
         if not operation.outputs:
             raise ValueError(f"JAX must know the outputs of `{operation.name}`, so `num_outputs` cannot be 0")
-        self.operation, self.has_side_effect = operation, has_side_effect
-        self.__name__, self.__doc__ = operation.name, operation.target.__doc__
+        self.operation = operation
+        self.has_side_effect = has_side_effect
+        self.__name__ = operation.name
+        self.__doc__ = operation.target.__doc__
         differentiable = jax.custom_vjp(self._apply, nondiff_argnums=(0,))
-        differentiable.defvjp(self._apply_and_keep, self._pull_back, symbolic_zeros=True)
+        differentiable.defvjp(self._apply_and_save, self._pull_back, symbolic_zeros=True)
         self._compiled = jax.jit(differentiable, static_argnums=0)
 
     def __call__(
-        self, /, *args: Any, launch_dims: Any = None, output_dims: Any = None, vmap_method: Any = None, **named: Any
+        self,
+        /,
+        *args: Any,
+        launch_dims: Dims = None,
+        output_dims: OutputDims = None,
+        vmap_method: str | None = None,
+        **named: Any,
     ) -> Any:
         operands = list(map(self._as_operand, self.operation.inputs, self.operation.bind(args, named)))
         return self._compiled(self.operation.sizes(operands, launch_dims, output_dims), *operands)
 
-    def _as_operand(self, parameter: Parameter, given: Any) -> Any:
+    def _as_operand(self, parameter: Parameter, arg: Any) -> Any:
         """Other values than arrays are operands too, so that a new one needs no new compilation."""
-        with self.operation.taking(parameter):
+        with self.operation.naming_errors(parameter):
             if parameter.is_array:
-                if not isinstance(given, jax.Array | np.ndarray):
-                    raise TypeError(f"expected a JAX array, but got {describe(given)}")
-                operand = jnp.asarray(given)
+                if not isinstance(arg, jax.Array | np.ndarray):
+                    raise TypeError(f"expected a JAX array, but got {describe(arg)}")
+                operand = jnp.asarray(arg)
                 self.operation.check_array(parameter, dtype_from_jax(operand.dtype), operand.shape)
                 if (
                     not isinstance(operand, jax.core.Tracer)
@@ -55,9 +68,10 @@ class JaxFunction:
                 ):
                     raise TypeError(f'expected an array on the device "cpu", but got one on "{device}"')
                 return operand
-            if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(given)):
-                return parameter.pack(given)  # As bytes, which JAX does not narrow to 32 bits.
-            operand, shape = jnp.asarray(given), element_shape(parameter.type)
+            if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arg)):
+                return parameter.pack(arg)  # As bytes, which JAX does not narrow to 32 bits.
+            operand = jnp.asarray(arg)
+            shape = element_shape(parameter.type)
             is_float = jnp.issubdtype(operand.dtype, jnp.floating)
             if not is_scalar(parameter.scalar) or operand.shape != shape or (is_float and parameter.scalar.kind != "f"):
                 raise TypeError(f"expected {parameter.type.__name__}, but got {operand.dtype} of shape {operand.shape}")
@@ -69,7 +83,7 @@ class JaxFunction:
         results = [jax.ShapeDtypeStruct(shape, dtype_to_jax(p.scalar)) for p, shape in zip(outputs, sizes.outputs)]
         return _call_back(partial(self._run, sizes.launch), results, operands, self.has_side_effect)
 
-    def _apply_and_keep(self, sizes: Sizes, *primals: Any) -> tuple[list[Any], Any]:
+    def _apply_and_save(self, sizes: Sizes, *primals: Any) -> tuple[list[Any], Any]:
         operands = [primal.value for primal in primals]
         wanted = {
             k: None
@@ -80,8 +94,8 @@ class JaxFunction:
             self.operation.check_differentiable(position)
         return self._apply(sizes, *operands), (operands, wanted)
 
-    def _pull_back(self, sizes: Sizes, kept: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-        operands, wanted = kept
+    def _pull_back(self, sizes: Sizes, residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+        operands, wanted = residuals
         seeds = {
             k: cotangent
             for k, (output, cotangent) in enumerate(zip(self.operation.outputs, cotangents))
@@ -102,14 +116,14 @@ class JaxFunction:
         self, sizes: Sizes, wanted: list[int], seeded: list[int], results: Sequence[Any], operands: Sequence[Any]
     ) -> None:
         operation = self.operation
-        given = operands[len(operation.inputs) :]
-        seeds = {k: _shared(operation.outputs[k], seed, is_writable=False) for k, seed in zip(seeded, given)}
+        cotangents = operands[len(operation.inputs) :]
+        seeds = {k: _shared(operation.outputs[k], seed, is_writable=False) for k, seed in zip(seeded, cotangents)}
         gradients = {k: _shared(operation.inputs[k], result) for k, result in zip(wanted, results)}
         with operation.recorded_again(self._inputs(operands), sizes) as run:
-            run.pull_back(seeds, gradients)
+            run(seeds, gradients)
 
     def _inputs(self, operands: Sequence[Any]) -> list[Any]:
-        def read(parameter: Parameter, host: Any) -> Any:
+        def read(parameter: Parameter, host: NDArray[Any]) -> Any:
             if parameter.is_array:
                 return _shared(parameter, host, is_writable=False)
             packed = host if host.ndim == 1 else host.astype(dtype_to_jax(parameter.scalar).dtype)
@@ -118,7 +132,7 @@ class JaxFunction:
         return list(map(read, self.operation.inputs, operands))
 
 
-def _shared(parameter: Parameter, host: Any, is_writable: bool = True) -> Any:
+def _shared(parameter: Parameter, host: NDArray[Any], is_writable: bool = True) -> array[Any]:
     # XLA frees its buffers when it likes, so none of them may pass for an owner.
     return Foreign.of(host, parameter.scalar)._replace(owner=None).as_array(parameter.dtype, is_writable)
 
@@ -127,7 +141,7 @@ def _call_back(
     run: Callable[..., None], results: list[Any], operands: Sequence[Any], has_side_effect: bool = False
 ) -> list[Any]:
     """Have `run(results, operands)` fill the results, which start as zeros, for each member of any batch."""
-    ranks = [each.ndim for each in (*results, *operands)]
+    ranks = [value.ndim for value in (*results, *operands)]
 
     def callback(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
         if outputs[0].__dlpack_device__()[0] != CPU_DEVICE[0]:
@@ -135,7 +149,7 @@ def _call_back(
         buffers = [np.asarray(buffer) for buffer in (*outputs, *inputs)]
         for output in buffers[: len(outputs)]:
             output[...] = 0
-        with recording.paused(), ScopedDevice(CPU):
+        with paused(), ScopedDevice(CPU):
             for members in _members(buffers, buffers[0].ndim - ranks[0]):
                 run(members[: len(outputs)], members[len(outputs) :])
 

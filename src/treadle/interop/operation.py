@@ -14,15 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.interop.foreign import check_scalar, element_shape, outer_shape
-from treadle.interop.recording import Recording
-from treadle.runtime.arrays.array import array
-from treadle.runtime.arrays.creation import zeros
-from treadle.runtime.arrays.transfers import clone, copy
+from treadle.interop.pullback import Pullback
+from treadle.runtime.api.array import array
+from treadle.runtime.api.creation import zeros
+from treadle.runtime.api.launching import launch
+from treadle.runtime.api.transfers import clone, copy
 from treadle.runtime.kernels.kernel import Kernel
-from treadle.runtime.launches.arguments import ArgumentError
-from treadle.runtime.launches.launching import launch
+from treadle.runtime.kernels.signatures import ArgumentError
 from treadle.types.arrays import ArrayType
 from treadle.types.composites import scalar_of
+from treadle.types.datatypes import ElementType
 from treadle.types.functions import Definition
 from treadle.types.generics import as_type, is_concrete, type_name
 from treadle.types.scalars import ScalarType, is_scalar
@@ -30,55 +31,70 @@ from treadle.types.structs import array_fields
 from treadle.types.values import coerce, describe, to_bytes
 
 Shape = tuple[int, ...]
+Dims = int | Sequence[int] | None
+OutputDims = Dims | Mapping[str, Dims]
 
 
 class Parameter(NamedTuple):
+    """A parameter of an operation, with its declared type."""
+
     position: int
     name: str
     type: Any
 
     @property
     def is_array(self) -> bool:
+        """Whether it takes an array, and not a value."""
         return isinstance(self.type, ArrayType)
 
     @property
-    def dtype(self) -> Any:
-        return self.type.dtype if self.is_array else self.type
+    def dtype(self) -> ElementType:
+        """The type of an array's elements, or else of the value."""
+        dtype: ElementType = self.type.dtype if self.is_array else self.type
+        return dtype
 
     @property
     def scalar(self) -> Any:
+        """The type of the components of `dtype`."""
         return scalar_of(self.dtype)
 
     @property
     def has_gradient(self) -> bool:
+        """Whether it takes an array of floats."""
         return self.is_array and self.scalar.kind == "f"
 
     def pack(self, value: Any) -> NDArray[np.uint8]:
+        """Return the bytes of an argument that is passed by value."""
         if not is_concrete(self.type) or any(array_fields(self.type)):
             raise TypeError(f"expected numbers alone, but the parameter is declared {type_name(self.type)}")
         return np.frombuffer(to_bytes(coerce(value, self.type), self.type), np.uint8)
 
 
 class Sizes(NamedTuple):
+    """The shapes of one call: of its launch, and of each output."""
+
     launch: Shape
     outputs: tuple[Shape, ...]
     """With the axes of vectors and matrices."""
 
 
 class Operation:
-    """The parameters are the `inputs` and then the `blanks`, which start as zeros. `outputs` may include inputs."""
+    """The parameters are the `inputs`, then the `pure_outputs`, which start as zeros. `outputs` may include inputs."""
 
     def __init__(
         self,
         target: Any,
         num_outputs: int,
         in_out_argnames: Sequence[str] | None,
-        launch_dims: Any = None,
-        output_dims: Any = None,
+        launch_dims: Dims = None,
+        output_dims: OutputDims = None,
         block_dim: int | None = None,
     ) -> None:
-        self.target, self.launch_dims, self.output_dims = target, launch_dims, output_dims
-        self.block_dim, self.is_kernel = block_dim, isinstance(target, Kernel)
+        self.target = target
+        self.launch_dims = launch_dims
+        self.output_dims = output_dims
+        self.block_dim = block_dim
+        self.is_kernel = isinstance(target, Kernel)
         if block_dim is not None and (isinstance(block_dim, bool) or not isinstance(block_dim, numbers.Integral)):
             raise TypeError(f"`block_dim` must be an integer or None, but is {block_dim!r}")
         if block_dim is not None and block_dim <= 0:
@@ -97,8 +113,9 @@ class Operation:
                 f"`num_outputs` counts the outputs of `{self.name}`, in-out ones too, but is {num_outputs}"
             )
         split = len(self.parameters) - num_outputs + len(in_out)
-        self.inputs, self.blanks = self.parameters[:split], self.parameters[split:]
-        self.outputs = [parameter for parameter in self.inputs if parameter.name in in_out] + self.blanks
+        self.inputs = self.parameters[:split]
+        self.pure_outputs = self.parameters[split:]
+        self.outputs = [parameter for parameter in self.inputs if parameter.name in in_out] + self.pure_outputs
         if len(self.outputs) != num_outputs:
             raise ValueError(
                 f"`in_out_argnames` is {in_out}, but must name, each once, parameters of `{self.name}` that come "
@@ -108,18 +125,18 @@ class Operation:
             self._check_type(parameter)
 
     def _check_type(self, parameter: Parameter) -> None:
-        subject = f"the parameter `{parameter.name}` of `{self.name}`"
+        label = f"the parameter `{parameter.name}` of `{self.name}`"
         if parameter.type is Any or (parameter.is_array and not is_concrete(parameter.type)):
-            raise TypeError(f"{subject} needs a definite type: annotate it, or choose an `overload` of the kernel")
+            raise TypeError(f"{label} needs a definite type: annotate it, or choose an `overload` of the kernel")
         if (parameter.is_array or parameter in self.outputs) and not (
             parameter.is_array and is_scalar(parameter.scalar)
         ):
             raise TypeError(
-                f"{subject} must be an array of scalars, vectors or matrices, not {type_name(parameter.type)}"
+                f"{label} must be an array of scalars, vectors or matrices, not {type_name(parameter.type)}"
             )
 
     @contextmanager
-    def taking(self, parameter: Parameter) -> Iterator[None]:
+    def naming_errors(self, parameter: Parameter) -> Iterator[None]:
         """Name the argument in any complaint about it."""
         try:
             yield
@@ -131,28 +148,32 @@ class Operation:
         rest = [parameter.name for parameter in self.inputs[len(args) :]]
         known = {**self.defaults, **named}
         if len(args) > len(self.inputs) or not set(named) <= set(rest) <= set(known):
-            given, made = (", ".join(p.name for p in group) or "none" for group in (self.inputs, self.outputs))
+            input_names = ", ".join(p.name for p in self.inputs) or "none"
+            output_names = ", ".join(p.name for p in self.outputs) or "none"
+            received = " and ".join([f"{len(args)} arguments", *(f"`{name}`" for name in named)])
             raise ArgumentError(
-                f"`{self.name}` takes {len(self.inputs)} inputs ({given}) and returns its outputs ({made}), but was "
-                f"given {' and '.join([f'{len(args)} arguments', *(f'`{name}`' for name in named)])}. "
+                f"`{self.name}` takes {len(self.inputs)} inputs ({input_names}) "
+                f"and returns its outputs ({output_names}), but was given {received}. "
                 "`num_outputs` says how many parameters are outputs."
             )
         return [*args, *(known[name] for name in rest)]
 
     def check_array(self, parameter: Parameter, scalar: ScalarType, shape: Sequence[int]) -> None:
+        """Raise unless an array of these scalars, in this shape, fits the parameter."""
         check_scalar(scalar, parameter.dtype)
         if len(outer_shape(shape, parameter.dtype)) != parameter.type.ndim:
             wanted = ", ".join(["*"] * parameter.type.ndim + list(map(str, element_shape(parameter.dtype))))
             raise ArgumentError(f"expected the shape ({wanted}), for {parameter.type}, but got {tuple(shape)}")
 
     def check_differentiable(self, position: int) -> None:
+        """Raise if the input at `position` is passed by value, and so has no gradient."""
         if not self.inputs[position].is_array:
             raise ArgumentError(
                 f"`{self.name}` has no gradient for `{self.inputs[position].name}`, which is passed by value: "
                 "make it an array of one element, or a constant"
             )
 
-    def sizes(self, args: Sequence[Any], launch_dims: Any = None, output_dims: Any = None) -> Sizes:
+    def sizes(self, args: Sequence[Any], launch_dims: Dims = None, output_dims: OutputDims = None) -> Sizes:
         """What is not given, here or when the operation was made, follows the launch, and that the first array."""
         launch_dims = self.launch_dims if launch_dims is None else launch_dims
         output_dims = self.output_dims if output_dims is None else output_dims
@@ -161,30 +182,34 @@ class Operation:
         if grid is None and self.is_kernel:
             raise ValueError(f"`{self.name}` has no array among its inputs, and so needs `launch_dims`")
         if not isinstance(output_dims, Mapping):
-            output_dims = {parameter.name: output_dims for parameter in self.blanks}
+            output_dims = {parameter.name: output_dims for parameter in self.pure_outputs}
         if unknown := output_dims.keys() - {parameter.name for parameter in self.outputs}:
             raise ValueError(f"`output_dims` names {sorted(unknown)}, which are not outputs of `{self.name}`")
 
         def shape_of(output: Parameter) -> Shape:
             if output in self.inputs:
                 return (*outer_shape(args[output.position].shape, output.dtype), *element_shape(output.dtype))
-            ndim, inner, given = output.type.ndim, element_shape(output.dtype), output_dims.get(output.name)
-            for shape in (grid, first) if given is None else [_as_shape(given, "output_dims")]:
+            ndim = output.type.ndim
+            inner = element_shape(output.dtype)
+            requested = output_dims.get(output.name)
+            candidates = [grid, first] if requested is None else [_as_shape(requested, "output_dims")]
+            for shape in candidates:
                 if shape is not None and len(shape) >= ndim and shape[ndim:] in ((), inner):
                     return (*shape[:ndim], *inner)
             raise ValueError(
                 f"the output `{output.name}` of `{self.name}` has {ndim} dimension(s), "
-                f"but its shape is taken to be {grid if given is None else given}: give it in `output_dims`"
+                f"but its shape is taken to be {grid if requested is None else requested}: give it in `output_dims`"
             )
 
         return Sizes(grid or (), tuple(map(shape_of, self.outputs)))
 
     def new_outputs(self, sizes: Sizes) -> list[array[Any]]:
+        """Return an array of zeros for each output."""
         return [zeros(shape[: p.type.ndim], p.dtype) for p, shape in zip(self.outputs, sizes.outputs)]
 
     def run(self, inputs: Sequence[Any], outputs: Sequence[array[Any]], grid: Shape) -> list[array[Any]]:
         """Fill `outputs`, which hold zeros, and return them, or else copies of the arrays that a function returns."""
-        args = [*inputs, *self.blanks]
+        args = [*inputs, *self.pure_outputs]
         for parameter, output in zip(self.outputs, outputs):
             if parameter in self.inputs:
                 copy(output, inputs[parameter.position])
@@ -199,25 +224,27 @@ class Operation:
             raise TypeError(f"`{self.name}` has no outputs, and so must return arrays, not {describe(returned)}")
         return [clone(result, requires_grad=False) for result in results]
 
-    def record(self, inputs: Sequence[Any], outputs: Sequence[array[Any]], grid: Shape) -> Recording:
-        for parameter, given in () if self.is_kernel else zip([*self.inputs, *self.outputs], [*inputs, *outputs]):
-            if parameter.has_gradient:  # A function may look for one, as `Tape.record_func` does.
-                given.requires_grad = True
-        return Recording(inputs, lambda: self.run(inputs, outputs, grid))
+    def record(self, inputs: Sequence[Any], outputs: Sequence[array[Any]], grid: Shape) -> Pullback:
+        """Do as `run` does, on a tape, and return the pullback."""
+        if not self.is_kernel:
+            for parameter, arg in zip([*self.inputs, *self.outputs], [*inputs, *outputs]):
+                if parameter.has_gradient:  # A function may look for one, as `Tape.record_func` does.
+                    arg.requires_grad = True
+        return Pullback(inputs, lambda: self.run(inputs, outputs, grid))
 
     @contextmanager
-    def recorded_again(self, inputs: Sequence[Any], sizes: Sizes) -> Iterator[Recording]:
+    def recorded_again(self, inputs: Sequence[Any], sizes: Sizes) -> Iterator[Pullback]:
         """A fresh run, for a backward pass that has no tape from the forward one."""
         run = self.record(inputs, self.new_outputs(sizes), sizes.launch)
         try:
             yield run
         finally:
-            run.tape.reset()  # It must not watch memory that the caller is about to free.
+            run.recording.release()  # Its write barrier must not stay on memory that the caller is about to free.
 
 
-def _as_shape(given: Any, name: str) -> Shape:
+def _as_shape(dims: Any, name: str) -> Shape:
     """Extents that a compiler is tracing stay symbolic."""
-    shape = tuple(given) if isinstance(given, Sequence) else (given,)
+    shape = tuple(dims) if isinstance(dims, Sequence) else (dims,)
     if not shape or not all(hasattr(extent, "__index__") and extent >= 0 for extent in shape):
-        raise ValueError(f"`{name}` must be one or more integers that are not negative, but is {given!r}")
+        raise ValueError(f"`{name}` must be one or more integers that are not negative, but is {dims!r}")
     return tuple(extent.item() if hasattr(extent, "item") else extent for extent in shape)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import sys
 import warnings
+import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from treadle.interop.foreign import Foreign, check_shareable
-from treadle.runtime import recording
-from treadle.runtime.arrays.array import array
-from treadle.runtime.devices import Device, DeviceLike, get_device
-from treadle.runtime.launches import arguments
-from treadle.runtime.launches.arguments import ArgumentError
-from treadle.runtime.streams import Stream, get_stream
+from treadle.runtime.api import arguments
+from treadle.runtime.api.array import array
+from treadle.runtime.api.streams import get_stream
+from treadle.runtime.commands.executor import EXECUTOR
+from treadle.runtime.commands.handlers import stack
+from treadle.runtime.devices.device import Device, DeviceLike, Stream, get_device
+from treadle.runtime.kernels.signatures import ArgumentError
 from treadle.types.arrays import ArrayType
 from treadle.types.composites import scalar_of
 from treadle.types.generics import as_type, type_name
@@ -35,14 +37,14 @@ class Descriptor(NamedTuple):
     source: array[Any]
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: object) -> bool:
     """Whether this is a PyTorch tensor, without importing PyTorch to find out."""
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def from_torch(
     t: Any,
-    dtype: Any = None,
+    dtype: type | None = None,
     requires_grad: bool | None = None,
     grad: Any = None,
     return_ctype: bool = False,
@@ -54,6 +56,23 @@ def from_torch(
     the memory of `t.grad`, which is created if need be. A tape refuses to go backward once PyTorch has changed in place
     a tensor whose values it needs.
     """
+    shared = _with_gradient(t, dtype, requires_grad, grad, retain_grad)
+    _fix_size(t)
+    _fix_size(_own_gradient(t) if grad is None and shared.requires_grad else grad)
+    if not return_ctype:
+        return shared
+    address = shared.grad.ptr if shared.requires_grad else 0
+    return Descriptor(shared.ptr, address, shared.ndim, shared.shape, shared.strides, shared)
+
+
+def _fix_size(tensor: Any) -> None:
+    """To resize a tensor would free its memory. PyTorch refuses that once NumPy has seen the memory."""
+    if is_tensor(tensor) and tensor.is_cpu and (storage := tensor.untyped_storage()).resizable():
+        torch = sys.modules["torch"]
+        torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+
+
+def _with_gradient(t: Any, dtype: type | None, requires_grad: bool | None, grad: Any, retain_grad: bool) -> array[Any]:
     shared = borrow(t, dtype)
     shared._capacity = t.untyped_storage().nbytes() - t.storage_offset() * t.element_size()
     if grad is None and (t.requires_grad if requires_grad is None else requires_grad):
@@ -65,10 +84,6 @@ def from_torch(
     elif retain_grad:
         raise ValueError("`retain_grad=True` needs `requires_grad=True`")
     shared.retain_grad = retain_grad
-    if return_ctype:
-        return Descriptor(
-            shared.ptr, 0 if grad is None else shared.grad.ptr, shared.ndim, shared.shape, shared.strides, shared
-        )
     return shared
 
 
@@ -77,16 +92,21 @@ def borrow(tensor: Any, dtype: Any = None, is_writable: bool = True) -> array[An
     check_tensor(tensor)
     if tensor.is_neg():
         raise ArgumentError("expected a tensor that holds its values, but this one negates them: use `.resolve_neg()`")
-    owner, size = tensor.detach(), tensor.element_size()
+    owner = tensor.detach()
+    size = tensor.element_size()
     strides = [size * stride for stride in tensor.stride()]
-    scalar, device = dtype_from_torch(tensor.dtype), device_from_torch(tensor.device)
-    foreign = Foreign(tensor.data_ptr(), scalar, tensor.shape, strides, owner, device)
+    scalar = dtype_from_torch(tensor.dtype)
+    device = device_from_torch(tensor.device)
+    storage = tensor.untyped_storage()
+    whole = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+    foreign = Foreign(tensor.data_ptr(), scalar, tensor.shape, strides, owner, device, whole)
     shared = foreign.as_array(dtype, is_writable)
-    _follow_versions(shared, owner)
+    _follow_versions(shared, tensor)
     return shared
 
 
 def check_tensor(tensor: Any) -> None:
+    """Raise unless this is a dense tensor on a CPU or a CUDA device."""
     if not is_tensor(tensor):
         raise ArgumentError(f"expected a tensor, but got {describe(tensor)}")
     if not (tensor.is_cpu or tensor.is_cuda):
@@ -95,9 +115,38 @@ def check_tensor(tensor: Any) -> None:
         raise ArgumentError(f"expected a dense tensor, but got one with the layout {tensor.layout}")
 
 
+class _Versions:
+    """Counts PyTorch's writes to one allocation. Tensors that share memory need not share their count."""
+
+    _MOST_DEAD = 8
+
+    def __init__(self) -> None:
+        self._followed: dict[int, tuple[weakref.ref[Any], Any, int]] = {}
+        """For each tensor that is no view: a weak reference, an alias that outlives it, and its first version."""
+        self._retired = 0
+
+    def follow(self, tensor: Any) -> None:
+        root = tensor if tensor._base is None else tensor._base
+        if (known := self._followed.get(id(root))) is not None and known[0]() is root:
+            return
+        if known is not None:
+            self._followed[id(known)] = known
+        self._followed[id(root)] = weakref.ref(root), root.detach(), root._version
+        dead = [key for key, (find, _, _) in self._followed.items() if find() is None]
+        for key in dead[1 : -self._MOST_DEAD]:  # The first is the likeliest to share its count with living tensors.
+            _, alias, first = self._followed.pop(key)
+            self._retired += alias._version - first
+
+    def __call__(self) -> int:
+        return self._retired + sum([alias._version - first for _, alias, first in self._followed.values()])
+
+
 def _follow_versions(shared: array[Any], tensor: Any) -> None:
     if not tensor.is_inference():
-        shared._memory.version = lambda: tensor._version
+        memory = shared._memory
+        versions = memory.foreign_writes if isinstance(memory.foreign_writes, _Versions) else _Versions()
+        versions.follow(tensor)
+        memory.foreign_writes = versions
 
 
 def _own_gradient(tensor: Any) -> Any:
@@ -125,7 +174,7 @@ def to_torch(a: array[Any], requires_grad: bool | None = None) -> Any:
         tensor = torch.from_numpy(a.numpy().view(np.int16)).view(torch.bfloat16)
     else:
         tensor = torch.from_numpy(a.numpy())
-    _follow_versions(a, tensor.detach())
+    _follow_versions(a, tensor)
     if a.requires_grad and scalar.kind == "f" if requires_grad is None else requires_grad:
         tensor.requires_grad = True
         if a.requires_grad:
@@ -140,7 +189,7 @@ def dtype_from_torch(torch_dtype: Any) -> ScalarType:
     return scalar
 
 
-def dtype_to_torch(warp_dtype: Any) -> Any:
+def dtype_to_torch(warp_dtype: type) -> Any:
     """Return the PyTorch dtype for a scalar type. Wide unsigned types, which PyTorch barely supports, become signed."""
     import torch
 
@@ -188,10 +237,10 @@ def _as_argument(value: Any, wanted: ArrayType) -> Any:
         return value.source
     if not is_tensor(value):
         return None
-    is_recorded = recording.current.tape is not None
-    return from_torch(
-        value, wanted.dtype, value.requires_grad and (is_recorded or (value.is_leaf and value.grad is not None))
-    )
+    has_gradient = value.requires_grad and (stack.top.records or (value.is_leaf and value.grad is not None))
+    if stack.top is EXECUTOR:  # Nothing will keep the array.
+        return _with_gradient(value, wanted.dtype, has_gradient, None, False)
+    return from_torch(value, wanted.dtype, has_gradient)
 
 
 arguments.ADAPTERS.append(_as_argument)

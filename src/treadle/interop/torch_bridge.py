@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from treadle.interop.foreign import element_shape
-from treadle.interop.operation import Operation, Sizes
+from treadle.interop.operation import Dims, Operation, OutputDims, Sizes
 from treadle.interop.torch_calls import Call, checked
 from treadle.interop.torch_eager import run_eagerly
 from treadle.types.scalars import is_scalar
@@ -34,7 +34,7 @@ def as_function(*description: Any) -> Callable[..., Any]:
     _operations[key] = operation
     is_traceable = bool(operation.outputs) and all(is_scalar(parameter.scalar) for parameter in operation.inputs)
 
-    def call(*args: Any, launch_dims: Any = None, output_dims: Any = None, **named: Any) -> Any:
+    def call(*args: Any, launch_dims: Dims = None, output_dims: OutputDims = None, **named: Any) -> Any:
         if is_traceable and torch.compiler.is_compiling():
             results = _trace(key, args, named, launch_dims, output_dims)
         else:
@@ -49,11 +49,14 @@ def as_function(*description: Any) -> Callable[..., Any]:
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _trace(key: str, args: Sequence[Any], named: Any, launch_dims: Any, output_dims: Any) -> tuple[Any, ...]:
-    _traced.add(operation := _operations[key])
+def _trace(
+    key: str, args: Sequence[Any], named: dict[str, Any], launch_dims: Dims, output_dims: OutputDims
+) -> tuple[Any, ...]:
+    operation = _operations[key]
+    _traced.add(operation)
     args = checked(operation, operation.bind(args, named))
     sizes = operation.sizes(args, launch_dims, output_dims)
-    tensors = [given if p.is_array else _as_tensor(given).detach() for p, given in zip(operation.inputs, args)]
+    tensors = [arg if p.is_array else _as_tensor(arg).detach() for p, arg in zip(operation.inputs, args)]
     return tuple(_forward(key, tensors, list(sizes.launch), [extent for shape in sizes.outputs for extent in shape]))
 
 
@@ -65,7 +68,8 @@ def _as_tensor(value: Any) -> Any:
 
 
 def _call(key: str, grid: Sequence[int], extents: Sequence[int]) -> Call:
-    operation, remaining = _operations[key], iter(extents)
+    operation = _operations[key]
+    remaining = iter(extents)
     ranks = [output.type.ndim + len(element_shape(output.dtype)) for output in operation.outputs]
     return Call(operation, Sizes(tuple(grid), tuple(tuple(itertools.islice(remaining, rank)) for rank in ranks)))
 
@@ -75,34 +79,35 @@ def _run_forward(key: str, args: Sequence[Any], grid: Sequence[int], extents: Se
 
 
 def _describe_forward(key: str, args: Sequence[Any], grid: Sequence[int], extents: Sequence[int]) -> list[Any]:
-    return _call(key, grid, extents).blanks(args)
+    return _call(key, grid, extents).new_outputs(args)
 
 
 def _run_backward(
     key: str, args: Sequence[Any], grid: Sequence[int], extents: Sequence[int], cotangents: Any, wanted: Sequence[int]
 ) -> list[Any]:
-    call, remaining = _call(key, grid, extents), iter(cotangents)
+    call = _call(key, grid, extents)
+    remaining = iter(cotangents)
     return call.gradients(args, [next(remaining) if p.has_gradient else None for p in call.operation.outputs], wanted)
 
 
 def _describe_backward(
-    key: str, args: Sequence[Any], grid: Any, extents: Any, cotangents: Any, wanted: Any
+    key: str, args: Sequence[Any], grid: Sequence[int], extents: Sequence[int], cotangents: Any, wanted: Sequence[int]
 ) -> list[Any]:
     return [args[k].new_zeros(args[k].shape) for k in wanted]
 
 
-def _keep(ctx: Any, inputs: Any, output: Any) -> None:
+def _save_for_backward(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.key, args, ctx.grid, ctx.extents = inputs
-    ctx.wanted = [k for k, given in enumerate(args) if given.requires_grad]
+    ctx.wanted = [k for k, arg in enumerate(args) if arg.requires_grad]
     ctx.save_for_backward(*args)
 
 
 def _pull_back(context: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-    args, outputs = list(context.saved_tensors), _operations[context.key].outputs
+    args = list(context.saved_tensors)
+    outputs = _operations[context.key].outputs
     seeds = [cotangent for output, cotangent in zip(outputs, cotangents) if output.has_gradient]
-    gradients = dict(
-        zip(context.wanted, _backward(context.key, args, context.grid, context.extents, seeds, context.wanted))
-    )
+    found = _backward(context.key, args, context.grid, context.extents, seeds, context.wanted)
+    gradients = dict(zip(context.wanted, found))
     return None, list(map(gradients.get, range(len(args)))), None, None
 
 
@@ -118,4 +123,4 @@ _backward = torch.library.custom_op(
 )
 _forward.register_fake(_describe_forward)
 _backward.register_fake(_describe_backward)
-_forward.register_autograd(_pull_back, setup_context=_keep)
+_forward.register_autograd(_pull_back, setup_context=_save_for_backward)

@@ -110,7 +110,7 @@ class Inst:
         self.op = op
         self.operands = operands
         self.results = results
-        self.attr: Any = attr
+        self.attr = attr
         self.blocks = blocks
         self.where = where
         for result in results:

@@ -7,7 +7,7 @@ from typing import Any
 from treadle.library.intrinsics import tid
 from treadle.library.scalar_math import sqrt
 from treadle.optim.parameters import Arrays, checked, state_for, update
-from treadle.runtime.arrays.array import array
+from treadle.runtime.api.array import array
 from treadle.runtime.kernels.kernel import kernel
 
 
@@ -23,11 +23,13 @@ def adam_step(
     bias2: Any,
     eps: Any,
 ) -> None:
+    """Update one float and its two running averages."""
     i = tid()
     g = m.dtype(grad[i])
     mean = m[i] + rate1 * (g - m[i])
     mean_square = v[i] + rate2 * (g * g - v[i])
-    m[i], v[i] = mean, mean_square
+    m[i] = mean
+    v[i] = mean_square
     params[i] = params.dtype(m.dtype(params[i]) - step_size * mean / (sqrt(mean_square / bias2) + eps))
 
 
@@ -47,7 +49,10 @@ class Adam:
     ) -> None:
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise ValueError(f"`betas` must be two numbers from 0 up to, but not including, 1, not {betas}")
-        self.lr, (self.beta1, self.beta2), self.eps, self.t = lr, betas, eps, 0
+        self.lr = lr
+        self.beta1, self.beta2 = betas
+        self.eps = eps
+        self.t = 0
         self.m: list[array[Any]] = []
         self.v: list[array[Any]] = []
         self.set_params(params)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from treadle.runtime import recording
-from treadle.runtime.arrays.array import array
-from treadle.runtime.arrays.creation import zeros
-from treadle.runtime.arrays.transfers import copy
+from treadle.runtime.api.array import array
+from treadle.runtime.api.creation import zeros
+from treadle.runtime.api.launching import launch
+from treadle.runtime.api.transfers import copy
+from treadle.runtime.commands.handlers import paused
 from treadle.runtime.kernels.kernel import Kernel
-from treadle.runtime.launches.launching import launch
 from treadle.types.composites import is_composite, scalar_of, with_scalar
 from treadle.types.generics import type_name
 from treadle.types.scalars import float32, float64
@@ -48,19 +48,21 @@ def checked(optimiser: str, params: Arrays | None, grads: Arrays) -> Arrays:
     if len(grads) != len(params):
         raise ValueError(f"{optimiser} has {len(params)} parameters, but was given {len(grads)} gradients")
     for position, (param, grad) in enumerate(zip(params, grads)):
-        subject = f"the gradient of parameter {position} of {optimiser}"
+        label = f"the gradient of parameter {position} of {optimiser}"
         if not isinstance(grad, array) or grad.dtype is not param.dtype:
-            raise TypeError(f"{subject} must be an array of {type_name(param.dtype)}, but is {grad!r}")
+            raise TypeError(f"{label} must be an array of {type_name(param.dtype)}, but is {grad!r}")
         if grad.shape != param.shape:
-            raise ValueError(f"{subject} must have the shape {param.shape}, but has {grad.shape}")
+            raise ValueError(f"{label} must have the shape {param.shape}, but has {grad.shape}")
     return params
 
 
 def update(kernel: Kernel, param: array[Any], grad: array[Any], state: Arrays, *numbers: float) -> None:
     """Launch `kernel(param, grad, *state, *numbers)` on flat arrays of scalars. A step is never recorded."""
-    with recording.paused():
+    with paused():
         dense = param.contiguous()
-        flat = [each.flatten().view(scalar_of(each.dtype)).flatten() for each in (dense, grad.contiguous(), *state)]
+        flat = [
+            operand.flatten().view(scalar_of(operand.dtype)).flatten() for operand in (dense, grad.contiguous(), *state)
+        ]
         launch(kernel, flat[0].size, [*flat, *map(scalar_of(state[0].dtype), numbers)])
         if dense is not param:
             copy(param, dense)

@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.library.intrinsics import tid
 from treadle.optim.parameters import Arrays, checked, state_for, update
-from treadle.runtime.arrays.array import array
+from treadle.runtime.api.array import array
 from treadle.runtime.kernels.kernel import kernel
 
 
@@ -21,8 +21,10 @@ def sgd_step(
     along_gradient: Any,
     along_velocity: Any,
 ) -> None:
+    """Update one float and its velocity."""
     i = tid()
-    param, zero = velocity.dtype(params[i]), velocity.dtype(0.0)
+    param = velocity.dtype(params[i])
+    zero = velocity.dtype(0.0)
     g = velocity.dtype(grad[i]) + weight_decay * param
     step = along_gradient * g
     if along_velocity != zero or added != zero:
@@ -47,14 +49,19 @@ class SGD:
         weight_decay: float = 0.0,
         nesterov: bool = False,
     ) -> None:
-        self.lr, self.momentum, self.dampening, self.weight_decay = lr, momentum, dampening, weight_decay
-        self.nesterov, self.t = nesterov, 0
+        self.lr = lr
+        self.momentum = momentum
+        self.dampening = dampening
+        self.weight_decay = weight_decay
+        self.nesterov = nesterov
+        self.t = 0
         self.b: list[array[Any]] = []
         self.set_params(params)
 
     def set_params(self, params: Arrays | None) -> None:
         """Choose the arrays to update. One that has the shape and the type of its predecessor keeps that state."""
-        self.b, self.params = state_for("SGD", params, self.b), params
+        self.b = state_for("SGD", params, self.b)
+        self.params = params
 
     def reset_internal_state(self) -> None:
         """Forget all earlier steps."""
@@ -85,5 +92,6 @@ class SGD:
         if momentum == 0:
             update(sgd_step, params, g, [b], weight_decay, 0, 0, lr, 0)
         else:
-            weights = (momentum, 1 - dampening) if t else (0, 1)
-            update(sgd_step, params, g, [b], weight_decay, *weights, *((lr, lr * momentum) if nesterov else (0, lr)))
+            kept, added = (momentum, 1 - dampening) if t else (0, 1)
+            along_gradient, along_velocity = (lr, lr * momentum) if nesterov else (0, lr)
+            update(sgd_step, params, g, [b], weight_decay, kept, added, along_gradient, along_velocity)

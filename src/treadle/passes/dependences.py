@@ -34,7 +34,7 @@ class Split(enum.IntEnum):
     NOWHERE = 2
 
 
-class Region(NamedTuple):
+class AliasClass(NamedTuple):
     """Roots whose memory overlaps. `shape` is None unless they are all the same view of it."""
 
     roots: frozenset[Value]
@@ -63,7 +63,7 @@ class Dependences:
 
 
 def analyse_dependences(
-    accesses: Iterable[Access], regions: Mapping[Value, Region], footprints: Footprints, kind: Pass, outermost: int
+    accesses: Iterable[Access], regions: Mapping[Value, AliasClass], footprints: Footprints, kind: Pass, outermost: int
 ) -> Dependences:
     dependences = Dependences()
     by_region: dict[frozenset[Value], list[Access]] = defaultdict(list)

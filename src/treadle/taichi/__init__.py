@@ -10,7 +10,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import CompileError
-from treadle.runtime.launches.arguments import ArgumentError
+from treadle.runtime.kernels.signatures import ArgumentError
 from treadle.taichi import ad, algorithms, bulk, creation, math, types
 from treadle.taichi.creation import field, ndarray
 from treadle.taichi.decompositions import polar_decompose, solve, svd, sym_eig

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -11,16 +10,18 @@ from typing import Any
 import numpy as np
 
 from treadle.interop.torch import from_torch, is_tensor
-from treadle.runtime import recording
-from treadle.runtime.arrays.transfers import clear
-from treadle.runtime.tapes import tape
-from treadle.runtime.tapes.tangents import Tangents
+from treadle.runtime.api import tape
+from treadle.runtime.api.array import array
+from treadle.runtime.commands.command import RecordedFunction, Reset
+from treadle.runtime.commands.handlers import Pause, paused, stack, submit
+from treadle.runtime.transforms.tangents import Tangents
 from treadle.taichi.fields import DenseField, Field, live
 from treadle.taichi.kernels import Bound
 
 
 def _clear_all(role: str) -> None:
-    clear([each.array for each in list(live) if each.role == role])
+    if targets := [field.array for field in list(live) if field.role == role]:
+        submit(Reset(targets))
 
 
 def clear_all_gradients() -> None:
@@ -39,16 +40,15 @@ class Tape:
     ) -> None:
         if grad_check:
             raise NotImplementedError("`grad_check` is not supported by Treadle")
-        self.loss, self.clear_gradients = loss, clear_gradients
+        self.loss = loss
+        self.clear_gradients = clear_gradients
 
     def __enter__(self) -> Tape:
         self._loss_array = _as_loss(self.loss)
-        self._tape = tape.Tape()
-        self._tape.__enter__()
-        with recording.paused():
-            if self.clear_gradients:
-                clear_all_gradients()
-            self._loss_array.zero_()
+        if self.clear_gradients:
+            clear_all_gradients()
+        self._loss_array.zero_()
+        self._tape = tape.Tape().__enter__()
         return self
 
     def __exit__(self, error: object, *details: object) -> None:
@@ -57,16 +57,17 @@ class Tape:
             if error is None:
                 self._tape.backward(self._loss_array)
         finally:
-            self._tape.journal.release()
+            if not stack.top.is_deferred:
+                self._tape.recording.release()
             del self._tape
 
 
-def _as_loss(loss: Any) -> Any:
+def _as_loss(loss: Any) -> array[Any]:
     if not isinstance(loss, DenseField) and not is_tensor(loss):
         raise TypeError(f"the loss must be a scalar field, an ndarray or a tensor, not a {type(loss).__name__}")
-    found = loss.array if isinstance(loss, DenseField) else from_torch(loss)
+    found: array[Any] = loss.array if isinstance(loss, DenseField) else from_torch(loss)
     if found.size != 1 or getattr(loss, "element_shape", ()):
-        raise RuntimeError(f"the loss must hold a single scalar, but has the shape {found.numpy().shape}")
+        raise RuntimeError(f"the loss must hold a single scalar, but has the shape {found._values().shape}")
     if not found.requires_grad:
         raise RuntimeError("the loss has no gradient: make it with `needs_grad=True`, or call `ti.root.lazy_grad()`")
     return found
@@ -77,13 +78,15 @@ class FwdMode:
 
     def __init__(self, loss: Any, param: Any, seed: Any = None, clear_gradients: bool = True) -> None:
         self.losses = list(loss) if isinstance(loss, list | tuple) else [loss]
-        self.param, self.seed, self.clear_gradients = param, seed, clear_gradients
+        self.param = param
+        self.seed = seed
+        self.clear_gradients = clear_gradients
 
     def __enter__(self) -> FwdMode:
-        if not all(isinstance(each, Field) for each in self.losses) or not isinstance(self.param, DenseField):
+        if not all(isinstance(field, Field) for field in self.losses) or not isinstance(self.param, DenseField):
             raise TypeError("`FwdMode` takes a field or a list of fields as `loss`, and one field as `param`")
-        for each in (self.param, *(part for loss in self.losses for part in loss.parts())):
-            if each.dual is None or not each.dual.is_placed:
+        for field in (self.param, *(part for loss in self.losses for part in loss.parts())):
+            if field.dual is None or not field.dual.is_placed:
                 raise RuntimeError("the loss and the parameter need `needs_dual=True`, or `ti.root.lazy_dual()`")
         shape = (*self.param.shape, *self.param.element_shape)
         seed = np.asarray([1.0] if self.seed is None else self.seed)
@@ -93,9 +96,9 @@ class FwdMode:
             _clear_all("dual")
         self.param.dual.from_numpy(seed.reshape(shape))
         self._tangents = Tangents({})
-        for each in list(live):
-            if each.role == "dual" and each.primal in live:
-                self._tangents.keep_in(each.primal.array, each.array)  # type: ignore[union-attr]
+        for field in list(live):
+            if field.role == "dual" and field.primal is not None and field.primal in live:
+                self._tangents.keep_in(field.primal.array, field.array)
         self._tangents.__enter__()
         return self
 
@@ -110,21 +113,21 @@ class _Replaced:
 
     def __init__(self, function: Callable[..., Any], has_gradient: bool) -> None:
         functools.update_wrapper(self, function, updated=())
-        self.function, self.has_gradient = function, has_gradient
+        self.function = function
+        self.has_gradient = has_gradient
         self.grad: Callable[..., Any] | None = None if has_gradient else lambda *args, **named: None
 
-    def __get__(self, owner: Any, cls: Any = None) -> Any:
+    def __get__(self, owner: Any, cls: type | None = None) -> Any:
         return self if owner is None else Bound(self, owner)
 
     def __call__(self, *args: Any, **named: Any) -> Any:
-        outer, tangents = recording.current.tape, recording.current.tangents
-        if outer is not None and self.grad is None:
+        is_recorded = stack.top.records and self.has_gradient
+        if is_recorded and self.grad is None:
             raise RuntimeError(f"`{self.function.__name__}` is `grad_replaced`, but has no `grad_for`")
-        stopped = contextlib.nullcontext() if tangents is None or self.has_gradient else tangents.stopped()
-        with recording.paused(), stopped:
+        with paused(Pause.TAPES if self.has_gradient else Pause.TAPES | Pause.TANGENTS):
             result = self.function(*args, **named)
-        if outer is not None and self.has_gradient and self.grad is not None:
-            outer.record_func(functools.partial(self.grad, *args, **named), [])
+        if is_recorded and self.grad is not None:
+            submit(RecordedFunction(functools.partial(self.grad, *args, **named), ()))
         return result
 
 

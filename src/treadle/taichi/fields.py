@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import taichi
-from treadle.runtime.arrays.array import array
-from treadle.runtime.arrays.transfers import copy
+from treadle.runtime.api.array import array
+from treadle.runtime.api.transfers import copy
+from treadle.runtime.commands.executor import EXECUTOR
+from treadle.runtime.commands.handlers import stack
 from treadle.runtime.memory.layout import dense_strides
-from treadle.runtime.recording import current
 from treadle.taichi.matrices import Matrix, MatrixType, shaped, spread
 from treadle.taichi.settings import cfg, kernel_type, lowering, on_reset
 from treadle.types.arrays import MAX_DIMENSIONS
@@ -38,23 +39,29 @@ class Field:
     snode: Any
 
     def __init__(self, name: str = "", role: str = "primal") -> None:
-        self.name, self.role = name, role
+        self.name = name
+        self.role = role
 
     def parts(self) -> list[DenseField]:
+        """Return the dense fields that hold the data."""
         raise NotImplementedError
 
     def from_numpy(self, arr: Any) -> None:
+        """Set all elements from NumPy data of the same shape."""
         raise NotImplementedError
 
     def to_numpy(self) -> Any:
+        """Return a copy of all elements as NumPy data."""
         raise NotImplementedError
 
     def copy_from(self, other: Field) -> None:
+        """Copy the elements of another field of the same shape."""
         if not isinstance(other, Field) or other.shape != self.shape:
             raise ValueError(f"`copy_from` takes a field of the shape {self.shape}")
         taichi.bulk.copy(other, self)
 
     def parent(self, n: int = 1) -> Any:
+        """Return the node that is `n` levels above the field in its layout."""
         return self.snode.parent(n)
 
     def __iter__(self) -> Iterator[Any]:
@@ -71,7 +78,8 @@ class DenseField(Field):
 
     def __init__(self, dtype: Any, name: str = "", role: str = "primal") -> None:
         super().__init__(name, role)
-        self.element_type, self.declared = kernel_type(dtype), dtype
+        self.element_type = kernel_type(dtype)
+        self.declared = dtype
         self.dtype = scalar_of(self.element_type)
         self.element_shape: tuple[int, ...] = getattr(self.element_type, "_shape_", ())
         if isinstance(dtype, MatrixType):
@@ -89,6 +97,7 @@ class DenseField(Field):
         raise AttributeError(f"a field has no attribute `{name}`")
 
     def parts(self) -> list[DenseField]:
+        """Return a list of this field alone."""
         return [self]
 
     def place(self, shape: tuple[int, ...], offset: Any = None, order: Sequence[int] | None = None) -> None:
@@ -106,11 +115,14 @@ class DenseField(Field):
         strides = dense_strides([extents[axis] for axis in order], self.element_type._size_)
         strides = tuple(strides[order.index(axis)] for axis in range(len(order)))
         self.array: array[Any] = array(dtype=self.element_type, shape=extents, strides=strides, device=cfg.device)
-        self.shape, self.offset, self.order, self.is_placed = shape, offset, order, True
+        self.shape = shape
+        self.offset = offset
+        self.order = order
+        self.is_placed = True
         if len(shape) > len(extents):
             strides = dense_strides(shape, self.element_type._size_)
         self._axes = [(start, size, stride // self.dtype._size_) for start, size, stride in zip(offset, shape, strides)]
-        self._scalars = self._span(0, self.array.size * self._width).numpy() if cfg.device.is_cpu else None
+        self._scalars = self._span(0, self.array.size * self._width)._values() if cfg.device.is_cpu else None
         """All the memory, where Python can reach it."""
         live.add(self)
         owner = self.primal or self
@@ -118,6 +130,7 @@ class DenseField(Field):
             owner.array.grad = grad.array
 
     def release(self) -> None:
+        """Drop the field's memory. Any later access raises."""
         for name in _PLACEMENT:
             vars(self).pop(name, None)
         self._absence = "has been released by `ti.init`, `ti.reset` or `destroy`"
@@ -125,13 +138,16 @@ class DenseField(Field):
 
     @cached_property
     def grad(self) -> Any:
+        """The field that holds this one's gradient, or None if it can have none."""
         return self.companion("grad")
 
     @cached_property
     def dual(self) -> Any:
+        """The field that holds this one's tangent in forward mode, or None if it can have none."""
         return self.companion("dual")
 
     def companion(self, role: str) -> DenseField | None:
+        """Return a new, unplaced "grad" or "dual" field, or None unless this is a primal field of floats."""
         if self.dtype.kind != "f" or self.role != "primal":
             return None
         companion = type(self)(self.declared, f"{self.name}.{role}" if self.name else "", role)
@@ -140,6 +156,7 @@ class DenseField(Field):
         return companion
 
     def add_companion(self, role: str) -> None:
+        """Place the "grad" or "dual" field, if there can be one and it is not placed yet."""
         if (companion := getattr(self, role)) is not None and not companion.is_placed:
             companion.place(self.shape, self.offset)
 
@@ -161,16 +178,19 @@ class DenseField(Field):
         return self.array._view([count], None, position * self.dtype._size_, self.dtype)
 
     def read(self, position: int, count: int) -> list[Any]:
-        scalars = (
-            self._span(position, count).numpy() if self._scalars is None else self._scalars[position : position + count]
-        )
+        """Return `count` scalars, starting `position` scalars into the field's memory."""
+        if self._scalars is None:
+            scalars = self._span(position, count)._values()
+        else:
+            scalars = self._scalars[position : position + count]
         numbers: list[Any] = scalars.tolist()
         return numbers
 
     def write(self, position: int, numbers: list[Any]) -> None:
+        """Store scalars, starting `position` scalars into the field's memory."""
         if self.dtype.kind in "iu":
             numbers = list(map(self.dtype.convert, numbers))
-        if self._scalars is None or current.tape or current.observer or current.graph or self.array._memory.watchers:
+        if self._scalars is None or stack.top is not EXECUTOR or self.array._memory.watchers:
             self._span(position, len(numbers)).assign(np.array(numbers, dtype_to_numpy(self.dtype)))
         else:
             self._scalars[position : position + len(numbers)] = numbers
@@ -179,9 +199,9 @@ class DenseField(Field):
         if lowering.scope is not None:
             return lowering.scope.load(self, key)
         position = self._position(key)
-        return (
-            shaped(self.element_shape, _Components(self, position)) if self.element_shape else self.read(position, 1)[0]
-        )
+        if self.element_shape:
+            return shaped(self.element_shape, _Components(self, position))
+        return self.read(position, 1)[0]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if lowering.scope is not None:
@@ -189,6 +209,7 @@ class DenseField(Field):
         self.write(self._position(key), spread(value, self.element_shape or (1,)))
 
     def fill(self, val: Any) -> None:
+        """Set every element to `val`. A number fills every component."""
         if lowering.scope is not None:
             taichi.bulk.fill(self, val)
         elif type(val) in (int, float) and val == 0:
@@ -197,24 +218,28 @@ class DenseField(Field):
             self.array.fill_(self.element_type(*spread(val, self.element_shape or (1,))))
 
     def to_numpy(self, dtype: Any = None, keep_dims: bool = False) -> NDArray[Any]:
+        """Return a copy as a NumPy array. With `keep_dims`, vectors come as matrices of one column."""
         inner = (*self.element_shape, 1) if keep_dims and len(self.element_shape) == 1 else self.element_shape
-        return np.array(self.array.numpy(), dtype, order="C").reshape((*self.shape, *inner))
+        return np.array(self.array._values(), dtype, order="C").reshape((*self.shape, *inner))
 
     def from_numpy(self, arr: Any) -> None:
-        values, shape = np.asarray(arr), (*self.shape, *self.element_shape)
-        if values.shape[: len(self.shape)] != self.shape or np.squeeze(values).shape != tuple(
-            n for n in shape if n != 1
-        ):
+        """Set all elements from an array, whose last axes are those of a vector or a matrix."""
+        values = np.asarray(arr)
+        shape = (*self.shape, *self.element_shape)
+        squeezed = tuple(n for n in shape if n != 1)
+        if values.shape[: len(self.shape)] != self.shape or np.squeeze(values).shape != squeezed:
             raise ValueError(f"the field has the shape {shape}, but the array has {values.shape}")
         values = values.astype(dtype_to_numpy(self.dtype), order="C", copy=False)
         self.array.assign(values.reshape((*self.array.shape, *self.element_shape)))
 
     def to_torch(self, device: Any = None, keep_dims: bool = False) -> Any:
+        """Return a copy as a PyTorch tensor on `device`."""
         import torch
 
         return torch.from_numpy(self.to_numpy(keep_dims=keep_dims)).to(device)
 
     def from_torch(self, arr: Any) -> None:
+        """Set all elements from a PyTorch tensor. No gradient passes."""
         self.from_numpy(arr.detach().cpu().numpy())
 
     def __repr__(self) -> str:
@@ -222,7 +247,7 @@ class DenseField(Field):
 
 
 class ScalarField(DenseField):
-    pass
+    """A field of scalars."""
 
 
 class MatrixField(DenseField):
@@ -236,7 +261,7 @@ class Ndarray(DenseField):
         super().__init__(dtype, name, role)
         self.grad = self.dual = None
 
-    def __deepcopy__(self, memo: Any) -> Ndarray:
+    def __deepcopy__(self, memo: dict[int, object]) -> Ndarray:
         twin = type(self)(self.declared)
         twin.place(self.shape)
         copy(twin.array, self.array)
@@ -244,22 +269,23 @@ class Ndarray(DenseField):
 
 
 class ScalarNdarray(Ndarray):
-    pass
+    """An ndarray of scalars."""
 
 
 class VectorNdarray(Ndarray):
-    pass
+    """An ndarray of vectors."""
 
 
 class MatrixNdarray(Ndarray):
-    pass
+    """An ndarray of matrices."""
 
 
 class _Components:
     """The components of one element of a field. Reads and writes go to its memory."""
 
     def __init__(self, owner: DenseField, position: int) -> None:
-        self.owner, self.position = owner, position
+        self.owner = owner
+        self.position = position
 
     def __len__(self) -> int:
         return self.owner._width
@@ -274,16 +300,17 @@ class _Components:
         self.owner.write(self.position + range(len(self))[k], [number])
 
 
-def as_shape(given: Any) -> tuple[int, ...]:
+def as_shape(extents: Any) -> tuple[int, ...]:
+    """Return an integer, or a sequence of them, as a tuple."""
     try:
-        return tuple(map(operator.index, given if hasattr(given, "__len__") else [given]))
+        return tuple(map(operator.index, extents if hasattr(extents, "__len__") else [extents]))
     except TypeError:
-        raise TypeError(f"expected an integer or a tuple of integers, not {given!r}") from None
+        raise TypeError(f"expected an integer or a tuple of integers, not {extents!r}") from None
 
 
 def _release_all() -> None:
-    for each in list(live):
-        each.release()
+    for field in list(live):
+        field.release()
 
 
 on_reset.append(_release_all)

@@ -13,11 +13,13 @@ from treadle.frontend.functions import parameter_tree
 from treadle.frontend.objects import Fixed, leaves, structure
 from treadle.ir import ops
 from treadle.ir.builder import Builder
-from treadle.runtime.arrays.array import array
-from treadle.runtime.arrays.transfers import clone, copy
-from treadle.runtime.launches.launching import launch
-from treadle.runtime.recording import current
-from treadle.taichi.by_hand import Backward
+from treadle.runtime.api.array import array
+from treadle.runtime.api.creation import zeros
+from treadle.runtime.api.launching import launch
+from treadle.runtime.api.transfers import clone, copy
+from treadle.runtime.commands.executor import EXECUTOR
+from treadle.runtime.commands.handlers import stack
+from treadle.taichi.manual_adjoints import ManualAdjoint
 from treadle.taichi.parameters import ArrayKey, Parameter
 from treadle.taichi.settings import cfg
 from treadle.taichi.stages import Arguments, Splitter
@@ -30,14 +32,18 @@ MAX_SEEDS = 65536
 
 
 class Instance:
-    """`given` holds the value of each template, the key of each ndarray, and nothing for the other parameters."""
+    """A compiled kernel. `static_args` holds the value of each template and the key of each ndarray."""
 
-    def __init__(self, definition: Definition, parameters: list[Parameter], given: Mapping[str, Any]) -> None:
-        in_memory, lowered = set[Any](), None
+    def __init__(self, definition: Definition, parameters: list[Parameter], static_args: Mapping[str, Any]) -> None:
+        in_memory = set[Any]()
+        lowered = None
         while lowered is None:
             with suppress(LowerAgain):
-                lowered = _lower(definition, parameters, given, in_memory)
-        (compilation, result), where = lowered, definition.source.position(definition.source.tree)
+                lowered = _lower(definition, parameters, static_args, in_memory)
+        compilation, result = lowered
+        where = definition.source.position(definition.source.tree)
+        self.name = definition.name
+        self.returns = result is not None
         self.result_shape = structure(result)
         if result is None and definition.annotations.get("return") is not None:
             raise CompileError(
@@ -51,55 +57,72 @@ class Instance:
         self.hidden_types = [tree.type.dtype for tree in compilation.hidden]
         written = {root for stage in self.stages for root in stage.only.effects.written}
         self.is_written = [tree.leaves[0] in written for tree in compilation.parameters.values()]
-        self.names_gradients = any(p.grad in s.only.effects.roots for s in self.stages for p in s.only.signature.arrays)
+        self.names_gradients = any(stage.names_gradients for stage in self.stages)
         self.draws = bool(compilation.draws)
         self.prints = any(inst.op is ops.PRINT for inst in compilation.top.walk())
         self.is_plain = result is None and not (self.hidden_types or self.draws or self.prints)
-        self.backward = Backward(self.stages, compilation, where)
-        self.templates = given
+        self.backward = ManualAdjoint(self.stages, compilation, where)
+        self.templates = static_args
         """Kept alive, because instances are found by their identities."""
         self._spare: list[Arguments] = []
-        self._seeds: dict[Any, int] = {}
+        self._seeds: dict[tuple[object, ...], int] = {}
         """The seed of the latest call with each list of arguments, until `grad` has used it."""
 
     def run(self, args: Arguments) -> Any:
+        """Launch the stages, and return the kernel's result."""
         if self.is_plain:
             for stage in self.stages:
                 launch(stage, stage.extents or stage.measure(args), stage.fields + args)  # type: ignore[arg-type]
             return None
-        hidden, seed = self._hidden_arrays(), (self._new_seed(args),) if self.draws else ()
+        if self.returns and stack.top.is_deferred:
+            raise RuntimeError(
+                f"a graph cannot capture kernel `{self.name}`, which returns a value: store that in a field"
+            )
+        hidden = self._hidden_arrays()
+        seed = (self._new_seed(args),) if self.draws else ()
         args += hidden + seed
         if self.prints:
             sys.stdout.flush()
         for stage in self.stages:
-            launch(stage, stage.extents or stage.measure(args), stage.fields + args)  # type: ignore[arg-type]
+            stage.submit(args)
         result = _built(self.result_shape, iter(self.read_result(args)))
-        if current.tape is None:  # A tape keeps the arrays that it has recorded.
-            self._spare.append(hidden)
+        self._recycle(hidden)
         return result
 
     def run_backward(self, args: Arguments) -> None:
-        hidden, seed = self._hidden_arrays(), self._seeds.pop(_identity(args), None) if self.draws else None
-        self.backward.run(args + hidden + (seed or 0,) * self.draws, seed is not None)
-        self._spare.append(hidden)
+        """Launch the manual adjoint."""
+        hidden = self._hidden_arrays()
+        if self.draws:
+            seed = self._seeds.pop(_identity(args), None)
+            self.backward.run((*args, *hidden, seed or 0), seed is not None)
+        else:
+            self.backward.run(args + hidden, False)
+        self._recycle(hidden)
+
+    def _recycle(self, hidden: Arguments) -> None:
+        if stack.top is EXECUTOR:  # Any other handler may keep the arrays.
+            self._spare.append(hidden)
 
     def run_across(self, args: Arguments, is_backward: bool) -> Any:
         """Run on copies of the arrays that lie on another device than the fields, and bring back what has changed."""
         keys = _identity(args)
-        near = {key: x for key, x in zip(keys, args) if isinstance(x, array) and x.device is not cfg.device}
-        far = {key: clone(given, cfg.device) for key, given in near.items()}
-        carried = tuple(far.get(key, given) for key, given in zip(keys, args))
+        originals = {
+            key: arg for key, arg in zip(keys, args) if isinstance(arg, array) and arg.device is not cfg.device
+        }
+        copies = {key: clone(arg, cfg.device) for key, arg in originals.items()}
+        local_args = tuple(copies.get(key, arg) for key, arg in zip(keys, args))
         has_gradients = is_backward or self.names_gradients
         gradients = [
-            (given.grad, far[key].grad) for key, given in near.items() if has_gradients and given.requires_grad
+            (arg.grad, copies[key].grad) for key, arg in originals.items() if has_gradients and arg.requires_grad
         ]
-        for own, other in gradients:
-            copy(other, own)
-        result = (self.run_backward if is_backward else self.run)(carried)
-        for own, other in gradients:
-            copy(own, other)
-        for key in () if is_backward else near.keys() & compress(keys, self.is_written):
-            copy(near[key], far[key])
+        for original_grad, copied_grad in gradients:
+            copy(copied_grad, original_grad)
+        result = (self.run_backward if is_backward else self.run)(local_args)
+        for original_grad, copied_grad in gradients:
+            copy(original_grad, copied_grad)
+        if not is_backward:
+            for key in originals.keys() & compress(keys, self.is_written):
+                copy(originals[key], copies[key])
         return result
 
     def _new_seed(self, args: Arguments) -> int:
@@ -109,30 +132,29 @@ class Instance:
         return seed
 
     def _hidden_arrays(self) -> Arguments:
-        try:
-            return self._spare.pop()
-        except IndexError:
-            return tuple(
-                array(dtype=dtype, shape=1, requires_grad=True, device=cfg.device) for dtype in self.hidden_types
-            )
+        if stack.top is EXECUTOR:
+            with suppress(IndexError):
+                return self._spare.pop()
+        return tuple(zeros(1, dtype, cfg.device, requires_grad=True) for dtype in self.hidden_types)
 
 
 def _lower(
-    definition: Definition, parameters: list[Parameter], given: Mapping[str, Any], in_memory: set[Any]
+    definition: Definition, parameters: list[Parameter], static_args: Mapping[str, Any], in_memory: set[Any]
 ) -> tuple[KernelCompilation, Any]:
-    builder, arguments = Builder(), dict(given)
+    builder = Builder()
+    arguments = dict(static_args)
     compilation = KernelCompilation(is_debug=cfg.debug, top=builder.block, in_memory=in_memory)
     for name, dtype in ((parameter.name, parameter.dtype) for parameter in parameters):
         if dtype is not None:
             arguments[name] = compilation.parameters[name] = parameter_tree(name, dtype)
-        elif isinstance(given[name], ArrayKey):
-            arguments[name] = compilation.ndarray(name, *given[name])
+        elif isinstance(static_args[name], ArrayKey):
+            arguments[name] = compilation.ndarray(name, *static_args[name])
     result, _ = TaichiScope(compilation, definition, builder, in_rule=False).lower_with(arguments)
     return compilation, result
 
 
-def _identity(args: Arguments) -> tuple[Any, ...]:
-    return tuple([(x._address, x._layout) if isinstance(x, array) else repr(x) for x in args])
+def _identity(args: Arguments) -> tuple[object, ...]:
+    return tuple([(arg._address, arg._layout) if isinstance(arg, array) else repr(arg) for arg in args])
 
 
 def _built(shape: Any, numbers: Iterator[Any]) -> Any:

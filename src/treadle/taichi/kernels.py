@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from treadle.errors import CompileError, Position
-from treadle.runtime.kernels.compiled import remembered
-from treadle.runtime.launches.arguments import ArgumentError
+from treadle.runtime.kernels.compiling import remembered
+from treadle.runtime.kernels.signatures import ArgumentError
 from treadle.taichi import types
 from treadle.taichi.instances import Instance
 from treadle.taichi.parameters import Parameter, template_key
@@ -28,6 +28,7 @@ class _Decorated:
         self.names = list(self.definition.signature.parameters)
 
     def bind(self, args: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
+        """Return the arguments of a call by name, with the defaults."""
         if not named and len(args) == len(self.names) == self.definition.source.code.co_argcount:
             return dict(zip(self.names, args))
         try:
@@ -37,7 +38,7 @@ class _Decorated:
         bound.apply_defaults()
         return dict(bound.arguments)
 
-    def __get__(self, owner: Any, cls: Any = None) -> Any:
+    def __get__(self, owner: Any, cls: type | None = None) -> Any:
         return self if owner is None else Bound(self, owner)
 
 
@@ -47,15 +48,18 @@ class Bound:
     __slots__ = ("function", "owner")
 
     def __init__(self, function: Any, owner: Any) -> None:
-        self.function, self.owner = function, owner
+        self.function = function
+        self.owner = owner
 
     def __call__(self, *args: Any, **named: Any) -> Any:
         return self.function(self.owner, *args, **named)
 
     def grad(self, *args: Any, **named: Any) -> Any:
+        """Run the manual adjoint of the kernel, for this object."""
         return self.function.grad(self.owner, *args, **named)
 
     def bind(self, args: Sequence[Any], named: dict[str, Any]) -> Any:
+        """Return the arguments of a call by name, with the object as the first."""
         return self.function.bind([from_python(self.owner), *args], named)
 
     def __getattr__(self, name: str) -> Any:
@@ -90,6 +94,7 @@ class Kernel(_Decorated):
         kernels.add(self)
 
     def forget_code(self) -> None:
+        """Drop all compiled instances."""
         self._parameters: list[Parameter] | None = None
         self._instances: dict[Any, Instance] = {}
         self._only: Instance | None = None
@@ -104,9 +109,12 @@ class Kernel(_Decorated):
         return instance.run(args)
 
     def grad(self, *args: Any, **named: Any) -> None:
-        """Add to the gradients of what the kernel reads, and take those of what it stores, with no tape."""
+        """Run the manual adjoint: add to the gradients of what is read, and consume and zero those of what is stored."""
         instance, args, is_remote = self._select(args, named)
-        instance.run_across(args, is_backward=True) if is_remote else instance.run_backward(args)
+        if is_remote:
+            instance.run_across(args, is_backward=True)
+        else:
+            instance.run_backward(args)
 
     def _select(self, args: Sequence[Any], named: dict[str, Any]) -> tuple[Instance, tuple[Any, ...], bool]:
         """The instance for these arguments, those of them that its launches take, and if any is on another device."""
@@ -115,24 +123,29 @@ class Kernel(_Decorated):
         if named or len(args) != self.count:
             args = list(self.bind(args, named).values())
         parameters = self._parameters = self._parameters or self._read_parameters()
-        key, passed, given, is_remote = [], [], {}, False
+        key = []
+        passed = []
+        static_args = {}
+        is_remote = False
         for parameter, arg in zip(parameters, args):
             try:
                 if parameter.is_template:
-                    given[parameter.name] = arg
+                    static_args[parameter.name] = arg
                     key.append(template_key(arg))
                 elif parameter.dtype is not None:
                     passed.append(arg if parameter.is_scalar else parameter.value(arg))
                 else:
-                    given[parameter.name], shared = parameter.shared(arg)
-                    key.append(given[parameter.name])
+                    static_args[parameter.name], shared = parameter.shared(arg)
+                    key.append(static_args[parameter.name])
                     passed.append(shared)
                     is_remote |= shared.device is not cfg.device
             except (TypeError, ValueError) as error:
                 fact = f"kernel `{self.definition.name}` cannot take its argument `{parameter.name}`"
                 raise ArgumentError(f"{fact}: {error}") from None
         if (instance := self._instances.get(tuple(key))) is None:
-            instance = remembered(self._instances, tuple(key), lambda: Instance(self.definition, parameters, given))
+            instance = remembered(
+                self._instances, tuple(key), lambda: Instance(self.definition, parameters, static_args)
+            )
             self._only = instance if all(parameter.is_scalar for parameter in parameters) else None
         return instance, tuple(passed), is_remote
 

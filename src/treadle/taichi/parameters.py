@@ -11,7 +11,7 @@ import numpy as np
 
 from treadle.interop.foreign import Foreign
 from treadle.interop.torch import dtype_from_torch, from_torch, is_tensor
-from treadle.runtime.arrays.array import array
+from treadle.runtime.api.array import array
 from treadle.taichi import types
 from treadle.taichi.fields import Field, Ndarray
 from treadle.taichi.matrices import Matrix, MatrixType, composite_type

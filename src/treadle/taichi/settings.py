@@ -13,7 +13,8 @@ from weakref import WeakSet
 
 import numpy as np
 
-from treadle.runtime.devices import CPU, get_cuda_devices, synchronize_device
+from treadle.runtime.api.devices import get_cuda_devices, synchronize_device
+from treadle.runtime.devices import CPU
 from treadle.types import scalars
 from treadle.types.datatypes import ElementType
 from treadle.types.scalars import ScalarType, is_scalar

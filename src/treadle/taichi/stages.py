@@ -13,8 +13,6 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
 from treadle.errors import Position
 from treadle.frontend.buffers import check_local_memory
 from treadle.frontend.memory import Element
@@ -23,7 +21,12 @@ from treadle.ir import ops
 from treadle.ir.core import Block, Effect, Inst, Program, Value
 from treadle.ir.interpreter import interpret
 from treadle.ir.rewriter import Rewriter
+from treadle.runtime.api.launching import launch
+from treadle.runtime.commands.handlers import stack, submit
+from treadle.runtime.commands.traces import Call
 from treadle.runtime.kernels.compiled import Compiled
+from treadle.runtime.memory.buffers import Buffer
+from treadle.runtime.memory.regions import contents
 from treadle.taichi.nests import PARALLEL, memory_of
 from treadle.taichi.ranges import Settler
 from treadle.taichi.storage import KernelCompilation
@@ -42,8 +45,8 @@ class Stage:
 
     only: Compiled
     parameters: dict[str, Tree]
-    fields: tuple[Any, ...]
-    measure: Reader
+    fields: tuple[Buffer, ...]
+    measure: Callable[[Arguments], tuple[int, ...]]
     """Gives the extents."""
     extents: tuple[int, ...] | None
     """The same, if they are constant."""
@@ -51,13 +54,30 @@ class Stage:
 
     @property
     def key(self) -> str:
+        """The name of the kernel."""
         return self.only.name
 
     __name__ = key
 
+    def submit(self, args: Arguments, **options: Any) -> None:
+        """Launch it. A graph leaves extents that are in memory to each replay."""
+        if self.is_measured_in_memory and stack.top.is_deferred:
+            buffers = [arg for arg in self.fields + args if isinstance(arg, Buffer)]
+            written = [buffers[k] for k in self.only.effects.positions(self.only.effects.written)]
+            if options.get("adjoint") or self.names_gradients:
+                written += [buffer.grad for buffer in buffers if buffer.grad is not None]
+            submit(Call(f"kernel `{self.key}`", lambda: self.submit(args, **options), buffers, written))
+        else:
+            launch(self, self.extents or self.measure(args), self.fields + args, **options)  # type: ignore[arg-type]
+
+    @property
+    def names_gradients(self) -> bool:
+        """Whether the stage's own code reads or writes a gradient."""
+        return any(parameter.grad in self.only.effects.roots for parameter in self.only.signature.arrays)
+
 
 @dataclass(eq=False)
-class _Stretch:
+class _SerialRegion:
     """The serial code before a parallel loop, or after the last."""
 
     fixed: list[Inst] = field(default_factory=list)
@@ -68,8 +88,11 @@ class _Stretch:
 
 
 class Splitter:
+    """Divides a lowered kernel into serial regions and parallel loops, and finds the values that pass between them."""
+
     def __init__(self, compilation: KernelCompilation, where: Position, results: Sequence[Value]) -> None:
-        self.compilation, self.where = compilation, where
+        self.compilation = compilation
+        self.where = where
         body = compilation.top.body
         self.order = {inst: position for position, inst in enumerate(body)}
         self.last_writes = {
@@ -78,20 +101,21 @@ class Splitter:
             for inner in Block(body=[inst]).walk()
             if inner.op in ops.MEMORY and inner.op is not ops.LOAD
         }
-        self.stretches = [_Stretch()]
-        self.homes: dict[Inst, _Stretch] = {}
+        self.regions = [_SerialRegion()]
+        self.homes: dict[Inst, _SerialRegion] = {}
         for inst in body:
             if inst.op is PARALLEL:
-                self.stretches[-1].loop = inst
-                self.stretches.append(_Stretch())
+                self.regions[-1].loop = inst
+                self.regions.append(_SerialRegion())
             elif not self._is_movable(inst):
-                self.stretches[-1].fixed.append(inst)
-                self.homes[inst] = self.stretches[-1]
+                self.regions[-1].fixed.append(inst)
+                self.homes[inst] = self.regions[-1]
         self.results = results
         self._find_exports()
         self.shared = dict(compilation.parameters)
         self.shared |= {f"locals {k}": tree for k, tree in enumerate(compilation.hidden)}
-        self.shared |= {"random seed": scalar(compilation.seed)} if compilation.draws else {}
+        if compilation.draws:
+            self.shared["random seed"] = scalar(compilation.seed)
 
     def _is_movable(self, inst: Inst) -> bool:
         for inner in Block(body=[inst]).walk():
@@ -103,10 +127,13 @@ class Splitter:
                     return False
         return True
 
-    def _sources(self, values: Iterable[Value], home: _Stretch | None = None) -> tuple[list[Inst], list[Value]]:
-        """The instructions that give these values, in order, and the values that they need from other stretches."""
-        insts, imports, pending = set(home.fixed if home else ()), dict[Value, None](), list(values)
-        pending += Block(body=home.fixed).free_values() if home else []
+    def _sources(self, values: Iterable[Value], home: _SerialRegion | None = None) -> tuple[list[Inst], list[Value]]:
+        """The instructions that give these values, in order, and the values that they need from other regions."""
+        insts = set(home.fixed if home else ())
+        imports = dict[Value, None]()
+        pending = list(values)
+        if home:
+            pending += Block(body=home.fixed).free_values()
         while pending:
             value = pending.pop()
             if (inst := value.inst) is None or inst in insts:
@@ -123,41 +150,46 @@ class Splitter:
         return bool(imports) or any(inst.op is ops.LOAD for inst in Block(body=insts).walk())
 
     def _find_exports(self) -> None:
-        self.stretches[-1].exports = dict.fromkeys(value for value in self.results if value.constant is None)
-        for stretch in reversed(self.stretches):
+        self.regions[-1].exports = dict.fromkeys(value for value in self.results if value.constant is None)
+        for region in reversed(self.regions):
             imports = []
-            if loop := stretch.loop:
+            if loop := region.loop:
                 if self._needs_memory(loop.operands):
-                    stretch.exports |= dict.fromkeys(value for value in loop.operands if value.constant is None)
+                    region.exports |= dict.fromkeys(value for value in loop.operands if value.constant is None)
                 imports += self._sources(loop.blocks[0].free_values())[1]
-            for value in imports + self._sources(stretch.exports, stretch)[1]:
+            for value in imports + self._sources(region.exports, region)[1]:
                 assert value.inst is not None
                 self.homes[value.inst].exports[value] = None
-            if stretch.exports:
-                members: Any = tuple((f"value{k}", value.type) for k, value in enumerate(stretch.exports))
-                stretch.element = self.compilation.hide(record_type(members), "locals")
+            if region.exports:
+                members: Any = tuple((f"value{k}", value.type) for k, value in enumerate(region.exports))
+                region.element = self.compilation.hide(record_type(members), "locals")
 
     def stages(self) -> list[Stage]:
+        """Return the launches, in order."""
         found = []
-        for stretch in self.stretches:
-            if stretch.fixed or stretch.exports:
-                rewriter = self._begun(stretch.exports, stretch)
-                if stretch.element is not None:
-                    values = rewriter.current(list(stretch.exports))
-                    stretch.element.access(rewriter.builder, ops.STORE, range(len(values)), values)
-                found.append(self._stage(rewriter.builder.finish(), [], stretch))
-            if loop := stretch.loop:
-                rewriter = self._begun(loop.blocks[0].free_values(), loop=loop)
-                found.append(self._stage(rewriter.builder.finish(), loop.operands, stretch))
+        for region in self.regions:
+            if region.fixed or region.exports:
+                rewriter = self._begin_program(region.exports, region)
+                if region.element is not None:
+                    values = rewriter.current(list(region.exports))
+                    region.element.access(rewriter.builder, ops.STORE, range(len(values)), values)
+                found.append(self._stage(rewriter.builder.finish(), [], region))
+            if loop := region.loop:
+                rewriter = self._begin_program(loop.blocks[0].free_values(), loop=loop)
+                found.append(self._stage(rewriter.builder.finish(), loop.operands, region))
         return found
 
     def result_reader(self) -> Reader:
-        return self._exported(self.results, self.stretches[-1])
+        """Return a function that reads the kernel's results, once its stages have run."""
+        return self._exported(self.results, self.regions[-1])
 
-    def _begun(self, values: Iterable[Value], home: _Stretch | None = None, loop: Inst | None = None) -> Rewriter:
+    def _begin_program(
+        self, values: Iterable[Value], home: _SerialRegion | None = None, loop: Inst | None = None
+    ) -> Rewriter:
         """Begin a program with the code that gives it these values, and then the body of a parallel loop."""
         insts, imports = self._sources(values, home)
-        insts += loop.blocks[0].body if loop else []
+        if loop:
+            insts += loop.blocks[0].body
         rewriter = Settler(self.compilation, insts, loop.operands if loop else ())
         for value in imports:
             assert value.inst is not None
@@ -168,15 +200,17 @@ class Splitter:
         rewriter.inline(Block(body=insts))
         return rewriter
 
-    def _stage(self, block: Block, counts: Sequence[Value], before: _Stretch) -> Stage:
-        used, parameters, fields = set(block.free_values()), dict[str, Tree](), []
-        for each, (tree, storage) in self.compilation.fields.items():
+    def _stage(self, block: Block, counts: Sequence[Value], before: _SerialRegion) -> Stage:
+        used = set(block.free_values())
+        parameters = dict[str, Tree]()
+        fields = []
+        for used_field, (tree, storage) in self.compilation.fields.items():
             if not used.isdisjoint(tree.leaves):
                 name = storage.name
                 while name in parameters or name in self.shared:
                     name += "'"
                 parameters[name] = tree
-                fields.append(each.array)
+                fields.append(used_field.array)
         parameters |= self.shared
         block.params = leaves(tuple(parameters.values()))
         check_local_memory(block)
@@ -191,18 +225,16 @@ class Splitter:
         is_constant = all(count.constant is not None for count in counts)
         return Stage(compiled, parameters, tuple(fields), measure, measure(()) if is_constant else None, in_memory)
 
-    def _exported(self, values: Sequence[Value], stretch: _Stretch) -> Reader:
-        if (element := stretch.element) is None:
+    def _exported(self, values: Sequence[Value], region: _SerialRegion) -> Reader:
+        if (element := region.element) is None:
             return lambda args: [value.constant for value in values]
         position = [tree.leaves[0] for tree in self.shared.values()].index(element.array.leaves[0])
-        offsets = {value: at for value, (at, _) in zip(stretch.exports, element.type._leaves_)}
+        offsets = {value: at for value, (at, _) in zip(region.exports, element.type._leaves_)}
 
         def read(value: Value, args: Arguments) -> Any:
             if value.constant is not None:
                 return value.constant
-            [stored] = struct.unpack_from(
-                value.type.code, np.asarray(args[position]._memory.bytes).data, offsets[value]
-            )
+            [stored] = struct.unpack_from(value.type.code, contents(args[position]).tobytes(), offsets[value])
             return value.type.from_storage(stored)
 
         return lambda args: [read(value, args) for value in values]

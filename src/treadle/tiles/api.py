@@ -6,9 +6,9 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Literal, get_args, get_origin
 
+from treadle.runtime.api.launching import launch
 from treadle.runtime.kernels.blocks import checked_block_dim
 from treadle.runtime.kernels.kernel import Kernel
-from treadle.runtime.launches.launching import launch
 from treadle.runtime.memory.layout import as_extents
 from treadle.tiles import constructors, stacks
 from treadle.tiles.core import TileType, tile_type

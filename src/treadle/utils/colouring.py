@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from treadle.runtime.arrays.array import array
-from treadle.runtime.devices import DeviceLike
+from treadle.runtime.api.array import array
+from treadle.runtime.devices.device import DeviceLike
 from treadle.types.scalars import int32
 from treadle.utils.common import check_arrays, check_dtype
 
@@ -54,7 +55,8 @@ def graph_coloring_balance(
 
     It stops at the target, when no move helps, or after `max_iterations` moves: by default, one for each node.
     """
-    neighbours, colours = _neighbours(edges, node_colors), _colours(node_colors, color_count).tolist()
+    neighbours = _neighbours(edges, node_colors)
+    colours = _colours(node_colors, color_count).tolist()
     sizes = Counter(dict.fromkeys(range(color_count), 0))
     sizes.update(colours)
     moves_left = len(colours) if max_iterations is None else max_iterations
@@ -67,14 +69,16 @@ def graph_coloring_balance(
     has_moved = True
     while has_moved:
         has_moved = False
-        for node, own in enumerate(colours):
+        for node, colour in enumerate(colours):
             if not moves_left or ratio() <= target_max_min_ratio:
                 break
             free = sizes.keys() - {colours[other] for other in neighbours[node]}
-            rarest = min(free, key=sizes.__getitem__, default=own)
-            if sizes[rarest] + 1 < sizes[own]:
-                sizes.update({rarest: 1, own: -1})
-                colours[node], moves_left, has_moved = rarest, moves_left - 1, True
+            rarest = min(free, key=sizes.__getitem__, default=colour)
+            if sizes[rarest] + 1 < sizes[colour]:
+                sizes.update({rarest: 1, colour: -1})
+                colours[node] = rarest
+                moves_left -= 1
+                has_moved = True
     node_colors.assign(np.array(colours, np.int32))
     return ratio()
 
@@ -95,9 +99,9 @@ def _check_nodes(node_colors: array[Any]) -> None:
         raise RuntimeError(f"`node_colors` must have one dimension, not {node_colors.ndim}")
 
 
-def _colours(node_colors: array[Any], count: int) -> Any:
+def _colours(node_colors: array[Any], count: int) -> NDArray[np.int32]:
     _check_nodes(node_colors)
-    colours = node_colors.numpy()
+    colours = node_colors._values()
     if ((colours < 0) | (colours >= count)).any():
         raise RuntimeError(f"`node_colors` holds a colour that is not among the first {count}")
     return colours
@@ -107,7 +111,7 @@ def _neighbours(edges: array[Any], node_colors: array[Any]) -> Neighbours:
     _check_nodes(node_colors)
     check_arrays(edges=edges)
     check_dtype("edges", edges, int32)
-    pairs = edges.numpy()
+    pairs = edges._values()
     if pairs.shape[1:] != (2,) or ((pairs < 0) | (pairs >= len(node_colors))).any():
         raise RuntimeError(f"each row of `edges` must hold two of the {len(node_colors)} nodes")
     neighbours: Neighbours = [set() for _ in range(len(node_colors))]
@@ -128,5 +132,6 @@ def _by_visited_neighbours(neighbours: Neighbours) -> Iterator[int]:
             yield node
             for other in sorted(other for other in neighbours[node] if other in counts):
                 counts[other] += 1
-                stacks += [[]] * (counts[other] == len(stacks))
+                if counts[other] == len(stacks):
+                    stacks.append([])
                 stacks[counts[other]].append(other)

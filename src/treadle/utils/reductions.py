@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from treadle.library.public import dot, tid
-from treadle.runtime.arrays.array import array
-from treadle.runtime.arrays.creation import empty
-from treadle.runtime.arrays.transfers import clone
-from treadle.runtime.launches.launching import launch
-from treadle.runtime.memory.spans import overlap
+from treadle.runtime.api.array import array
+from treadle.runtime.api.creation import empty
+from treadle.runtime.api.launching import launch
+from treadle.runtime.api.transfers import clone
+from treadle.runtime.kernels.kernel import Kernel
+from treadle.runtime.memory.regions import overlap
 from treadle.types.composites import scalar_of, vector
+from treadle.types.datatypes import NumericType
 from treadle.utils.common import (
     as_row,
     check_arrays,
@@ -24,17 +26,20 @@ from treadle.utils.common import (
 
 @own_kernel
 def sum_all(values: Any, out: Any) -> None:
+    """Add one element to `out[0]`."""
     out[0] += values[tid()]
 
 
 @own_kernel
 def inner_all(a: Any, b: Any, out: Any) -> None:
+    """Add the dot product of one pair of elements to `out[0]`."""
     i = tid()
     out[0] += dot(a[i], b[i])
 
 
 @own_kernel
 def sum_along(values: Any, out: Any) -> None:
+    """Sum along the first of four axes."""
     i, j, k = tid()
     total = out.dtype(0)
     for n in range(values.shape[0]):
@@ -44,6 +49,7 @@ def sum_along(values: Any, out: Any) -> None:
 
 @own_kernel
 def inner_along(a: Any, b: Any, out: Any) -> None:
+    """Sum dot products along the first of four axes."""
     i, j, k = tid()
     total = out.dtype(0)
     for n in range(a.shape[0]):
@@ -73,36 +79,44 @@ def array_inner(
     check_numeric("a", a)
     check_dtype("b", b, a.dtype)
     scalar = scalar_of(a.dtype)
-    inputs = [given.view(vector(len(a.dtype._leaves_), scalar)) for given in (a, b)]
+    inputs = [operand.view(vector(len(a.dtype._leaves_), scalar)) for operand in (a, b)]
     return _reduce("array_inner", inner_all if axis is None else inner_along, inputs, scalar, out, count, axis)
 
 
 def _reduce(
-    name: str, kernel: Any, inputs: list[array[Any]], dtype: Any, out: Any, count: int | None, axis: int | None
+    name: str,
+    kernel: Kernel,
+    inputs: list[array[Any]],
+    dtype: NumericType,
+    out: array[Any] | None,
+    count: int | None,
+    axis: int | None,
 ) -> Any:
     first = inputs[0]
     if axis is not None and not -first.ndim <= axis < first.ndim:
         raise IndexError(f"{name}() axis {axis} is out of bounds for an array of {first.ndim} dimension(s)")
     count = checked_count(count, first.size if axis is None else first.shape[axis])
     shape = (1,) if axis is None else tuple(1 if k == axis % first.ndim else n for k, n in enumerate(first.shape))
-    result = empty(shape, dtype, first.device, any(given.requires_grad for given in inputs)) if out is None else out
+    result = empty(shape, dtype, first.device, any(operand.requires_grad for operand in inputs)) if out is None else out
     check_arrays(out=result)
     check_dtype("out", result, dtype)
     if result.shape != shape:
         raise RuntimeError(f"`out` must have the shape {shape}, not {result.shape}")
-    inputs = [clone(given) if overlap(given, result) else given for given in inputs]
+    inputs = [clone(operand) if overlap(operand, result) else operand for operand in inputs]
     if axis is not None:
-        views = [_with_axis_first(given, axis)[:count] for given in inputs]
+        views = [_with_axis_first(operand, axis)[:count] for operand in inputs]
         launch(kernel, views[0].shape[1:], views, [_with_axis_first(result, axis)])
         return result
     if out is None and count:
         refuse_in_capture(name, "out")
     result.zero_()
-    launch(kernel, count, [as_row(given) for given in inputs], [result])
-    return result.numpy()[0] if out is None else out
+    launch(kernel, count, [as_row(operand) for operand in inputs], [result])
+    return result._values()[0] if out is None else out
 
 
-def _with_axis_first(given: array[Any], axis: int) -> array[Any]:
+def _with_axis_first(values: array[Any], axis: int) -> array[Any]:
     """A view of four dimensions, so that one kernel serves every array."""
-    shape, strides, padding = list(given.shape), list(given.strides), 4 - given.ndim
-    return given._view([shape.pop(axis), *[1] * padding, *shape], [strides.pop(axis), *[0] * padding, *strides])
+    shape = list(values.shape)
+    strides = list(values.strides)
+    padding = 4 - values.ndim
+    return values._view([shape.pop(axis), *[1] * padding, *shape], [strides.pop(axis), *[0] * padding, *strides])

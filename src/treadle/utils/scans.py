@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from treadle.runtime.arrays.array import array
-from treadle.runtime.arrays.creation import empty
-from treadle.runtime.launches.launching import launch
+from treadle.runtime.api.array import array
+from treadle.runtime.api.creation import empty
+from treadle.runtime.api.launching import launch
 from treadle.types.scalars import int32, is_scalar
 from treadle.utils.common import (
     as_row,
@@ -21,6 +21,7 @@ from treadle.utils.common import (
 
 @own_kernel
 def running_sums(values: Any, inclusive: bool, sums: Any) -> None:
+    """Compute a prefix sum, in one thread."""
     total = values.dtype(0)
     for i in range(values.shape[0]):
         before = total
@@ -30,6 +31,7 @@ def running_sums(values: Any, inclusive: bool, sums: Any) -> None:
 
 @own_kernel
 def find_runs(values: Any, run_values: Any, run_lengths: Any, run_count: Any) -> None:
+    """Run-length encode, in one thread."""
     runs, start = 0, 0
     for i in range(values.shape[0]):
         if i + 1 == values.shape[0] or values[i + 1] != values[i]:
@@ -72,6 +74,6 @@ def runlength_encode(
         raise RuntimeError(f"`run_values` and `run_lengths` must each have room for {count} runs")
     if run_count is None and count:
         refuse_in_capture("runlength_encode", "run_count")
-    outputs = [as_row(given, is_output=True) for given in (run_values, run_lengths, counter)]
+    outputs = [as_row(output, is_output=True) for output in (run_values, run_lengths, counter)]
     launch(find_runs, 1, [as_row(values)[:count]], outputs)
     return counter.list()[0] if run_count is None else run_count

@@ -10,17 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.library.public import tid
-from treadle.runtime.arrays.array import array
-from treadle.runtime.arrays.creation import empty
-from treadle.runtime.arrays.transfers import before_write, clone
-from treadle.runtime.launches.launching import launch
-from treadle.runtime.recording import now_or_at_replay
+from treadle.runtime.api.array import array
+from treadle.runtime.api.creation import empty
+from treadle.runtime.api.launching import launch
+from treadle.runtime.api.transfers import clone
+from treadle.runtime.commands.command import Custom
+from treadle.runtime.commands.handlers import submit
 from treadle.types.scalars import int32, is_scalar
 from treadle.utils.common import as_row, check_arrays, check_dtype, checked_count, own_kernel
 
 
 @own_kernel
 def gather(source: Any, order: Any, target: Any) -> None:
+    """Set `target[i]` to `source[order[i]]`."""
     i = tid()
     target[i] = source[order[i]]
 
@@ -59,7 +61,7 @@ def segmented_sort_pairs(
         ends = _bounds("segment_end_indices", segment_end_indices)
     if len(starts) != len(ends):
         raise RuntimeError(f"there are {len(starts)} starts of segments, but {len(ends)} ends")
-    _reorder(keys, values, lambda: _order_in_segments(keys, starts.numpy(), ends.numpy()))
+    _reorder(keys, values, lambda: _order_in_segments(keys, starts._values(), ends._values()), starts, ends)
 
 
 def _pairs(keys: array[Any], values: array[Any], count: int) -> tuple[array[Any], array[Any]]:
@@ -70,18 +72,17 @@ def _pairs(keys: array[Any], values: array[Any], count: int) -> tuple[array[Any]
     return as_row(keys, is_output=True)[:count], as_row(values, is_output=True)[:count]
 
 
-def _bounds(name: str, given: array[Any]) -> array[Any]:
-    check_arrays(**{name: given})
-    check_dtype(name, given, int32)
-    if given.ndim != 1:
-        raise RuntimeError(f"`{name}` must have one dimension, not {given.ndim}")
-    return given
+def _bounds(name: str, indices: array[Any]) -> array[Any]:
+    check_arrays(**{name: indices})
+    check_dtype(name, indices, int32)
+    if indices.ndim != 1:
+        raise RuntimeError(f"`{name}` must have one dimension, not {indices.ndim}")
+    return indices
 
 
-def _reorder(keys: array[Any], values: array[Any], find_order: Callable[[], NDArray[Any]]) -> None:
+def _reorder(keys: array[Any], values: array[Any], find_order: Callable[[], NDArray[Any]], *bounds: array[Any]) -> None:
     order = empty(len(keys), int32, keys.device)
-    before_write(order)
-    now_or_at_replay(lambda: np.copyto(order._stored(), find_order().astype(np.int32)))
+    submit(Custom("a sort", lambda: order.assign(find_order().astype(np.int32)), [keys, *bounds], [order]))
     for target, source in [(keys, clone(keys)), (values, clone(values))]:
         launch(gather, len(order), [source, order], [target])
 
@@ -89,8 +90,9 @@ def _reorder(keys: array[Any], values: array[Any], find_order: Callable[[], NDAr
 def _ordered_bits(keys: array[Any]) -> NDArray[np.uint64]:
     """Unsigned integers that are in the order of the keys."""
     size = keys.dtype._size_
-    bits = keys.numpy().view(f"u{size}").astype(np.uint64)
-    sign, everything = np.uint64(1 << 8 * size - 1), np.uint64((1 << 8 * size) - 1)
+    bits = keys._values().view(f"u{size}").astype(np.uint64)
+    sign = np.uint64(1 << 8 * size - 1)
+    everything = np.uint64((1 << 8 * size) - 1)
     if keys.dtype.kind in "if":
         bits ^= np.where(bits & sign, everything, sign) if keys.dtype.kind == "f" else sign
     return bits

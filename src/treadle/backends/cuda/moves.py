@@ -1,4 +1,4 @@
-"""The kernel that copies, fills and swaps strided memory, whatever it holds."""
+"""The kernel that copies and fills strided memory, whatever it holds."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ _ARGUMENTS = struct.Struct(f"3Q{3 * AXES}q")
 
 class Move(enum.Enum):
     COPY = "copy"
-    SWAP = "swap"
     FILL = "fill"
     """The source is not an address, but the word to store."""
 
@@ -42,11 +41,8 @@ def move_text(move: Move, word_size: int, ndim: int) -> str:
         into = address(target, position, axes[1::3])
         if move is Move.FILL:
             out.write(out.convert("trunc", source, word), into)
-            return
-        value = out.read(word, origin := address(source, position, axes[2::3]))
-        if move is Move.SWAP:
-            out.write(out.read(word, into), origin)
-        out.write(value, into)
+        else:
+            out.write(out.read(word, address(source, position, axes[2::3])), into)
 
     first = out.binary("add", out.binary("mul", out.special("ctaid.x"), out.special("ntid.x")), out.special("tid.x"))
     out.count(first, count, out.binary("mul", out.special("nctaid.x"), out.special("ntid.x")), one_word)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
+from treadle.runtime.commands.handlers import Pause, paused
 from treadle.runtime.kernels.compiled import Compiled
 from treadle.runtime.kernels.kernel import Kernel
-from treadle.runtime.recording import current, paused
 
 BATCHES = tuple(tuple(range(size)) for size in (8, 2, 1))
 """A run is loaded a batch at a time, since some processors let no load pass a store whose address is not yet known."""
@@ -22,6 +22,7 @@ class _Unvectorised(Kernel):
 
 
 def build_kernel(python: Callable[..., None], kind: type[Kernel] = Kernel) -> Kernel:
+    """A kernel of a build: never in debug mode, and with no adjoint."""
     return kind(python, options={"mode": "release"}, enable_backward=False)
 
 
@@ -30,8 +31,6 @@ def run_kernel(python: Callable[..., None]) -> Kernel:
     return build_kernel(python, _Unvectorised)
 
 
-@contextmanager
-def building() -> Iterator[Any]:
+def building() -> AbstractContextManager[None]:
     """A build has no derivative. Tapes only save what it overwrites, and graphs capture it."""
-    with paused(), current.tangents.stopped() if current.tangents else nullcontext():
-        yield
+    return paused(Pause.TAPES | Pause.TANGENTS)

@@ -3,7 +3,6 @@
 from typing import Any
 
 from treadle.geometry.kernels.common import build_kernel
-from treadle.geometry.kernels.trees import TOP_NODES, levels
 from treadle.geometry.queries.boxes import about_axis, centre_of, furthest_corner
 from treadle.geometry.queries.intrinsics import peek
 from treadle.geometry.queries.triangles import Triangle, area_normal
@@ -12,8 +11,7 @@ from treadle.library.definitions import helper
 from treadle.library.intrinsics import require, tid
 from treadle.library.linear_algebra import dot, length, normalize, outer
 from treadle.library.scalar_math import isfinite
-from treadle.runtime.arrays.array import array
-from treadle.runtime.launches.launching import launch
+from treadle.runtime.api.array import array
 from treadle.types.functions import Function
 from treadle.types.named import vec3, vec3i, vec4i
 from treadle.types.scalars import int32, uint32
@@ -36,6 +34,7 @@ def checked_face(points: array[vec3], indices: array[int32], face: int32) -> tup
 
 @build_kernel
 def find_face_centres(points: array[vec3], indices: array[int32], centres: array[vec3]):
+    """Find the centre of each face's box."""
     centres[tid()] = centre_of(checked_face(points, indices, tid())[1])
 
 
@@ -43,6 +42,7 @@ def find_face_centres(points: array[vec3], indices: array[int32], centres: array
 def fit_faces(
     points: array[vec3], indices: array[int32], faces: array[int32], corners: array[vec4i], leaves: array[Box]
 ):
+    """Give each leaf the corners and the box of its face."""
     leaf = tid()
     own, leaves[leaf] = checked_face(points, indices, faces[leaf])
     corners[leaf] = vec4i(own, faces[leaf])
@@ -68,25 +68,21 @@ class Summary:
             for node in range(count - 1, 0, -1):
                 values[node] = of_parent(boxes[node], [(boxes[k], values[k]) for k in (2 * node, 2 * node + 1)])
 
-        self.at_leaves, self.at_level, self.at_top = at_leaves, at_level, at_top
-
-    def find(self, points: array, corners: array, boxes: array, values: array) -> None:
-        count = len(corners)
-        launch(self.at_leaves, count, [points, corners, boxes[count:]], [values[count:]])
-        for children, parents in levels(count):
-            size = parents.stop - parents.start
-            launch(self.at_level, size, [boxes, parents.start, values[children]], [values[parents]])
-        launch(self.at_top, 1, [boxes, min(count, TOP_NODES)], [values])
+        self.at_leaves = at_leaves
+        self.at_level = at_level
+        self.at_top = at_top
 
 
 @helper
 def unit_or_up(direction: vec3) -> vec3:
+    """A direction scaled to unit length, or the z axis if it is degenerate."""
     size = max(abs(direction))
     return normalize(direction / size) if size > 1e-30 and size < 1e30 else vec3(0.0, 0.0, 1.0)
 
 
 @helper
 def coin_of_face(triangle: Triangle, box: Box) -> Coin:
+    """The bounding cylinder of a triangle."""
     normal = unit_or_up(area_normal(triangle))
     parts = [about_axis(corner - centre_of(box), normal) for corner in (triangle.a, triangle.b, triangle.c)]
     heights, radii = [vec3([part[k] for part in parts]) for k in (0, 1)]
@@ -115,14 +111,17 @@ def coin_of_parent(box: Box, children: tuple) -> Coin:
 
 @helper
 def moments_of_face(triangle: Triangle, box: Box) -> Moments:
+    """The moments of a triangle about the centre of its box."""
     normal, centroid = 0.5 * area_normal(triangle), (triangle.a + triangle.b + triangle.c) / 3.0
     return Moments(normal, outer(centroid - centre_of(box), normal))
 
 
 @helper
 def moments_of_parent(box: Box, children: tuple) -> Moments:
+    """The sum of the children's moments, about the centre of the parent's box."""
     spreads = [moments.spread + outer(centre_of(own) - centre_of(box), moments.normal) for own, moments in children]
     return Moments(sum([moments.normal for _, moments in children]), sum(spreads))
 
 
-COINS, MOMENTS = Summary(coin_of_face, coin_of_parent), Summary(moments_of_face, moments_of_parent)
+COINS = Summary(coin_of_face, coin_of_parent)
+MOMENTS = Summary(moments_of_face, moments_of_parent)

@@ -6,7 +6,7 @@ from treadle.library.definitions import helper
 from treadle.library.intrinsics import require, tid
 from treadle.library.linear_algebra import cw_mul
 from treadle.library.scalar_math import clamp, isnan
-from treadle.runtime.arrays.array import array, array3d
+from treadle.runtime.api.array import array, array3d
 from treadle.types.named import vec3, vec3i, vec4i
 from treadle.types.scalars import float32, int32, uint8
 from treadle.utils.common import own_kernel
@@ -16,11 +16,13 @@ NEXT_ALONG_AXIS = tuple(CORNERS.index(step) for step in ((1, 0, 0), (0, 1, 0), (
 
 @helper
 def is_crossed(case: int32, axis: int32) -> int32:
+    """1 if the surface crosses a node's edge along an axis, and otherwise 0."""
     return ((case >> NEXT_ALONG_AXIS[axis]) ^ case) & 1
 
 
 @helper
 def has_cube(cases: array3d[uint8], i: int32, j: int32, k: int32) -> bool:
+    """Whether a cube starts at a node."""
     return (i + 1 < cases.shape[0]) & (j + 1 < cases.shape[1]) & (k + 1 < cases.shape[2])
 
 
@@ -33,6 +35,7 @@ def classify(
     vertex_counts: array3d[int32],
     index_counts: array3d[int32],
 ):
+    """Find each node's case, and how many vertices and indices it owns."""
     i, j, k = tid()
     require(not isnan(field[i, j, k]), 0.0, ValueError, "the field of an isosurface holds a NaN")
     # Past the last node the field goes on unchanged, so no edge there is crossed.
@@ -77,6 +80,7 @@ def connect(
 def place_vertices(
     field: array3d[float32], threshold: float32, edges: array[vec4i], lower: vec3, spacing: vec3, vertices: array[vec3]
 ):
+    """Interpolate a vertex on each crossed edge."""
     i, j, k, along = edges[tid()]
     step = vec3i([int32(along == axis) for axis in (0, 1, 2)])
     start, end = [clamp(x, -1e37, 1e37) for x in (field[i, j, k], field[i + step[0], j + step[1], k + step[2]])]

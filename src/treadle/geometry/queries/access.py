@@ -7,7 +7,7 @@ from treadle.geometry.records import BVH, HASH_GRID, MESH, BvhRecord, GridRecord
 from treadle.ir import ops
 from treadle.library.definitions import helper
 from treadle.library.intrinsics import cast, primitive, require
-from treadle.runtime.launches.handles import ADDRESS_BITS, KIND_BITS
+from treadle.runtime.memory.handles import ADDRESS_BITS, KIND_BITS
 from treadle.types.scalars import float32, int32, int64, uint64
 
 KIND_MASK = (1 << KIND_BITS) - 1

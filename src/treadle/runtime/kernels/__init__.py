@@ -1,1 +1,1 @@
-"""Kernels and functions, from their definition to their machine code. Start with `kernel`, then `compiled`."""
+"""Kernels, from their definition to the plans of their launches. Start with `kernel`, then `compiled` and `plans`."""

@@ -11,8 +11,9 @@ from treadle.frontend.functions import parameter_tree
 from treadle.frontend.objects import Tree
 from treadle.ir.core import Block, Program
 from treadle.passes.blocks import Blocks, Cut, block_program
-from treadle.runtime.kernels.compiled import Compiled, remembered
-from treadle.runtime.launches.arguments import ArgumentError
+from treadle.runtime.kernels.compiled import Compiled
+from treadle.runtime.kernels.compiling import remembered
+from treadle.runtime.kernels.signatures import ArgumentError
 from treadle.runtime.memory.layout import as_extents
 from treadle.types.composites import vector
 from treadle.types.scalars import int32

@@ -17,10 +17,10 @@ from treadle.frontend.objects import NeedsBlocks, captured
 from treadle.frontend.scope import Compilation
 from treadle.library.intrinsics import wait_for_block
 from treadle.runtime.kernels.blocks import Blocks, Cooperative, for_blocks
-from treadle.runtime.kernels.compiled import Compiled, remembered
-from treadle.runtime.kernels.host_calls import forget_compiled_calls
+from treadle.runtime.kernels.compiled import Compiled
+from treadle.runtime.kernels.compiling import remembered
 from treadle.runtime.kernels.modules import Module, get_module
-from treadle.runtime.launches.arguments import ArgumentError, check_count
+from treadle.runtime.kernels.signatures import ArgumentError, check_count
 from treadle.types.functions import Definition, Function
 from treadle.types.generics import admits, as_type, is_concrete, type_name
 from treadle.types.identity import identity
@@ -31,6 +31,8 @@ Constant = TypeVar("Constant")
 
 _BARRIER = re.compile(r"\s*(#if.*__CUDA_ARCH__.*\n)?\s*(WP_TILE_SYNC|__syncthreads)\(\);\s*(#endif\s*)?")
 
+on_code_change: list[Callable[[], None]] = []
+"""Called when a function or a setting changes what compiled code should mean."""
 _kernels: WeakSet[Kernel] = WeakSet()
 _unique_kernels: WeakValueDictionary[Hashable, Kernel] = WeakValueDictionary()
 
@@ -144,10 +146,11 @@ class Kernel:
 
 def _forget_code(function: Function | None = None) -> None:
     """Make the kernels that use a function, or else all of them, see a change."""
-    for each in list(_kernels):
-        if function is None or any(d in function.overloads for f in each.functions_used for d in f.overloads):
-            each.forget_code()
-    forget_compiled_calls()
+    for defined in list(_kernels):
+        if function is None or any(d in function.overloads for f in defined.functions_used for d in f.overloads):
+            defined.forget_code()
+    for listener in on_code_change:
+        listener()
 
 
 config._listeners.append(_forget_code)
@@ -276,11 +279,11 @@ def _rule(target: Any, role: str) -> Callable[[Python], Python]:
 
     def define(python: Python) -> Python:
         rule = Definition(python)
-        given = _parameter_types(rule)
+        declared = _parameter_types(rule)
 
         def fits(definition: Definition) -> bool:
             own = _parameter_types(definition)
-            return own == (given[: len(own)] if role == "gradient" else given)
+            return own == (declared[: len(own)] if role == "gradient" else declared)
 
         fitting = list(filter(fits, target.overloads))
         if not fitting:

@@ -1,1 +1,1 @@
-"""Allocations, and how arrays lie in them. Start with `allocation`."""
+"""Allocations, and how arrays lie in them. Start with `regions`, then `buffers`."""

@@ -5,51 +5,63 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
-from treadle.runtime.memory.allocation import byte_range
-from treadle.runtime.memory.views import dense_strides as dense_strides
 from treadle.types.arrays import MAX_DIMENSIONS, array_type
 from treadle.types.composites import is_composite, scalar_of
 from treadle.types.generics import type_name
-from treadle.types.scalars import is_scalar
+from treadle.types.scalars import is_scalar, uint8
+from treadle.types.structs import array_fields
 
 MAX_EXTENT = 2**31 - 1
+
+
+def dense_strides(shape: Sequence[int], item_size: int) -> tuple[int, ...]:
+    return tuple(item_size * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def byte_range(shape: Sequence[int], strides: Sequence[int], item_size: int) -> tuple[int, int]:
+    """Where a strided view starts and ends, counted from its first element."""
+    if 0 in shape:
+        return 0, 0
+    reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides)]
+    return sum(reach for reach in reaches if reach < 0), sum(reach for reach in reaches if reach > 0) + item_size
 
 
 class Layout:
     """Everything about an array but its address. Launches find their plans by the identity of these."""
 
-    __slots__ = (
-        "high",
-        "is_contiguous",
-        "is_writable",
-        "low",
-        "ordinal",
-        "overlaps_itself",
-        "shape",
-        "size",
-        "strides",
-        "type",
-    )
-
     def __init__(
         self, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...] | None, is_writable: bool, ordinal: int = -1
     ) -> None:
-        self.type, self.shape, self.size = array_type(dtype, len(shape)), shape, math.prod(shape)
-        self.is_writable, self.ordinal = is_writable, ordinal
-        """`ordinal` is that of the device."""
-        dense = dense_strides(shape, dtype._size_)
+        self.type = array_type(dtype, len(shape))
+        self.shape = shape
+        self.size = math.prod(shape)
+        self.item_size: int = dtype._size_
+        self.is_writable = is_writable
+        self.ordinal = ordinal
+        """That of the device."""
+        dense = dense_strides(shape, self.item_size)
         self.strides = strides or dense
         self.is_contiguous = all(extent == 1 or a == b for extent, a, b in zip(shape, self.strides, dense))
-        self.low, self.high = byte_range(shape, self.strides, dtype._size_)
-        reach, self.overlaps_itself = dtype._size_, False
-        for stride, extent in sorted(
-            (abs(stride), extent) for stride, extent in zip(self.strides, shape) if extent > 1
-        ):
-            self.overlaps_itself |= stride < reach and self.size > 0
-            reach += stride * (extent - 1)
+        self.low, self.high = byte_range(shape, self.strides, self.item_size)
+        self.overlaps_itself = False
+        self.run_size = reach = self.item_size
+        """The bytes that lie together with no gap."""
+        self.period = 0
+        """Such runs start a multiple of this apart. It is 0 if there is only one."""
+        for stride, extent in sorted(zip(map(abs, self.strides), shape)):
+            if extent > 1:
+                self.overlaps_itself |= stride < reach and self.size > 0
+                self.period = math.gcd(self.period, stride) if self.period or stride > reach else 0
+                reach += stride * (extent - 1)
+                self.run_size = self.run_size if self.period else reach
+
+    @cached_property
+    def dense(self) -> Layout:
+        """That of a writable, contiguous copy."""
+        return layout_of(self.type.dtype, self.shape)
 
     def on(self, ordinal: int, address: int) -> Layout:
         """The same layout on another device, if elements can lie there at this address."""
@@ -79,6 +91,20 @@ def layout_of(
     )
 
 
+def bytes_layout(size: int) -> Layout:
+    return _layouts(uint8, (size,), None, True)
+
+
+@lru_cache(maxsize=4096)
+def holds_floats(dtype: Any) -> bool:
+    return any(leaf.kind == "f" for _, leaf in dtype._leaves_)
+
+
+@lru_cache(maxsize=4096)
+def holds_arrays(dtype: Any) -> bool:
+    return any(array_fields(dtype))
+
+
 def selected(layout: Layout, parts: Sequence[Any]) -> tuple[list[int], list[int] | None, int]:
     """The shape, the strides and the offset that some indices and slices choose."""
     if len(parts) > len(layout.shape):
@@ -90,7 +116,7 @@ def selected(layout: Layout, parts: Sequence[Any]) -> tuple[list[int], list[int]
             chosen = range(size)[part]
             shape.append(len(chosen))
             strides.append(stride * chosen.step)
-            offset += stride * chosen.start * bool(chosen)
+            offset += stride * chosen.start if chosen else 0
         elif -size <= operator.index(part) < size:
             offset += stride * (operator.index(part) % size)
         else:
@@ -113,18 +139,18 @@ def reinterpreted(layout: Layout, dtype: Any) -> tuple[tuple[int, ...], tuple[in
     return shape[:-depth] or (1,), strides[:-depth] or (dtype._size_,)
 
 
-def as_extents(given: Any, name: str) -> tuple[int, ...]:
+def as_extents(sizes: Any, name: str) -> tuple[int, ...]:
     """Check the shape of an array or the size of a launch."""
     try:
         extents = tuple(
-            map(operator.index, given if hasattr(given, "__len__") and getattr(given, "ndim", 1) > 0 else [given])
+            map(operator.index, sizes if hasattr(sizes, "__len__") and getattr(sizes, "ndim", 1) > 0 else [sizes])
         )
     except TypeError:
-        raise TypeError(f"`{name}` must be an integer or a sequence of integers, not {given!r}") from None
+        raise TypeError(f"`{name}` must be an integer or a sequence of integers, not {sizes!r}") from None
     if not 1 <= len(extents) <= MAX_DIMENSIONS:
         raise ValueError(f"`{name}` must have 1 to {MAX_DIMENSIONS} dimensions, but is {extents}")
     if min(extents) < 0:
-        raise ValueError(f"`{name}` cannot be negative, but is {given}")
+        raise ValueError(f"`{name}` cannot be negative, but is {sizes}")
     if max(extents) > MAX_EXTENT or math.prod(extents) >= 2**62:
-        raise ValueError(f"`{name}` is too large: it is {given}, and the limit in each dimension is {MAX_EXTENT}")
+        raise ValueError(f"`{name}` is too large: it is {sizes}, and the limit in each dimension is {MAX_EXTENT}")
     return extents

@@ -1,56 +1,66 @@
-"""Second blocks of memory, laid out as the first, for derivatives. Arrays that overlap have shadows that overlap."""
+"""Second blocks of memory, laid out as the first, for derivatives. Buffers that overlap have shadows that overlap."""
 
 from __future__ import annotations
 
-from functools import cache
-from typing import Any
+from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
-from treadle.runtime.arrays.array import array
-from treadle.runtime.memory.allocation import Allocation, allocate
-from treadle.runtime.memory.layout import layout_of
-from treadle.runtime.memory.spans import span
+from treadle.runtime.memory.borrowing import indexed
+from treadle.runtime.memory.buffers import Buffer, Self
+from treadle.runtime.memory.regions import Allocation, Region, span
 
 
 class Shadows:
     """A shadow goes when its memory does."""
 
-    def __init__(self, may_move: bool = True) -> None:
-        self._may_move = may_move
+    def __init__(self, on_new: Callable[[Allocation], None] | None = None) -> None:
+        self.may_move = True
+        """Whether a shadow can be replaced by a larger one, as it must be when borrowed memory grows."""
+        self._on_new = on_new
         self._blocks: WeakKeyDictionary[Allocation, tuple[int, Allocation]] = WeakKeyDictionary()
         """For each allocation, the address that its shadow stands for, and the shadow."""
         self._borrowed: list[Allocation] = []
         """A NumPy array or a tensor lasts, although the array that borrows it may not."""
 
-    def __contains__(self, primal: array[Any]) -> bool:
-        return primal._memory in self._blocks
+    def __contains__(self, primal: Region) -> bool:
+        return primal._memory in self._blocks or any(part in self._blocks for part in primal._memory.absorbed)
 
-    def adopt(self, primal: array[Any], shadow: array[Any]) -> None:
-        """Use an array as a shadow. Each of the two must have an allocation to itself, and they the same layout."""
+    def adopt(self, primal: Buffer, shadow: Buffer) -> None:
+        """Use a buffer as a shadow. Each of the two must have an allocation to itself, and they the same layout."""
         if shadow._layout is not primal._layout or any(x._address != x._memory.address for x in (primal, shadow)):
             raise ValueError(f"{shadow!r} is not laid out as {primal!r} is")
         self._blocks[primal._memory] = primal._address, shadow._memory
 
-    def of(self, primal: array[Any]) -> array[Any]:
-        """Return an array's shadow, which holds zeros at first."""
+    def of(self, primal: Self) -> Self:
+        """Return a buffer's shadow, which holds zeros at first."""
+        start, block = self._block_for(primal)
+        return primal._twin_in(block, block.address - start)
+
+    def of_region(self, primal: Region) -> Region:
+        start, block = self._block_for(primal)
+        return Region(block, block.address + primal._address - start, primal._layout)
+
+    def _block_for(self, primal: Region) -> tuple[int, Allocation]:
         memory = primal._memory
-        start, block = self._blocks.get(memory, (0, None))
         low, high = span(primal)
-        if block is None or (low < high and not start <= low < high <= start + block.bytes.size):
-            # Borrowed memory grows when a larger view of it comes along.
-            if block is not None and not self._may_move:
-                raise RuntimeError(
-                    f"{primal!r} overlaps borrowed memory that has a derivative already: borrow all of it beforehand"
-                )
-            earlier, block = block, allocate(memory.bytes.size, primal.device)
-            if earlier is not None:
-                block.bytes[start - memory.address :][: earlier.bytes.size] = earlier.bytes
-            start, _ = self._blocks[memory] = memory.address, block
-            self._borrowed += [memory] * bool(memory.owners)
-        layout = layout_of(primal.dtype, primal.shape, primal.strides)
-        return array._on(layout, block, block.address + primal._address - start)
-
-
-@cache
-def holds_floats(dtype: Any) -> bool:
-    return any(leaf.kind == "f" for _, leaf in dtype._leaves_)
+        if memory in self._blocks:
+            start, block = self._blocks[memory]
+            if low == high or start <= low < high <= start + block.size:
+                return start, block
+        earlier = [self._blocks[part] for part in (memory, *memory.absorbed) if part in self._blocks]
+        if earlier and not self.may_move:
+            raise RuntimeError(
+                f"{primal!r} overlaps borrowed memory that has a derivative already: borrow all of it beforehand"
+            )
+        block = indexed(memory.device.allocate(memory.size))
+        for start, part in earlier:
+            low = block.address + start - memory.address
+            memory.device.copy(block.region(low, low + part.size), part.whole)
+        for absorbed in memory.absorbed:
+            self._blocks.pop(absorbed, None)
+        self._blocks[memory] = memory.address, block
+        if memory.owners:
+            self._borrowed.append(memory)
+        if self._on_new:
+            self._on_new(block)
+        return memory.address, block

@@ -1,0 +1,45 @@
+"""Sorting points into the cells of a hash grid."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from treadle.geometry.builders.sorting import sorted_by_group, sorted_by_key
+from treadle.geometry.kernels.grids import BLOCK, find_blocks, find_cells, find_starts, number_points, unzip
+from treadle.geometry.kernels.sorting import gather_groups
+from treadle.geometry.records import GridRecord
+from treadle.runtime.api.array import array
+from treadle.runtime.api.creation import empty
+from treadle.runtime.api.launching import launch
+from treadle.types.named import vec2ui
+from treadle.types.scalars import int32
+
+STARTS_FOR_A_POINT = 32
+FEWEST_STARTS = 1024
+"""With few points for its cells, a grid notes the start of only some, so that builds and tapes do not pay for all."""
+
+
+def shape_of_starts(cell_count: int, point_count: int) -> tuple[int, int]:
+    """The `shift` of a grid, and the size of its `starts`."""
+    shift = ((cell_count - 1) // max(STARTS_FOR_A_POINT * point_count, FEWEST_STARTS)).bit_length()
+    return shift, (((cell_count >> shift) + 1) // BLOCK + 1) * BLOCK
+
+
+def sort_into_cells(grid: GridRecord, points: array[Any], groups: array[Any] | None) -> None:
+    """Fill the arrays of a grid for these points."""
+    count = len(points)
+    blocks = len(grid.starts) // BLOCK
+    device = points.device
+    pairs = empty((1, count), vec2ui, device)
+    if groups is not None:
+        launch(number_points, count, [pairs])
+        pairs = sorted_by_group(pairs, groups)
+    launch(find_cells, count, [points, grid.cells_per_unit, grid.dims, groups is None], [pairs])
+    pairs = sorted_by_key(pairs, (grid.dims[0] * grid.dims[1] * grid.dims[2] - 1).bit_length())
+    cells = grid.cells
+    block_starts = empty(blocks + 1, int32, device)
+    launch(unzip, count, [pairs], [cells, grid.order])
+    if groups is not None:
+        launch(gather_groups, count, [grid.order, groups], [grid.groups])
+    launch(find_blocks, blocks + 1, [cells, grid.shift], [block_starts])
+    launch(find_starts, (blocks, BLOCK), [cells, grid.shift, block_starts], [grid.starts.reshape((blocks, BLOCK))])

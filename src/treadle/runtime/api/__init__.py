@@ -1,0 +1,1 @@
+"""What programs call: arrays, launches, copies, tapes and graphs. Each turns a call into commands."""

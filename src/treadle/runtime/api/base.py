@@ -1,0 +1,103 @@
+"""What plain and indexed arrays have in common: writes, operators, and their elements as Python values."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, get_args
+
+from numpy.typing import NDArray
+
+from treadle.runtime.api import elements, mapping, transfers
+from treadle.runtime.devices.device import Device, DeviceLike, get_device
+from treadle.types.functions import BUILTINS
+from treadle.types.generics import as_type
+
+DType = TypeVar("DType")
+
+
+def _operators(name: str) -> tuple[Callable[[Any, Any], Any], ...]:
+    """The plain, the reflected and the in-place method for a builtin."""
+    return (
+        lambda self, other: mapping.operate(BUILTINS[name], self, other),
+        lambda self, other: mapping.operate(BUILTINS[name], other, self),
+        lambda self, other: mapping.operate(BUILTINS[name], self, other, out=self),
+    )
+
+
+class ArrayBase(Generic[DType]):
+    _type_for: ClassVar[Any]
+    """The kernel type of such an array, given its dtype and its number of dimensions."""
+    if TYPE_CHECKING:
+
+        @property
+        def shape(self) -> tuple[int, ...]: ...
+        @property
+        def device(self) -> Device: ...
+        @property
+        def dtype(self) -> Any: ...
+        def _values(self) -> NDArray[Any]: ...
+
+    def __class_getitem__(cls, key: Any) -> Any:
+        if cls is ArrayBase or key is DType:  # type: ignore[misc]
+            return super().__class_getitem__(key)  # type: ignore[misc]
+        dtype, ndim = key if isinstance(key, tuple) else (key, 1)
+        return cls._type_for(as_type(dtype), ndim if isinstance(ndim, int) or ndim is Any else (*get_args(ndim), 1)[0])
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __str__(self) -> str:
+        return str(self._values())
+
+    def zero_(self) -> None:
+        """Set every element to zero."""
+        transfers.fill(self, 0)
+
+    def fill_(self, value: Any) -> None:
+        """Set every element to `value`. A number fills every component."""
+        transfers.fill(self, value)
+
+    def assign(self, src: Any) -> None:
+        """Copy an array, a NumPy array or a list into this array."""
+        transfers.assign(self, src)
+
+    def contiguous(self: Any) -> Any:
+        """Return this array if it is contiguous, and otherwise a copy that is."""
+        return self if self.is_contiguous else transfers.clone(self)
+
+    def to(self: Any, device: DeviceLike, requires_grad: bool | None = None) -> Any:
+        """Return this array if it is on `device`, and otherwise a copy that is."""
+        return self if get_device(device) is self.device else transfers.clone(self, get_device(device), requires_grad)
+
+    def list(self) -> builtins.list[Any]:
+        """Return copies of all elements, in one flat list."""
+        return elements.as_list(self)
+
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("sub")
+    __mul__, __rmul__, __imul__ = _operators("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("div")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floordiv")
+    __mod__, __rmod__, __imod__ = _operators("mod")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+
+    def __neg__(self) -> Any:
+        return mapping.operate(BUILTINS["neg"], self)
+
+    def __pos__(self) -> Any:
+        return transfers.clone(self)
+
+
+class OfDimensions:
+    """`array2d` and its like, which serve as their class does with the number of dimensions given."""
+
+    def __init__(self, cls: Any, ndim: int) -> None:
+        self.cls = cls
+        self.ndim = ndim
+
+    def __getitem__(self, dtype: Any) -> Any:
+        return self.cls[dtype, self.ndim]
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self.cls(*args, **{**options, "ndim": self.ndim})

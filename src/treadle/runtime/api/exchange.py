@@ -1,0 +1,129 @@
+"""The protocols by which array libraries share memory. On a GPU they also say which stream must wait for which."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.runtime.api.capsules import CPU_DEVICE, CUDA, device_in, from_capsule, relabel, to_capsule
+from treadle.runtime.devices import CPU
+from treadle.runtime.devices.device import Device, find_gpus, get_device
+from treadle.runtime.memory.borrowing import adopt
+from treadle.runtime.memory.buffers import Buffer, Self
+from treadle.runtime.memory.layout import as_extents, dense_strides, layout_of
+from treadle.runtime.memory.regions import outline
+from treadle.types.composites import scalar_of
+from treadle.types.generics import type_name
+from treadle.types.scalars import ScalarType, bfloat16, dtype_from_numpy, is_scalar
+from treadle.types.values import numpy_dtype
+
+_LEGACY_STREAM = 1
+
+
+def scalar_axes(buffer: Buffer) -> tuple[tuple[int, ...], tuple[int, ...], np.dtype[Any]]:
+    """The shape, the strides and the dtype that NumPy sees: those of a vector or a matrix come last."""
+    element = numpy_dtype(buffer.dtype)
+    strides = (*buffer.strides, *dense_strides(element.shape, element.base.itemsize))
+    return (*buffer.shape, *element.shape), strides, element.base
+
+
+def array_interface(array: Any) -> dict[str, Any]:
+    # The interface would lose bfloat16 and a struct's padding, and outlive a copy from a GPU. `__array__` does not.
+    if array.device is not CPU or (host := array.numpy()).dtype.kind == "V":
+        raise AttributeError("__array_interface__")
+    inner = dense_strides(host.shape[array.ndim :], host.itemsize)
+    return {**host.__array_interface__, "strides": (*array.strides, *inner)}
+
+
+def cuda_array_interface(array: Any) -> dict[str, Any]:
+    if array.device is CPU:
+        raise AttributeError("__cuda_array_interface__")
+    array._memory.share()
+    shape, strides, storage = scalar_axes(array)
+    scalar = scalar_of(array.dtype)
+    return {
+        "shape": shape,
+        "typestr": storage.str if is_scalar(scalar) and scalar is not bfloat16 else f"|V{storage.itemsize}",
+        "data": (array.ptr or 0, not array._layout.is_writable),
+        "strides": strides if array.size else None,
+        "stream": array.device.stream.cuda_stream,
+        "version": 3,
+    }
+
+
+def borrow(cls: type[Self], source: Any, dtype: Any = Any) -> Self:
+    """An array on the memory of an object that has `__cuda_array_interface__`, for the current stream to use."""
+    interface = source.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise TypeError("an array with a mask cannot be shared")
+    (address, is_read_only), shape = interface["data"], tuple(interface["shape"])
+    scalar = dtype_from_numpy(np.dtype(interface["typestr"]))
+    dtype = scalar if dtype is Any else dtype
+    strides, inner = interface.get("strides") or dense_strides(shape, scalar._size_), getattr(dtype, "_shape_", ())
+    depth = len(shape) - len(inner)
+    is_dense = all(n == 1 or a == b for n, a, b in zip(inner, strides[depth:], dense_strides(inner, scalar._size_)))
+    if scalar_of(dtype) is not scalar or depth < 0 or shape[depth:] != inner or not is_dense:
+        raise TypeError(
+            f"expected elements of {type_name(dtype)}, but got {type_name(scalar)} in the shape {shape}, "
+            f"with the strides {tuple(strides)}"
+        )
+    device: Any = get_device("cuda")
+    if 0 in shape:
+        return cls._new(layout_of(dtype, shape[:depth]), device)
+    if len(find_gpus()) > 1:
+        device = get_device(f"cuda:{device.ordinal_at(address)}")
+    if (stream := interface.get("stream")) is not None:
+        device.order(device.stream.cuda_stream, stream or _LEGACY_STREAM)
+    layout = layout_of(dtype, as_extents(shape[:depth] or 1, "shape"), strides[:depth] or None, not is_read_only)
+    return cls._on(layout, adopt(address + layout.low, address + layout.high, source, device), address)
+
+
+def dlpack_device(device: Device) -> tuple[int, int]:
+    return CPU_DEVICE if device is CPU else (CUDA, device.ordinal)
+
+
+def dlpack(array: Any, stream: Any = None, **options: Any) -> Any:
+    """`stream` is the consumer's: None for CUDA's default stream, or -1 if the consumer sees to the order itself."""
+    device = array.device
+    scalar = scalar_of(array.dtype)
+    if device is CPU:
+        return to_capsule(array.numpy(), scalar, stream, **options)
+    if stream is not None and (type(stream) is not int or stream < -1):
+        raise TypeError(f"the stream for DLPack must be None, -1 or the handle of a CUDA stream, but is {stream!r}")
+    if not is_scalar(scalar):
+        raise BufferError("an array of structs cannot be shared by DLPack: use `.numpy()`")
+    wanted, must_copy = options.pop("dl_device", None), options.pop("copy", None)
+    if wanted is not None and tuple(wanted) != dlpack_device(device):
+        if tuple(wanted) != CPU_DEVICE or must_copy is False:
+            raise BufferError(f"an array on {device!r} cannot be shared with DLPack's device {tuple(wanted)}")
+        return to_capsule(array.numpy(), scalar, **options)
+    shared = array
+    if must_copy:
+        shared = array._new(layout_of(array.dtype, array.shape), device)
+        device.copy(shared, array)
+    shared._memory.share()
+    shape, strides, storage = scalar_axes(shared)
+    addresses = outline(shared._address, shape, strides, storage, shared) if shared.size else np.empty(shape, storage)
+    if not shared._layout.is_writable:
+        addresses.flags.writeable = False
+    if stream != -1:
+        device.order(stream or _LEGACY_STREAM, device.stream.cuda_stream)
+    relabel(capsule := to_capsule(addresses, scalar, **options), dlpack_device(device))
+    return capsule
+
+
+def from_gpu_capsule(capsule: Any) -> tuple[Any, ScalarType, bool, Device]:
+    """Consume a capsule. Return its `address`, `shape` and `strides`, which keep it alive, then as `from_capsule`."""
+    label = device_in(capsule)
+    device, tensor = get_device(f"cuda:{label[1]}"), relabel(capsule, CPU_DEVICE)
+    addresses: NDArray[Any]
+    try:
+        addresses, scalar, is_writable = from_capsule(capsule)
+    finally:
+        tensor.device[:] = label
+    memory = SimpleNamespace(address=addresses.ctypes.data, shape=addresses.shape, strides=addresses.strides)
+    memory.keep_alive = lambda: addresses  # Hidden in a closure, since to print it would crash.
+    return memory, scalar, is_writable, device

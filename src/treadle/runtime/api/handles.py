@@ -1,0 +1,36 @@
+"""The id of a mesh or its like, as its owner changes what kernels find there."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from treadle.runtime.commands.command import Reset
+from treadle.runtime.commands.executor import EXECUTOR
+from treadle.runtime.commands.handlers import submit
+from treadle.runtime.devices.device import Device
+from treadle.runtime.memory.buffers import Buffer
+from treadle.runtime.memory.handles import Record, new_header, note_record, record_in, writing
+from treadle.types.structs import StructType
+
+
+class Handle:
+    """An id, which is valid while this lives. All its state is in its header, where commands save and restore it."""
+
+    def __init__(
+        self, kind: int, record_type: StructType, device: Device, only_searched: Sequence[Buffer] = ()
+    ) -> None:
+        self.id, self._header = new_header(kind, record_type._size_, device)
+        EXECUTOR.submit(Reset(*writing(self._header, Record(record_type(id=self.id), only_searched, {}))))
+
+    @property
+    def record(self) -> Record:
+        return record_in(self._header)
+
+    def publish(self, originals: dict[str, Any] | None = None, **fields: Any) -> None:
+        """Change some fields of the record, for the launches that follow."""
+        earlier = self.record
+        content = type(earlier.content)(**vars(earlier.content) | fields)
+        record = Record(content, earlier.only_searched, {**earlier.originals, **(originals or {})})
+        note_record(self._header, record)
+        submit(Reset(*writing(self._header, record)))

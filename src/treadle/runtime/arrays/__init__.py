@@ -1,1 +1,0 @@
-"""Arrays, and what Python does with them. Start with `array`."""

@@ -1,0 +1,162 @@
+"""The bottom of the stack, which runs commands: one at a time, or in batches that need no Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from treadle.passes.accesses import INDIRECT
+from treadle.runtime.commands.command import Command, Copy, Custom, Fill, Move
+from treadle.runtime.commands.handlers import Control, Level, OnTop
+from treadle.runtime.commands.launches import Adjoint, Launch
+from treadle.runtime.kernels.compiled import Compiled
+from treadle.runtime.kernels.plans import Plan
+from treadle.runtime.kernels.signatures import Buffers
+from treadle.runtime.memory.layout import holds_arrays
+from treadle.runtime.memory.references import note_written
+from treadle.runtime.memory.regions import Allocation, MemorySpace, Region, Watcher, Work
+
+Step = Callable[[], None]
+
+
+class Executor(Level):
+    def __init__(self) -> None:
+        self.records = False
+        self.is_deferred = False
+
+    @property
+    def base(self) -> Level:
+        return self
+
+    def launch(self, compiled: Compiled, plan: Plan, buffers: Buffers, packed: bytes, call: object) -> None:
+        is_simple = plan.is_direct
+        for position in plan.written:
+            is_simple = is_simple and not buffers[position]._memory.watchers
+        if is_simple:
+            plan.run(packed, None, buffers)
+        else:
+            self.submit(Launch(compiled, plan, buffers, packed, call))
+
+    def submit(self, command: Command) -> None:
+        if type(command) is Launch and (plan := command.plan).is_direct:
+            buffers = command.buffers
+            for position in plan.written:
+                if watchers := buffers[position]._memory.watchers:
+                    for watcher in tuple(watchers):
+                        if watcher.level is self:
+                            watcher.before_write(command, buffers[position])
+            plan.run(command.packed, command.log, buffers)
+        elif type(command) is Move and not (command.target._memory.watchers or command.source._memory.references):
+            command.device.copy(command.target, command.source)
+        elif isinstance(command, Control):
+            self.expand(command)
+        else:
+            self.barrier(command, command.writes())
+            if isinstance(command, Custom):
+                with OnTop(self):
+                    command.run()
+            else:
+                command.run()
+            for written in command.moved_references():
+                note_written(*written)
+
+    def submit_all(self, commands: Iterable[Command]) -> None:
+        """Python prepares launches faster when no kernel has just pushed it out of the caches, so they run last.
+
+        A watcher wants only what memory holds before all of them, and so can be told early.
+        """
+        device = MemorySpace.host
+        works: list[Work] = []
+        for command in commands:
+            if type(command) is Adjoint:
+                prepared = command.prepare(False)
+                is_watched = command.is_watched or command.stored
+            elif type(command) is Move and not command.source._memory.references:
+                prepared = command.prepare(False)
+                is_watched = False
+                for watcher in command.target._memory.watchers:
+                    is_watched = is_watched or watcher.level is self
+            else:
+                prepared = None if command.moved_references() else command.prepare(False)
+                is_watched = True
+            if works and (prepared is None or prepared[0] is not device):
+                device.batch(works)()
+                works = []
+            if prepared is None:
+                self.submit(command)
+                continue
+            if is_watched:
+                self.barrier(command, command.writes())
+            device = prepared[0]
+            works += prepared[1]
+        if works:
+            device.batch(works)()
+
+    def guard(self, body: Step, cleanup: Step) -> None:
+        try:
+            body()
+        finally:
+            cleanup()
+
+
+EXECUTOR = Executor()
+
+
+class _Batch(Command):
+    """Consecutive commands of a trace, as work for one device. Which tapes need their targets is known at a replay."""
+
+    def __init__(self, device: MemorySpace) -> None:
+        self.device = device
+        self.works: list[Work] = []
+        self._targets: dict[Allocation, dict[object, tuple[Command, Region]]] = {}
+        self._movers: list[Command] = []
+        self._indirect: list[Launch] = []
+        """The launches that write to stored arrays, which may be others at each replay."""
+
+    def add(self, command: Command, works: Sequence[Work]) -> None:
+        self.works += works
+        writer = command if isinstance(command, Fill | Copy) else self
+        for target in command.writes():
+            key = target._address, target._layout, type(writer)
+            self._targets.setdefault(target._memory, {}).setdefault(key, (writer, target))
+        if command.moved_references() or (
+            isinstance(command, Copy) and holds_arrays(command.target._layout.type.dtype)
+        ):
+            self._movers.append(command)
+        if isinstance(command, Launch) and INDIRECT in command.plan.effects.written:
+            self._indirect.append(command)
+
+    def finish(self) -> Step:
+        self._run_works = self.device.batch(self.works) if self.works else lambda: None
+        self._watchers = [memory.watchers for memory in self._targets]
+        return self.run
+
+    def run(self) -> None:
+        if active := {watcher for watcher in set[Watcher]().union(*self._watchers) if watcher.level is EXECUTOR}:
+            for memory, writes in self._targets.items():
+                if not active.isdisjoint(memory.watchers):
+                    for writer, target in writes.values():
+                        EXECUTOR.barrier(writer, (target,))
+        for launch in self._indirect:
+            EXECUTOR.barrier(self, launch.find_stored(may_read=False).buffers)
+        self._run_works()
+        for command in self._movers:
+            for written in command.moved_references():
+                note_written(*written)
+
+
+def compile_commands(commands: Iterable[Command]) -> list[Step]:
+    """Return steps that run some commands again and again. Python runs only between batches."""
+    steps: list[Step] = []
+    batch: _Batch | None = None
+    for command in commands:
+        prepared = command.prepare(True)
+        if batch is not None and (prepared is None or (prepared[1] and prepared[0] is not batch.device)):
+            steps.append(batch.finish())
+            batch = None
+        if prepared is None:
+            steps.append(partial(EXECUTOR.submit, command))
+        elif prepared[1]:
+            batch = batch or _Batch(prepared[0])
+            batch.add(command, prepared[1])
+    return steps if batch is None else [*steps, batch.finish()]

@@ -1,0 +1,198 @@
+"""Traces, and the commands that hold other commands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from treadle.runtime.commands.command import Command, Custom, NewGradient, Prepared
+from treadle.runtime.commands.executor import EXECUTOR, Step, compile_commands
+from treadle.runtime.commands.handlers import Control, Pause, paused, stack, submit
+from treadle.runtime.commands.launches import Launch
+from treadle.runtime.memory.buffers import Buffer
+from treadle.runtime.memory.regions import Region, contents
+
+OPAQUE = "a graph that holds a tape or forward mode"
+
+
+class Trace:
+    """Commands that have been captured, to be replayed on what their buffers hold then."""
+
+    def __init__(self, commands: Iterable[Command] = ()) -> None:
+        self.commands = list(commands)
+        self.alive: list[object] = []
+        self.is_opaque = False
+        """Whether it holds the work of a tape or of forward mode, which no other handler can follow."""
+
+    def compile(self) -> None:
+        self._steps = compile_commands(_inlined(self.commands))
+
+    def run(self) -> None:
+        if "_steps" not in vars(self):
+            self.compile()
+        for step in self._steps:
+            step()
+
+    def replay(self) -> None:
+        """Submit the commands again. The executor gets them compiled."""
+        if stack.top is EXECUTOR:
+            self.run()
+        elif self.is_opaque:
+            submit(Custom(OPAQUE, self.run, *self.effects))
+        else:
+            self.interpret()
+
+    def interpret(self) -> None:
+        for command in self.commands:
+            submit(_planned_again(command) if isinstance(command, Launch) else command)
+
+    @cached_property
+    def effects(self) -> tuple[Sequence[Region], Sequence[Region]]:
+        """All that it may read, and all that it may write."""
+        reads = dict.fromkeys(region for command in self.commands for region in command.reads())
+        writers = [command for command in self.commands if not isinstance(command, NewGradient)]
+        writes = dict.fromkeys(region for command in writers for region in command.writes())
+        return list(reads), list(writes)
+
+
+def _planned_again(launch: Launch) -> Launch:
+    top = stack.top
+    arguments = launch.dim, launch.buffers, launch.scalars, launch.plan.device
+    return Launch.planned(launch.compiled, *arguments, top.records, top.is_deferred, launch.call)
+
+
+def _inlined(commands: Iterable[Command]) -> Iterator[Command]:
+    for command in commands:
+        if isinstance(command, Nested) and command.can_be_inlined():
+            for body in command.bodies:
+                yield from _inlined(body.commands)
+        else:
+            yield command
+
+
+class Nested(Control):
+    """A command whose effects are those of its bodies."""
+
+    def __init__(self, *bodies: Trace) -> None:
+        self.bodies = bodies
+
+    def can_be_inlined(self) -> bool:
+        """Whether, to the executor, it is just its bodies in turn."""
+        return self.is_static
+
+    @property
+    def reached(self) -> Sequence[Buffer]:  # type: ignore[override]
+        return list(dict.fromkeys(b for body in self.bodies for command in body.commands for b in command.reached))
+
+    def reads(self) -> Sequence[Region]:
+        return list(dict.fromkeys(region for body in self.bodies for region in body.effects[0]))
+
+    def writes(self) -> Sequence[Region]:
+        return list(dict.fromkeys(region for body in self.bodies for region in body.effects[1]))
+
+
+class Detached(Nested):
+    """Commands that were captured while tapes, or forward mode, were paused."""
+
+    name = "detached"
+    is_static = True
+
+    def __init__(self, what: Pause, body: Trace) -> None:
+        super().__init__(body)
+        self.what = what
+
+    def expand(self) -> None:
+        with paused(self.what):
+            self.bodies[0].replay()
+
+
+class Finally(Nested):
+    """A body, and a cleanup that runs even if the body fails."""
+
+    name = "finally"
+
+    def can_be_inlined(self) -> bool:
+        commands = [command for body in self.bodies for command in body.commands]
+        regions = (region for command in commands for region in command.writes())
+        calls_python = any(isinstance(command, Custom | Control) for command in commands)
+        return not calls_python and not any(region._memory.device.stops_at_failure for region in regions)
+
+    def prepare(self, is_replayed: bool) -> Prepared | None:
+        for body in self.bodies:
+            body.compile()
+        return None
+
+    def expand(self) -> None:
+        stack.top.guard(self.bodies[0].replay, self.bodies[1].replay)
+
+
+class _Conditional(Nested):
+    def __init__(self, condition: Buffer, *bodies: Trace) -> None:
+        super().__init__(*bodies)
+        self.condition = condition
+
+    def reads(self) -> Sequence[Region]:
+        return [self.condition, *super().reads()]
+
+
+def holds(condition: Buffer) -> bool:
+    """Whether the one element of a buffer is not zero."""
+    return bool(contents(condition).view(condition.dtype.storage).item())
+
+
+class If(_Conditional):
+    name = "if"
+
+    def expand(self) -> None:
+        self.bodies[0 if holds(self.condition) else 1].replay()
+
+
+class While(_Conditional):
+    name = "while"
+
+    def expand(self) -> None:
+        while holds(self.condition):
+            self.bodies[0].replay()
+
+
+class Repeat(Nested):
+    """Calls `step(t)` for each `t` below `count`. A tape keeps only some snapshots of that, and runs it again."""
+
+    name = "a checkpoint"
+
+    def __init__(
+        self, step: Callable[[int], object], count: int, record: Callable[[Repeat, Any], None], bodies: Sequence[Trace]
+    ) -> None:
+        """`record` runs the steps for a recorder. Only captured steps have `bodies`, and so known effects."""
+        super().__init__(*bodies)
+        self.step = step
+        self.count = count
+        self.record = record
+
+    def can_be_inlined(self) -> bool:
+        return True
+
+    def expand(self) -> None:
+        for t in range(self.count):
+            self.step(t)
+
+
+class Call(Control):
+    """A Python function that reads memory to decide which commands it submits."""
+
+    def __init__(self, name: str, function: Step, reads: Sequence[Region] = (), writes: Sequence[Region] = ()) -> None:
+        self.name = name
+        self.function = function
+        self._reads = reads
+        self._writes = writes
+        self.reached = [region for region in (*reads, *writes) if isinstance(region, Buffer)]
+
+    def reads(self) -> Sequence[Region]:
+        return self._reads
+
+    def writes(self) -> Sequence[Region]:
+        return self._writes
+
+    def expand(self) -> None:
+        self.function()

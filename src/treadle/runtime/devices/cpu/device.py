@@ -1,0 +1,183 @@
+"""The CPU behind the interface of devices. Its work has ended when a call returns."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import platform
+import struct
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.runtime.commands.launches import Launch
+from treadle.runtime.devices.cpu.plans import CpuPlan, CpuWork, make_plan
+from treadle.runtime.devices.device import Device, Stream
+from treadle.runtime.kernels.cache import thread_pool
+from treadle.runtime.kernels.effects import Invocation, Specialisation
+from treadle.runtime.kernels.plans import Grid, Plan, Planner
+from treadle.runtime.kernels.utility_kernels import copy_elements
+from treadle.runtime.memory.buffers import Buffer
+from treadle.runtime.memory.layout import layout_of
+from treadle.runtime.memory.regions import Allocation, Region, host_elements, host_region, overlap
+from treadle.types.composites import vector
+from treadle.types.scalars import uint8, uint16, uint32, uint64
+
+_ALIGNMENT = 64
+_MOVED_BY_ONE_THREAD = 1 << 19
+_CLEARED_ONE_BY_ONE = 8
+_pack_move = struct.Struct("5q").pack
+
+
+class CpuDevice(Device):
+    alias = "cpu"
+    is_cpu = stops_at_failure = True
+
+    @property
+    def name(self) -> str:
+        return platform.machine() or "CPU"
+
+    @property
+    def total_memory(self) -> int:
+        return _pages_in_bytes("SC_PHYS_PAGES")
+
+    @property
+    def free_memory(self) -> int:
+        return _pages_in_bytes("SC_AVPHYS_PAGES")
+
+    @cached_property
+    def default_stream(self) -> Stream:
+        return Stream(self)
+
+    def synchronize(self) -> None:
+        pass
+
+    def order(self, waiting: int, working: int) -> None:
+        pass
+
+    def ordinal_at(self, address: int) -> int:
+        return self.ordinal
+
+    def allocate(self, size: int, is_zeroed: bool = True) -> Allocation:
+        try:
+            padded = (np.zeros if is_zeroed else np.empty)(size + _ALIGNMENT, np.uint8)
+        except (MemoryError, ValueError, OverflowError):
+            raise MemoryError(f"cannot allocate {size:,} bytes of memory for an array") from None
+        start = ctypes.addressof(ctypes.c_char.from_buffer(padded))  # type: ignore[arg-type]
+        skipped = -start % _ALIGNMENT
+        return Allocation(self, start + skipped, size, padded, padded[skipped : skipped + size])
+
+    def pin(self, size: int) -> Allocation:
+        return self.allocate(size)
+
+    def host_view(self, low: int, high: int, owners: object) -> NDArray[np.uint8]:
+        memory: Any = (ctypes.c_uint8 * (high - low)).from_address(low)
+        memory.owners = owners
+        return np.frombuffer(memory, np.uint8)
+
+    def read(self, source: Region) -> NDArray[Any]:
+        return host_elements(source)
+
+    def copy(self, target: Region, source: Region) -> None:
+        layout = target._layout
+        if not (layout.is_contiguous and source._layout.is_contiguous):
+            values = host_elements(source)
+            np.copyto(host_elements(target), values.copy() if overlap(target, source) else values)
+        elif layout.high <= _MOVED_BY_ONE_THREAD:
+            self._run(_pack_move(self._small_move[0], 0, target._address, source._address, layout.high))
+        else:
+            self._run(thread_pool().copying([(target._address, source._address, layout.high)]))
+
+    def fill(self, targets: Sequence[Region], element: bytes) -> None:
+        ranges = []
+        for target in targets:
+            if target._layout.is_contiguous and not element:
+                ranges.append((target._address, target._layout.high))
+            else:
+                elements = host_elements(target)
+                np.copyto(elements, np.frombuffer(element or bytes(elements.itemsize), elements.dtype))
+        if len(ranges) > _CLEARED_ONE_BY_ONE or sum([size for _, size in ranges]) > 2 * _MOVED_BY_ONE_THREAD:
+            thread_pool().clear(ranges)
+        else:
+            for address, size in ranges:
+                self._run(_pack_move(self._small_move[0], 0, address, 0, size))
+
+    def copying(self, target: Region, source: Region, is_replayed: bool) -> list[CpuWork] | None:
+        layout = target._layout
+        if layout.is_contiguous and source._layout.is_contiguous:
+            move = target._address, source._address, layout.high
+            is_small = layout.high <= _MOVED_BY_ONE_THREAD
+            block = _pack_move(self._small_move[0], 0, *move) if is_small else thread_pool().copying([move])
+            return [(block, None, (target, source))]
+        if not is_replayed:
+            return None
+        if not overlap(target, source):
+            return self._copying_words(target, source)
+        memory = self.allocate(layout.size * layout.item_size)
+        between = Region(memory, memory.address, layout_of(layout.type.dtype, layout.shape))
+        return [*self._copying_words(between, source), *self._copying_words(target, between)]
+
+    def filling(self, targets: Sequence[Region], element: bytes, is_replayed: bool) -> list[CpuWork] | None:
+        cleared = [target for target in targets if target._layout.is_contiguous and not element]
+        if len(cleared) < len(targets) and not is_replayed:
+            return None
+        ranges = [(target._address, target._layout.high) for target in cleared]
+        works: list[CpuWork] = [(thread_pool().clearing(ranges), None, cleared)] if cleared else []
+        for target in targets:
+            if element or not target._layout.is_contiguous:
+                layout = target._layout
+                repeated = host_region(np.frombuffer(element or bytes(layout.item_size), np.uint8))
+                repeated._layout = layout_of(layout.type.dtype, layout.shape, [0] * len(layout.shape))
+                works += self._copying_words(target, repeated)
+        return works
+
+    def batch(self, works: Sequence[CpuWork]) -> Callable[[], None]:
+        run_all = thread_pool().batch([work[0] for work in works])
+
+        def run() -> None:
+            if failure := run_all():
+                position, report = failure
+                _, plan, buffers = works[position]
+                assert plan is not None
+                plan.fail(report, buffers)
+
+        return run
+
+    def plan(
+        self, planner: Planner, levels: Sequence[Specialisation], call: Invocation, forward: Grid | None
+    ) -> tuple[Plan, Specialisation]:
+        return make_plan(planner, levels, call, forward)
+
+    @cached_property
+    def _run(self) -> Callable[[bytes], object]:
+        return thread_pool().run
+
+    @cached_property
+    def _small_move(self) -> tuple[int, object]:
+        """The address of the plan that moves one range on one thread, and what keeps it alive."""
+        plan = thread_pool().copying([]).plan
+        return ctypes.addressof(plan), plan
+
+    def _copying_words(self, target: Region, source: Region) -> list[CpuWork]:
+        if not target._layout.size:
+            return []
+        buffers = _as_words(source), _as_words(target)
+        launch = Launch.planned(copy_elements.compiled_for(buffers), buffers[1].shape, buffers, b"", self, False, True)
+        return [cast(CpuPlan, launch.plan).work(launch.packed, None, buffers, True)]
+
+
+def _as_words(region: Region) -> Buffer:
+    size = region._layout.item_size
+    word = next(word for word in (uint64, uint32, uint16, uint8) if size % word._size_ == 0)
+    dtype = word if word._size_ == size else vector(size // word._size_, word)
+    return Buffer._on(layout_of(dtype, region._layout.shape, region._layout.strides), region._memory, region._address)
+
+
+def _pages_in_bytes(name: str) -> int:
+    try:
+        return os.sysconf(name) * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError, OSError):
+        return 0

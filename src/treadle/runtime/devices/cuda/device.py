@@ -1,0 +1,96 @@
+"""A GPU behind the interface of devices. Its work is queued in the current stream."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.runtime.devices.cuda import moves
+from treadle.runtime.devices.cuda.base import CudaBase, starting
+from treadle.runtime.devices.cuda.driver import bindings, start
+from treadle.runtime.devices.cuda.memory import allocate
+from treadle.runtime.devices.cuda.plans import make_plan
+from treadle.runtime.devices.cuda.streams import CudaEvent, CudaStream
+from treadle.runtime.devices.cuda.work import CudaGraph, GpuWork
+from treadle.runtime.kernels.effects import Invocation, Specialisation
+from treadle.runtime.kernels.plans import Grid, Plan, Planner
+from treadle.runtime.memory.regions import Allocation, Region, contents, host_elements, opaque_dtype
+
+
+def find_devices() -> list[CudaDevice]:
+    return [CudaDevice(ordinal) for ordinal in range(start())]
+
+
+class CudaDevice(CudaBase):
+    stream_type = CudaStream
+    event_type = CudaEvent
+
+    @cached_property
+    def default_stream(self) -> CudaStream:
+        with starting:
+            return vars(self).setdefault("default_stream", CudaStream(self))  # type: ignore[no-any-return]
+
+    @cached_property
+    def null_stream(self) -> CudaStream:
+        return CudaStream(self, cuda_stream=None)
+
+    def order(self, waiting: int, working: int) -> None:
+        if waiting != working:
+            self.driver.join(waiting, working)
+
+    def ordinal_at(self, address: int) -> int:
+        ordinal = bindings().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        return int(self.driver.call("cuPointerGetAttribute", ordinal, address))
+
+    def allocate(self, size: int, is_zeroed: bool = True) -> Allocation:
+        return allocate(self, size, is_zeroed)
+
+    def pin(self, size: int) -> Allocation:
+        zeros = self.driver.pinned_zeros(size)
+        return Allocation(self.host, zeros.ctypes.data, size, zeros, zeros)
+
+    def host_view(self, low: int, high: int, owners: object) -> None:
+        return None
+
+    def read(self, source: Region) -> NDArray[Any]:
+        values = np.empty(source._layout.shape, opaque_dtype(source._layout.item_size))
+        if values.size:
+            moves.download(self, values, source)
+        return values
+
+    def copy(self, target: Region, source: Region) -> None:
+        if not target._layout.size:
+            return
+        if target._memory.device is not self:
+            moves.download(self, host_elements(target), source)
+        elif source._memory.device is not self:
+            moves.upload(self, target, contents(source))
+        else:
+            moves.copying(self, target, source).run(self)
+
+    def fill(self, targets: Sequence[Region], element: bytes) -> None:
+        for target in targets:
+            if element and target._layout.size == 1:  # For a large struct, that spares a launch for each word.
+                moves.upload(self, target, np.frombuffer(element, opaque_dtype(len(element))))
+            elif target._layout.size:
+                moves.filling(self, target, element).run(self)
+
+    def copying(self, target: Region, source: Region, is_replayed: bool) -> list[GpuWork] | None:
+        if not (is_replayed and target._memory.device is source._memory.device):
+            return None
+        return [moves.copying(self, target, source)] if target._layout.size else []
+
+    def filling(self, targets: Sequence[Region], element: bytes, is_replayed: bool) -> list[GpuWork] | None:
+        return [moves.filling(self, part, element) for part in targets if part._layout.size] if is_replayed else None
+
+    def batch(self, works: Sequence[GpuWork]) -> Callable[[], None]:
+        return CudaGraph(self, works).launch
+
+    def plan(
+        self, planner: Planner, levels: Sequence[Specialisation], call: Invocation, forward: Grid | None
+    ) -> tuple[Plan, Specialisation]:
+        return make_plan(self, planner, levels, call)

@@ -1,0 +1,208 @@
+"""NVIDIA's driver, through `cuda-bindings`. Each call either succeeds or raises an error that says what to do."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.backends.cuda.target import OLDEST_DRIVER, Gpu
+from treadle.runtime.devices.device import DeviceError
+from treadle.runtime.kernels.cache import machine_code
+
+LEGACY_STREAM = 1
+"""CUDA's default stream. It waits for the streams that Treadle makes, and they wait for it."""
+BLOCKING, NON_BLOCKING = 0, 1
+OUT_OF_MEMORY, NOT_READY = 2, 600
+WITHOUT_TIMING = 2
+_PORTABLE, _MAPPED = 1, 2
+_SHARED_WITHOUT_ASKING = 48 << 10
+_JIT_LOG_SIZE = 4096
+
+_SPOILED = (
+    "A kernel has crashed, and this process cannot use the device again. "
+    "Set `config.verify_cuda = True` to find the launch."
+)
+_UPDATE = "Update the NVIDIA driver."
+_ADVICE = {
+    OUT_OF_MEMORY: "Drop the arrays, tapes and graphs that are no longer needed.",
+    3: "CUDA cannot be used in a process that was forked after it started: use the `spawn` method.",
+    34: "The `libcuda` that was found is the toolkit's stub, not the driver.",
+    35: _UPDATE,
+    100: "Check that the machine has an NVIDIA GPU, and that `CUDA_VISIBLE_DEVICES` does not hide it.",
+    222: _UPDATE,
+    702: "The system stops long kernels on a GPU that drives a display: launch fewer threads at a time.",
+    803: "The driver's parts have different versions, which a restart of the machine usually mends.",
+    **dict.fromkeys((700, 714, 715, 716, 717, 718, 719), _SPOILED),
+}
+
+
+class CudaError(RuntimeError):
+    """The driver has refused a call. `code` is its `CUresult`."""
+
+    def __init__(self, message: str, code: int = 0) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+@cache
+def bindings() -> Any:
+    try:
+        return importlib.import_module("cuda.bindings.driver")
+    except ImportError:
+        raise DeviceError('CUDA needs the package `cuda-bindings`: run `pip install "treadle[cuda]"`') from None
+
+
+def call(name: str, *args: Any) -> Any:
+    """Return the call's one result, or a list of several."""
+    try:
+        status, *results = getattr(bindings(), name)(*args)
+    except RuntimeError as error:  # The bindings are for a later CUDA than the driver, and do not find the function.
+        raise CudaError(f"cannot call `{name}`: {error}. {_UPDATE} Or install an earlier `cuda-bindings`.") from error
+    if code := int(status):
+        raise CudaError(f"`{name}` failed with {status.name} ({code}). {_ADVICE.get(code, '')}".rstrip(), code)
+    return results[0] if len(results) == 1 else results
+
+
+def text_of(terminated: bytes | bytearray) -> str:
+    return terminated.partition(b"\0")[0].decode(errors="replace")
+
+
+def start() -> int:
+    """Return the number of GPUs."""
+    driver = bindings()
+    try:
+        version = int(driver.cuDriverGetVersion()[1])
+    except (RuntimeError, OSError):
+        raise DeviceError("no NVIDIA driver was found: install one. The CUDA toolkit is not needed") from None
+    if version < OLDEST_DRIVER:
+        have, need = (f"{number // 1000}.{number % 1000 // 10}" for number in (version, OLDEST_DRIVER))
+        raise DeviceError(f"the NVIDIA driver supports CUDA {have}, but Treadle needs {need}. {_UPDATE}")
+    try:
+        call("cuInit", 0)
+        return int(call("cuDeviceGetCount"))
+    except CudaError as error:
+        raise DeviceError(f"CUDA did not start: {error}") from None
+
+
+class Context:
+    """A device's primary context, which PyTorch, JAX and CuPy use too."""
+
+    def __init__(self, device: object) -> None:
+        self.handle = int(call("cuDevicePrimaryCtxRetain", device))
+        self._capture_lock = threading.RLock()
+
+    def synchronize(self) -> None:
+        with self._capture_lock:
+            self.call("cuCtxSynchronize")
+
+    @contextlib.contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """Waiting for the context spoils a capture, so neither another thread nor a finaliser may do so meanwhile."""
+        with self._capture_lock:
+            was_collecting = gc.isenabled()
+            gc.disable()
+            try:
+                yield
+            finally:
+                if was_collecting:
+                    gc.enable()
+
+    def call(self, name: str, *args: Any) -> Any:
+        """Another library takes its device from the thread's context, so one that is current stays so."""
+        present = int(call("cuCtxGetCurrent"))
+        if not present:
+            call("cuCtxSetCurrent", self.handle)
+        if present in (0, self.handle):
+            return call(name, *args)
+        call("cuCtxPushCurrent", self.handle)
+        try:
+            return call(name, *args)
+        finally:
+            call("cuCtxPopCurrent")
+
+    def is_ready(self, query: str, handle: int) -> bool:
+        try:
+            self.call(query, handle)
+        except CudaError as error:
+            if error.code != NOT_READY:
+                raise
+            return False
+        return True
+
+    def join(self, waiting: int, working: int) -> None:
+        """Have the later work of one stream wait for the present work of another."""
+        event = self.call("cuEventCreate", WITHOUT_TIMING)
+        try:
+            self.call("cuEventRecord", event, working)
+            self.call("cuStreamWaitEvent", waiting, event, 0)
+        finally:
+            self.call("cuEventDestroy", event)
+
+    def pinned_zeros(self, size: int) -> NDArray[np.uint8]:
+        try:
+            address = int(self.call("cuMemHostAlloc", max(size, 1), _PORTABLE | _MAPPED))
+        except CudaError as error:
+            if error.code != OUT_OF_MEMORY:
+                raise
+            raise MemoryError(f"cannot allocate {size:,} bytes of pinned memory: try without `pinned`") from None
+        ctypes.memset(address, 0, size)
+        memory: Any = (ctypes.c_uint8 * size).from_address(address)
+        self.destroy_with(memory, "cuMemFreeHost", address)
+        return np.frombuffer(memory, np.uint8)
+
+    def destroy_with(self, owner: object, name: str, handle: int) -> None:
+        when_dropped(owner, self.call, name, handle)
+
+
+def ptx_for(text: str, target: Gpu) -> bytes:
+    return machine_code(text, target, assembly=True)
+
+
+class Function:
+    """A kernel that the driver has compiled from PTX. Its module stays loaded, since work may be queued."""
+
+    def __init__(self, driver: Context, target: Gpu, text: str, entry: str, shared_size: int) -> None:
+        self.driver = driver
+        self.shared_size = shared_size
+        options = bindings().CUjit_option
+        names = [options.CU_JIT_ERROR_LOG_BUFFER, options.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
+        log = bytearray(_JIT_LOG_SIZE)
+        try:
+            module = driver.call("cuModuleLoadDataEx", ptx_for(text, target) + b"\0", 2, names, [log, len(log)])
+        except CudaError as error:
+            raise CudaError(f"{error}\n{text_of(log)}".rstrip(), error.code) from None
+        self.handle = driver.call("cuModuleGetFunction", module, entry.encode())
+        attributes = bindings().CUfunction_attribute
+        most_threads = attributes.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
+        self.largest_block = int(driver.call("cuFuncGetAttribute", most_threads, self.handle))
+        if shared_size > _SHARED_WITHOUT_ASKING:
+            limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            driver.call("cuFuncSetAttribute", self.handle, limit, shared_size)
+
+    def launch(self, stream: int, blocks: int, block_size: int, *arguments: bytes) -> None:
+        """The driver copies the arguments before it returns."""
+        pointers = (ctypes.c_char_p * len(arguments))(*arguments)
+        shape = blocks, 1, 1, block_size, 1, 1
+        self.driver.call("cuLaunchKernel", self.handle, *shape, self.shared_size, stream, ctypes.addressof(pointers), 0)
+
+
+def when_dropped(owner: object, release: Callable[..., object], *args: object) -> weakref.finalize[[], object]:
+    """After a crash or a fork the driver refuses even to release, and at exit it does so by itself."""
+
+    def quietly() -> None:
+        with contextlib.suppress(CudaError):
+            release(*args)
+
+    finalizer = weakref.finalize(owner, quietly)
+    finalizer.atexit = False
+    return finalizer

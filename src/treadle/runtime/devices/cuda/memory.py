@@ -1,0 +1,64 @@
+"""Blocks of a GPU's memory, which are allocated and freed in the order of streams."""
+
+from __future__ import annotations
+
+import gc
+
+from treadle.runtime.devices.cuda.base import CudaBase
+from treadle.runtime.devices.cuda.driver import LEGACY_STREAM, OUT_OF_MEMORY, CudaError, when_dropped
+from treadle.runtime.memory.regions import Allocation
+from treadle.types.layout import round_up
+
+
+def allocate(device: CudaBase, size: int, is_zeroed: bool) -> Allocation:
+    block = Block(device, size)
+    if size and is_zeroed:
+        device.driver.call("cuMemsetD8Async", block.address, 0, size, device.stream_handle)
+    return Allocation(device, block.address, size, block)
+
+
+class Block:
+    """Memory that holds anything at first. The current stream can use it at once."""
+
+    def __init__(self, device: CudaBase, size: int) -> None:
+        self.device = device
+        self.is_pooled = device.is_mempool_enabled
+        # An atomic on a byte works on the whole word around it.
+        padded = round_up(max(size, 1), 16)
+        address = self._allocate(padded) if padded <= device.total_memory else 0
+        if not address:
+            gc.collect()
+            device.driver.synchronize()  # The pool takes back only what the GPU has finished with.
+            address = self._allocate(padded) if padded <= device.total_memory else 0
+        if not address:
+            raise MemoryError(
+                f"cannot allocate {size:,} bytes on {device!r}, where {device.free_memory:,} of "
+                f"{device.total_memory:,} are free: drop the arrays, tapes and graphs that are no longer needed"
+            )
+        self.address = address
+        self._finalizer = when_dropped(self, _free, device, address, self.is_pooled)
+
+    def _allocate(self, size: int) -> int:
+        driver = self.device.driver
+        try:
+            if self.is_pooled:
+                return int(driver.call("cuMemAllocAsync", size, self.device.stream_handle))
+            return int(driver.call("cuMemAlloc", size))
+        except CudaError as error:
+            if error.code != OUT_OF_MEMORY:
+                raise
+            return 0
+
+    def free_in(self, stream: int) -> None:
+        """Free a block that only one stream has used, without making the others wait."""
+        if self.is_pooled and self._finalizer.detach():
+            self.device.driver.call("cuMemFreeAsync", self.address, stream)
+
+
+def _free(device: CudaBase, address: int, is_pooled: bool) -> None:
+    if is_pooled:
+        device.stream.leave()
+        device.driver.call("cuMemFreeAsync", address, LEGACY_STREAM)
+    else:
+        device.driver.synchronize()
+        device.driver.call("cuMemFree", address)

@@ -1,0 +1,135 @@
+"""Copies and fills of strided memory on a GPU. No region here is empty."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.backends.cuda.moves import Move, move_arguments, move_text
+from treadle.runtime.devices.cuda.base import CudaBase
+from treadle.runtime.devices.cuda.memory import allocate
+from treadle.runtime.devices.cuda.work import GpuWork
+from treadle.runtime.memory.layout import layout_of
+from treadle.runtime.memory.regions import Allocation, Region, span
+
+_BLOCK_SIZE = 256
+_MOST_BLOCKS = 1 << 16
+_LARGEST_FILLED = 64
+"""Bytes. To upload a repeated element up to this size is a fill, for which the host need not wait."""
+_move_text = cache(move_text)
+
+_Axis = tuple[int, int, int]
+"""An extent, and the strides in the target and in the source."""
+
+
+def copying(device: CudaBase, target: Region, source: Region) -> GpuWork:
+    size = _dense_size(source)
+    if span(target)[0] < span(source)[1] and span(source)[0] < span(target)[1]:
+
+        def halves(scratch: int) -> list[GpuWork]:
+            between = _dense(source, Allocation(device, scratch, size, None))
+            return [_copying_apart(device, between, source), _copying_apart(device, target, between)]
+
+        halves(0)  # The scratch is aligned for any word, so this loads the kernels that the work will need.
+        return GpuWork(lambda stream, scratch: [half.enqueue(stream, 0) for half in halves(scratch)], halves, size)
+    return _copying_apart(device, target, source)
+
+
+def filling(device: CudaBase, target: Region, element: bytes) -> GpuWork:
+    """An element that does not repeat a short pattern is stored one word at a time."""
+    layout = target._layout
+    element = element or bytes(layout.item_size)
+    alignment = _word_size(target._address, layout.item_size, *layout.strides)
+    for size in (1, 2, 4):
+        if layout.is_contiguous and size <= alignment and element == element[:size] * (len(element) // size):
+            memset = f"cuMemsetD{8 * size}Async", target._address, _number(element[:size]), layout.high // size
+            return GpuWork(lambda stream, _: device.driver.call(*memset, stream), target)  # noqa: B023
+    axes = [*zip(layout.shape, layout.strides, layout.strides), (alignment, 1, 1)]
+    words = {target._address + at: _number(element[at : at + alignment]) for at in range(0, len(element), alignment)}
+    parts = [_moving(device, Move.FILL, address, word, axes, None) for address, word in words.items()]
+    return GpuWork(lambda stream, _: [part.enqueue(stream, 0) for part in parts], target)
+
+
+def upload(device: CudaBase, target: Region, source: NDArray[Any]) -> None:
+    is_repeated = not any(stride for stride, extent in zip(source.strides, source.shape) if extent > 1)
+    if is_repeated and source.itemsize == target._layout.item_size <= _LARGEST_FILLED:
+        filling(device, target, source.flat[:1].tobytes()).run(device)
+    elif not target._layout.is_contiguous:
+        dense = _dense(target, allocate(device, _dense_size(target), False))
+        upload(device, dense, source)
+        copying(device, target, dense).run(device)
+    else:
+        source = np.ascontiguousarray(source)
+        size = _dense_size(target)
+        device.driver.call("cuMemcpyHtoDAsync", target._address, source.ctypes.data, size, device.stream_handle)
+        device.wait_for_stream()  # The driver may read the source until then.
+
+
+def download(device: CudaBase, target: NDArray[Any], source: Region) -> None:
+    """It raises the failure of any launch before it."""
+    size = _dense_size(source)
+    dense = source
+    if not source._layout.is_contiguous:
+        dense = _dense(source, allocate(device, size, False))
+        copying(device, dense, source).run(device)
+    host = target if target.flags.c_contiguous else np.empty(target.shape, target.dtype)
+    device.driver.call("cuMemcpyDtoHAsync", host.ctypes.data, dense._address, size, device.stream_handle)
+    device.wait_for_stream()
+    if host is not target:
+        target[...] = host
+    device.status.check()
+
+
+def _dense_size(region: Region) -> int:
+    return region._layout.size * region._layout.item_size
+
+
+def _dense(like: Region, memory: Allocation) -> Region:
+    return Region(memory, memory.address, layout_of(like._layout.type.dtype, like._layout.shape))
+
+
+def _number(word: bytes) -> int:
+    return int.from_bytes(word, "little")
+
+
+def _word_size(*multiples: int) -> int:
+    return math.gcd(8, *multiples)
+
+
+def _copying_apart(device: CudaBase, target: Region, source: Region) -> GpuWork:
+    layout = target._layout
+    if layout.is_contiguous and source._layout.is_contiguous:
+        memcpy = "cuMemcpyDtoDAsync", target._address, source._address, layout.high
+        return GpuWork(lambda stream, _: device.driver.call(*memcpy, stream), (target, source))
+    axes = [*zip(layout.shape, layout.strides, source._layout.strides), (layout.item_size, 1, 1)]
+    return _moving(device, Move.COPY, target._address, source._address, axes, (target, source))
+
+
+def _moving(device: CudaBase, move: Move, target: int, source: int, axes: Sequence[_Axis], alive: object) -> GpuWork:
+    """The last axis is that of an element's bytes. A fill's element is one word, which is its `source`."""
+    *outer, (length, _, _) = _merged(axes)
+    strides = [stride for axis in outer for stride in axis[1:]]
+    size = axes[-1][0] if move is Move.FILL else _word_size(target, source, length, *strides)
+    axes = [axis for axis in [*outer, (length // size, size, size)] if axis[0] > 1] or [(1, 0, 0)]
+    count = math.prod(extent for extent, _, _ in axes)
+    function = device.function(_move_text(move, size, len(axes)), move.value)
+    arguments = move_arguments(target, source, count, axes)
+    blocks = min(-(-count // _BLOCK_SIZE), _MOST_BLOCKS)
+    return GpuWork(lambda stream, _: function.launch(stream, blocks, _BLOCK_SIZE, arguments), alive)
+
+
+def _merged(axes: Sequence[_Axis]) -> list[_Axis]:
+    """Join each axis to the next where that continues it on both sides. The last one, of bytes, always stays."""
+    merged = [axes[-1]]
+    for extent, *strides in reversed(axes[:-1]):
+        inner, a, b = merged[0]
+        if strides == [inner * a, inner * b]:
+            merged[0] = extent * inner, a, b
+        elif extent > 1:
+            merged.insert(0, (extent, strides[0], strides[1]))
+    return merged

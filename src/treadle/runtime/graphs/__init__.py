@@ -1,1 +1,0 @@
-"""Work that is captured once and replayed. Start with `graph`."""

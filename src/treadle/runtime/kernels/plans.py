@@ -1,0 +1,257 @@
+"""Plans: for a program and the layouts of its arguments, which code to run and how. Each device makes its own.
+
+A plan is made with the least specialisation that gives a good one, so that it serves many launches.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
+
+from treadle import config
+from treadle.autodiff.log import Log
+from treadle.errors import Position
+from treadle.ir import ops
+from treadle.ir.core import Program, Value
+from treadle.passes.accesses import INDIRECT
+from treadle.passes.dependences import Pass
+from treadle.passes.flow import describes_blocks
+from treadle.passes.footprints import Outline, fill
+from treadle.runtime.kernels.compiling import remembered
+from treadle.runtime.kernels.effects import Bounds, Invocation, MemoryEffects, Specialisation
+from treadle.runtime.kernels.packers import null_buffer
+from treadle.runtime.kernels.signatures import ArgumentError, Buffers
+from treadle.runtime.memory.layout import Layout
+from treadle.runtime.memory.regions import MemorySpace, Work, part_of
+
+MAX_PLANS = 4096
+MAX_FOOTPRINTS = 65536
+
+Footprint = tuple[int, Layout] | None
+"""The offset and the layout of the part of an argument that a launch touches, if there is any."""
+LaunchLog = Any
+"""Where a recorded launch leaves values for its adjoint. Only the device that made it looks inside."""
+Site = tuple[ops.Fault, Position | None]
+
+
+class Grid(NamedTuple):
+    """How the threads of a launch are grouped into vectors. A launch and its adjoint have the same."""
+
+    extents: tuple[int, ...]
+    width: int
+    lane_axis: int
+    skew: int = 0
+    """Idle lanes at the start of each row, so that the vectors of `a[i + 1]` start where cache lines do."""
+    has_blocks: bool = False
+    """Whether the extents count blocks of threads. Each is a unit, with vectors of its own inside."""
+
+    @property
+    def outermost(self) -> int:
+        return 1 if self.lane_axis == 0 and len(self.extents) > 1 else 0
+
+    @property
+    def units_in_a_row(self) -> int:
+        return -(-(self.extents[self.lane_axis] + self.skew) // self.width)
+
+    @property
+    def units(self) -> int:
+        return self.units_in_a_row * math.prod(n for axis, n in enumerate(self.extents) if axis != self.lane_axis)
+
+    def thread(self, unit: int, lane: int) -> tuple[int, ...]:
+        row, position = divmod(unit, self.units_in_a_row)
+        index = [position * self.width + lane % self.width - self.skew] * len(self.extents)
+        for axis in reversed(range(len(self.extents))):
+            if axis != self.lane_axis:
+                row, index[axis] = divmod(row, self.extents[axis])
+        return tuple(index)
+
+
+class Plan(ABC):
+    failed_at = 0
+    """The latest time at which a launch was found to have failed after Python had gone on."""
+    last_failure = 0
+    """The same for all plans."""
+
+    def __init__(
+        self, planner: Planner, device: MemorySpace, grid: Grid, read_write: frozenset[Value], has_log: bool
+    ) -> None:
+        effects = self.effects = planner.effects
+        self.is_adjoint = planner.kind is Pass.ADJOINT
+        self.is_recorded = planner.is_recorded
+        self.device = device
+        self.grid = grid
+        self.read_write = read_write
+        self.has_log = has_log
+        self.read = effects.positions(effects.read)
+        self.written = effects.positions(effects.written & {p.data for p in effects.signature.arrays})
+        self.written_gradients = effects.positions(effects.written & {p.grad for p in effects.signature.arrays})
+        self.moves_arrays = effects.is_indirect or effects.stores_loaded_arrays or bool(effects.stored)
+        self.is_direct = not (self.moves_arrays or self.written_gradients)
+        """Whether it touches its arguments' elements and nothing else."""
+        self.replaced: Sequence[int] = ()
+        """The positions of the arguments whose every element it stores, without reading any."""
+        self.bounds: Bounds = {}
+        """Those of the index arrays in every launch of this plan, if it depends on them."""
+        self.adjoint_plans: dict[Hashable, Plan] = {}
+        self.adjoint_effects: MemoryEffects | None = None
+        """Those of the all-active adjoint, once they have been asked for."""
+        self.needed_whole: set[int] = set()
+        """Positions at which that has been found to load every element, whatever the other arguments are."""
+        self._footprints: dict[Hashable, Footprint] = {}
+        self._outlines: dict[tuple[int, bool], Outline | None] = {}
+
+    @abstractmethod
+    def run(self, packed: bytes, log: LaunchLog, buffers: Buffers) -> None:
+        """Run a launch, or queue it."""
+
+    @abstractmethod
+    def work(self, packed: bytes, log: LaunchLog, buffers: Buffers, is_replayed: bool) -> Work | None:
+        """Prepare a launch for the device's `batch`, unless it needs Python."""
+
+    @abstractmethod
+    def new_log(self) -> LaunchLog:
+        """Return an empty log for one launch."""
+
+    def footprint(self, effects: MemoryEffects, position: int, buffers: Buffers, packed: bytes) -> Footprint:
+        """The elements of an argument that the launch writes or, given its adjoint's effects, that this loads."""
+        writes = effects is self.effects
+        integers = effects.read_integers(packed)
+        try:
+            return self._footprints[position, writes, integers]
+        except KeyError:
+            call = Invocation(self.grid.extents, buffers, packed, self.bounds)
+        layout = buffers[position]._layout
+        if (position, writes) not in self._outlines:
+            footprints = effects.footprints(Specialisation.SHAPES, call)
+            accesses = effects.accesses_to(footprints, position, writes)
+            is_tight = footprints.keeps_all_symbols(accesses) and not self.bounds
+            self._outlines[position, writes] = footprints.outline(accesses, len(layout.shape)) if is_tight else None
+        if (outline := self._outlines[position, writes]) is None:
+            box = effects.box(call, position, writes)
+        else:
+            box = fill(outline, layout.shape, dict(zip(effects.integers, integers)))
+        if len(self._footprints) > MAX_FOOTPRINTS:
+            self._footprints.clear()
+        found = part_of(layout, box) if box and all(low <= high for low, high in box) else None
+        self._footprints[position, writes, integers] = found
+        if found and found[1] is layout and not (writes or integers):
+            self.needed_whole.add(position)
+        return found
+
+    def report(self, site: Site, thread: tuple[int, ...], value: int, size: int, buffers: Sequence[object]) -> None:
+        """Raise the error of a failed check."""
+        signature = self.effects.signature
+        unit = "block" if self.grid.has_blocks else "thread"
+        stage = "the backward pass of kernel" if self.is_adjoint else "kernel"
+        missing = [f"`{p.name}`" for p, buffer in zip(signature.arrays, buffers) if buffer is null_buffer(p.type)]
+        advice = f"None was given for {', '.join(missing)}." if missing and size == 0 else ""
+        culprit = f"{stage} `{signature.name}`, {unit} {thread if thread[1:] else thread[0]}"
+        report_fault(site, value, size, culprit, advice)
+
+
+def report_fault(site: Site, value: int, size: int, culprit: str, advice: str = "") -> None:
+    """Debug mode only warns of what does not end a launch."""
+    fault, where = site
+    message = "\n".join(filter(None, [f"{fault.format(value, size)} ({culprit})", where and str(where), advice]))
+    if fault.stops or config.verify_fp:
+        raise fault.error(message)
+    warnings.warn(message, RuntimeWarning, stacklevel=6)
+
+
+class Processor(MemorySpace):
+    """The part of a device's interface that commands use."""
+
+    @abstractmethod
+    def plan(
+        self, planner: Planner, levels: Sequence[Specialisation], call: Invocation, forward: Grid | None
+    ) -> tuple[Plan, Specialisation]:
+        """Return a plan, and the first of `levels` that was enough for it. An adjoint is given its launch's grid."""
+
+
+class _Variant(Protocol):
+    @property
+    def read_write(self) -> frozenset[Value]: ...
+
+
+Variant = TypeVar("Variant", bound=_Variant)
+Code = TypeVar("Code")
+
+
+class Planner:
+    """The plans of one program. `log_for` gives its log by the roots that it both reads and writes."""
+
+    def __init__(
+        self,
+        effects: MemoryEffects,
+        kind: Pass,
+        program_for: Callable[[Log], Program],
+        log_for: Callable[[frozenset[Value]], Log] | None = None,
+        codes: dict[Hashable, object] | None = None,
+        is_serial: bool = False,
+    ) -> None:
+        self.effects = effects
+        self.kind = kind
+        self.is_recorded = log_for is not None
+        self.is_serial = is_serial or config.serial
+        self.has_blocks = describes_blocks(effects.program.block)
+        self.plans: dict[Hashable, Plan] = {}
+        """By the key that `Signature.pack` returns, where that is all that they depend on."""
+        self.analyses: dict[type, Any] = {}
+        """What a device has worked out about the program."""
+        self._program_for = program_for
+        self._log_for = log_for
+        self._codes = {} if codes is None else codes
+        self._levels: dict[Hashable, Specialisation] = {}
+        self._particular: dict[Hashable, Plan] = {}
+
+    def code(
+        self, variant: Variant, emit: Callable[[Program, Variant, Mapping[Value, int], Sequence[ops.Slot]], Code]
+    ) -> Code:
+        """Have a back end compile a variant of the program, once."""
+        log = self._log_for(variant.read_write) if self._log_for else Log()
+        slots = tuple(log.slots.values())
+        offsets = self.effects.signature.offsets
+        made = remembered(self._codes, (variant, slots), lambda: emit(self._program_for(log), variant, offsets, slots))
+        return cast(Code, made)
+
+    def find(
+        self, key: Hashable, call: Invocation, may_overlap: bool, device: MemorySpace, forward: Grid | None = None
+    ) -> Plan:
+        effects = self.effects
+        may_overlap |= effects.is_indirect
+        if device is not MemorySpace.host and not any(buffer.size for buffer in call.buffers):
+            key = key, device  # Otherwise the layouts say where the launch runs.
+        if key not in self._levels:
+            effects.signature.check_arrays(call.buffers)
+        overlaps = effects.overlaps(call.buffers) if may_overlap else ()
+        if (level := self._levels.get((key, overlaps))) is not None:
+            if plan := self._particular.get((key, overlaps, *effects.facts(level, call).items())):
+                return plan
+        if len(self._particular) > MAX_PLANS:
+            for table in (self.plans, self._levels, self._particular):
+                table.clear()
+        plan, reached = cast(Processor, device).plan(self, self._levels_for(call, bool(overlaps)), call, forward)
+        level = max(reached, level or reached)
+        self._levels[key] = self._levels[key, overlaps] = level
+        facts = effects.facts(level, call)
+        plan.bounds = {root: facts[root] for root in effects.index_arrays if root in facts}
+        if not overlaps:
+            plan.replaced = [k for k in effects.stored_by_each_thread if call.buffers[k].shape == call.extents]
+        self._particular[(key, overlaps, *facts.items())] = plan
+        if level <= Specialisation.SHAPES and not may_overlap:
+            self.plans[key] = plan
+        return plan
+
+    def _levels_for(self, call: Invocation, has_overlap: bool) -> list[Specialisation]:
+        effects = self.effects
+        for root in effects.written - {INDIRECT}:
+            for view in effects.views(root, call.buffers):
+                has_overlap |= view._layout.overlaps_itself
+                if not view._layout.is_writable:
+                    name = effects.signature.name
+                    raise ArgumentError(f"kernel `{name}` writes to `{root.name}`, whose memory is read-only")
+        can_help = [not has_overlap, True, bool(effects.integers), bool(effects.index_arrays)]
+        return [level for level in Specialisation if can_help[level]]

@@ -1,1 +1,0 @@
-"""From a kernel and its arguments to a plan that runs. Start with `launching`."""

@@ -1,1 +1,0 @@
-"""Recording launches, and differentiating them in both modes. Start with `tape`, then `journal`."""

@@ -1,0 +1,92 @@
+"""Capturing: a level that keeps commands in a trace, and runs none of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from treadle.runtime.commands.command import Command, Custom
+from treadle.runtime.commands.executor import Step
+from treadle.runtime.commands.handlers import Control, Handler, Level, OnTop, stack
+from treadle.runtime.commands.launches import Adjoint, Launch
+from treadle.runtime.commands.traces import Detached, Finally, Trace
+from treadle.runtime.kernels.duals import Dual
+from treadle.runtime.memory.references import add_references
+from treadle.runtime.memory.regions import Allocation
+
+
+class Capture(Level):
+    """The handlers below it see nothing until the trace is replayed."""
+
+    def __init__(self) -> None:
+        self.trace = Trace()
+        self.written: set[Allocation] = set()
+        self.pinned: set[Allocation] = set()
+        """Memory whose stored arrays must stay the same for all replays."""
+        self.is_finished = False
+        self.at_finish: list[Step] = []
+        self.before_replay: list[Step] = []
+        self.after_replay: list[Step] = []
+        self.tapes: list[Callable[[], object]] = []
+        """Weak references to the recordings that each replay renews."""
+
+    def link(self, below: Handler) -> None:
+        self.below = below
+        self.records = False
+        self.is_deferred = True
+
+    @property
+    def base(self) -> Level:
+        return self
+
+    def submit(self, command: Command) -> None:
+        if isinstance(command, Control) and (command.is_static or command.is_for_level):
+            self.expand(command)
+            return
+        targets = command.writes()
+        self.barrier(command, targets)
+        self.written.update(target._memory for target in targets)
+        for holder, references, _ in command.moved_references():
+            add_references(holder._memory, references)
+        if isinstance(command, Launch):
+            self.trace.is_opaque |= isinstance(command.compiled, Dual)
+            self.trace.alive += [buffer._grad for buffer in command.buffers]
+        self.trace.is_opaque |= isinstance(command, Adjoint)
+        self.trace.commands.append(Detached(self.pauses, Trace([command])) if self.pauses else command)
+
+    def guard(self, body: Step, cleanup: Step) -> None:
+        commands = self.trace.commands
+        start = len(commands)
+        body()
+        middle = len(commands)
+        cleanup()
+        commands[start:] = [Finally(Trace(commands[start:middle]), Trace(commands[middle:]))]
+        self.trace.is_opaque = True
+
+    def finish(self) -> Trace:
+        self.is_finished = True
+        for step in self.at_finish:
+            step()
+        trace = self.trace
+        if self.before_replay:
+            trace.commands.insert(0, Custom("the start of a replay", _in_turn(self.before_replay)))
+        if self.after_replay:
+            trace.commands.append(Custom("the end of a replay", _in_turn(self.after_replay)))
+        trace.is_opaque |= bool(self.tapes)
+        self.trace, self.at_finish, self.before_replay, self.after_replay = Trace(), [], [], []
+        return trace
+
+
+def _in_turn(steps: list[Step]) -> Step:
+    def run() -> None:
+        for step in steps:
+            step()
+
+    return run
+
+
+def captured(function: Callable[[], object]) -> Trace:
+    """The commands that a function submits."""
+    capture = Capture()
+    with OnTop(stack.top, capture):
+        function()
+    return capture.finish()

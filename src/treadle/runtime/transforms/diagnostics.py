@@ -1,0 +1,162 @@
+"""Finding broken gradient paths: places where a loss depends on an input, and the gradient does not get there.
+
+The analysis goes from the last step to the first, beside the backward pass, and so also sees the steps of checkpoints.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from weakref import WeakKeyDictionary
+
+from treadle.passes.accesses import INDIRECT
+from treadle.runtime.commands.command import Command, Copy, Custom, RecordedFunction
+from treadle.runtime.commands.launches import Launch
+from treadle.runtime.memory.access_sets import AccessSet
+from treadle.runtime.memory.buffers import Buffer
+from treadle.runtime.memory.layout import holds_floats
+from treadle.runtime.memory.regions import Allocation, Region
+from treadle.runtime.transforms.gradients import Gradients
+from treadle.runtime.transforms.recording import Recording
+
+Bridged = frozenset[int]
+
+
+class Diagnosis:
+    def __init__(self, gradients: Gradients, reports_frozen: bool) -> None:
+        self.problems: list[str] = []
+        self._gradients = gradients
+        self._reports_frozen = reports_frozen
+        self._needed = WeakKeyDictionary[Allocation, Bridged]()
+        """What the loss depends on. For each, the inputs to which a recorded function passes its gradient."""
+        self._aliased: WeakKeyDictionary[Allocation, dict[int | None, tuple[AccessSet, AccessSet]]] = (
+            WeakKeyDictionary()
+        )
+        """For memory that has several gradients: what later steps have accessed and written, under each."""
+
+    def start_from(self, losses: Iterable[Buffer]) -> None:
+        self._needed.update({buffer._memory: frozenset() for buffer in losses})
+
+    def find_aliases(self, buffers: Collection[Buffer]) -> bool:
+        """Note the memory that some buffers share without sharing their gradient. Return whether any is known."""
+        distances: dict[Allocation, int | None] = {}
+        for buffer in buffers if self._gradients.are_attached else ():
+            if distances.setdefault(buffer._memory, distance := _distance(buffer)) != distance and _is_real(buffer):
+                self._aliased.setdefault(buffer._memory, {})
+        return bool(self._aliased)
+
+    def follow(self, step: Command) -> None:
+        if isinstance(step, Launch):
+            self._follow_launch(step)
+        elif isinstance(step, RecordedFunction):
+            if any(buffer._memory in self._needed for buffer in step.reached):
+                named = frozenset(id(buffer._memory) for buffer in step.reached)
+                self._needed.update({buffer._memory: named - {id(buffer._memory)} for buffer in step.reached})
+        elif isinstance(step, Custom | Copy) and not step.is_internal:
+            has_rule = not isinstance(step, Custom) or step.vjp is not None
+            inputs = _real_buffers(step.reads()) if step.reached or not has_rule else []
+            for output in _real_buffers(step.writes()):
+                reason = None if has_rule else "it has no derivative"
+                self._depend(step, output, inputs, reason or self._lack(output, "its output"))
+
+    def _follow_launch(self, launch: Launch) -> None:
+        effects = launch.plan.effects
+        stored = launch.stored
+        inputs = _real_buffers([launch.buffers[k] for k in effects.loaded])
+        outputs = {launch.buffers[k]: f"its output `{effects.signature.arrays[k].name}`" for k in launch.plan.written}
+        if stored:
+            in_memory = [buffer for buffer in _real_buffers(stored.buffers) if buffer not in stored.only_searched]
+            inputs += in_memory if INDIRECT in effects.read else []
+            if INDIRECT in effects.written:
+                outputs |= {b: f"the stored {b!r}" for b in in_memory if launch.may_write_stored(b)}
+            self._check_stored(launch, in_memory)
+        for output in _real_buffers(outputs):
+            is_frozen = not launch.compiled.has_backward and self._reports_frozen
+            self._depend(
+                launch,
+                output,
+                inputs,
+                "`enable_backward` is false" if is_frozen else self._lack(output, outputs[output]),
+            )
+        if self._aliased:
+            self._check_aliases(launch)
+
+    def _lack(self, output: Buffer, role: str) -> str | None:
+        return f"{role} has no `requires_grad`" if self._gradients.are_attached and output.grad is None else None
+
+    def _depend(self, step: Command, output: Buffer, inputs: Sequence[Buffer], reason: str | None) -> None:
+        if (bridged := self._needed.get(output._memory)) is None:
+            return
+        for buffer in inputs:
+            self._needed[buffer._memory] = self._needed.get(buffer._memory, bridged) & bridged
+            if reason and id(buffer._memory) not in bridged and self._gradients.of(buffer) is not None:
+                self.problems.append(f"the gradient stops at {step.name}, because {reason}{_where(step)}")
+
+    def _check_stored(self, launch: Launch, buffers: Sequence[Buffer]) -> None:
+        for stored in buffers if self._gradients.are_attached else ():
+            subject = f"{launch.name} reaches {stored!r} through an array of structs"
+            origin = stored._origin
+            if origin is not None and origin.grad is not None and _distance(origin) != _distance(stored):
+                advice = "Set `requires_grad` or `grad` first, and then make the array of structs."
+                self.problems.append(
+                    f"{subject}, which was made before that array had its gradient{_where(launch)}\n{advice}"
+                )
+            elif stored._retain_grad and INDIRECT in launch.plan.effects.written:
+                fact = "a store made that way takes the gradient despite `retain_grad`"
+                self.problems.append(f"{subject}, and {fact}{_where(launch)}")
+
+    def _check_aliases(self, launch: Launch) -> None:
+        """An access under one gradient and a later one under another conflict, if either is a write."""
+        plan = launch.plan
+        aliased = [
+            (k, launch.buffers[k]) for k in {*plan.read, *plan.written} if launch.buffers[k]._memory in self._aliased
+        ]
+        for k, buffer in aliased:
+            accessed, written = self._aliased[buffer._memory].setdefault(_distance(buffer), (AccessSet(), AccessSet()))
+            accessed.add(buffer)
+            if k in plan.written:
+                written.add(buffer)
+        for k, buffer in aliased:
+            others = [sets for distance, sets in self._aliased[buffer._memory].items() if distance != _distance(buffer)]
+            conflicts = any(sets[k not in plan.written].overlaps(buffer) for sets in others)
+            if conflicts and buffer._grad is not None and _is_real(buffer):
+                self.problems.append(
+                    f"the gradient does not pass between the argument `{plan.effects.signature.arrays[k].name}` of "
+                    f"{launch.name} and another array on the same memory, because they do not share their `grad`"
+                    f"{_where(launch)}\n"
+                    "Make one a view of the other, by slicing or reshaping. To stop a gradient, copy the values."
+                )
+
+
+def refuse_gradients_as_values(recording: Recording, gradients: Iterable[Buffer]) -> None:
+    """A backward pass changes the gradients, so no adjoint can find there what its launch read."""
+    suspects = AccessSet()
+    memories: dict[Allocation, None] = {}
+    for grad in gradients:
+        if grad._memory in recording.uses:
+            suspects.add(grad)
+            memories[grad._memory] = None
+    for memory in memories:
+        for step in recording.uses[memory]:
+            if any(map(suspects.overlaps, step.needs(memory))):
+                culprit = next((repr(buffer) for buffer in step.reached if suspects.overlaps(buffer)), "an array")
+                raise RuntimeError(
+                    f"cannot differentiate this tape: {step.name} reads {culprit}, which is the `grad` of another "
+                    "array on it, and which the backward pass would change. Pass a clone of that gradient."
+                )
+
+
+def _is_real(region: Region) -> bool:
+    return region._layout.size > 0 and holds_floats(region._layout.type.dtype)
+
+
+def _real_buffers(regions: Iterable[Region]) -> list[Buffer]:
+    return [region for region in regions if isinstance(region, Buffer) and _is_real(region)]
+
+
+def _distance(buffer: Buffer) -> int | None:
+    """From a buffer to its gradient. It is the same for all views that share a gradient."""
+    return None if buffer.grad is None else int(buffer.grad._address - buffer._address)
+
+
+def _where(step: Command) -> str:
+    return f"\n{step.compiled.where}" if isinstance(step, Launch) else ""

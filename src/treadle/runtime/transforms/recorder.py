@@ -1,0 +1,193 @@
+"""The handler of an open tape, which passes each command down and appends it to a recording."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Protocol
+
+from treadle import config
+from treadle.runtime.commands.command import Assign, Command, Copy, Custom, DerivativeOf, Fill, RecordedFunction
+from treadle.runtime.commands.handlers import Control, Handler, Level, OnTop, Pause, stack, submit
+from treadle.runtime.commands.launches import Adjoint, Launch
+from treadle.runtime.commands.traces import Call, Repeat
+from treadle.runtime.kernels.utility_kernels import copy_elements
+from treadle.runtime.memory.buffers import Buffer
+from treadle.runtime.memory.regions import Allocation, Region, checksum
+from treadle.runtime.transforms.capture import Capture
+from treadle.runtime.transforms.recording import Recording
+from treadle.runtime.transforms.replays import Replays
+
+IN_PART = "only some of its launches were captured in one graph, or made in one `jvp`: do that for all of them, or none"
+
+WasAccessed = Callable[[Region], bool]
+"""Whether the launches before some point were given any of a region's elements."""
+
+
+class Transposer(Protocol):
+    def gradient_of(self, buffer: Buffer) -> Buffer | None: ...
+
+    def transpose(self, recording: Recording, earlier: WasAccessed, restores: bool = True) -> None: ...
+
+
+class Subtrace(Command):
+    """A step that stands for others, which are known only to its own transpose."""
+
+    @property
+    def loaded(self) -> Container[Allocation]:
+        """The memory that it may do more to than add."""
+        return {region._memory for region in self.reads()}
+
+    def regions(self) -> Sequence[Region]:
+        return [*self.reads(), *self.writes()]
+
+    def accesses(self) -> Iterable[Region]:
+        return self.reached
+
+    def needs(self, memory: Allocation) -> Iterable[Region]:
+        if "_by_memory" not in vars(self):
+            self._by_memory: dict[Allocation, list[Region]] = {}
+            for region in self.regions():
+                self._by_memory.setdefault(region._memory, []).append(region)
+        return [region for part in (memory, *memory.absorbed) for region in self._by_memory.get(part, ())]
+
+    def transpose(self, sweep: Transposer, earlier: WasAccessed) -> None:
+        raise NotImplementedError
+
+
+class Recorder(Handler):
+    """`owner` stands for the tape. With none, it records even while tapes are paused."""
+
+    def __init__(self, recording: Recording, owner: object) -> None:
+        self.recording = recording
+        self.owner = owner
+
+    def link(self, below: Handler) -> None:
+        super().link(below)
+        self.is_paused = Pause.TAPES in self.pauses and self.owner is not None
+        self.records = below.records or not self.is_paused
+        self._level = below.level
+
+    def submit(self, command: Command) -> None:
+        if type(command) is Launch and not self.is_paused:
+            recording = self.recording
+            if recording.level is not self._level:
+                stand_on(recording, self._level)
+            if command.plan.moves_arrays and command.stored is None:
+                command.resolve(may_read=not self.is_deferred)
+            try:
+                self.below.submit(command)
+            except BaseException:
+                recording.invalid = f"its launch of {command.name} did not finish"
+                raise
+            stored = command.stored
+            recording.append(command, command.reached if stored is None else (*command.reached, *stored.headers))
+            if config.mode == "debug" and not self.is_deferred:
+                self.add(_checksums(command), ())
+        elif isinstance(command, RecordedFunction):
+            self._function(command)
+        elif isinstance(command, Control) and not command.is_for_level:
+            self._control(command)
+        elif self.is_paused or (command.is_internal and not isinstance(command, Adjoint)):
+            self.recording.last_graph = slice(0)
+            self.below.submit(command)
+        elif type(command) is Copy and command.target._memory.device is command.source._memory.device:
+            self.submit(self._as_launch(command))
+        else:
+            self._other(command)
+
+    def _as_launch(self, copy: Copy) -> Launch:
+        target, source = copy.reached
+        compiled = copy_elements.compiled_for((source, target))
+        call = copy_elements, (source, target), 1
+        return Launch.planned(compiled, target.shape, (source, target), b"", copy.device, True, self.is_deferred, call)
+
+    def _function(self, function: RecordedFunction) -> None:
+        if function.owner is self.owner or (function.owner is None and not self.is_paused):
+            function = RecordedFunction(function.backward, function.reached)
+            self.below.submit(function)
+            self.add(function, function.reached)
+        else:
+            self.below.submit(function)
+
+    def _control(self, command: Control) -> None:
+        if self.is_paused:
+            self.below.submit(command)
+        elif self.is_deferred and not command.is_static:
+            step = _Deferred(command, self.owner)
+            self.below.submit(Call(command.name, step.record, command.reads(), command.writes()))
+            self.add(step, step.regions())
+        elif isinstance(command, Repeat):
+            command.record(command, self)
+        else:
+            self.expand(command)
+
+    def _other(self, command: Command) -> None:
+        self.below.submit(command)
+        if isinstance(command, Control | Adjoint):  # A tape has no rule for a backward pass, and so reports its use.
+            command = Custom("a backward pass", None, command.reads(), command.writes())
+            command.reached = ()
+        if isinstance(command, Fill | Assign) or command.reached or command.writes():
+            self.add(command, command.reached)
+
+    def add(self, step: Command, regions: Iterable[Region]) -> None:
+        stand_on(self.recording, self._level)
+        self.recording.append(step, regions)
+
+
+def stand_on(recording: Recording, level: Level) -> None:
+    """All the steps of a recording must go to one level."""
+    if recording.level is None:
+        recording.level = recording.barrier.level = level
+        if isinstance(capture := level.base, Capture):
+            Replays(recording, capture)
+    elif recording.level is not level:
+        recording.invalid = recording.invalid or IN_PART
+
+
+class _Deferred(Subtrace):
+    """A branch, a loop or the like in a graph. Each replay records what it does then."""
+
+    def __init__(self, command: Control, owner: object) -> None:
+        self.name = command.name
+        self.reached = command.reached
+        self._command = command
+        self._owner = owner
+        self._recording = Recording()
+
+    def reads(self) -> Sequence[Region]:
+        return self._command.reads()
+
+    def writes(self) -> Sequence[Region]:
+        return self._command.writes()
+
+    def record(self) -> None:
+        self._recording = recording = Recording()
+        recording.open()
+        try:
+            with OnTop(stack.top, Recorder(recording, self._owner)):
+                submit(self._command)
+        finally:
+            recording.release()  # The recording around it needs all that it has touched.
+
+    def transpose(self, sweep: Transposer, earlier: WasAccessed) -> None:
+        sweep.transpose(self._recording, earlier)
+
+
+def _checksums(launch: Launch) -> Custom:
+    """Debug mode's check for writes that pass the barrier by, such as those through a NumPy view."""
+    memories = dict.fromkeys(buffer._memory for buffer in launch.reached)
+    sums = [(region, checksum(region)) for memory in memories for region in launch.needs(memory)]
+
+    def check(_: DerivativeOf) -> None:
+        for region, recorded in sums:
+            if checksum(region) != recorded:
+                parameters = zip(launch.compiled.signature.arrays, launch.buffers)
+                names = [p.name for p, buffer in parameters if buffer._memory is region._memory]
+                culprit = f"its argument `{names[0]}`" if names else "an array that is stored in an argument"
+                raise RuntimeError(
+                    f"the gradient of {launch.name} needs the values that {culprit} had when it was recorded, but "
+                    f"they were changed in a way that a tape cannot see\n{launch.compiled.where}\n"
+                    "Write with `assign` or `fill_`, and not through a NumPy view or a tensor."
+                )
+
+    return Custom("a checksum", vjp=check)

@@ -1,0 +1,221 @@
+"""What a tape has recorded: its commands, and among them the undo log that keeps overwritten values.
+
+For each allocation a recording knows a live range: bytes that cover the values which its adjoints will read. Before a
+command writes there, the recording saves what that replaces, as a step of its own. A backward pass restores these as it
+reaches them, so that each adjoint sees memory as its launch left it.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from treadle.errors import warn_of_gradient
+from treadle.runtime.commands.command import Command, Copy, Fill, Move
+from treadle.runtime.commands.executor import EXECUTOR
+from treadle.runtime.commands.handlers import Level, now
+from treadle.runtime.commands.launches import Launch
+from treadle.runtime.kernels.plans import Plan
+from treadle.runtime.memory.access_sets import Coverage, View
+from treadle.runtime.memory.regions import Allocation, Region, Watcher
+from treadle.runtime.transforms.snapshots import Arena
+
+_MOST_IDLE_WATCHERS = 16
+_ASSIGNMENTS = Fill, Copy
+
+
+class Interval:
+    """When a tape was recorded."""
+
+    def __init__(self) -> None:
+        self.start: float = now()
+        self.end = math.inf
+
+
+class LiveRange:
+    """The bytes of one allocation that may be needed. It is worked out only once something writes there."""
+
+    def __init__(self) -> None:
+        self.low = math.inf
+        self.high = -math.inf
+        self.settled = 0
+        """How many of the allocation's uses it covers."""
+        self.saved: Coverage | None = None
+        """What has been saved since a step last needed anything."""
+
+    def settle(self, memory: Allocation, uses: Sequence[Command]) -> None:
+        """Extend it over what the latest steps need."""
+        first, self.settled = self.settled, len(uses)
+        for step in reversed(uses[first:]):
+            for region in step.needs(memory):
+                low = region._address + region._layout.low
+                high = region._address + region._layout.high
+                self.saved = None
+                if high - low == memory.size:
+                    self.low, self.high = low, high
+                    return
+                self.low, self.high = min(self.low, low), max(self.high, high)
+
+    def unsaved(self, region: Region, may_forget: bool) -> Sequence[Region]:
+        """The parts of a region that must be saved before it is written. From now on they count as saved."""
+        layout = region._layout
+        low = region._address + layout.low
+        high = region._address + layout.high
+        if low >= self.high or high <= self.low:
+            return ()
+        if not layout.period:
+            if low < self.low or self.high < high:
+                region = region._memory.region(int(max(low, self.low)), int(min(high, self.high)))
+            if low <= self.low and self.high <= high and may_forget:
+                self.low, self.high = math.inf, -math.inf
+                if self.saved is None:
+                    return (region,)
+        self.saved = self.saved or Coverage()
+        return self.saved.add(region)
+
+
+class _Barrier(Watcher):
+    """Allocations outlive tapes, and so refer to them only through this."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = weakref.ref(recording)
+
+    def before_write(self, command: Command, target: Region) -> None:
+        if (recording := self._recording()) is not None:
+            recording.before_write(command, target)
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.steps: list[Command] = []
+        self.uses: dict[Allocation, list[Command]] = {}
+        """The steps that were given each allocation."""
+        self.live: defaultdict[Allocation, LiveRange] = defaultdict(LiveRange)
+        self.level: Level | None = None
+        self.interval = Interval()
+        self.is_open = False
+        self.is_nested = False
+        """Whether it was recorded inside another tape, which may have written what this one only reads."""
+        self.invalid: str | None = None
+        """Why the steps cannot be differentiated."""
+        self.warnings: set[str] = set()
+        self.captured_length: int | None = None
+        """The number of steps when their capture ended. Any more are saves that belong to the last replay."""
+        self.has_run = True
+        self.barrier = _Barrier(self)
+        self._arena = Arena()
+        self.assigned: dict[View, Region] = {}
+        """What Python has written since the tape was closed. It counts if the tape is entered again."""
+        self._unwatched: set[Allocation] = set()
+        self.foreign_writes: dict[tuple[Command | None, Allocation], int] = {}
+        """The count of another library's writes at each step or, under None, at the last replay."""
+        self.stand_ins: list[Recording] = []
+        """What captures that began while the tape was open have recorded in its place."""
+        self.is_followed = False
+        """Whether this is such a one, whose graph was last replayed where the tape itself recorded it."""
+        self.followed_length = 0
+        """The tape's number of steps after that, if it had none before."""
+        self.last_graph = slice(0)
+        """The steps of the last graph that was replayed while it was open."""
+
+    def release(self) -> None:
+        """Save nothing more."""
+        for memory in self.uses:
+            memory.watchers.discard(self.barrier)
+
+    __del__ = release
+
+    def open(self) -> None:
+        if not self.steps:
+            self.interval = Interval()
+        self.is_open = True
+        self.interval.end = math.inf
+        if self.assigned:
+            self.steps.append(Fill(list(self.assigned.values())))
+            self.assigned = {}
+        if self._unwatched:
+            warn_of_gradient(
+                f"more than {_MOST_IDLE_WATCHERS} tapes use one array, so this one, which is entered again, has not "
+                "seen what Python wrote there meanwhile: reset the tapes that are no longer needed"
+            )
+            for memory in self._unwatched:
+                memory.watchers.add(self.barrier)
+            self._unwatched = set()
+
+    def close(self) -> None:
+        self.is_open = False
+        self.interval.end = now()
+
+    def append(self, step: Command, regions: Iterable[Region]) -> None:
+        """Add a step that has been submitted, and whose transpose may need some regions."""
+        self.steps.append(step)
+        for region in regions:
+            memory = region._memory
+            if (uses := self.uses.get(memory)) is None:
+                self.uses[memory] = [step]
+                memory.watchers.add(self.barrier)
+            else:
+                uses.append(step)
+            if memory.foreign_writes is not None:
+                self.foreign_writes[step, memory] = memory.foreign_writes()
+
+    # The write barrier
+
+    def before_write(self, command: Command, target: Region) -> None:
+        memory = target._memory
+        if memory.absorbed:
+            self._absorb(memory)
+        uses = self.uses[memory]
+        live = self.live[memory]
+        if not self.is_open and isinstance(command, _ASSIGNMENTS) and not command.is_internal:
+            self.assigned[target._address, target._layout] = target
+        if live.settled < len(uses):
+            live.settle(memory, uses)
+        if live.low < live.high:
+            level = self.barrier.level
+            for region in command.footprints(target, level is EXECUTOR):
+                for part in live.unsaved(region, self.captured_length is None):
+                    move = Move(self._arena.room_for(part), part)
+                    level.submit(move)
+                    self.steps.append(move)
+        elif len(memory.watchers) > _MOST_IDLE_WATCHERS and not self.is_open and self.captured_length is None:
+            memory.watchers.discard(self.barrier)
+            self._unwatched.add(memory)
+
+    def _absorb(self, memory: Allocation) -> None:
+        for part in memory.absorbed:
+            if part in self.uses:
+                self.uses[memory] = [*self.uses.get(memory, ()), *self.uses.pop(part)]
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """Its own backward pass writes old values, and then the present ones again. Those need no saving."""
+        level = self.barrier.level
+        self.barrier.level = None
+        try:
+            yield
+        finally:
+            self.barrier.level = level
+
+    def check(self) -> None:
+        """Raise if the steps no longer describe what memory holds."""
+        if self.invalid:
+            raise RuntimeError(f"cannot differentiate this tape: {self.invalid}")
+        if Plan.last_failure > self.interval.start:
+            for step in self.steps:
+                if isinstance(step, Launch) and (step.dual or step).plan.failed_at > self.interval.start:
+                    raise RuntimeError(f"cannot differentiate this tape: a launch of {step.name} did not finish")
+        # PyTorch's writes pass the barrier by, but it counts them.
+        for memory in [memory for memory in self.uses if memory.foreign_writes]:
+            count = memory.foreign_writes and memory.foreign_writes()
+            at_replay = self.foreign_writes.get((None, memory))
+            for step in self.uses[memory]:
+                recorded = self.foreign_writes.get((step, memory), 0) if at_replay is None else at_replay
+                if count != recorded and step.needs(memory):
+                    raise RuntimeError(
+                        f"the gradient of {step.name} needs a tensor that has been modified by an inplace operation "
+                        "since it was recorded: change a clone of the tensor instead"
+                    )

@@ -1,0 +1,100 @@
+"""A recording in a graph. A replay runs its steps anew, saves included, and the recording then stands for that run."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Sequence
+
+from treadle.runtime.commands.command import Fill, Move
+from treadle.runtime.commands.executor import EXECUTOR
+from treadle.runtime.commands.handlers import now
+from treadle.runtime.commands.launches import Launch
+from treadle.runtime.memory.regions import Allocation
+from treadle.runtime.transforms.capture import Capture
+from treadle.runtime.transforms.recording import Recording
+
+_OTHER_ARRAYS = (
+    "a mesh or an array of structs has been given other arrays since a graph captured derivatives that use it, and the "
+    "graph cannot follow those: capture it again"
+)
+
+
+def refuse_other_arrays(capture: Capture, holders: Sequence[Allocation]) -> None:
+    """Have each replay check that some allocations hold only the arrays that the capture knew of."""
+    known: dict[Allocation, set[bytes]] = {}
+
+    def check() -> None:
+        if any(memory.references.keys() - keys for memory, keys in known.items()):
+            raise RuntimeError(_OTHER_ARRAYS)
+
+    if holders := [memory for memory in holders if memory not in capture.pinned]:
+        capture.pinned.update(holders)
+        capture.at_finish.append(lambda: known.update({memory: set(memory.references) for memory in holders}))
+        capture.before_replay.append(check)
+
+
+class Replays:
+    """It does nothing once the tape has gone."""
+
+    def __init__(self, recording: Recording, capture: Capture) -> None:
+        self._recording = weakref.ref(recording)
+        self._written = capture.written
+        self._references: dict[Allocation, set[bytes]] = {}
+        """The arrays and records that each allocation was known to hold."""
+        capture.tapes.append(self._recording)
+        capture.at_finish.append(self._finish)
+        if recording.level is capture:
+            capture.before_replay.append(self._begin)
+            capture.after_replay.append(self._end)
+
+    def _finish(self) -> None:
+        if (recording := self._recording()) is not None:
+            recording.captured_length = len(recording.steps)
+            recording.has_run = False
+            recording.barrier.level = None
+            for live in recording.live.values():
+                live.saved = None
+            self._note_references(recording)
+
+    def _note_references(self, recording: Recording) -> None:
+        self._references = {memory: set(memory.references) for memory in recording.uses if memory.references}
+
+    def _begin(self) -> None:
+        if (recording := self._recording()) is None:
+            return
+        recording.has_run = recording.is_followed = False
+        recording.barrier.level = None
+        recording.interval.start, recording.interval.end = now(), math.inf
+        recording.assigned = {}
+        for step in recording.steps[recording.captured_length :]:
+            if isinstance(step, Move):
+                recording.live[step.source._memory].saved = None
+        del recording.steps[recording.captured_length :]
+        recording.foreign_writes = {(None, m): count() for m in recording.uses if (count := m.foreign_writes)}
+        if changed := {memory for memory, known in self._references.items() if memory.references.keys() - known}:
+            self._follow_references(recording, changed)
+
+    def _end(self) -> None:
+        if (recording := self._recording()) is not None:
+            recording.has_run = True
+            recording.barrier.level = EXECUTOR
+            recording.interval.end = now()
+
+    def _follow_references(self, recording: Recording, changed: set[Allocation]) -> None:
+        """A mesh or an array of structs holds other arrays now. The graph has no commands that save those."""
+        launches = [step for step in recording.steps if isinstance(step, Launch) and step.stored]
+        others = [step for step in recording.steps if not isinstance(step, Launch | Move | Fill)]
+        known = {buffer._memory for launch in launches for buffer in launch.reached[len(launch.buffers) :]}
+        found = {buffer._memory for launch in launches for buffer in launch.find_stored(may_read=False).buffers}
+        if (
+            any(region._memory in changed for step in others for region in step.reads())
+            or any(len(launch.writes()) > len(launch.plan.written) for launch in launches)
+            or not self._written.isdisjoint([*self._references, *(found - known)])
+        ):
+            raise RuntimeError(_OTHER_ARRAYS)
+        for launch in launches:
+            launch.resolve(may_read=False)
+            recording.append(launch, launch.reached[len(launch.buffers) :])
+        del recording.steps[recording.captured_length :]
+        self._note_references(recording)

@@ -1,0 +1,98 @@
+"""Saving memory before it is overwritten, by commands, so that graphs and forward mode follow that too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from weakref import WeakKeyDictionary
+
+from treadle.runtime.commands.command import Command, Move
+from treadle.runtime.commands.handlers import Control, Handler
+from treadle.runtime.memory.access_sets import Coverage, View
+from treadle.runtime.memory.regions import Allocation, Region
+
+_LARGEST_SHARED = 1 << 13
+_LARGEST_CHUNK = 1 << 17
+SAVED_WHOLE = 1 << 16
+"""Bytes. To copy so few is quicker than to find out which of them a launch writes."""
+
+
+def room_for(region: Region) -> Region:
+    """A dense region of the same shape, in new memory."""
+    dense = region._layout.dense
+    memory = region._memory.device.allocate(dense.high, False)
+    return Region(memory, memory.address, dense)
+
+
+class Arena:
+    """Room for saved values that are freed together. Small ones share an allocation, which is far quicker."""
+
+    def __init__(self) -> None:
+        self._chunk: Allocation | None = None
+        self._used = 0
+
+    def room_for(self, region: Region) -> Region:
+        dense = region._layout.dense
+        size = dense.high + 15 & -16
+        memory = region._memory
+        if size > _LARGEST_SHARED or memory.references:
+            return room_for(region)
+        chunk, start = self._chunk, self._used
+        if chunk is None or start + size > chunk.size or chunk.device is not memory.device:
+            chunk = self._chunk = memory.device.allocate(min(4 * max(size, start), _LARGEST_CHUNK), False)
+            start = 0
+        self._used = start + size
+        return Region(chunk, chunk.address + start, dense)
+
+
+class Snapshot:
+    """What memory held at one moment, provided that all is saved before it is written. It keeps no memory alive."""
+
+    def __init__(self, find_room: Callable[[Region], Region] = room_for) -> None:
+        self._find_room = find_room
+        self._saved: WeakKeyDictionary[Allocation, tuple[Coverage, list[tuple[View, Region]]]] = WeakKeyDictionary()
+
+    def saves(self, regions: Iterable[Region]) -> list[Command]:
+        """The commands that save whatever it lacks of some regions."""
+        moves: list[Command] = []
+        for region in regions:
+            if (saved := self._saved.get(region._memory)) is None:
+                saved = self._saved[region._memory] = Coverage(), []
+            for part in saved[0].add(region):
+                room = self._find_room(part)
+                saved[1].append(((part._address, part._layout), room))
+                moves.append(Move(room, part))
+        return moves
+
+    def restores(self, others: Sequence[Snapshot] = ()) -> list[Command]:
+        """The commands that take memory back to the moment. To the `others` that is a write."""
+        pairs = list(self.parts())
+        saves = [move for other in others for move in other.saves(region for region, _ in pairs)]
+        return [*saves, *(Move(region, content) for region, content in pairs)]
+
+    def parts(self) -> Iterator[tuple[Region, Region]]:
+        """Each saved region and its content. Where two overlap, the later has the older values."""
+        for memory, (_, parts) in list(self._saved.items()):
+            for view, content in reversed(parts):
+                yield Region(memory, *view), content
+
+
+class Saver(Handler):
+    """Has some snapshots save what the commands that pass through it overwrite."""
+
+    def __init__(self, snapshots: Sequence[Snapshot], matters: Callable[[Region], bool]) -> None:
+        self.snapshots = snapshots
+        self._matters = matters
+
+    def submit(self, command: Command) -> None:
+        if isinstance(command, Control) and not command.is_for_level:
+            self.expand(command)
+            return
+        for target in filter(self._matters, command.writes()):
+            is_small = target._layout.high - target._layout.low <= SAVED_WHOLE
+            parts = (target,) if is_small else list(command.footprints(target, False))
+            if 2 * sum(part._layout.size for part in parts) >= target._layout.size:
+                parts = (target,)
+            for snapshot in self.snapshots:
+                for move in snapshot.saves(parts):
+                    self.level.submit(move)
+        self.below.submit(command)
