@@ -334,3 +334,39 @@ def test_mistakes():
         checkpoint(lambda t: tape.reset(), 2)
     with pytest.raises(RuntimeError, match="ended with an error"):
         backward_from(tape, x)
+
+
+def test_kernels_of_one_factory_are_told_apart():
+    def pushing(gain):
+        @wp.kernel
+        def push(x: Reals, force: Reals):
+            x[0] += wp.float64(gain) * force[0]
+
+        return push
+
+    x, force, current = variable([1]), variable([0]), [pushing(3.0)]
+    with wp.Tape() as tape:
+        wp.autograd.checkpoint(lambda t: wp.launch(current[0], 1, [x, force]), 2)
+    current[0] = pushing(5.0)
+    with pytest.raises(RuntimeError, match="other code"):
+        tape.backward(x)
+
+
+def test_steps_may_give_a_mesh_other_points():
+    @wp.kernel
+    def add_height(mesh: wp.uint64, total: wp.array[float]):
+        height = wp.mesh_eval_position(mesh, 0, 0.25, 0.25)[2]
+        total[0] += height * height
+
+    frames = [wp.array([(0, 0, h), (1, 0, h), (0, 1, h)], dtype=wp.vec3, requires_grad=True) for h in range(1, 7)]
+    mesh, total = wp.Mesh(frames[0], wp.array([0, 1, 2], dtype=int)), wp.zeros(1, requires_grad=True)
+
+    def step(t):
+        wp.launch(add_height, 1, [mesh.id, total])
+        mesh.points = frames[t + 1]
+
+    with wp.Tape() as tape:
+        wp.autograd.checkpoint(step, 5, snapshots=2)
+    tape.backward(total)
+    assert [frame.grad.numpy()[:, 2].sum() for frame in frames] == [2, 4, 6, 8, 10, 0]
+    assert mesh.points.ptr == frames[-1].ptr

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gradients.support import Reals, blank, drawn, variable
+from gradients.support import Reals, add_products, blank, drawn, variable
 
 import treadle as wp
 from treadle.autograd import hvp, jvp
@@ -278,3 +278,15 @@ def test_mistakes(product):
         product(run, [wp.zeros(2, dtype=int)], [x])
     with pytest.raises((TypeError, ValueError), match="None"):
         product(lambda: None, [x], [x])
+
+
+@pytest.mark.parametrize("outer, inner", [(jvp, hvp), (hvp, hvp), (hvp, jvp)])
+def test_third_derivatives_are_refused(outer, inner):
+    x, direction = variable([2]), variable([1])
+
+    def energy():
+        wp.launch(add_products, 1, [x, x, total := blank(1)])
+        return total
+
+    with pytest.raises(RuntimeError, match="no third derivatives"):
+        outer(lambda: inner(energy, [x], [direction])[0], [x], [direction])

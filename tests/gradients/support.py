@@ -61,3 +61,18 @@ def check_program(program, *values, afterwards=None):
             np.testing.assert_allclose(np.sum(given.grad.numpy() * direction), expected, rtol=1e-6, atol=1e-6)
         for each, before in zip((*inputs, output), left):
             np.testing.assert_array_equal(each.numpy(), before)
+
+
+@wp.kernel
+def square(x: Reals, y: Reals):
+    y[wp.tid()] = x[wp.tid()] * x[wp.tid()]
+
+
+@wp.kernel
+def multiply(x: Reals, factor: Reals):
+    x[wp.tid()] *= factor[0]
+
+
+@wp.kernel
+def add_products(x: Reals, y: Reals, total: Reals):
+    total[0] += x[wp.tid()] * y[wp.tid()]

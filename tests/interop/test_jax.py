@@ -86,3 +86,24 @@ def test_mistakes_are_reported():
     with pytest.raises(Exception, match="out of bounds for `w`"):
         jax.block_until_ready(function(v, w[:2], 1.0))
     np.testing.assert_allclose(function(v, w, 1.0)[1], jnp.linalg.norm(v, axis=1), rtol=1e-6)
+
+
+def test_a_checkpoint_keeps_none_of_the_buffers_of_an_operation_in_its_steps():
+    @wp.kernel
+    def double(x: wp.array[float], y: wp.array[float]):
+        y[0] = 2.0 * x[0]
+
+    @wp.kernel
+    def multiply(x: wp.array[float], factor: float):
+        x[0] *= factor
+
+    operation, x = wp.jax_kernel(double), wp.ones(1, requires_grad=True)
+
+    def advance(t):
+        wp.launch(multiply, 1, [x, float(operation(jnp.full(1, t + 1.0))[0][0])])
+
+    with wp.Tape() as tape:
+        wp.autograd.checkpoint(advance, 3)
+    tape.backward(x)
+    assert x.grad.list() == [2 * 4 * 6]
+    assert {region._memory for region in tape.recording.steps[0].reached} == {x._memory}

@@ -1,4 +1,4 @@
-"""Run a program on Treadle, through the public API alone."""
+"""Run a program on Treadle, through the public API, and verify its traces."""
 
 import copy
 from collections import defaultdict
@@ -9,6 +9,7 @@ from model import programs as p
 
 import treadle as wp
 import treadle.taichi as ti
+from treadle.runtime.commands.printer import verify
 
 
 def constant(seed, shape):
@@ -135,6 +136,7 @@ class Interpreter:
             case p.Record(tape, _, body):
                 with self.tapes[tape]:
                     self.run(body)
+                verify(self.tapes[tape].recording.steps)
             case p.Backward(tape, loss, seeded, seed):
                 grads = {view: constant([seed, n], len(view)) for n, view in enumerate(map(self.view, seeded))}
                 self.tapes[tape].backward(self.arrays.get(loss), grads or None)
@@ -149,6 +151,8 @@ class Interpreter:
                 with wp.ScopedCapture() as capture:
                     self.run(body)
                 self.graphs[graph] = capture.graph
+                verify(capture.graph.trace.commands)
+                assert len(str(capture.graph).splitlines()) >= len(capture.graph.trace.commands)
             case p.Replay(graph):
                 wp.capture_launch(self.graphs[graph])
             case p.If(counter, body, otherwise):

@@ -152,6 +152,8 @@ class Oracle:
                 for i in CELLS["field"][row]:
                     self.store(i, sin(self.load(i) * mean + 0.5))
             case p.Record(tape, resumes, body):
+                if tape in self.gradients_from and not resumes:
+                    self.gradients_from.add("an earlier replay")
                 with self.opened(self.resume(tape) if resumes else self.begin(tape)):
                     self.run(body)
             case p.Backward(tape, loss, seeded, seed):

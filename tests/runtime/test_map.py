@@ -101,3 +101,14 @@ def test_equal_containers_share_code_but_not_their_later_changes():
 def test_mistakes_are_named(call, error, reason):
     with pytest.raises(error, match=reason):
         call()
+
+
+def test_an_operand_that_overlaps_the_output_is_read_as_it_was():
+    values = np.arange(1.0, 10.0).reshape(3, 3)
+    matrix, row = wp.array(values, dtype=float), wp.array(values[0], dtype=float)
+    matrix += matrix.transpose()
+    row -= row[:1]
+    assert matrix.numpy().tolist() == (values + values.T).tolist()
+    assert row.list() == [0, 1, 2]
+    wp.copy(row[::-1], row)
+    assert row.list() == [2, 1, 0]

@@ -101,3 +101,9 @@ def test_a_sum_may_be_stored_over_its_own_terms():
     values = wp.array([1.0, 2.0, 3.0], dtype=float)
     wp.utils.array_sum(values, out=values[0:1])
     assert values.numpy().tolist() == [6, 2, 3]
+
+
+def test_a_scan_reads_its_input_as_it_was_where_the_output_overlaps_it():
+    values = wp.array([1, 2, 3, 4], dtype=int)
+    wp.utils.array_scan(values[:3], values[1:])
+    assert values.list() == [1, 1, 3, 6]

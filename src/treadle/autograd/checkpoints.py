@@ -9,23 +9,25 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from weakref import WeakSet
 
 from treadle.autograd.divergence import ReplayCheck
 from treadle.autograd.drift import check_drift
 from treadle.autograd.schedules import segment_length, snapshot_points
-from treadle.runtime.commands.command import Command, NewGradient, RecordedFunction
+from treadle.runtime.commands.command import Command, Custom, NewGradient, RecordedFunction, Reset
 from treadle.runtime.commands.handlers import Control, Handler, OnTop, stack, submit
 from treadle.runtime.commands.traces import Repeat
 from treadle.runtime.memory.access_sets import AccessSet
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.regions import Allocation, Region
 from treadle.runtime.transforms.capture import captured
+from treadle.runtime.transforms.diagnostics import refuse_gradients_as_values
 from treadle.runtime.transforms.recorder import Recorder, Subtrace, Transposer, WasAccessed
 from treadle.runtime.transforms.recording import Recording
 from treadle.runtime.transforms.snapshots import Saver, Snapshot
+from treadle.runtime.transforms.transposition import buffers_of
 from treadle.types.values import describe
 
 
@@ -86,6 +88,7 @@ class Checkpoint(Subtrace):
         self._segments = -(-repeat.count // self._length)
         self._snapshots = [(0, Snapshot())]
         """Each with the segment at whose start it was taken. The last one saves what any step overwrites."""
+        self._is_intact = True
         self.check = ReplayCheck()
         self._draft = _Draft()
         self._lasting: set[Allocation] | None = None
@@ -116,12 +119,14 @@ class Checkpoint(Subtrace):
     def accesses(self) -> Iterable[Region]:
         return self._draft.accesses
 
-    @property
-    def loaded(self) -> Container[Allocation]:
-        return self.check.loaded
+    def only_adds_to(self, target: Region) -> bool:
+        return target._memory not in self.check.loaded
 
     def transpose(self, sweep: Transposer, earlier: WasAccessed) -> None:
         """Memory is as the last step left it, before and after."""
+        if not self._is_intact:
+            raise RuntimeError("cannot differentiate this tape: a checkpoint was interrupted while it restored memory")
+        self._is_intact = False
         level = stack.top.level
         end = Snapshot()
         try:
@@ -133,6 +138,7 @@ class Checkpoint(Subtrace):
             start = Snapshot()
             level.submit_all(end.restores([start]))
             self._snapshots = [(0, start)]  # Enough for another backward pass, which then runs the steps once more.
+            self._is_intact = True
 
     def _transpose_segment(self, segment: int, end: Snapshot, sweep: Transposer, earlier: WasAccessed) -> None:
         """Take memory, and the gradients, from the end of a segment to its start."""
@@ -150,6 +156,7 @@ class Checkpoint(Subtrace):
         try:
             self._run(level, steps, recording, [end, after, before, latest])
             check_drift(self.reached, sweep.gradient_of, after, steps)
+            _clear_results_of_inner_passes(recording, sweep)
             accesses = self._draft.accesses
             sweep.transpose(recording, lambda region: accesses.overlaps(region, steps[0]) or earlier(region), False)
         finally:
@@ -177,6 +184,16 @@ class Checkpoint(Subtrace):
 
     def _steps_of(self, segment: int) -> range:
         return self._steps[segment * self._length : (segment + 1) * self._length]
+
+
+def _clear_results_of_inner_passes(recording: Recording, sweep: Transposer) -> None:
+    """A backward pass in a step leaves results in the gradients of the step's own arrays. Those are not seeds."""
+    written = {target._memory for step in recording.steps if isinstance(step, Custom) for target in step.writes()}
+    gradients = map(sweep.gradient_of, buffers_of(recording.steps) if written else ())
+    if results := [grad for grad in gradients if grad is not None and grad._memory in written]:
+        refuse_gradients_as_values(recording, results)
+        with recording.muted():
+            submit(Reset(results))
 
 
 class _Checker(Handler):

@@ -50,6 +50,8 @@ def hvp(run: Callable[..., Any], inputs: Arrays, vectors: Any, loss: array[Any] 
 
     The arguments are as for `jvp`, and `loss` is an array of one number. The method is forward mode over reverse mode.
     """
+    if active(Tangents):
+        raise RuntimeError("`hvp` cannot be used inside `jvp` or `hvp`: there are no third derivatives")
     inputs, directions = _pairs(inputs, vectors, "vectors")
     if loss is not None:
         _check_loss(loss)
@@ -87,7 +89,7 @@ def _clear_in_graph(block: Allocation) -> None:
 
 def _report_to_tapes(inputs: Sequence[Buffer], directions: Sequence[Buffer], products: Sequence[Buffer]) -> None:
     """A tape cannot differentiate the products, and must know that they depend on something."""
-    if stack.top.records and not active(Tangents):
+    if stack.top.records:
         submit(Custom("`hvp`", None, [*inputs, *directions], products))
 
 

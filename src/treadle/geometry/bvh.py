@@ -50,7 +50,7 @@ class Bvh:
         self.device = lowers.device
         self._tree = empty_tree(count, groups is not None, self.device)
         self.rebuild()
-        self._handle = Handle(BVH, BvhRecord, self.device, [self._tree.boxes])
+        self._handle = Handle(BVH, BvhRecord, self.device, [self._tree.boxes])  # type: ignore[arg-type]
         self._handle.publish(tree=self._tree)
 
     @property

@@ -45,7 +45,7 @@ class HashGrid:
             raise GeometryError(f"the cell count exceeds supported limit: {math.prod(dims):,} is over {MAX_CELLS:,}")
         self._dims = dims
         self._storage: dict[str, array[Any]] = {}
-        self._handle = Handle(HASH_GRID, GridRecord, self.device)
+        self._handle = Handle(HASH_GRID, GridRecord, self.device)  # type: ignore[arg-type]
         self._handle.publish(dims=vec3i(*dims))
 
     @property

@@ -61,7 +61,7 @@ class Mesh:
             arrange_tree(self._tree, centres, groups)
         self._fit(row)
         searched = [x for x in (self._tree.boxes, self._coins, self._moments) if x is not None]
-        self._handle = Handle(MESH, MeshRecord, self.device, searched)
+        self._handle = Handle(MESH, MeshRecord, self.device, searched)  # type: ignore[arg-type]
         arrays = {"points": row, "velocities": self._checked_velocities(velocities, row.size), "indices": indices}
         built = {"tree": self._tree, "corners": self._corners, "coins": self._coins, "moments": self._moments}
         self._handle.publish({"points": points, "velocities": velocities}, **arrays, **built)

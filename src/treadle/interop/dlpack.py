@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from treadle.interop.foreign import Foreign, check_shareable
+from treadle.interop.torch import guard, is_tensor
 from treadle.runtime.api.array import array
 from treadle.runtime.api.capsules import CUDA, check_device, device_in, from_capsule
 from treadle.runtime.api.exchange import from_gpu_capsule
@@ -16,6 +17,13 @@ def from_dlpack(source: Any, dtype: type | None = None) -> array[Any]:
 
     With a vector or a matrix as `dtype`, the last axes are its components.
     """
+    shared = _from_exporter(source, dtype)
+    if is_tensor(source):
+        guard(shared, source)
+    return shared
+
+
+def _from_exporter(source: Any, dtype: type | None) -> array[Any]:
     if hasattr(source, "__dlpack__"):
         device_id = source.__dlpack_device__()
         kind, ordinal = device_id

@@ -47,8 +47,8 @@ class Foreign(NamedTuple):
         dense = dense_strides(inner, self.scalar._size_)
         if 0 not in shape and any(n > 1 and a != b for n, a, b in zip(inner, self.strides[depth:], dense)):
             raise ArgumentError(
-                f"expected the components of each {type_name(element)} to be contiguous, with strides of {dense} bytes, "
-                f"but got strides of {tuple(self.strides)}: make a contiguous copy"
+                f"expected the components of each {type_name(element)} to be contiguous, with strides of "
+                f"{dense} bytes, but got strides of {tuple(self.strides)}: make a contiguous copy"
             )
         layout = layout_of(element, as_extents(shape, "shape"), self.strides[:depth] or None, is_writable)
         low, high = self.whole or (self.ptr + layout.low, self.ptr + layout.high)

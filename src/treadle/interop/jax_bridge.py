@@ -22,7 +22,8 @@ from treadle.interop.operation import Dims, Operation, OutputDims, Parameter, Sh
 from treadle.runtime.api.array import array
 from treadle.runtime.api.capsules import CPU_DEVICE
 from treadle.runtime.api.devices import ScopedDevice
-from treadle.runtime.commands.handlers import paused
+from treadle.runtime.commands.executor import EXECUTOR
+from treadle.runtime.commands.handlers import OnTop
 from treadle.runtime.devices import CPU
 from treadle.types.scalars import is_scalar
 from treadle.types.values import describe, from_bytes
@@ -149,7 +150,8 @@ def _call_back(
         buffers = [np.asarray(buffer) for buffer in (*outputs, *inputs)]
         for output in buffers[: len(outputs)]:
             output[...] = 0
-        with paused(), ScopedDevice(CPU):
+        # XLA may call back in the caller's thread, whose handlers must not keep its buffers.
+        with OnTop(EXECUTOR), ScopedDevice(CPU):
             for members in _members(buffers, buffers[0].ndim - ranks[0]):
                 run(members[: len(outputs)], members[len(outputs) :])
 

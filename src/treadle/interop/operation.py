@@ -19,6 +19,7 @@ from treadle.runtime.api.array import array
 from treadle.runtime.api.creation import zeros
 from treadle.runtime.api.launching import launch
 from treadle.runtime.api.transfers import clone, copy
+from treadle.runtime.commands.handlers import stack
 from treadle.runtime.kernels.kernel import Kernel
 from treadle.runtime.kernels.signatures import ArgumentError
 from treadle.types.arrays import ArrayType
@@ -145,6 +146,9 @@ class Operation:
 
     def bind(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         """Return the inputs of a call in order."""
+        if stack.top.is_deferred:
+            fact = "PyTorch and JAX use its results at once, and a graph would not have run"
+            raise RuntimeError(f"`{self.name}` cannot be captured as an operation: {fact}. Launch the kernel itself.")
         rest = [parameter.name for parameter in self.inputs[len(args) :]]
         known = {**self.defaults, **named}
         if len(args) > len(self.inputs) or not set(named) <= set(rest) <= set(known):

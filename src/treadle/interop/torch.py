@@ -65,6 +65,12 @@ def from_torch(
     return Descriptor(shared.ptr, address, shared.ndim, shared.shape, shared.strides, shared)
 
 
+def guard(shared: array[Any], tensor: Any) -> None:
+    """Keep a tensor from being resized under an array on its memory, and count its writes."""
+    _fix_size(tensor)
+    _follow_versions(shared, tensor)
+
+
 def _fix_size(tensor: Any) -> None:
     """To resize a tensor would free its memory. PyTorch refuses that once NumPy has seen the memory."""
     if is_tensor(tensor) and tensor.is_cpu and (storage := tensor.untyped_storage()).resizable():

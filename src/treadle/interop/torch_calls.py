@@ -16,7 +16,8 @@ from treadle.interop.torch import borrow, check_tensor, dtype_from_torch, dtype_
 from treadle.runtime.api.array import array
 from treadle.runtime.api.devices import ScopedDevice
 from treadle.runtime.api.streams import ScopedStream
-from treadle.runtime.commands.handlers import paused
+from treadle.runtime.commands.command import Custom
+from treadle.runtime.commands.handlers import paused, submit
 from treadle.runtime.devices import CPU
 from treadle.types.datatypes import ElementType
 from treadle.types.values import coerce
@@ -50,6 +51,8 @@ class Call:
         tensors = self.new_outputs(args)
         with self._inputs(args) as inputs:
             shared = [borrow(tensor, output.dtype) for output, tensor in zip(operation.outputs, tensors)]
+            # Forward mode raises at this if an input varies, since PyTorch would not carry the tangents on.
+            submit(Custom(f"`{operation.name}` on tensors", None, [a for a in inputs if isinstance(a, array)], shared))
             if self.is_recorded:
                 self.run = operation.record(inputs, shared, self.sizes.launch)
             results = self.run.outputs if self.run else operation.run(inputs, shared, self.sizes.launch)

@@ -13,7 +13,7 @@ from treadle.interop.torch import from_torch, is_tensor
 from treadle.runtime.api import tape
 from treadle.runtime.api.array import array
 from treadle.runtime.commands.command import RecordedFunction, Reset
-from treadle.runtime.commands.handlers import Pause, paused, stack, submit
+from treadle.runtime.commands.handlers import Pause, active, paused, stack, submit
 from treadle.runtime.transforms.tangents import Tangents
 from treadle.taichi.fields import DenseField, Field, live
 from treadle.taichi.kernels import Bound
@@ -66,7 +66,8 @@ def _as_loss(loss: Any) -> array[Any]:
     if not isinstance(loss, DenseField) and not is_tensor(loss):
         raise TypeError(f"the loss must be a scalar field, an ndarray or a tensor, not a {type(loss).__name__}")
     found: array[Any] = loss.array if isinstance(loss, DenseField) else from_torch(loss)
-    if found.size != 1 or getattr(loss, "element_shape", ()):
+    element_shape = getattr(loss, "element_shape", ())
+    if found.size != 1 or element_shape:
         raise RuntimeError(f"the loss must hold a single scalar, but has the shape {found._values().shape}")
     if not found.requires_grad:
         raise RuntimeError("the loss has no gradient: make it with `needs_grad=True`, or call `ti.root.lazy_grad()`")
@@ -126,7 +127,8 @@ class _Replaced:
             raise RuntimeError(f"`{self.function.__name__}` is `grad_replaced`, but has no `grad_for`")
         with paused(Pause.TAPES if self.has_gradient else Pause.TAPES | Pause.TANGENTS):
             result = self.function(*args, **named)
-        if is_recorded and self.grad is not None:
+        may_be_recorded = self.has_gradient and stack.top.is_deferred and not active(Tangents)
+        if (is_recorded or may_be_recorded) and self.grad is not None:
             submit(RecordedFunction(functools.partial(self.grad, *args, **named), ()))
         return result
 

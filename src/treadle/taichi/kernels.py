@@ -109,7 +109,7 @@ class Kernel(_Decorated):
         return instance.run(args)
 
     def grad(self, *args: Any, **named: Any) -> None:
-        """Run the manual adjoint: add to the gradients of what is read, and consume and zero those of what is stored."""
+        """Run the manual adjoint: add to the gradients of what is read, and consume those of what is stored."""
         instance, args, is_remote = self._select(args, named)
         if is_remote:
             instance.run_across(args, is_backward=True)

@@ -15,6 +15,7 @@ import numpy as np
 
 from treadle.runtime.api.devices import get_cuda_devices, synchronize_device
 from treadle.runtime.devices import CPU
+from treadle.runtime.devices.device import Device
 from treadle.types import scalars
 from treadle.types.datatypes import ElementType
 from treadle.types.scalars import ScalarType, is_scalar
@@ -50,7 +51,7 @@ class Config:
     """What the last `init` chose."""
 
     arch = cpu
-    device = CPU
+    device: Device = CPU
     default_fp: ScalarType = scalars.float32
     default_ip: ScalarType = scalars.int32
     debug = False
@@ -97,8 +98,10 @@ def init(
             raise RuntimeError("there is no CUDA device, and `enable_fallback` is false")
         print("[Treadle] There is no CUDA device: running on the CPU.", file=sys.stderr)
     reset()
-    cfg.arch, cfg.device = (Arch.cuda, gpus[0]) if gpus else (cpu, CPU)
-    cfg.default_fp, cfg.default_ip = floats, integers
+    cfg.arch = Arch.cuda if gpus else cpu
+    cfg.device = gpus[0] if gpus else CPU
+    cfg.default_fp = floats
+    cfg.default_ip = integers
     cfg.debug = debug
     if check_out_of_bound is None:
         check_out_of_bound = os.environ.get("TI_CHECK_OUT_OF_BOUND") != "0"

@@ -7,6 +7,8 @@ from typing import Any
 from treadle.runtime.api.array import array
 from treadle.runtime.api.creation import empty
 from treadle.runtime.api.launching import launch
+from treadle.runtime.api.transfers import clone
+from treadle.runtime.memory.regions import overlap
 from treadle.types.scalars import int32, is_scalar
 from treadle.utils.common import (
     as_row,
@@ -48,7 +50,11 @@ def array_scan(in_array: array[Any], out_array: array[Any], inclusive: bool = Tr
     check_dtype("out_array", out_array, in_array.dtype)
     if in_array.size != out_array.size:
         raise RuntimeError(f"`in_array` has {in_array.size} elements, but `out_array` has {out_array.size}")
-    launch(running_sums, 1, [as_row(in_array), inclusive], [as_row(out_array, is_output=True)])
+    source = as_row(in_array)
+    target = as_row(out_array, is_output=True)
+    if overlap(source, target) and (source.ptr, source.strides) != (target.ptr, target.strides):
+        source = clone(source)
+    launch(running_sums, 1, [source, inclusive], [target])
 
 
 def runlength_encode(

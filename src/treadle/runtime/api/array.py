@@ -18,7 +18,7 @@ from treadle.runtime.api.base import ArrayBase, DType, OfDimensions
 from treadle.runtime.api.host_data import arrays_within, as_elements, bfloat16_in_numpy, infer_dtype
 from treadle.runtime.api.indexed import indexedarray
 from treadle.runtime.commands.command import Assign, Custom, Fill, NewGradient
-from treadle.runtime.commands.handlers import active, stack, submit
+from treadle.runtime.commands.handlers import active, paused, stack, submit
 from treadle.runtime.devices import CPU
 from treadle.runtime.devices.device import Device, DeviceError, DeviceLike, get_device
 from treadle.runtime.memory.borrowing import adopt, indexed
@@ -69,7 +69,7 @@ class array(Buffer, ArrayBase[DType]):
         deleter: Any = None,
         ndim: int | None = None,
         grad: array[Any] | None = None,
-        requires_grad: bool = False,
+        requires_grad: bool | None = None,
         retain_grad: bool = False,
     ) -> None:
         dtype = as_type(dtype)
@@ -113,9 +113,14 @@ class array(Buffer, ArrayBase[DType]):
         self.pinned = pinned and device is CPU
         self.retain_grad = retain_grad
         if is_same:
-            transfers.copy(self, data)
+            is_detached = requires_grad is False and grad is None  # It was asked for, so no tape need report it.
+            with paused() if is_detached else contextlib.nullcontext():
+                transfers.copy(self, data)
         elif isinstance(data, ArrayBase) and self._memory is not transfers.data_of(data)._memory:
             self._report_conversion(data)
+        elif isinstance(data, list | tuple) and data and isinstance(data[0], array) and not stack.top.is_deferred:
+            for row in data:
+                self._report_conversion(row)
 
     def _place_data(
         self, data: Any, dtype: Any, shape: tuple[int, ...] | None, copy: bool, device: Device, pinned: bool
@@ -152,12 +157,12 @@ class array(Buffer, ArrayBase[DType]):
     def _report_conversion(self, data: Any) -> None:
         if stack.top.is_deferred:
             raise RuntimeError("a graph cannot capture this conversion of an array: use `clone` or `utils.array_cast`")
-        if not (holds_floats(self.dtype) and holds_floats(data.dtype)):
+        if not (isinstance(data, ArrayBase) and holds_floats(self.dtype) and holds_floats(data.dtype)):
             return
         source = transfers.data_of(data)
-        if any(level.varies(source) for level in active(Tangents)) or (stack.top.records and data.requires_grad):
-            fact = "no derivative passes through `array(a)` where that changes the dtype or the shape of `a`"
-            warn_of_gradient(f"{fact}: use `reshape`, `view` or `utils.array_cast`")
+        if any(level.varies(source) for level in active(Tangents)) or (stack.top.records and source.requires_grad):
+            fact = "no derivative passes through `array(a)` where that stacks arrays, or changes a dtype or a shape"
+            warn_of_gradient(f"{fact}: use `copy`, `reshape`, `view` or `utils.array_cast`")
         elif stack.top.records and not active(Tangents):
             submit(Custom("`array(a)` with another dtype or shape", None, [source], [self]))
 

@@ -29,7 +29,7 @@ from treadle.ir.core import NULL, Program, Value
 from treadle.passes.pipeline import optimise
 from treadle.runtime.commands.command import Custom
 from treadle.runtime.commands.executor import EXECUTOR
-from treadle.runtime.commands.handlers import stack, submit
+from treadle.runtime.commands.handlers import active, stack
 from treadle.runtime.devices import CPU
 from treadle.runtime.devices.cpu.code import CpuCode
 from treadle.runtime.kernels.cache import thread_pool
@@ -37,6 +37,7 @@ from treadle.runtime.kernels.compiling import remembered
 from treadle.runtime.kernels.kernel import on_code_change
 from treadle.runtime.kernels.plans import report_fault
 from treadle.runtime.memory.buffers import Buffer
+from treadle.runtime.transforms.capture import Capture
 from treadle.types.composites import is_composite
 from treadle.types.functions import Definition, Function
 from treadle.types.layout import round_up
@@ -161,9 +162,12 @@ class _Call:
         if targets and stack.top.records and any(buffer.grad is not None for buffer in buffers):
             fact = f"the open tape does not record what `{self.name}` writes when it is called from Python"
             warn_of_gradient(f"{fact}: call it in a kernel")
-        command = Custom(f"`{self.name}`, called from Python to write to an array,", run, buffers, targets)
+        command = Custom(f"a call of `{self.name}` from Python that writes to an array", run, buffers, targets)
         # Python waits for the result, so this cannot be left to a replay.
-        submit(command) if targets and not stack.top.is_deferred else EXECUTOR.submit(command)
+        if any(target._memory in capture.written for capture in active(Capture) for target in targets):
+            raise RuntimeError(f"{command.name} would run before the captured work on it: call it in a kernel")
+        handler = stack.top if targets and not stack.top.is_deferred else EXECUTOR
+        handler.submit(command)
 
     def _launch(self, block: bytes) -> None:
         if report := self.launch(block):

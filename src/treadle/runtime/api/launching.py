@@ -138,7 +138,9 @@ class Launch:
             raise IndexError(f"kernel `{self.kernel.key}` has no argument {index}: it takes {len(self.args)}")
         dtype = self.kernel.types[index]
         if not adjoint and is_concrete(dtype):
-            value = convert_argument(self.kernel.key, self.kernel.names[index], value, dtype)
+            converted = convert_argument(self.kernel.key, self.kernel.names[index], value, dtype)
+            # A tensor is borrowed at each launch, because its memory may move in between.
+            value = value if isinstance(converted, Buffer) and value is not None else converted
         (self.adjoints if adjoint else self.args)[index] = copy.copy(value) if is_composite(type(value)) else value
 
     def set_param_by_name(self, name: str, value: Any, adjoint: bool = False) -> None:

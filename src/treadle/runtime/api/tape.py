@@ -102,6 +102,8 @@ class Tape:
         else:
             stand_on(recording, recording.level or stack.top.level)
             recording.append(RecordedFunction(backward, list(arrays)), arrays)
+            for named in arrays:  # A closed tape may have stopped watching them.
+                named._memory.watchers.add(recording.barrier)
 
     def backward(self, loss: array[Any] | None = None, grads: Mapping[Any, Any] | None = None) -> None:
         """Add to each array's `.grad` the gradient with respect to what the array held before the tape.
@@ -176,6 +178,7 @@ class Tape:
 
     def zero(self) -> None:
         """Set to zero the gradients that backward passes have filled."""
+        self.gradients.update(Gradients().of_all(self._current().later_buffers))
         if self.gradients:
             submit(Reset(list(self.gradients.values())))
 

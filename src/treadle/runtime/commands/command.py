@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
+from treadle.runtime.memory.access_sets import View
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.references import References
 from treadle.runtime.memory.regions import Allocation, MemorySpace, Region, Work
@@ -34,6 +36,14 @@ class Command:
     def footprints(self, target: Region, may_read: bool) -> Iterable[Region]:
         """The parts of one of its `writes` that it may change. With `may_read`, it is about to run."""
         return (target,)
+
+    def replaces(self, target: Region) -> bool:
+        """Whether it is known to set every element of one of its `writes`, whatever they held."""
+        return False
+
+    def only_adds_to(self, target: Region) -> bool:
+        """Whether it is known to do nothing else with a buffer, or with any view of it."""
+        return False
 
     def needs(self, memory: Allocation) -> Iterable[Region]:
         """The parts of an allocation whose values its transpose may read, as this command leaves them."""
@@ -72,6 +82,9 @@ class Copy(Command):
 
     def writes(self) -> Sequence[Region]:
         return (self.target,)
+
+    def replaces(self, target: Region) -> bool:
+        return True
 
     def run(self) -> None:
         self.device.copy(self.target, self.source)
@@ -113,6 +126,13 @@ class Fill(Command):
 
     def writes(self) -> Sequence[Region]:
         return self.targets
+
+    def replaces(self, target: Region) -> bool:
+        return True
+
+    @cached_property
+    def views(self) -> set[View]:
+        return {(target._address, target._layout) for target in self.targets}
 
     def run(self) -> None:
         if len(self.targets) == 1:

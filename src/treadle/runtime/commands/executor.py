@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from treadle.passes.accesses import INDIRECT
-from treadle.runtime.commands.command import Command, Copy, Custom, Fill, Move
+from treadle.runtime.commands.command import Command, Copy, Custom, Move
 from treadle.runtime.commands.handlers import Control, Level, OnTop
 from treadle.runtime.commands.launches import Adjoint, Launch
 from treadle.runtime.kernels.compiled import Compiled
@@ -74,7 +75,7 @@ class Executor(Level):
             elif type(command) is Move and not command.source._memory.references:
                 prepared = command.prepare(False)
                 is_watched = False
-                for watcher in command.target._memory.watchers:
+                for watcher in tuple(command.target._memory.watchers):
                     is_watched = is_watched or watcher.level is self
             else:
                 prepared = None if command.moved_references() else command.prepare(False)
@@ -100,9 +101,12 @@ class Executor(Level):
 
 
 EXECUTOR = Executor()
+_ANY_WRITE = Command()
+"""It may change all of a target."""
+_WATCHERS = operator.attrgetter("watchers")
 
 
-class _Batch(Command):
+class _Batch:
     """Consecutive commands of a trace, as work for one device. Which tapes need their targets is known at a replay."""
 
     def __init__(self, device: MemorySpace) -> None:
@@ -115,8 +119,9 @@ class _Batch(Command):
 
     def add(self, command: Command, works: Sequence[Work]) -> None:
         self.works += works
-        writer = command if isinstance(command, Fill | Copy) else self
         for target in command.writes():
+            # A launch's own footprint would not cover those of the others with the same key.
+            writer = command if command.replaces(target) or command.is_internal else _ANY_WRITE
             key = target._address, target._layout, type(writer)
             self._targets.setdefault(target._memory, {}).setdefault(key, (writer, target))
         if command.moved_references() or (
@@ -128,17 +133,17 @@ class _Batch(Command):
 
     def finish(self) -> Step:
         self._run_works = self.device.batch(self.works) if self.works else lambda: None
-        self._watchers = [memory.watchers for memory in self._targets]
         return self.run
 
     def run(self) -> None:
-        if active := {watcher for watcher in set[Watcher]().union(*self._watchers) if watcher.level is EXECUTOR}:
+        watchers: set[Watcher] = set().union(*map(_WATCHERS, self._targets))
+        if active := {watcher for watcher in watchers if watcher.level is EXECUTOR}:
             for memory, writes in self._targets.items():
                 if not active.isdisjoint(memory.watchers):
                     for writer, target in writes.values():
                         EXECUTOR.barrier(writer, (target,))
         for launch in self._indirect:
-            EXECUTOR.barrier(self, launch.find_stored(may_read=False).buffers)
+            EXECUTOR.barrier(_ANY_WRITE, launch.find_stored(may_read=False).buffers)
         self._run_works()
         for command in self._movers:
             for written in command.moved_references():

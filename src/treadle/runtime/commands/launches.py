@@ -96,6 +96,10 @@ class Launch(Command):
     def dim(self) -> tuple[int, ...]:
         return self.plan.grid.extents
 
+    @property
+    def stored_buffers(self) -> Sequence[Buffer]:
+        return self.reached[len(self.buffers) :]
+
     def resolve(self, may_read: bool) -> None:
         """Find the stored buffers. Unless it `may_read` memory, an array of 64-bit integers may hold any id."""
         if self.plan.moves_arrays:
@@ -133,6 +137,15 @@ class Launch(Command):
             if buffer._address in contents(Region(holder._memory, holder._address + offset, layout)):
                 return True
         return False
+
+    def replaces(self, target: Region) -> bool:
+        return any(self.buffers[k] is target for k in self.plan.replaced)
+
+    def only_adds_to(self, target: Region) -> bool:
+        if any(buffer._memory is target._memory for buffer in self.stored_buffers):
+            return False
+        positions = {k for k, buffer in enumerate(self.buffers) if buffer is target or buffer._root is target}
+        return bool(positions) and positions.issubset(self.plan.effects.only_added_to)
 
     def footprints(self, target: Region, may_read: bool) -> Iterable[Region]:
         plan = self.plan

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from treadle.runtime.commands.command import Command, Copy, Fill
+from treadle.runtime.commands.command import Command, Copy, Custom, Fill
 from treadle.runtime.commands.launches import Adjoint, Launch
-from treadle.runtime.commands.traces import Nested
+from treadle.runtime.commands.traces import Call, Nested
 from treadle.runtime.memory.regions import Allocation, Region, span
 
 
@@ -28,7 +28,7 @@ def show(commands: Iterable[Command]) -> str:
             )
             launch = command.forward if isinstance(command, Adjoint) else command
             details = f" {launch.compiled.name}{list(launch.dim)}" if isinstance(launch, Launch) else ""
-            details = f" {command.name!r}" if "name" in vars(command) else details
+            details = f" {command.name!r}" if isinstance(command, Custom | Call) else details
             kind = type(command).__name__.strip("_").lower()
             yield f"{indent}{writes}{' = ' if writes else ''}{kind}{details}({reads})"
             for body in command.bodies if isinstance(command, Nested) else ():

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from treadle.runtime.memory.borrowing import indexed, note_borrower
-from treadle.runtime.memory.layout import Layout, layout_of
+from treadle.runtime.memory.layout import Layout, holds_floats, layout_of
 from treadle.runtime.memory.regions import Allocation, MemorySpace, Region
 from treadle.types.arrays import ArrayType, IndexedArrayType, array_type, indexed_array_type
 from treadle.types.generics import as_type, type_name
@@ -203,3 +203,12 @@ def float_views(buffer: Buffer) -> list[Buffer]:
         for offset, dtype in buffer.dtype._leaves_
         if dtype.kind == "f"
     ]
+
+
+def is_real(region: Region) -> bool:
+    """Whether it holds any floats, and so can have a derivative."""
+    return region._layout.size > 0 and holds_floats(region._layout.type.dtype)
+
+
+def real_buffers(regions: Iterable[Region]) -> list[Buffer]:
+    return [region for region in regions if isinstance(region, Buffer) and is_real(region)]

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from itertools import chain
 from typing import cast
 
 from treadle.errors import warn_of_gradient
-from treadle.runtime.commands.command import Command, Custom, Fill, Move, RecordedFunction
+from treadle.runtime.commands.command import Assign, Command, Custom, Fill, Move, RecordedFunction
 from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import Control, Level, stack
 from treadle.runtime.commands.launches import Launch
 from treadle.runtime.commands.traces import Call
-from treadle.runtime.memory.buffers import Buffer
+from treadle.runtime.memory.buffers import Buffer, real_buffers
 from treadle.runtime.memory.layout import holds_floats
 from treadle.runtime.memory.regions import Allocation, Region
 from treadle.runtime.transforms.capture import Capture
@@ -24,10 +25,11 @@ from treadle.runtime.transforms.recorder import Subtrace
 from treadle.runtime.transforms.recording import Recording
 from treadle.runtime.transforms.seeds import Seeds, set_seeds
 from treadle.runtime.transforms.snapshots import Snapshot
-from treadle.runtime.transforms.transposition import Sweep, buffers_of, needs_python
+from treadle.runtime.transforms.transposition import Sweep, assigned_by, buffers_of, first_accesses, needs_python
 
 NOT_RUN = "its launches are in a graph that `capture_launch` has not run to its end"
 _NO_USES = (None,)
+_MOST_LISTED = 4
 
 
 class Backward(Control):
@@ -52,6 +54,8 @@ class Backward(Control):
         seeded = [buffer for buffer, _ in seeds]
         self.found = gradients.of_all([*self.buffers, *seeded])
         """The gradient of each buffer that has one."""
+        self._stores: list[Buffer] = []
+        self._assignments: list[Command] = []
 
     def reads(self) -> Sequence[Region]:
         return [*self.buffers, *(seed for _, seed in self.seeds if isinstance(seed, Buffer))]
@@ -83,7 +87,7 @@ class Backward(Control):
         recording.check()
         if is_elsewhere and not recording.has_run:
             raise RuntimeError(f"cannot differentiate this tape: {NOT_RUN}")
-        with exclusive(self), self._rewound(is_elsewhere):
+        with exclusive(self), self._undoing_later_writes(is_elsewhere):
             self._run(stack.top.level)
 
     def _capture_apart(self, level: Level) -> None:
@@ -95,7 +99,7 @@ class Backward(Control):
             if not recording.has_run:
                 raise RuntimeError(f"cannot differentiate this tape: {NOT_RUN}")
             recording.check()
-            replay.enter_context(self._rewound(True))
+            replay.enter_context(self._undoing_later_writes(True))
             replay.enter_context(recording.muted())
 
         def body() -> None:
@@ -105,7 +109,7 @@ class Backward(Control):
         level.guard(body, lambda: level.submit(Custom("the end of a backward pass", replay.close)))
 
     @contextmanager
-    def _rewound(self, is_elsewhere: bool) -> Iterator[None]:
+    def _undoing_later_writes(self, is_elsewhere: bool) -> Iterator[None]:
         """Within this block, undo what has been overwritten after `steps`."""
         recording = self.recording
         if is_elsewhere and recording.captured_length is not None:
@@ -130,11 +134,11 @@ class Backward(Control):
         outputs, may_hold_results, is_suspect = self._survey()
         seeded = [buffer for buffer, _ in self.seeds]
         diagnosis = Diagnosis(self.gradients, self.reports_frozen)
-        if len(recording.uses) < len(self.buffers):
-            is_suspect |= diagnosis.find_aliases(self.buffers)
+        if self._assignments or len(recording.uses) < len(self.buffers):
+            is_suspect |= diagnosis.find_aliases([*self.buffers, *assigned_by(self._assignments)])
         if is_suspect:
             diagnosis.start_from(seeded or self.found)
-        seeds = Seeds(level, recording.interval, self._written_gradients, seeded)
+        seeds = Seeds(level, recording.interval, self._written_parts, seeded)
         with recording.muted():
             set_seeds(level, [(self.found[buffer], seed) for buffer, seed in self.seeds if buffer in self.found])
             if self.gradients.are_attached:
@@ -143,12 +147,15 @@ class Backward(Control):
                 set_aside = seeds.begin(self.found, outputs, self._retained)
             try:
                 Sweep(level, self.gradients, seeds.taken, diagnosis if is_suspect else None).run(self.steps)
+            except BaseException:
+                may_hold_results = outputs  # Gradients are on their way in any of them.
+                raise
             finally:
                 if self.gradients.are_attached:
                     seeds.finish(self._results([*may_hold_results, *set_aside], [*seeded, *set_aside]))
         if problems := [problem for problem in diagnosis.problems if problem not in recording.warnings]:
             recording.warnings.update(problems)
-            warn_of_gradient(problems[-1])
+            warn_of_gradient(_summary(problems))
 
     @cached_property
     def _retained(self) -> dict[Buffer, None]:
@@ -161,6 +168,7 @@ class Backward(Control):
         outputs: list[Buffer] = []
         may_hold_results: list[Buffer] = []
         is_suspect = False
+        assignments = self._assignments = []
         for step in self.steps:
             if type(step) is Launch and step.stored is None and step.compiled.has_backward:
                 plan = step.plan
@@ -168,13 +176,32 @@ class Backward(Control):
                     outputs.append(output := step.buffers[position])
                     if position not in plan.replaced or uses.get(output._memory, _NO_USES)[0] is not step:
                         may_hold_results.append(output)
-            elif not (step.is_internal or isinstance(step, Fill | RecordedFunction)):
+            elif isinstance(step, Fill | Assign):
+                assignments.append(step)
+            elif not (step.is_internal or isinstance(step, RecordedFunction)):
                 written = [region for region in step.writes() if isinstance(region, Buffer) and step.reached]
                 outputs += written
                 may_hold_results += written
                 is_suspect |= bool(step.reached) or isinstance(step, Custom | Subtrace)
+        if assignments:
+            self._stores = self._stores_among(assignments, {buffer._memory for buffer in may_hold_results})
+            may_hold_results += self._stores
         is_suspect = is_suspect or any(holds_floats(output.dtype) for output in outputs if output._grad is None)
-        return outputs, may_hold_results, is_suspect
+        return [*outputs, *self._stores], may_hold_results, is_suspect
+
+    def _stores_among(self, assignments: Sequence[Command], known: Collection[Allocation]) -> list[Buffer]:
+        """The targets of writes from Python that replace what an earlier step was given, outside `known` memory."""
+        candidates = [
+            (step, target)
+            for step in assignments
+            for target in real_buffers(step.writes())
+            if target.grad is not None and target._memory in self.recording.uses and target._memory not in known
+        ]
+        if not candidates:
+            return []
+        accesses = first_accesses(self.steps)
+        indices = {step: index for index, step in enumerate(self.steps)}
+        return [target for step, target in candidates if accesses.overlaps(target, indices[step])]
 
     def _results(self, buffers: Sequence[Buffer], seeded: Sequence[Buffer]) -> dict[Buffer, tuple[list[Buffer], bool]]:
         """A seed that the user put in the gradient of a sum stays there, and stays a seed."""
@@ -182,36 +209,35 @@ class Backward(Control):
         for buffer in dict.fromkeys(buffers):
             if buffer.grad is not None:
                 views.setdefault(buffer._root, []).append(buffer.grad)
-        given = {buffer._root for buffer in seeded}
-        are_sums = {root: self._is_only_added_to(root._memory) for root in views}
-        return {root.grad: (views[root], are_sums[root]) for root in views if root in given or not are_sums[root]}
+        uses = self.recording.uses
+        explicit = {buffer._root for buffer in seeded}
+        are_sums = {root: all(step.only_adds_to(root) for step in uses.get(root._memory, ())) for root in views}
+        return {root.grad: (views[root], are_sums[root]) for root in views if root in explicit or not are_sums[root]}
 
-    def _is_only_added_to(self, memory: Allocation) -> bool:
-        for step in self.recording.uses.get(memory, ()):
-            if isinstance(step, Launch):
-                sums = step.plan.effects.only_added_to
-                if any(b._memory is memory and k not in sums for k, b in enumerate(step.reached)):
-                    return False
-            elif not isinstance(step, Subtrace) or memory in step.loaded:
-                return False
-        return True
-
-    def _written_gradients(self, root: Buffer) -> Iterator[Region]:
-        distance = root.grad._address - root._address
-        for step in self.recording.uses.get(root._memory, ()):
-            for target in step.writes():
-                for part in step.footprints(target, False) if target._memory is root._memory else ():
-                    yield Region(root.grad._memory, part._address + distance, part._layout)
+    def _written_parts(self, root: Buffer) -> Iterator[Region]:
+        steps = self.recording.uses.get(root._memory, ())
+        writes = ((step, target) for step in steps for target in step.writes() if target._memory is root._memory)
+        parts = (part for step, target in writes for part in step.footprints(target, False))
+        return chain(parts, (store for store in self._stores if store._memory is root._memory))
 
     @property
     def used(self) -> Collection[Allocation]:
         return self.recording.uses
 
     @cached_property
+    def rewound(self) -> set[Allocation]:
+        """The memory that holds earlier values during the pass."""
+        return {region._memory for step in self.recording.steps for region in _rewound_by(step)}
+
+    @cached_property
     def changed(self) -> set[Allocation]:
-        """The memory that the pass writes, if only for a while."""
-        rewound = (r for step in self.recording.steps for r in _rewound_by(step))
-        return {region._memory for region in (*self.found.values(), *rewound)}
+        return self.rewound | {grad._memory for grad in self.found.values()}
+
+
+def _summary(problems: Sequence[str]) -> str:
+    """The earliest problem in full, and a line for each of the next few."""
+    first, *others = dict.fromkeys(reversed(problems))
+    return "\n".join([first, *(f"Also, {other.splitlines()[0]}" for other in others[:_MOST_LISTED])])
 
 
 def _rewound_by(step: Command) -> Sequence[Region]:

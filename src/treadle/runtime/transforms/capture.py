@@ -50,7 +50,10 @@ class Capture(Level):
         if isinstance(command, Launch):
             self.trace.is_opaque |= isinstance(command.compiled, Dual)
             self.trace.alive += [buffer._grad for buffer in command.buffers]
-        self.trace.is_opaque |= isinstance(command, Adjoint)
+        elif isinstance(command, Adjoint):
+            self.trace.is_opaque = True
+            # Its arrays may be given other gradients, but it has packed the addresses of these.
+            command.buffers = [buffer._with_grad(buffer._grad) for buffer in command.buffers]
         self.trace.commands.append(Detached(self.pauses, Trace([command])) if self.pauses else command)
 
     def guard(self, body: Step, cleanup: Step) -> None:

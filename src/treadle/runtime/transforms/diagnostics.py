@@ -5,20 +5,31 @@ The analysis goes from the last step to the first, beside the backward pass, and
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from weakref import WeakKeyDictionary
 
 from treadle.passes.accesses import INDIRECT
-from treadle.runtime.commands.command import Command, Copy, Custom, RecordedFunction
+from treadle.runtime.commands.command import Assign, Command, Copy, Custom, Fill, RecordedFunction
 from treadle.runtime.commands.launches import Launch
 from treadle.runtime.memory.access_sets import AccessSet
-from treadle.runtime.memory.buffers import Buffer
-from treadle.runtime.memory.layout import holds_floats
-from treadle.runtime.memory.regions import Allocation, Region
+from treadle.runtime.memory.buffers import Buffer, is_real, real_buffers
+from treadle.runtime.memory.regions import Allocation, Region, overlap
 from treadle.runtime.transforms.gradients import Gradients
 from treadle.runtime.transforms.recording import Recording
 
 Bridged = frozenset[int]
+
+
+class _Uses:
+    """What later steps do with some memory."""
+
+    def __init__(self) -> None:
+        self.accessed = AccessSet()
+        self.written = AccessSet()
+
+    def conflict_with(self, region: Region, is_written: bool) -> bool:
+        return (self.accessed if is_written else self.written).overlaps(region)
 
 
 class Diagnosis:
@@ -28,23 +39,28 @@ class Diagnosis:
         self._reports_frozen = reports_frozen
         self._needed = WeakKeyDictionary[Allocation, Bridged]()
         """What the loss depends on. For each, the inputs to which a recorded function passes its gradient."""
-        self._aliased: WeakKeyDictionary[Allocation, dict[int | None, tuple[AccessSet, AccessSet]]] = (
-            WeakKeyDictionary()
-        )
-        """For memory that has several gradients: what later steps have accessed and written, under each."""
+        self._aliased = WeakKeyDictionary[Allocation, defaultdict[int | None, _Uses]]()
+        """For memory that has several gradients, its uses under each."""
+        self._losses: Iterable[Buffer] = ()
 
     def start_from(self, losses: Iterable[Buffer]) -> None:
-        self._needed.update({buffer._memory: frozenset() for buffer in losses})
+        self._losses = losses
+        for buffer in losses:
+            self._needed[buffer._memory] = frozenset()
 
-    def find_aliases(self, buffers: Collection[Buffer]) -> bool:
+    def find_aliases(self, buffers: Iterable[Region]) -> bool:
         """Note the memory that some buffers share without sharing their gradient. Return whether any is known."""
+        if not self._gradients.are_attached:
+            return False
         distances: dict[Allocation, int | None] = {}
-        for buffer in buffers if self._gradients.are_attached else ():
-            if distances.setdefault(buffer._memory, distance := _distance(buffer)) != distance and _is_real(buffer):
-                self._aliased.setdefault(buffer._memory, {})
+        for buffer in buffers:
+            if distances.setdefault(buffer._memory, distance := _distance(buffer)) != distance:
+                self._aliased.setdefault(buffer._memory, defaultdict(_Uses))
         return bool(self._aliased)
 
     def follow(self, step: Command) -> None:
+        if self._aliased and not step.is_internal:
+            self._note_constant_writes(step)
         if isinstance(step, Launch):
             self._follow_launch(step)
         elif isinstance(step, RecordedFunction):
@@ -53,23 +69,24 @@ class Diagnosis:
                 self._needed.update({buffer._memory: named - {id(buffer._memory)} for buffer in step.reached})
         elif isinstance(step, Custom | Copy) and not step.is_internal:
             has_rule = not isinstance(step, Custom) or step.vjp is not None
-            inputs = _real_buffers(step.reads()) if step.reached or not has_rule else []
-            for output in _real_buffers(step.writes()):
+            inputs = real_buffers(step.reads()) if step.reached or not has_rule else []
+            for output in real_buffers(step.writes()):
                 reason = None if has_rule else "it has no derivative"
                 self._depend(step, output, inputs, reason or self._lack(output, "its output"))
 
     def _follow_launch(self, launch: Launch) -> None:
         effects = launch.plan.effects
         stored = launch.stored
-        inputs = _real_buffers([launch.buffers[k] for k in effects.loaded])
+        inputs = real_buffers([launch.buffers[k] for k in effects.loaded])
         outputs = {launch.buffers[k]: f"its output `{effects.signature.arrays[k].name}`" for k in launch.plan.written}
         if stored:
-            in_memory = [buffer for buffer in _real_buffers(stored.buffers) if buffer not in stored.only_searched]
+            in_memory = [buffer for buffer in real_buffers(stored.buffers) if buffer not in stored.only_searched]
             inputs += in_memory if INDIRECT in effects.read else []
             if INDIRECT in effects.written:
                 outputs |= {b: f"the stored {b!r}" for b in in_memory if launch.may_write_stored(b)}
-            self._check_stored(launch, in_memory)
-        for output in _real_buffers(outputs):
+            if self._gradients.are_attached:
+                self._check_stored(launch, in_memory)
+        for output in real_buffers(outputs):
             is_frozen = not launch.compiled.has_backward and self._reports_frozen
             self._depend(
                 launch,
@@ -92,7 +109,7 @@ class Diagnosis:
                 self.problems.append(f"the gradient stops at {step.name}, because {reason}{_where(step)}")
 
     def _check_stored(self, launch: Launch, buffers: Sequence[Buffer]) -> None:
-        for stored in buffers if self._gradients.are_attached else ():
+        for stored in buffers:
             subject = f"{launch.name} reaches {stored!r} through an array of structs"
             origin = stored._origin
             if origin is not None and origin.grad is not None and _distance(origin) != _distance(stored):
@@ -104,21 +121,33 @@ class Diagnosis:
                 fact = "a store made that way takes the gradient despite `retain_grad`"
                 self.problems.append(f"{subject}, and {fact}{_where(launch)}")
 
-    def _check_aliases(self, launch: Launch) -> None:
+    def _note_constant_writes(self, step: Command) -> None:
+        """A write from Python, or of integers, matters only if those elements are used later under another gradient."""
+        for target in step.writes():
+            if target._memory in self._aliased and (isinstance(step, Fill | Assign) or not is_real(target)):
+                is_loss = any(overlap(loss, target) and _distance(loss) != _distance(target) for loss in self._losses)
+                if is_loss or self._conflicts(target, is_written=True):
+                    self._note(target, is_written=True)
+
+    def _note(self, region: Region, is_written: bool) -> None:
+        uses = self._aliased[region._memory][_distance(region)]
+        uses.accessed.add(region)
+        if is_written:
+            uses.written.add(region)
+
+    def _conflicts(self, region: Region, is_written: bool) -> bool:
         """An access under one gradient and a later one under another conflict, if either is a write."""
+        others = (uses for distance, uses in self._aliased[region._memory].items() if distance != _distance(region))
+        return any(uses.conflict_with(region, is_written) for uses in others)
+
+    def _check_aliases(self, launch: Launch) -> None:
         plan = launch.plan
-        aliased = [
-            (k, launch.buffers[k]) for k in {*plan.read, *plan.written} if launch.buffers[k]._memory in self._aliased
-        ]
-        for k, buffer in aliased:
-            accessed, written = self._aliased[buffer._memory].setdefault(_distance(buffer), (AccessSet(), AccessSet()))
-            accessed.add(buffer)
-            if k in plan.written:
-                written.add(buffer)
-        for k, buffer in aliased:
-            others = [sets for distance, sets in self._aliased[buffer._memory].items() if distance != _distance(buffer)]
-            conflicts = any(sets[k not in plan.written].overlaps(buffer) for sets in others)
-            if conflicts and buffer._grad is not None and _is_real(buffer):
+        used = {k: launch.buffers[k] for k in (*plan.read, *plan.written)}
+        aliased = {k: buffer for k, buffer in used.items() if buffer._memory in self._aliased and is_real(buffer)}
+        for k, buffer in aliased.items():
+            self._note(buffer, k in plan.written)
+        for k, buffer in aliased.items():
+            if buffer._grad is not None and self._conflicts(buffer, k in plan.written):
                 self.problems.append(
                     f"the gradient does not pass between the argument `{plan.effects.signature.arrays[k].name}` of "
                     f"{launch.name} and another array on the same memory, because they do not share their `grad`"
@@ -140,22 +169,15 @@ def refuse_gradients_as_values(recording: Recording, gradients: Iterable[Buffer]
             if any(map(suspects.overlaps, step.needs(memory))):
                 culprit = next((repr(buffer) for buffer in step.reached if suspects.overlaps(buffer)), "an array")
                 raise RuntimeError(
-                    f"cannot differentiate this tape: {step.name} reads {culprit}, which is the `grad` of another "
+                    f"cannot differentiate this tape: {step.name} uses {culprit}, which is the `grad` of another "
                     "array on it, and which the backward pass would change. Pass a clone of that gradient."
                 )
 
 
-def _is_real(region: Region) -> bool:
-    return region._layout.size > 0 and holds_floats(region._layout.type.dtype)
-
-
-def _real_buffers(regions: Iterable[Region]) -> list[Buffer]:
-    return [region for region in regions if isinstance(region, Buffer) and _is_real(region)]
-
-
-def _distance(buffer: Buffer) -> int | None:
+def _distance(buffer: Region) -> int | None:
     """From a buffer to its gradient. It is the same for all views that share a gradient."""
-    return None if buffer.grad is None else int(buffer.grad._address - buffer._address)
+    grad = buffer.grad if isinstance(buffer, Buffer) else None
+    return None if grad is None else int(grad._address - buffer._address)
 
 
 def _where(step: Command) -> str:

@@ -16,39 +16,61 @@ class Claim(Protocol):
     def used(self) -> Collection[Allocation]: ...
 
     @property
+    def rewound(self) -> set[Allocation]: ...
+
+    @property
     def changed(self) -> set[Allocation]: ...
 
 
 _running: dict[Claim, int] = {}
-_pass_ended = threading.Condition()
+_suspended: set[Claim] = set()
+_claims_changed = threading.Condition()
 
 
 def _forget_other_threads() -> None:
     _running.clear()
-    _pass_ended._at_fork_reinit()  # type: ignore[attr-defined]
+    _claims_changed._at_fork_reinit()  # type: ignore[attr-defined]
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_other_threads)
 
 
+def _is_free(own: Claim) -> bool:
+    """Whether no pass of another thread changes memory which this one uses, or uses what it changes."""
+    for other, thread in _running.items():
+        if thread != threading.get_ident():
+            changed = other.rewound if other in _suspended else other.changed
+            if not (changed.isdisjoint(own.changed) and changed.isdisjoint(own.used)):
+                return False
+            if not own.changed.isdisjoint(other.used):
+                return False
+    return True
+
+
 @contextmanager
 def exclusive(own: Claim) -> Iterator[None]:
-    """Wait for the passes of other threads that change memory which this one uses, or use what it changes."""
-    thread = threading.get_ident()
-
-    def conflicts(a: Claim, b: Claim) -> bool:
-        return not (a.changed.isdisjoint(b.changed) and a.changed.isdisjoint(b.used))
-
-    def is_free() -> bool:
-        return not any(conflicts(own, b) or conflicts(b, own) for b, owner in _running.items() if owner != thread)
-
-    with _pass_ended:
-        _pass_ended.wait_for(is_free)
-        _running[own] = thread
+    with _claims_changed:
+        _claims_changed.wait_for(lambda: _is_free(own))
+        _running[own] = threading.get_ident()
     try:
         yield
     finally:
-        with _pass_ended:
+        with _claims_changed:
             _running.pop(own, None)
-            _pass_ended.notify_all()
+            _claims_changed.notify_all()
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """A user's function may wait for another thread's pass. Meanwhile that can add to the same gradients."""
+    with _claims_changed:
+        own = {claim for claim, thread in _running.items() if thread == threading.get_ident()} - _suspended
+        _suspended.update(own)
+        _claims_changed.notify_all()
+    try:
+        yield
+    finally:
+        with _claims_changed:
+            _claims_changed.wait_for(lambda: all(map(_is_free, own)))
+            _suspended.difference_update(own)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import Protocol
 
 from treadle import config
@@ -32,10 +33,8 @@ class Transposer(Protocol):
 class Subtrace(Command):
     """A step that stands for others, which are known only to its own transpose."""
 
-    @property
-    def loaded(self) -> Container[Allocation]:
-        """The memory that it may do more to than add."""
-        return {region._memory for region in self.reads()}
+    def only_adds_to(self, target: Region) -> bool:
+        return all(region._memory is not target._memory for region in self.reads())
 
     def regions(self) -> Sequence[Region]:
         return [*self.reads(), *self.writes()]
@@ -44,11 +43,14 @@ class Subtrace(Command):
         return self.reached
 
     def needs(self, memory: Allocation) -> Iterable[Region]:
-        if "_by_memory" not in vars(self):
-            self._by_memory: dict[Allocation, list[Region]] = {}
-            for region in self.regions():
-                self._by_memory.setdefault(region._memory, []).append(region)
         return [region for part in (memory, *memory.absorbed) for region in self._by_memory.get(part, ())]
+
+    @cached_property
+    def _by_memory(self) -> dict[Allocation, list[Region]]:
+        found: dict[Allocation, list[Region]] = {}
+        for region in self.regions():
+            found.setdefault(region._memory, []).append(region)
+        return found
 
     def transpose(self, sweep: Transposer, earlier: WasAccessed) -> None:
         raise NotImplementedError

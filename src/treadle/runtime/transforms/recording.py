@@ -12,19 +12,20 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
 from treadle.errors import warn_of_gradient
-from treadle.runtime.commands.command import Command, Copy, Fill, Move
+from treadle.runtime.commands.command import Command, Custom, Fill, Move
 from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import Level, now
 from treadle.runtime.commands.launches import Launch
 from treadle.runtime.kernels.plans import Plan
 from treadle.runtime.memory.access_sets import Coverage, View
+from treadle.runtime.memory.buffers import Buffer, real_buffers
 from treadle.runtime.memory.regions import Allocation, Region, Watcher
 from treadle.runtime.transforms.snapshots import Arena
 
 _MOST_IDLE_WATCHERS = 16
-_ASSIGNMENTS = Fill, Copy
 
 
 class Interval:
@@ -33,6 +34,11 @@ class Interval:
     def __init__(self) -> None:
         self.start: float = now()
         self.end = math.inf
+        self.assigned: WeakKeyDictionary[Allocation, dict[View, int]] = WeakKeyDictionary()
+        """When Python first replaced each region of the tape's memory, since the end."""
+
+    def assigned_before(self, time: float, memory: Allocation) -> list[Region]:
+        return [Region(memory, *view) for view, when in self.assigned.get(memory, {}).items() if when < time]
 
 
 class LiveRange:
@@ -105,10 +111,12 @@ class Recording:
         self.captured_length: int | None = None
         """The number of steps when their capture ended. Any more are saves that belong to the last replay."""
         self.has_run = True
+        self.later_buffers: Sequence[Buffer] = ()
+        """The stored buffers of the last replay, if they are not those of the capture."""
         self.barrier = _Barrier(self)
         self._arena = Arena()
-        self.assigned: dict[View, Region] = {}
-        """What Python has written since the tape was closed. It counts if the tape is entered again."""
+        self.meanwhile: dict[View, tuple[Region, bool]] = {}
+        """What was written since it was closed, and whether each was replaced. It counts if it is opened again."""
         self._unwatched: set[Allocation] = set()
         self.foreign_writes: dict[tuple[Command | None, Allocation], int] = {}
         """The count of another library's writes at each step or, under None, at the last replay."""
@@ -133,9 +141,9 @@ class Recording:
             self.interval = Interval()
         self.is_open = True
         self.interval.end = math.inf
-        if self.assigned:
-            self.steps.append(Fill(list(self.assigned.values())))
-            self.assigned = {}
+        if self.meanwhile:
+            self._append_writes_between_blocks()
+            self.forget_later_writes()
         if self._unwatched:
             warn_of_gradient(
                 f"more than {_MOST_IDLE_WATCHERS} tapes use one array, so this one, which is entered again, has not "
@@ -144,6 +152,19 @@ class Recording:
             for memory in self._unwatched:
                 memory.watchers.add(self.barrier)
             self._unwatched = set()
+
+    def _append_writes_between_blocks(self) -> None:
+        """A replaced value passes no gradient on. How a launch has changed one is not known."""
+        if replaced := [target for target, is_replaced in self.meanwhile.values() if is_replaced]:
+            self.steps.append(Fill(replaced))
+        written = {target._memory for step in self.steps if not step.is_internal for target in step.writes()}
+        for target, is_replaced in self.meanwhile.values():
+            if not is_replaced and target._memory in written:
+                self.steps.append(Custom("a launch between two blocks of the tape", None, [target], [target]))
+
+    def forget_later_writes(self) -> None:
+        self.meanwhile = {}
+        self.interval.assigned.clear()
 
     def close(self) -> None:
         self.is_open = False
@@ -168,10 +189,10 @@ class Recording:
         memory = target._memory
         if memory.absorbed:
             self._absorb(memory)
-        uses = self.uses[memory]
+        uses = self.uses.get(memory, ())
         live = self.live[memory]
-        if not self.is_open and isinstance(command, _ASSIGNMENTS) and not command.is_internal:
-            self.assigned[target._address, target._layout] = target
+        if not self.is_open and not command.is_internal:
+            self._note_later_write(command, target)
         if live.settled < len(uses):
             live.settle(memory, uses)
         if live.low < live.high:
@@ -184,6 +205,16 @@ class Recording:
         elif len(memory.watchers) > _MOST_IDLE_WATCHERS and not self.is_open and self.captured_length is None:
             memory.watchers.discard(self.barrier)
             self._unwatched.add(memory)
+
+    def _note_later_write(self, command: Command, target: Region) -> None:
+        view = target._address, target._layout
+        if view in self.meanwhile and self.meanwhile[view][1]:
+            return
+        if command.replaces(target):
+            self.meanwhile[view] = target, True
+            self.interval.assigned.setdefault(target._memory, {})[view] = now()
+        elif not command.only_adds_to(target):
+            self.meanwhile[view] = target, False
 
     def _absorb(self, memory: Allocation) -> None:
         for part in memory.absorbed:
@@ -212,6 +243,8 @@ class Recording:
         for memory in [memory for memory in self.uses if memory.foreign_writes]:
             count = memory.foreign_writes and memory.foreign_writes()
             at_replay = self.foreign_writes.get((None, memory))
+            if at_replay is None:
+                self._check_results_in(memory)
             for step in self.uses[memory]:
                 recorded = self.foreign_writes.get((step, memory), 0) if at_replay is None else at_replay
                 if count != recorded and step.needs(memory):
@@ -219,3 +252,16 @@ class Recording:
                         f"the gradient of {step.name} needs a tensor that has been modified by an inplace operation "
                         "since it was recorded: change a clone of the tensor instead"
                     )
+
+    def _check_results_in(self, memory: Allocation) -> None:
+        """No gradient passes through what PyTorch does to a result before a later step reads it."""
+        writer = None
+        for step in self.uses[memory]:
+            count = self.foreign_writes.get((step, memory), 0)
+            is_read = any(region._memory is memory for region in step.reads())
+            if is_read and writer is not None and count != self.foreign_writes.get((writer, memory), 0):
+                fact = f"PyTorch changed a result of {writer.name} in place before {step.name} read it"
+                warn_of_gradient(f"{fact}, and the gradient does not follow that: make the change in a kernel")
+                return
+            if any(target._memory is memory and target.grad is not None for target in real_buffers(step.writes())):
+                writer = step

@@ -6,7 +6,7 @@ import math
 import weakref
 from collections.abc import Sequence
 
-from treadle.runtime.commands.command import Fill, Move
+from treadle.runtime.commands.command import Fill, Move, Reset
 from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import now
 from treadle.runtime.commands.launches import Launch
@@ -40,6 +40,9 @@ class Replays:
     def __init__(self, recording: Recording, capture: Capture) -> None:
         self._recording = weakref.ref(recording)
         self._written = capture.written
+        self._commands = capture.trace.commands
+        self._clears_stored = False
+        """Whether the graph zeroes the gradient of a stored array, as it would have to for one that comes later."""
         self._references: dict[Allocation, set[bytes]] = {}
         """The arrays and records that each allocation was known to hold."""
         capture.tapes.append(self._recording)
@@ -56,6 +59,11 @@ class Replays:
             for live in recording.live.values():
                 live.saved = None
             self._note_references(recording)
+            if self._references:
+                stored = [b for step in recording.steps if isinstance(step, Launch) for b in step.stored_buffers]
+                cleared = {t._memory for command in self._commands if type(command) is Reset for t in command.targets}
+                self._clears_stored = any(b.grad is not None and b.grad._memory in cleared for b in stored)
+        self._commands = []
 
     def _note_references(self, recording: Recording) -> None:
         self._references = {memory: set(memory.references) for memory in recording.uses if memory.references}
@@ -66,7 +74,7 @@ class Replays:
         recording.has_run = recording.is_followed = False
         recording.barrier.level = None
         recording.interval.start, recording.interval.end = now(), math.inf
-        recording.assigned = {}
+        recording.forget_later_writes()
         for step in recording.steps[recording.captured_length :]:
             if isinstance(step, Move):
                 recording.live[step.source._memory].saved = None
@@ -85,16 +93,18 @@ class Replays:
         """A mesh or an array of structs holds other arrays now. The graph has no commands that save those."""
         launches = [step for step in recording.steps if isinstance(step, Launch) and step.stored]
         others = [step for step in recording.steps if not isinstance(step, Launch | Move | Fill)]
-        known = {buffer._memory for launch in launches for buffer in launch.reached[len(launch.buffers) :]}
+        known = {buffer._memory for launch in launches for buffer in launch.stored_buffers}
         found = {buffer._memory for launch in launches for buffer in launch.find_stored(may_read=False).buffers}
         if (
             any(region._memory in changed for step in others for region in step.reads())
+            or (self._clears_stored and found - known)
             or any(len(launch.writes()) > len(launch.plan.written) for launch in launches)
             or not self._written.isdisjoint([*self._references, *(found - known)])
         ):
             raise RuntimeError(_OTHER_ARRAYS)
         for launch in launches:
             launch.resolve(may_read=False)
-            recording.append(launch, launch.reached[len(launch.buffers) :])
+            recording.append(launch, launch.stored_buffers)
+        recording.later_buffers = [buffer for launch in launches for buffer in launch.stored_buffers]
         del recording.steps[recording.captured_length :]
         self._note_references(recording)

@@ -1,33 +1,27 @@
-"""The seeds of a backward pass, and how it tells them from the results that earlier passes left in the same gradients.
-
-The gradient of a buffer that a tape writes is a seed when a pass starts, and a result when it ends. So the pass leaves
-a `Leftover` to watch it. That costs a copy only if something changes a part of the gradient before the next pass.
-"""
+"""The seeds of a backward pass, and how it tells them from results that earlier passes left in the same gradients."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import compress
-from typing import Any
-
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from treadle.errors import warn_of_gradient
-from treadle.runtime.commands.command import Command, Copy, Custom, Fill, Move, Reset
+from treadle.runtime.commands.command import Command, Custom, Move, Reset
 from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import Level
 from treadle.runtime.kernels.utility_kernels import add_elements, add_where_nonzero, split_unchanged
 from treadle.runtime.memory.access_sets import AccessSet
-from treadle.runtime.memory.buffers import Buffer, float_views
+from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.layout import layout_of
-from treadle.runtime.memory.regions import Allocation, Region, Watcher, contents, covers, overlap, span
+from treadle.runtime.memory.regions import Allocation, Region, overlap
 from treadle.runtime.transforms.capture import Capture
 from treadle.runtime.transforms.gradients import on_floats, zeros_like
+from treadle.runtime.transforms.leftovers import Leftover, is_nonzero, leftovers_in
 from treadle.runtime.transforms.recording import Interval
 
-_LARGEST_COMPARED = 1 << 18
-"""Bytes. A gradient that another library can write is copied, to find such writes, only if it is so small."""
 _STALE = (
     "an earlier backward pass left a gradient in the `grad` of {}, for values that have been replaced since, and this "
     "pass takes it as a seed: call `tape.zero()` between the two, or give the seed in `grads=`"
@@ -62,88 +56,29 @@ def _write(target: Buffer, value: Buffer | bytes) -> Command:
     return Move(target, value) if isinstance(value, Buffer) else Reset([target], value)
 
 
-class Leftover(Watcher):
-    """What a pass left in one gradient. It must not refer to that memory, which refers to it."""
+class _Result(NamedTuple):
+    """A leftover in the gradient of an output, and where its tape lies in time."""
 
-    def __init__(self, grad: Buffer, interval: Interval, views: Collection[Buffer], is_its_seed: bool) -> None:
-        self.interval = interval
-        self.start = interval.start
-        """The interval's changes with each replay of a graph."""
-        self.is_its_seed = is_its_seed
-        """Whether the pass left just the seed that it was given."""
-        self.earlier: Buffer | None = None
-        """A copy, once the gradient may have changed."""
-        self.is_ambiguous = False
-        self.for_this_tape: Buffer | None = None
-        self.for_others: Buffer | None = None
-        """With `retain_grad`, the parts that are still seeds. Otherwise none is for this tape, and all for others."""
-        self._view = grad._address, grad._layout
-        self._views = {(view._address, view._layout) for view in views}
+    leftover: Leftover
+    output: Buffer
+    is_stale: bool
+    """Whether it is from an earlier tape, or replay."""
+    is_chained: bool
+    """Whether it is from a later tape, and so a seed."""
+    replaced: Sequence[Region]
+    """The parts of the output that were replaced before that later tape began."""
 
-    def watch(self, memory: Allocation, level: Level) -> None:
-        self.level = level
-        memory.watchers.add(self)
-        if memory.is_shared and level is EXECUTOR:
-            self.before_sharing(memory)
+    @property
+    def is_related(self) -> bool:
+        """Whether it is from this run of the tape, or from a tape around or inside it."""
+        return not (self.is_stale or self.is_chained)
 
-    def gradient(self, memory: Allocation) -> Buffer:
-        return Buffer._on(self._view[1], memory, self._view[0])
-
-    def before_write(self, command: Command, target: Region) -> None:
-        memory = target._memory
-        own = Region(memory, *self._view)
-        if not overlap(own, target):
-            return
-        is_assignment = isinstance(command, Fill | Copy)
-        clears_all = isinstance(command, Fill) and self._views <= {(t._address, t._layout) for t in command.targets}
-        if is_assignment and (covers(target, own) or clears_all):
-            memory.watchers.discard(self)
-            return
-        earlier = self._copy(memory)
-        if is_assignment and span(own)[0] <= span(target)[0] and span(target)[1] <= span(own)[1]:
-            self.level.submit(
-                Reset([Region(earlier._memory, earlier._address + target._address - own._address, target._layout)])
-            )
-
-    def before_sharing(self, memory: Allocation) -> None:
-        layout = self._view[1]
-        if self.level is EXECUTOR and (layout.high - layout.low <= _LARGEST_COMPARED or self.for_others is not None):
-            self._copy(memory)
-        else:
-            self.is_ambiguous = self.earlier is None
-
-    def _copy(self, memory: Allocation) -> Buffer:
-        if self.earlier is None:
-            self.earlier = zeros_like(grad := self.gradient(memory))
-            self.level.submit(Move(self.earlier, grad))
-        return self.earlier
-
-    def is_nonzero(self, memory: Allocation, regions: Iterable[Region]) -> bool:
-        """Whether it still holds a result in any of some regions of the gradient."""
-        own = self.gradient(memory)
-
-        def bits(twin: Buffer, region: Region) -> list[NDArray[Any]]:
-            part = Buffer._on(region._layout, twin._memory, twin._address + region._address - own._address)
-            return [contents(view) << 1 for view in float_views(part)]  # Without the sign, for -0.0.
-
-        def holds_result(region: Region) -> bool:
-            present = bits(own, region)
-            earlier = present if self.earlier is None else bits(self.earlier, region)
-            if self.for_others is None or self.for_this_tape is None:
-                return any(((a == b) & (a != 0)).any() for a, b in zip(present, earlier))
-            seeds = zip(present, earlier, bits(self.for_others, region), bits(self.for_this_tape, region))
-            return any(((a == b) & (c != d)).any() for a, b, c, d in seeds)
-
-        low, high = span(own)
-        inside = (region for region in regions if low <= span(region)[0] and span(region)[1] <= high)
-        return holds_result(own) and any(map(holds_result, inside))
-
-
-def leftovers_in(grad: Buffer, level: Level) -> list[Leftover]:
-    watchers = [
-        watcher for watcher in grad._memory.watchers if isinstance(watcher, Leftover) and watcher.level is level
-    ]
-    return [leftover for leftover in watchers if overlap(Region(grad._memory, *leftover._view), grad)]
+    def is_in(self, parts: Iterable[Region]) -> bool:
+        """Whether it is not zero for any of some parts of the output."""
+        grad = self.output.grad
+        distance = grad._address - self.output._address
+        regions = (Region(grad._memory, part._address + distance, part._layout) for part in parts)
+        return self.leftover.holds_result(grad._memory, regions)
 
 
 class Seeds:
@@ -152,12 +87,18 @@ class Seeds:
     def __init__(
         self, level: Level, interval: Interval, written: Callable[[Buffer], Iterable[Region]], seeded: Sequence[Buffer]
     ) -> None:
-        """`written` gives the parts of a buffer's gradient whose values the tape writes."""
+        """`written` gives the parts of a buffer whose values the tape writes, and `seeded` has the explicit seeds."""
         self._level = level
         self._interval = interval
         self._written = written
         self._seeded = seeded
-        self._is_given = bool(seeded)
+        self._outputs: Collection[Buffer] = ()
+        self._has_seed = bool(seeded)
+        """Whether it is known to start from something other than the results of earlier passes."""
+        self._seeded_outside: set[Buffer] = set()
+        """The gradients that hold seeds, and that another library can write."""
+        self._replay: Seeds
+        """In a capture, what stands for this pass at the start of each replay."""
         self._at_replay: Custom | None = None
         self._aside: list[tuple[Buffer, Buffer]] = []
         self._retained: dict[Buffer, Buffer] = {}
@@ -169,28 +110,71 @@ class Seeds:
         self, found: Mapping[Buffer, Buffer], outputs: Collection[Buffer], retained: Collection[Buffer]
     ) -> list[Buffer]:
         """Call this once the explicit seeds are set. Return the buffers whose gradients will get a result back."""
-        marked = [b for b in outputs if b._grad is not None and (b._grad._memory.watchers or b._grad._memory.filled_by)]
-        marked = list(dict.fromkeys([*(buffer._root for buffer in marked), *retained]))
+        self._outputs = outputs
+        marked = list(dict.fromkeys([*_with_history(outputs), *retained]))
         if isinstance(capture := self._level.base, Capture):
-            self._set_aside_at_each_replay(capture, dict.fromkeys(b._root for b in outputs if b._grad is not None))
+            self._set_aside_at_each_replay(capture)
         else:
-            self._check_former_inputs(marked, [found[buffer] for buffer in found.keys() - outputs])
+            self._check_former_inputs(marked)
+            for buffer in found.keys() - outputs:
+                found[buffer]._memory.filled_by = self._interval
         set_aside = self._set_results_aside(marked)
         self._retain([root.grad for root in retained])
         return set_aside
 
-    def _set_results_aside(self, outputs: Iterable[Buffer]) -> list[Buffer]:
-        base = self._level.base
-        found = []
+    def _set_results_aside(self, outputs: Sequence[Buffer]) -> list[Buffer]:
+        level = self._level
+        results: list[_Result] = []
         for output in outputs:
-            for leftover in leftovers_in(output.grad, base):
+            for leftover in leftovers_in(output.grad, level.base):
                 output.grad._memory.watchers.discard(leftover)
-                if self._is_given or not leftover.is_its_seed:
-                    self._set_aside(leftover, output)
-                    found.append(output)
-        return found
+                if self._seeded or not leftover.is_seeded:
+                    results.append(self._result(leftover, output))
+        if not level.is_deferred and self._starts_from(results):
+            results = []
+        elif level.is_deferred and any(result.is_stale or result.replaced for result in results):
+            level.submit(Custom("a check of seeds", partial(self._starts_from, results)))
+        for result in results:
+            self._set_aside(result)
+        if not (self._seeded or level.is_deferred):
+            shared = [output.grad for output in outputs if output.grad._memory.is_shared]
+            self._seeded_outside = set(filter(is_nonzero, shared))
+        return [result.output for result in results]
 
-    def _check_former_inputs(self, outputs: Iterable[Buffer], inputs: Iterable[Buffer]) -> None:
+    def _result(self, leftover: Leftover, output: Buffer) -> _Result:
+        is_chained = self._interval.end < leftover.interval.start
+        replaced = self._interval.assigned_before(leftover.interval.start, output._memory) if is_chained else ()
+        return _Result(leftover, output, leftover.is_before(self._interval), is_chained, replaced)
+
+    def _starts_from(self, results: Sequence[_Result]) -> bool:
+        """Whether some results must be meant as seeds, because there are no others. If not, warn of doubtful ones."""
+        doubt = next(filter(None, map(self._doubt, results)), None)
+        is_undecided = not self._has_seed and (doubt or any(result.is_related for result in results))
+        if is_undecided and not self._finds_seed([result for result in results if not result.is_chained]):
+            return not any(result.leftover.is_retained for result in results)
+        if doubt:
+            warn_of_gradient(doubt)
+        return False
+
+    def _doubt(self, result: _Result) -> str | None:
+        if result.is_chained:
+            parts: Iterable[Region] = result.replaced
+        elif result.is_stale or result.leftover.is_ambiguous:
+            parts = self._written(result.output)
+        else:
+            return None
+        if not (parts and result.is_in(parts)):
+            return None
+        return (_AMBIGUOUS if result.is_related else _STALE).format(repr(result.output))
+
+    def _finds_seed(self, results: Sequence[_Result]) -> bool:
+        """Whether the outputs' gradients hold anything besides some results."""
+        if any(result.leftover.holds_seed(result.output.grad._memory) for result in results):
+            return True
+        outputs = {output._root for output in self._outputs if output.grad is not None}
+        return any(is_nonzero(output.grad) for output in outputs - {result.output for result in results})
+
+    def _check_former_inputs(self, outputs: Iterable[Buffer]) -> None:
         """Warn if an earlier tape only read what this one writes, and left a gradient there.
 
         Parameters gather gradients over many passes, so theirs get no `Leftover`, but only a note of the tape.
@@ -198,28 +182,19 @@ class Seeds:
         explicit = {buffer.grad._memory for buffer in self._seeded}
         for output in outputs:
             grad = output.grad
-            earlier, grad._memory.filled_by = grad._memory.filled_by, None
+            earlier = grad._memory.filled_by
+            grad._memory.filled_by = None
             if earlier and earlier.end < self._interval.start and explicit and grad._memory not in explicit:
                 is_known = leftovers_in(grad, EXECUTOR)
-                if not is_known and Leftover(grad, earlier, (), False).is_nonzero(grad._memory, self._written(output)):
-                    warn_of_gradient(_STALE.format(repr(output)))
-        for grad in inputs:
-            grad._memory.filled_by = self._interval
+                if not is_known and (doubt := self._doubt(self._result(Leftover(grad, earlier, (), False), output))):
+                    warn_of_gradient(doubt)
 
-    def _set_aside(self, leftover: Leftover, output: Buffer) -> None:
-        memory = output.grad._memory
-        is_earlier = leftover.interval.end < self._interval.start
-        is_earlier |= (
-            leftover.interval is self._interval and leftover.start != self._interval.start and not self._is_given
-        )
-        is_related = not is_earlier and leftover.interval.start <= self._interval.end
-        if not self._level.is_deferred and (is_earlier or (is_related and leftover.is_ambiguous)):
-            if leftover.is_nonzero(memory, self._written(output)):
-                warn_of_gradient((_STALE if is_earlier else _AMBIGUOUS).format(repr(output)))
-        stays = leftover.for_this_tape if is_related else leftover.for_others
-        if stays is None and not is_related:
+    def _set_aside(self, result: _Result) -> None:
+        leftover = result.leftover
+        stays = leftover.for_this_tape if result.is_related else leftover.for_others
+        if stays is None and not result.is_related:
             return
-        grad = leftover.gradient(memory)
+        grad = leftover.gradient(result.output.grad._memory)
         aside = zeros_like(grad)
         if leftover.earlier is None and stays is None:
             commands = [Move(aside, grad), Reset([grad])]
@@ -229,15 +204,20 @@ class Seeds:
         self._level.submit_all(commands)
         self._aside.append((aside, grad))
 
-    def _set_aside_at_each_replay(self, capture: Capture, outputs: Iterable[Buffer]) -> None:
+    def _set_aside_at_each_replay(self, capture: Capture) -> None:
         """A graph cannot know what the gradients that it has not yet written will hold."""
+        outputs = dict.fromkeys(output._root for output in self._outputs if output._grad is not None)
         unknown = [output for output in outputs if output.grad._memory not in capture.written]
-        watchers = [output.grad._memory.watchers for output in unknown]
+        memories = [output.grad._memory for output in unknown]
         replay = Seeds(EXECUTOR, self._interval, self._written, self._seeded)
+        replay._outputs = unknown
+        replay._has_seed |= len(unknown) < len(outputs)
+        self._replay = replay
 
         def set_aside() -> None:
             replay._aside = []
-            replay._set_results_aside([output for output in compress(unknown, watchers) if output.grad is not None])
+            marked = compress(unknown, [memory.watchers or memory.is_shared for memory in memories])
+            replay._set_results_aside([output for output in marked if output.grad is not None])
 
         def drop_if_cleared() -> None:
             """A call of Python in the middle of a graph is worth avoiding."""
@@ -276,23 +256,33 @@ class Seeds:
             level.submit_all(on_floats(add_elements, taken, grad))
         self._add_back()
         for grad, leftover in leftovers.items():
+            leftover.is_seeded |= grad in self._seeded_outside and not leftover.is_retained
             leftover.watch(grad._memory, level.base)
         if isinstance(capture := level.base, Capture):
             capture.at_finish.append(lambda: self._leave_after_each_replay(capture, leftovers))
 
     def _leave_after_each_replay(self, capture: Capture, leftovers: dict[Buffer, Leftover]) -> None:
-        remaining = [
-            (grad._memory, leftover) for grad, leftover in leftovers.items() if leftover in grad._memory.watchers
-        ]
-        for memory, leftover in remaining:
-            memory.watchers.discard(leftover)
+        remaining = {grad: leftover for grad, leftover in leftovers.items() if leftover in grad._memory.watchers}
+        for grad, leftover in remaining.items():
+            grad._memory.watchers.discard(leftover)
             leftover.level = None
 
         def leave() -> None:
-            for memory, leftover in remaining:
+            for grad, leftover in remaining.items():
                 renewed = copy.copy(leftover)
                 renewed.start = leftover.interval.start
-                renewed.watch(memory, EXECUTOR)
+                renewed.is_seeded |= grad in self._replay._seeded_outside and not leftover.is_retained
+                renewed.watch(grad._memory, EXECUTOR)
 
         if remaining:
             capture.after_replay.append(leave)
+
+
+def _with_history(outputs: Iterable[Buffer]) -> list[Buffer]:
+    """The arrays in whose gradients an earlier pass, or another library, may have left something."""
+    return [
+        output._root
+        for output in outputs
+        if (grad := output._grad) is not None
+        and ((memory := grad._memory).watchers or memory.filled_by or memory.is_shared)
+    ]

@@ -20,7 +20,7 @@ from treadle.runtime.commands.traces import Call, Repeat
 from treadle.runtime.kernels.duals import Dual, dual_of, taking_stored_arrays
 from treadle.runtime.kernels.utility_kernels import copy_elements, fill_elements
 from treadle.runtime.memory.access_sets import AccessSet, View
-from treadle.runtime.memory.buffers import Buffer, Self
+from treadle.runtime.memory.buffers import Buffer, Self, real_buffers
 from treadle.runtime.memory.layout import holds_arrays, holds_floats
 from treadle.runtime.memory.regions import Allocation, Region, overlap
 from treadle.runtime.memory.shadows import Shadows
@@ -31,6 +31,9 @@ from treadle.types.values import describe
 
 MAX_STORED_ARRAYS = 16
 """Each access to a stored array compares its address with that of each of these."""
+
+NO_FUNCTIONS = "`record_func` cannot be used inside forward mode, which would not follow it"
+_LATE_GRADIENT = "an array of {} got its gradient after forward mode had launched it"
 
 
 class Tangents(Level):
@@ -56,6 +59,8 @@ class Tangents(Level):
         """Whether a gradient can only matter where there was a tangent, as in `hvp`."""
 
     def __enter__(self) -> Tangents:
+        if any(tangents.drops_late_gradients for tangents in active(Tangents)):
+            raise RuntimeError("`jvp` cannot be used inside `hvp`: there are no third derivatives")
         push(self)
         self._is_on_tape = self.below.records
         self._shadows.may_move = not (self._is_on_tape or self.is_deferred)
@@ -91,7 +96,10 @@ class Tangents(Level):
         if isinstance(command, Control):
             self._control(command)
             return
-        self.barrier(command, command.writes())
+        targets = command.writes()
+        self.barrier(command, targets)
+        if not command.is_internal and any(map(self._is_reinterpreted, targets)):
+            warn_of_gradient(f"{command.name} changes floats through an array of integers, and their tangents stay")
         if isinstance(command, Launch):
             self._launch(command)
         elif isinstance(command, Adjoint):
@@ -100,9 +108,13 @@ class Tangents(Level):
             raise RuntimeError(NO_FUNCTIONS)
         elif isinstance(command, Custom):
             self._custom(command)
+        elif command.is_internal:
+            self._move(command)
         else:
-            self.below.submit(command)
-            self._move(command) if command.is_internal else self._write(command)
+            self._write(command)
+
+    def _is_reinterpreted(self, target: Region) -> bool:
+        return target in self._shadows and not self.varies(target) and self._accesses.overlaps(target)
 
     def _control(self, command: Control) -> None:
         if command.is_for_level:
@@ -115,13 +127,14 @@ class Tangents(Level):
             self.expand(command)
         else:
             self.barrier(command, command.writes())
-            tangents = [self[b] for b in command.writes() if isinstance(b, Buffer) and holds_floats(b.dtype)]
-            varying = [self[b] for b in command.reads() if isinstance(b, Buffer) and self.varies(b)]
+            # Even a constant gets its zeros now, or a replay would find there the tangent that it has only later.
+            reads = [*command.reads(), *map(self.__getitem__, real_buffers(command.reads()))]
+            writes = [*command.writes(), *map(self.__getitem__, real_buffers(command.writes()))]
             self._pin(command.reads())
-            for buffer in command.reached:
+            for buffer in real_buffers(command.reached):
                 self._accesses.add(buffer)
             replay = partial(self._at_replay, command, self.pauses, self._in_backward_pass)
-            self.below.submit(Call(command.name, replay, [*command.reads(), *varying], [*command.writes(), *tangents]))
+            self.below.submit(Call(command.name, replay, reads, writes))
 
     def _pin(self, regions: Sequence[Region]) -> None:
         if isinstance(capture := self.base, Capture):
@@ -135,12 +148,14 @@ class Tangents(Level):
 
     def _move(self, command: Command) -> None:
         """The runtime's own copies and fills do to tangents just what they do to values."""
+        self.below.submit(command)
         if isinstance(command, Move) and command.source in self._shadows:
             self.below.submit(Move(self._shadows.of_region(command.target), self._shadows.of_region(command.source)))
         elif cleared := [self._shadows.of_region(target) for target in command.writes() if target in self._shadows]:
             self.below.submit(Reset(cleared))
 
     def _write(self, command: Command) -> None:
+        self.below.submit(command)
         has_source = isinstance(command, Copy) and not isinstance(command, Assign)
         if has_source and self.varies(command.reached[1]) and Pause.TANGENTS not in self.pauses:
             self.below.submit(Copy(*(self[side] for side in command.reached)))
@@ -149,7 +164,7 @@ class Tangents(Level):
             for target in command.writes():
                 if isinstance(target, Buffer) and self.varies(target) and (is_store or self._is_store(target)):
                     self.below.submit(Fill([self[target]]))
-        for side in command.reached:
+        for side in real_buffers(command.reached):
             self._accesses.add(side)
 
     def _is_store(self, target: Buffer) -> bool:
@@ -203,8 +218,9 @@ class Tangents(Level):
         is_active = list(map(self.varies, buffers))
         if is_constant or not compiled.has_backward:
             is_active = [varies and k in written and self._is_store(buffers[k]) for k, varies in enumerate(is_active)]
-        for buffer in () if launch.kernel is fill_elements else filter(self.varies, buffers):
-            self._accesses.add(buffer)
+        if launch.kernel is not fill_elements:
+            for buffer in filter(self.varies, buffers):
+                self._accesses.add(buffer)
         if not any(is_active[position] for position in written):
             self.below.submit(launch)
             return
@@ -219,13 +235,15 @@ class Tangents(Level):
         if not launch.plan.is_recorded:
             return
         self._shadows.may_move = False
+        if not launch.compiled.has_backward:
+            return
         if self.below.records:
             needed = [b for b in launch.reached if b in launch.buffers or b.grad is not None]
         elif any(recorder.owner is not None for recorder in active(Recorder)):
             needed = [buffer for buffer in launch.reached if buffer.grad is not None]
         else:
             return
-        for buffer in needed if launch.compiled.has_backward else ():
+        for buffer in needed:
             if holds_floats(buffer.dtype) and (buffer.size or buffer.grad is not None):
                 self._shadows.of_region(buffer)
 
@@ -233,6 +251,8 @@ class Tangents(Level):
         launch = adjoint.forward
         if (dual := launch.dual) is None:
             if not self.drops_late_gradients:
+                if any(map(self.varies, adjoint.writes())):
+                    raise RuntimeError(_LATE_GRADIENT.format(launch.name))
                 self.below.submit(adjoint)
             return
         assert isinstance(dual.compiled, Dual)
@@ -246,14 +266,14 @@ class Tangents(Level):
                 self._accesses.add(buffer.grad)
                 values.append(buffer._with_grad(self._shadows.of(buffer.grad)))
             elif has_gradient and not self.drops_late_gradients:
-                raise RuntimeError(f"an array of {launch.name} got its gradient after forward mode had launched it")
+                raise RuntimeError(_LATE_GRADIENT.format(launch.name))
             else:
                 values.append(buffer._with_grad(None))
         tangents = [t._with_grad(bound[position]._grad) for t, position in zip(dual.buffers[count:], positions)]
         retained = dict(adjoint.retained)
         for memory, twin in adjoint.retained.items():
             retained[self._shadows.of_region(memory.whole)._memory] = self._shadows.of_region(twin.whole)._memory
-        stored = {buffer: buffer for buffer in dual.reached[len(dual.buffers) :]}
+        stored = {buffer: buffer for buffer in dual.stored_buffers}
         self.below.submit(Adjoint(dual, (*values, *tangents), retained, stored))
 
     def _stored_buffers(self, launch: Launch) -> Sequence[Buffer]:
@@ -267,7 +287,7 @@ class Tangents(Level):
         uses = {
             a.inst.op for a in effects.accesses if a.root is INDIRECT and any(x.type.kind == "f" for x in a.scalars)
         }
-        found = [b for b in launch.reached[len(launch.buffers) :] if uses and b.size and holds_floats(b.dtype)]
+        found = [b for b in launch.stored_buffers if uses and b.size and holds_floats(b.dtype)]
         may_vary = bool(uses - {ops.LOAD}) and any(map(self.varies, launch.reached))
         chosen = {(b._address, b._layout): b for b in found if self.varies(b) or (may_vary and b._layout.is_writable)}
         if len(chosen) > MAX_STORED_ARRAYS:
@@ -276,9 +296,6 @@ class Tangents(Level):
                 f"or in meshes: the limit is {MAX_STORED_ARRAYS}\n{where}"
             )
         return list(chosen.values())
-
-
-NO_FUNCTIONS = "`record_func` cannot be used inside forward mode, which would not follow it"
 
 
 def _clear_shadow(tangents: weakref.ref[Tangents], kind: type[Fill], block: Allocation) -> None:

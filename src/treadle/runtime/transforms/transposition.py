@@ -18,6 +18,7 @@ from treadle.runtime.memory.handles import Record, writing
 from treadle.runtime.memory.layout import layout_of
 from treadle.runtime.memory.regions import Allocation, Region
 from treadle.runtime.transforms.diagnostics import Diagnosis
+from treadle.runtime.transforms.exclusion import suspended
 from treadle.runtime.transforms.gradients import Gradients, on_floats
 from treadle.runtime.transforms.recorder import Subtrace, WasAccessed
 from treadle.runtime.transforms.recording import Recording
@@ -30,9 +31,30 @@ def buffers_of(steps: Sequence[Command]) -> Sequence[Buffer]:
     return list(dict.fromkeys(chain.from_iterable([step.reached for step in steps])))
 
 
+def assigned_by(steps: Sequence[Command]) -> Sequence[Region]:
+    """What Python writes among some steps."""
+    return [target for step in steps if isinstance(step, Fill | Assign) for target in step.writes()]
+
+
 def needs_python(step: Command) -> bool:
     """Whether the commands of a step's transpose are known only when it runs."""
     return isinstance(step, RecordedFunction | Subtrace) or (isinstance(step, Custom) and step.vjp is not None)
+
+
+def first_accesses(steps: Sequence[Command]) -> AccessSet:
+    """The regions that some steps were given, each with the index of the first such step."""
+    first: dict[Region, int] = {}
+    for index in range(len(steps) - 1, -1, -1):
+        step = steps[index]
+        if isinstance(step, Subtrace):
+            first.update(dict.fromkeys(step.accesses(), index))
+        elif not (type(step) is Launch and step.kernel is fill_elements):
+            for buffer in step.reached:
+                first[buffer] = index
+    accesses = AccessSet()
+    for region in sorted(first, key=first.__getitem__):
+        accesses.add(region, first[region])
+    return accesses
 
 
 class Sweep:
@@ -57,7 +79,7 @@ class Sweep:
         for buffer in buffers:
             buffer._follow_base()
         if self.diagnosis:
-            self.diagnosis.find_aliases(buffers)
+            self.diagnosis.find_aliases([*buffers, *assigned_by(recording.steps)])
         with recording.muted():
             self.run(list(recording.steps), earlier, restores)
 
@@ -142,7 +164,7 @@ class _Transpose:
                 retained[other._memory] = other._memory.device.allocate(
                     other._memory.size
                 )  # They are retained in pairs.
-        stored = {buffer: self._bind(buffer) for buffer in launch.reached[len(buffers) :]}
+        stored = {buffer: self._bind(buffer) for buffer in launch.stored_buffers}
         patches = [
             Reset(*writing(header, record, self._packed(record)))
             for header, record in _records_of(launch)
@@ -185,8 +207,9 @@ class _Transpose:
         level = self.sweep.level
         before = Snapshot()
         enclosing = list(self.sweep.enclosing)
+        saver = Saver([before], lambda target: any(transpose.is_input(target) for transpose in enclosing))
         try:
-            with OnTop(level, Saver([before], lambda target: any(t.is_input(target) for t in enclosing))):
+            with OnTop(level, saver), suspended() if self.gradients.are_attached else nullcontext():
                 function()
         finally:
             level.submit_all(before.restores())
@@ -211,18 +234,7 @@ class _Transpose:
 
     @cached_property
     def _accesses(self) -> AccessSet:
-        first: dict[Region, int] = {}
-        for index in range(len(self.steps) - 1, -1, -1):
-            step = self.steps[index]
-            if isinstance(step, Subtrace):
-                first.update(dict.fromkeys(step.accesses(), index))
-            elif not (type(step) is Launch and step.kernel is fill_elements):
-                for buffer in step.reached:
-                    first[buffer] = index
-        accesses = AccessSet()
-        for region in sorted(first, key=first.__getitem__):
-            accesses.add(region, first[region])
-        return accesses
+        return first_accesses(self.steps)
 
     def _bind(self, buffer: Buffer) -> Buffer:
         if self.gradients.are_attached:
