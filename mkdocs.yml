@@ -18,6 +18,7 @@ nav:
       - gradients.md
       - long-runs.md
       - forward-mode.md
+      - nesting.md
       - tiles.md
       - geometry.md
       - interop.md
@@ -27,7 +28,11 @@ nav:
       - coming-from-warp.md
       - coming-from-taichi.md
   - Reference:
+      - host-api.md
       - builtins.md
       - limits.md
+      - support.md
       - performance.md
+  - Development:
       - architecture.md
+      - contributing.md

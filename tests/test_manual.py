@@ -1,4 +1,4 @@
-"""The Python blocks of the manual and of the README run, in order within a page."""
+"""The Python blocks of the manual and of the README run, in order within a page, and print its listings of traces."""
 
 import importlib.util
 import re
@@ -10,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```$", re.DOTALL | re.MULTILINE)
+TRACE = re.compile(r"^```trace\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text("utf-8"))
 ]
@@ -34,3 +35,5 @@ def test_the_code_of_a_page_runs(page, tmp_path):
     (script := tmp_path / f"{page.name}.py").write_text(program, "utf-8")
     run = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
+    for listing in TRACE.findall(page.read_text("utf-8")):
+        assert listing in run.stdout
