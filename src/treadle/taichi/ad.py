@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,14 @@ from treadle.taichi.fields import DenseField, Field, live
 from treadle.taichi.kernels import Bound
 
 
-def _clear_all(role: str) -> None:
-    if targets := [field.array for field in list(live) if field.role == role]:
+def clear(arrays: Iterable[array[Any]]) -> None:
+    """Set arrays to zero, with no step on any tape."""
+    if targets := list(arrays):
         submit(Reset(targets))
+
+
+def _clear_all(role: str) -> None:
+    clear(field.array for field in list(live) if field.role == role)
 
 
 def clear_all_gradients() -> None:

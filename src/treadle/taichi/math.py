@@ -180,3 +180,5 @@ def csqrt(z: Any) -> Any:
 
 _HELPERS = "Any Matrix UNSIGNED_DEFAULT Vector annotations bit_shr cast componentwise lift matrix select vector zero"
 __all__ = [name for name in dir() if name[0] != "_" and name not in _HELPERS.split()]
+
+each = componentwise  # Released programs may use this name.

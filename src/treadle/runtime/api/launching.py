@@ -12,7 +12,9 @@ from treadle.runtime.api.arguments import convert_argument, convert_arguments
 from treadle.runtime.api.manual_adjoints import launch_adjoint
 from treadle.runtime.api.placement import planned
 from treadle.runtime.api.streams import ScopedStream
+from treadle.runtime.commands import launches
 from treadle.runtime.commands.command import Custom
+from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import active, paused, stack, submit
 from treadle.runtime.devices.device import DeviceLike, Stream, chosen, get_device
 from treadle.runtime.kernels.blocks import Cooperative
@@ -98,8 +100,13 @@ def launch(
         if 0 in extents:
             return compiled.signature.check_arrays(buffers)
         plan = planned(planner, key, extents, buffers, packed, device)
-    top.launch(compiled, plan, buffers, packed, (kernel, args, len(inputs)))
-    return None
+    if top is EXECUTOR and plan.is_direct:  # To make the command would be a fifth of a small launch's time.
+        for position in plan.written:
+            if buffers[position]._memory.watchers:
+                break
+        else:
+            return plan.run(packed, None, buffers)
+    return top.submit(launches.Launch(compiled, plan, buffers, packed, (kernel, args, len(inputs))))
 
 
 class Launch:

@@ -12,6 +12,7 @@ from treadle.runtime.api.streams import ScopedStream
 from treadle.runtime.commands.command import Assign, Copy, Custom, Fill
 from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import stack, submit
+from treadle.runtime.commands.launches import Launch
 from treadle.runtime.devices.device import DeviceLike, Stream
 from treadle.runtime.kernels.kernel import Kernel
 from treadle.runtime.kernels.utility_kernels import copy_elements, fill_elements
@@ -32,7 +33,7 @@ def launch_checked(kernel: Kernel, shape: tuple[int, ...], args: tuple[Any, ...]
         planner = compiled.recorded if stack.top.records else compiled.plain
         key, buffers, packed = compiled.signature.pack(shape, args)
         plan = planner.plans.get(key) or planned(planner, key, shape, buffers, packed, None)
-        stack.top.launch(compiled, plan, buffers, packed, (kernel, args, input_count))
+        submit(Launch(compiled, plan, buffers, packed, (kernel, args, input_count)))
 
 
 def copy(

@@ -10,9 +10,6 @@ from treadle.passes.accesses import INDIRECT
 from treadle.runtime.commands.command import Command, Copy, Custom, Move
 from treadle.runtime.commands.handlers import Control, Level, OnTop
 from treadle.runtime.commands.launches import Adjoint, Launch
-from treadle.runtime.kernels.compiled import Compiled
-from treadle.runtime.kernels.plans import Plan
-from treadle.runtime.kernels.signatures import Buffers
 from treadle.runtime.memory.layout import holds_arrays
 from treadle.runtime.memory.references import note_written
 from treadle.runtime.memory.regions import Allocation, MemorySpace, Region, Watcher, Work
@@ -28,15 +25,6 @@ class Executor(Level):
     @property
     def base(self) -> Level:
         return self
-
-    def launch(self, compiled: Compiled, plan: Plan, buffers: Buffers, packed: bytes, call: object) -> None:
-        is_simple = plan.is_direct
-        for position in plan.written:
-            is_simple = is_simple and not buffers[position]._memory.watchers
-        if is_simple:
-            plan.run(packed, None, buffers)
-        else:
-            self.submit(Launch(compiled, plan, buffers, packed, call))
 
     def submit(self, command: Command) -> None:
         if type(command) is Launch and (plan := command.plan).is_direct:
@@ -69,10 +57,12 @@ class Executor(Level):
         device = MemorySpace.host
         works: list[Work] = []
         for command in commands:
-            if type(command) is Adjoint:
-                prepared = command.prepare(False)
-                is_watched = command.is_watched or command.stored
-            elif type(command) is Move and not command.source._memory.references:
+            if type(command) is Adjoint and not (command.is_watched or command.stored) and (plan := command.plan):
+                work = plan.work(command.packed, command.forward.log, command.buffers, False)
+                if work is not None and plan.device is device:  # Most commands of a backward pass end here.
+                    works.append(work)
+                    continue
+            if type(command) is Move and not command.source._memory.references:
                 prepared = command.prepare(False)
                 is_watched = False
                 for watcher in tuple(command.target._memory.watchers):

@@ -10,10 +10,6 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
 from treadle.runtime.commands.command import Command
-from treadle.runtime.commands.launches import Launch
-from treadle.runtime.kernels.compiled import Compiled
-from treadle.runtime.kernels.plans import Plan
-from treadle.runtime.kernels.signatures import Buffers
 from treadle.runtime.memory.regions import Region
 
 now = itertools.count(1).__next__
@@ -43,10 +39,6 @@ class Handler:
 
     def submit(self, command: Command) -> None:
         raise NotImplementedError
-
-    def launch(self, compiled: Compiled, plan: Plan, buffers: Buffers, packed: bytes, call: object) -> None:
-        """Submit a `Launch`. Making the command is a fifth of a small launch's time, which the executor can save."""
-        self.submit(Launch(compiled, plan, buffers, packed, call))
 
     def link(self, below: Handler) -> None:
         """Stand on another handler. This is called again whenever the stack changes."""
