@@ -17,6 +17,7 @@ from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import stack
 from treadle.runtime.devices.device import Device, DeviceLike, Stream, get_device
 from treadle.runtime.kernels.signatures import ArgumentError
+from treadle.runtime.memory.regions import watch_changes
 from treadle.types.arrays import ArrayType
 from treadle.types.composites import scalar_of
 from treadle.types.generics import as_type, type_name
@@ -150,9 +151,10 @@ class _Versions:
 def _follow_versions(shared: array[Any], tensor: Any) -> None:
     if not tensor.is_inference():
         memory = shared._memory
-        versions = memory.foreign_writes if isinstance(memory.foreign_writes, _Versions) else _Versions()
+        if not isinstance(versions := memory.foreign_writes, _Versions):
+            versions = memory.foreign_writes = _Versions()
+            watch_changes.count += 1
         versions.follow(tensor)
-        memory.foreign_writes = versions
 
 
 def _own_gradient(tensor: Any) -> Any:

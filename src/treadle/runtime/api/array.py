@@ -161,7 +161,7 @@ class array(Buffer, ArrayBase[DType]):
             return
         source = transfers.data_of(data)
         if any(level.varies(source) for level in active(Tangents)) or (stack.top.records and source.requires_grad):
-            fact = "no derivative passes through `array(a)` where that stacks arrays, or changes a dtype or a shape"
+            fact = "no derivative passes through `array(a)` where that changes the dtype or the shape, or stacks arrays"
             warn_of_gradient(f"{fact}: use `copy`, `reshape`, `view` or `utils.array_cast`")
         elif stack.top.records and not active(Tangents):
             submit(Custom("`array(a)` with another dtype or shape", None, [source], [self]))

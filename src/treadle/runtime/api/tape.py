@@ -103,7 +103,7 @@ class Tape:
             stand_on(recording, recording.level or stack.top.level)
             recording.append(RecordedFunction(backward, list(arrays)), arrays)
             for named in arrays:  # A closed tape may have stopped watching them.
-                named._memory.watchers.add(recording.barrier)
+                named._memory.watch(recording.barrier)
 
     def backward(self, loss: array[Any] | None = None, grads: Mapping[Any, Any] | None = None) -> None:
         """Add to each array's `.grad` the gradient with respect to what the array held before the tape.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
@@ -12,7 +11,8 @@ from treadle.runtime.commands.handlers import Control, Level, OnTop
 from treadle.runtime.commands.launches import Adjoint, Launch
 from treadle.runtime.memory.layout import holds_arrays
 from treadle.runtime.memory.references import note_written
-from treadle.runtime.memory.regions import Allocation, MemorySpace, Region, Watcher, Work
+from treadle.runtime.memory.regions import Allocation, MemorySpace, Region, Work
+from treadle.runtime.memory.watched import Watched
 
 Step = Callable[[], None]
 
@@ -93,7 +93,6 @@ class Executor(Level):
 EXECUTOR = Executor()
 _ANY_WRITE = Command()
 """It may change all of a target."""
-_WATCHERS = operator.attrgetter("watchers")
 
 
 class _Batch:
@@ -103,6 +102,7 @@ class _Batch:
         self.device = device
         self.works: list[Work] = []
         self._targets: dict[Allocation, dict[object, tuple[Command, Region]]] = {}
+        self._watched = Watched(self._targets)
         self._movers: list[Command] = []
         self._indirect: list[Launch] = []
         """The launches that write to stored arrays, which may be others at each replay."""
@@ -126,12 +126,13 @@ class _Batch:
         return self.run
 
     def run(self) -> None:
-        watchers: set[Watcher] = set().union(*map(_WATCHERS, self._targets))
-        if active := {watcher for watcher in watchers if watcher.level is EXECUTOR}:
-            for memory, writes in self._targets.items():
-                if not active.isdisjoint(memory.watchers):
-                    for writer, target in writes.values():
-                        EXECUTOR.barrier(writer, (target,))
+        for watcher, memories in self._watched.by(EXECUTOR):
+            for memory in memories:
+                for writer, target in self._targets[memory].values():
+                    if watcher.level is EXECUTOR and watcher in memory.watchers:
+                        watcher.before_write(writer, target)
+                if watcher.level is None:
+                    break
         for launch in self._indirect:
             EXECUTOR.barrier(_ANY_WRITE, launch.find_stored(may_read=False).buffers)
         self._run_works()

@@ -142,10 +142,11 @@ class Launch(Command):
         return any(self.buffers[k] is target for k in self.plan.replaced)
 
     def only_adds_to(self, target: Region) -> bool:
-        if any(buffer._memory is target._memory for buffer in self.stored_buffers):
+        sums = self.plan.effects.only_added_to
+        if not sums or any(buffer._memory is target._memory for buffer in self.stored_buffers):
             return False
         positions = {k for k, buffer in enumerate(self.buffers) if buffer is target or buffer._root is target}
-        return bool(positions) and positions.issubset(self.plan.effects.only_added_to)
+        return bool(positions) and positions.issubset(sums)
 
     def footprints(self, target: Region, may_read: bool) -> Iterable[Region]:
         plan = self.plan

@@ -8,7 +8,7 @@ import os
 import threading
 from weakref import WeakKeyDictionary, WeakSet, ref
 
-from treadle.runtime.memory.regions import Allocation, MemorySpace, Region
+from treadle.runtime.memory.regions import Allocation, MemorySpace, Region, watch_changes
 
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -99,6 +99,7 @@ def _grow(memory: Allocation, low: int, high: int, parts: list[Allocation], owne
         memory.watchers |= part.watchers
         for alias in (part, *part.absorbed):
             alias.watchers = memory.watchers
+        watch_changes.count += 1
         for view in list(_views.pop(part, ())):
             view._memory = memory
             note_borrower(view)

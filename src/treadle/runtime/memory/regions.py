@@ -72,6 +72,14 @@ class Watcher:
         """Another library is about to get this memory, and its writes will pass the barrier by."""
 
 
+class _Changes:
+    count = 0
+
+
+watch_changes = _Changes()
+"""Counts when allocations get watchers or counters of foreign writes, so that a list of those can be cached."""
+
+
 class Allocation:
     """A block of memory. All views of one block share this, which is how launches and tapes see overlap."""
 
@@ -98,6 +106,10 @@ class Allocation:
         """For the gradient of an input, when the last tape that added to it was recorded."""
         self.foreign_writes: Callable[[], int] | None = None
         """Counts the writes of a library that keeps such a count."""
+
+    def watch(self, watcher: Watcher) -> None:
+        self.watchers.add(watcher)
+        watch_changes.count += 1
 
     def share(self) -> None:
         for watcher in tuple(self.watchers):

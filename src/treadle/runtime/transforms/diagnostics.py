@@ -169,7 +169,7 @@ def refuse_gradients_as_values(recording: Recording, gradients: Iterable[Buffer]
             if any(map(suspects.overlaps, step.needs(memory))):
                 culprit = next((repr(buffer) for buffer in step.reached if suspects.overlaps(buffer)), "an array")
                 raise RuntimeError(
-                    f"cannot differentiate this tape: {step.name} uses {culprit}, which is the `grad` of another "
+                    f"cannot differentiate this tape: {step.name} reads {culprit}, which is the `grad` of another "
                     "array on it, and which the backward pass would change. Pass a clone of that gradient."
                 )
 

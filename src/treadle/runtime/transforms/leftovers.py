@@ -1,12 +1,14 @@
 """What a backward pass leaves in a gradient, which a later pass must not take for a seed.
 
-The gradient of a buffer that a tape writes is a seed when a pass starts, and a result when it ends. So the pass leaves
-a `Leftover` to watch it. That costs a copy only if something changes a part of the gradient before the next pass.
+The gradient of a buffer that a tape writes is a seed when a pass starts, and a result when it ends. So the pass has it
+watched. That costs a copy only if something changes a part of the gradient before the next pass.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+import copy
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 from numpy.typing import NDArray
@@ -14,8 +16,9 @@ from numpy.typing import NDArray
 from treadle.runtime.commands.command import Command, Copy, Fill, Move, Reset
 from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import Level
+from treadle.runtime.memory.access_sets import View
 from treadle.runtime.memory.buffers import Buffer, float_views
-from treadle.runtime.memory.regions import Allocation, Region, Watcher, contents, covers, overlap, span
+from treadle.runtime.memory.regions import Allocation, Region, Watcher, contents, covers, overlap, span, watch_changes
 from treadle.runtime.transforms.gradients import zeros_like
 from treadle.runtime.transforms.recording import Interval
 
@@ -23,68 +26,58 @@ _LARGEST_COMPARED = 1 << 18
 """Bytes. A gradient that another library can write is copied, to find such writes, only if it is so small."""
 
 
-class Leftover(Watcher):
-    """It must not refer to the gradient's memory, which refers to it."""
+class Leftover:
+    """What one pass left in one gradient. It must not refer to that memory, which refers to it."""
 
-    def __init__(self, grad: Buffer, interval: Interval, views: Collection[Buffer], is_seeded: bool) -> None:
-        self.interval = interval
-        self.start = interval.start
-        """The interval's changes with each replay of a graph."""
-        self.is_seeded = is_seeded
-        """Whether the user is seen to set seeds here. A pass that is given no others then takes all that it holds."""
-        self.earlier: Buffer | None = None
-        """A copy, once the gradient may have changed."""
-        self.is_ambiguous = False
-        self.for_this_tape: Buffer | None = None
-        self.for_others: Buffer | None = None
-        """With `retain_grad`, the parts that are still seeds. Otherwise none is for this tape, and all for others."""
-        self._view = grad._address, grad._layout
-        self._views = {(view._address, view._layout) for view in views}
+    is_seeded = False
+    """Whether the user is seen to set seeds here. A pass that is given no others then takes all that it holds."""
+    earlier: Buffer | None = None
+    """A copy, once the gradient may have changed."""
+    is_ambiguous = False
+    for_this_tape: Buffer | None = None
+    for_others: Buffer | None = None
+    """With `retain_grad`, the parts that are still seeds. Otherwise none is for this tape, and all for others."""
+
+    def __init__(self, whole: View, views: set[View]) -> None:
+        """The tape knows the gradient by `views`."""
+        self.whole = whole
+        self._views = views
 
     @property
     def is_retained(self) -> bool:
         return self.for_others is not None
 
-    def is_before(self, interval: Interval) -> bool:
-        """Whether it is from an earlier tape, or from an earlier replay of the same one."""
-        return self.interval.end < interval.start or (self.interval is interval and self.start != interval.start)
-
-    def watch(self, memory: Allocation, level: Level) -> None:
-        self.level = level
-        memory.watchers.add(self)
-        if memory.is_shared and level is EXECUTOR:
-            self.before_sharing(memory)
-
     def gradient(self, memory: Allocation) -> Buffer:
-        return Buffer._on(self._view[1], memory, self._view[0])
+        return Buffer._on(self.whole[1], memory, self.whole[0])
 
-    def before_write(self, command: Command, target: Region) -> None:
+    def survives(self, command: Command, target: Region, level: Level) -> bool:
+        """Prepare for a write, unless that leaves nothing of it."""
         memory = target._memory
-        own = Region(memory, *self._view)
+        own = Region(memory, *self.whole)
         if not overlap(own, target):
-            return
+            return True
         is_assignment = isinstance(command, Fill | Copy)
         if (is_assignment and covers(target, own)) or (isinstance(command, Fill) and self._views <= command.views):
-            memory.watchers.discard(self)
-            return
-        earlier = self._copy(memory)
+            return False
+        earlier = self._copy(memory, level)
         if not is_assignment:
             self.is_seeded = not self.is_retained
         elif _lies_within(target, own):
             part = Region(earlier._memory, earlier._address + target._address - own._address, target._layout)
-            self.level.submit(Reset([part]))
+            level.submit(Reset([part]))
+        return True
 
-    def before_sharing(self, memory: Allocation) -> None:
-        layout = self._view[1]
-        if self.level is EXECUTOR and (layout.high - layout.low <= _LARGEST_COMPARED or self.is_retained):
-            self._copy(memory)
+    def before_sharing(self, memory: Allocation, level: Level) -> None:
+        layout = self.whole[1]
+        if level is EXECUTOR and (layout.high - layout.low <= _LARGEST_COMPARED or self.is_retained):
+            self._copy(memory, level)
         else:
             self.is_ambiguous = self.earlier is None
 
-    def _copy(self, memory: Allocation) -> Buffer:
+    def _copy(self, memory: Allocation, level: Level) -> Buffer:
         if self.earlier is None:
             self.earlier = zeros_like(grad := self.gradient(memory))
-            self.level.submit(Move(self.earlier, grad))
+            level.submit(Move(self.earlier, grad))
         return self.earlier
 
     def holds_result(self, memory: Allocation, regions: Iterable[Region]) -> bool:
@@ -111,9 +104,117 @@ class Leftover(Watcher):
         return any(((a != b) & (a != 0)).any() for a, b in zip(_bits(self.gradient(memory)), _bits(self.earlier)))
 
 
-def leftovers_in(grad: Buffer, level: Level) -> list[Leftover]:
-    leftovers = [watcher for watcher in tuple(grad._memory.watchers) if isinstance(watcher, Leftover)]
-    return [own for own in leftovers if own.level is level and overlap(Region(grad._memory, *own._view), grad)]
+class Leftovers(Watcher):
+    """All that one pass left. Mostly one `zero` clears them together, so a `Leftover` is made only on demand."""
+
+    def __init__(self, interval: Interval, outputs: Sequence[Buffer]) -> None:
+        self.interval = interval
+        self.start = interval.start
+        """The interval's changes with each replay of a graph."""
+        self.is_renewed = False
+        """Whether a graph leaves them after each replay. It then stays among the watchers when they are cleared."""
+        self.made: dict[int, list[Leftover]] = {}
+        """By the id of an allocation, those that have been asked for and are still there."""
+        gradients = [output.grad for output in outputs]
+        self._owners = [id(grad._memory) for grad in gradients]
+        self._views = [(grad._address, grad._layout) for grad in gradients]
+        """Those of the gradients that the tape knows."""
+        self._wholes = {
+            view: (whole._address, whole._layout)
+            for view, output in zip(self._views, outputs)
+            if output._base is not None and (whole := output._root.grad) is not None
+        }
+        self._last_cleared: set[View] | None = None
+        for grad in gradients:
+            grad._memory.watchers.add(self)
+        watch_changes.count += 1
+
+    @cached_property
+    def _views_by_owner(self) -> dict[int, list[View]]:
+        found: dict[int, list[View]] = {}
+        for owner, view in zip(self._owners, self._views):
+            found.setdefault(owner, []).append(view)
+        return found
+
+    def is_before(self, interval: Interval) -> bool:
+        """Whether they are from an earlier tape, or from an earlier replay of the same one."""
+        return self.interval.end < interval.start or (self.interval is interval and self.start != interval.start)
+
+    def begin(self, level: Level, memories: Iterable[Allocation]) -> None:
+        self.level = level
+        self.start = self.interval.start
+        self._last_cleared = None
+        for memory in memories:
+            if memory.is_shared and level is EXECUTOR:
+                self.before_sharing(memory)
+
+    def within(self, memory: Allocation) -> list[Leftover]:
+        """Changes to the list count."""
+        if id(memory) not in self.made:
+            by_whole: dict[View, set[View]] = {}
+            for view in self._views_by_owner.get(id(memory), ()):
+                by_whole.setdefault(self._wholes.get(view, view), set()).add(view)
+            self.made[id(memory)] = [Leftover(*pair) for pair in by_whole.items()]
+        found = self.made[id(memory)]
+        for part in memory.absorbed:
+            found += self.within(part)
+            self.made[id(part)] = []
+        return found
+
+    def of(self, grad: Buffer) -> list[Leftover]:
+        return [own for own in self.within(grad._memory) if overlap(Region(grad._memory, *own.whole), grad)]
+
+    def remove(self, leftovers: Iterable[Leftover], memory: Allocation) -> None:
+        remaining = self.within(memory)
+        for leftover in leftovers:
+            remaining.remove(leftover)
+        if not (remaining or self.is_renewed):
+            memory.watchers.discard(self)
+
+    def before_write(self, command: Command, target: Region) -> None:
+        is_worth_testing = len(self._views) > 1 or self.is_renewed
+        if is_worth_testing and isinstance(command, Fill) and command.views is not self._last_cleared:
+            self._last_cleared = command.views
+            if command.views.issuperset(self._views):
+                self.end([] if self.is_renewed else [cleared._memory for cleared in command.targets])
+                return
+        gone = [own for own in self.within(target._memory) if not own.survives(command, target, self.level)]
+        self.remove(gone, target._memory)
+
+    def end(self, memories: Iterable[Allocation]) -> None:
+        self.level = None
+        self.made = {}
+        for memory in memories:
+            memory.watchers.discard(self)
+
+    def before_sharing(self, memory: Allocation) -> None:
+        if self.level is not None:
+            for leftover in self.within(memory):
+                leftover.before_sharing(memory, self.level)
+
+
+class Renewal:
+    """After each replay of a graph, it leaves again what a pass had left at the end of the capture."""
+
+    def __init__(self, leftovers: Leftovers, memories: Iterable[Allocation]) -> None:
+        self._leftovers = leftovers
+        self._memories = [memory for memory in memories if leftovers in memory.watchers]
+        self._made = {key: made for key, made in leftovers.made.items() if made}
+        leftovers.is_renewed = True
+        leftovers.end(())
+
+    def __call__(self) -> None:
+        self._leftovers.made = {key: list(map(copy.copy, made)) for key, made in self._made.items()}
+        self._leftovers.begin(EXECUTOR, self._memories)
+
+    def __del__(self) -> None:
+        self._leftovers.is_renewed = False
+        if self._leftovers.level is None:
+            self._leftovers.end(self._memories)
+
+
+def leftovers_on(memory: Allocation, level: Level) -> list[Leftovers]:
+    return [watcher for watcher in tuple(memory.watchers) if isinstance(watcher, Leftovers) and watcher.level is level]
 
 
 def is_nonzero(grad: Buffer) -> bool:

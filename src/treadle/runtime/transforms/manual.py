@@ -17,6 +17,7 @@ from treadle.runtime.kernels.compiling import compiling
 from treadle.runtime.kernels.effects import Invocation, MemoryEffects
 from treadle.runtime.memory.regions import Region, boxed, overlap
 from treadle.runtime.transforms.gradients import Gradients
+from treadle.runtime.transforms.outputs import Outputs
 from treadle.runtime.transforms.recording import Interval
 from treadle.runtime.transforms.seeds import Seeds
 from treadle.runtime.transforms.tangents import Tangents
@@ -56,12 +57,9 @@ class ManualAdjoint(Control):
         elif retained and level.is_deferred:
             level.submit(Call(self.name, self.expand, self.reads(), self.writes()))
         else:
-            seeds = Seeds(level, _ALWAYS, lambda _: (), ())
-            seeds.begin({}, (), dict.fromkeys(retained))
-            try:
+            seeds = Seeds(level, _ALWAYS, Outputs((), {}), ())
+            with seeds.kept_apart({}, dict.fromkeys(retained)):
                 Sweep(level, Gradients(), seeds.taken, None).run([launch], lambda _: True)
-            finally:
-                seeds.finish({})
 
 
 class Hazard(NamedTuple):

@@ -22,7 +22,8 @@ from treadle.runtime.commands.launches import Launch
 from treadle.runtime.kernels.plans import Plan
 from treadle.runtime.memory.access_sets import Coverage, View
 from treadle.runtime.memory.buffers import Buffer, real_buffers
-from treadle.runtime.memory.regions import Allocation, Region, Watcher
+from treadle.runtime.memory.regions import Allocation, Region, Watcher, watch_changes
+from treadle.runtime.memory.watched import Watched
 from treadle.runtime.transforms.snapshots import Arena
 
 _MOST_IDLE_WATCHERS = 16
@@ -99,6 +100,7 @@ class Recording:
         self.steps: list[Command] = []
         self.uses: dict[Allocation, list[Command]] = {}
         """The steps that were given each allocation."""
+        self._watched = Watched(self.uses)
         self.live: defaultdict[Allocation, LiveRange] = defaultdict(LiveRange)
         self.level: Level | None = None
         self.interval = Interval()
@@ -150,7 +152,7 @@ class Recording:
                 "seen what Python wrote there meanwhile: reset the tapes that are no longer needed"
             )
             for memory in self._unwatched:
-                memory.watchers.add(self.barrier)
+                memory.watch(self.barrier)
             self._unwatched = set()
 
     def _append_writes_between_blocks(self) -> None:
@@ -178,6 +180,7 @@ class Recording:
             if (uses := self.uses.get(memory)) is None:
                 self.uses[memory] = [step]
                 memory.watchers.add(self.barrier)
+                watch_changes.count += 1
             else:
                 uses.append(step)
             if memory.foreign_writes is not None:
@@ -231,6 +234,12 @@ class Recording:
         finally:
             self.barrier.level = level
 
+    def counted_memory(self) -> Sequence[Allocation]:
+        """The memory whose writes by another library are counted."""
+        if self.captured_length is None:
+            return [memory for memory in self.uses if memory.foreign_writes]
+        return self._watched.counted()
+
     def check(self) -> None:
         """Raise if the steps no longer describe what memory holds."""
         if self.invalid:
@@ -240,12 +249,12 @@ class Recording:
                 if isinstance(step, Launch) and (step.dual or step).plan.failed_at > self.interval.start:
                     raise RuntimeError(f"cannot differentiate this tape: a launch of {step.name} did not finish")
         # PyTorch's writes pass the barrier by, but it counts them.
-        for memory in [memory for memory in self.uses if memory.foreign_writes]:
+        for memory in self.counted_memory():
             count = memory.foreign_writes and memory.foreign_writes()
             at_replay = self.foreign_writes.get((None, memory))
             if at_replay is None:
                 self._check_results_in(memory)
-            for step in self.uses[memory]:
+            for step in self.uses.get(memory, ()):
                 recorded = self.foreign_writes.get((step, memory), 0) if at_replay is None else at_replay
                 if count != recorded and step.needs(memory):
                     raise RuntimeError(
@@ -256,7 +265,7 @@ class Recording:
     def _check_results_in(self, memory: Allocation) -> None:
         """No gradient passes through what PyTorch does to a result before a later step reads it."""
         writer = None
-        for step in self.uses[memory]:
+        for step in self.uses.get(memory, ()):
             count = self.foreign_writes.get((step, memory), 0)
             is_read = any(region._memory is memory for region in step.reads())
             if is_read and writer is not None and count != self.foreign_writes.get((writer, memory), 0):

@@ -35,10 +35,11 @@ def refuse_other_arrays(capture: Capture, holders: Sequence[Allocation]) -> None
 
 
 class Replays:
-    """It does nothing once the tape has gone."""
+    """Once the tape has gone it only keeps the time, which tells the results of one replay from the next."""
 
     def __init__(self, recording: Recording, capture: Capture) -> None:
         self._recording = weakref.ref(recording)
+        self._interval = recording.interval
         self._written = capture.written
         self._commands = capture.trace.commands
         self._clears_stored = False
@@ -69,25 +70,27 @@ class Replays:
         self._references = {memory: set(memory.references) for memory in recording.uses if memory.references}
 
     def _begin(self) -> None:
+        self._interval.start = now()
+        self._interval.end = math.inf
         if (recording := self._recording()) is None:
             return
         recording.has_run = recording.is_followed = False
         recording.barrier.level = None
-        recording.interval.start, recording.interval.end = now(), math.inf
         recording.forget_later_writes()
         for step in recording.steps[recording.captured_length :]:
             if isinstance(step, Move):
                 recording.live[step.source._memory].saved = None
         del recording.steps[recording.captured_length :]
-        recording.foreign_writes = {(None, m): count() for m in recording.uses if (count := m.foreign_writes)}
+        counted = recording.counted_memory()
+        recording.foreign_writes = {(None, memory): count() for memory in counted if (count := memory.foreign_writes)}
         if changed := {memory for memory, known in self._references.items() if memory.references.keys() - known}:
             self._follow_references(recording, changed)
 
     def _end(self) -> None:
+        self._interval.end = now()
         if (recording := self._recording()) is not None:
             recording.has_run = True
             recording.barrier.level = EXECUTOR
-            recording.interval.end = now()
 
     def _follow_references(self, recording: Recording, changed: set[Allocation]) -> None:
         """A mesh or an array of structs holds other arrays now. The graph has no commands that save those."""

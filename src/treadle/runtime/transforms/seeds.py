@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from itertools import compress
 from typing import NamedTuple
 
 from treadle.errors import warn_of_gradient
@@ -17,9 +16,11 @@ from treadle.runtime.memory.access_sets import AccessSet
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.layout import layout_of
 from treadle.runtime.memory.regions import Allocation, Region, overlap
+from treadle.runtime.memory.watched import Watched
 from treadle.runtime.transforms.capture import Capture
 from treadle.runtime.transforms.gradients import on_floats, zeros_like
-from treadle.runtime.transforms.leftovers import Leftover, is_nonzero, leftovers_in
+from treadle.runtime.transforms.leftovers import Leftover, Leftovers, Renewal, is_nonzero, leftovers_on
+from treadle.runtime.transforms.outputs import Outputs
 from treadle.runtime.transforms.recording import Interval
 
 _STALE = (
@@ -84,15 +85,12 @@ class _Result(NamedTuple):
 class Seeds:
     """One pass's dealings with the gradients of the buffers that its tape writes, and with those that are retained."""
 
-    def __init__(
-        self, level: Level, interval: Interval, written: Callable[[Buffer], Iterable[Region]], seeded: Sequence[Buffer]
-    ) -> None:
-        """`written` gives the parts of a buffer whose values the tape writes, and `seeded` has the explicit seeds."""
+    def __init__(self, level: Level, interval: Interval, outputs: Outputs, seeded: Sequence[Buffer]) -> None:
+        """`seeded` has the buffers with explicit seeds."""
         self._level = level
         self._interval = interval
-        self._written = written
+        self._outputs = outputs
         self._seeded = seeded
-        self._outputs: Collection[Buffer] = ()
         self._has_seed = bool(seeded)
         """Whether it is known to start from something other than the results of earlier passes."""
         self._seeded_outside: set[Buffer] = set()
@@ -106,30 +104,34 @@ class Seeds:
         self.taken: dict[Allocation, Allocation] = {}
         """For the memory of those, where stores leave a copy of what they take."""
 
-    def begin(
-        self, found: Mapping[Buffer, Buffer], outputs: Collection[Buffer], retained: Collection[Buffer]
-    ) -> list[Buffer]:
-        """Call this once the explicit seeds are set. Return the buffers whose gradients will get a result back."""
-        self._outputs = outputs
-        marked = list(dict.fromkeys([*_with_history(outputs), *retained]))
+    @contextmanager
+    def kept_apart(self, found: Mapping[Buffer, Buffer], retained: Collection[Buffer]) -> Iterator[None]:
+        """Within this block gradients hold seeds, and no earlier results. Enter it once the explicit seeds are set."""
+        outputs = self._outputs
+        marked = list(dict.fromkeys([*_with_history(outputs.written), *retained]))
         if isinstance(capture := self._level.base, Capture):
             self._set_aside_at_each_replay(capture)
         else:
             self._check_former_inputs(marked)
-            for buffer in found.keys() - outputs:
+            for buffer in found.keys() - outputs.written:
                 found[buffer]._memory.filled_by = self._interval
         set_aside = self._set_results_aside(marked)
         self._retain([root.grad for root in retained])
-        return set_aside
+        may_hold_results = outputs.written  # If the pass fails, gradients are on their way in any of them.
+        try:
+            yield
+            may_hold_results = outputs.may_hold_results
+        finally:
+            self._finish([*may_hold_results, *retained], set_aside)
 
     def _set_results_aside(self, outputs: Sequence[Buffer]) -> list[Buffer]:
         level = self._level
         results: list[_Result] = []
         for output in outputs:
-            for leftover in leftovers_in(output.grad, level.base):
-                output.grad._memory.watchers.discard(leftover)
-                if self._seeded or not leftover.is_seeded:
-                    results.append(self._result(leftover, output))
+            for leftovers in leftovers_on(output.grad._memory, level.base):
+                found = leftovers.of(output.grad)
+                leftovers.remove(found, output.grad._memory)
+                results += [self._result(leftovers, own, output) for own in found if self._seeded or not own.is_seeded]
         if not level.is_deferred and self._starts_from(results):
             results = []
         elif level.is_deferred and any(result.is_stale or result.replaced for result in results):
@@ -141,10 +143,11 @@ class Seeds:
             self._seeded_outside = set(filter(is_nonzero, shared))
         return [result.output for result in results]
 
-    def _result(self, leftover: Leftover, output: Buffer) -> _Result:
-        is_chained = self._interval.end < leftover.interval.start
-        replaced = self._interval.assigned_before(leftover.interval.start, output._memory) if is_chained else ()
-        return _Result(leftover, output, leftover.is_before(self._interval), is_chained, replaced)
+    def _result(self, leftovers: Leftovers, own: Leftover, output: Buffer) -> _Result:
+        start = leftovers.interval.start
+        is_chained = self._interval.end < start
+        replaced = self._interval.assigned_before(start, output._memory) if is_chained else ()
+        return _Result(own, output, leftovers.is_before(self._interval), is_chained, replaced)
 
     def _starts_from(self, results: Sequence[_Result]) -> bool:
         """Whether some results must be meant as seeds, because there are no others. If not, warn of doubtful ones."""
@@ -160,7 +163,7 @@ class Seeds:
         if result.is_chained:
             parts: Iterable[Region] = result.replaced
         elif result.is_stale or result.leftover.is_ambiguous:
-            parts = self._written(result.output)
+            parts = self._outputs.parts_of(result.output)
         else:
             return None
         if not (parts and result.is_in(parts)):
@@ -171,7 +174,7 @@ class Seeds:
         """Whether the outputs' gradients hold anything besides some results."""
         if any(result.leftover.holds_seed(result.output.grad._memory) for result in results):
             return True
-        outputs = {output._root for output in self._outputs if output.grad is not None}
+        outputs = {output._root for output in self._outputs.written if output.grad is not None}
         return any(is_nonzero(output.grad) for output in outputs - {result.output for result in results})
 
     def _check_former_inputs(self, outputs: Iterable[Buffer]) -> None:
@@ -185,8 +188,9 @@ class Seeds:
             earlier = grad._memory.filled_by
             grad._memory.filled_by = None
             if earlier and earlier.end < self._interval.start and explicit and grad._memory not in explicit:
-                is_known = leftovers_in(grad, EXECUTOR)
-                if not is_known and (doubt := self._doubt(self._result(Leftover(grad, earlier, (), False), output))):
+                is_known = any(leftovers.of(grad) for leftovers in leftovers_on(grad._memory, EXECUTOR))
+                result = _Result(Leftover((grad._address, grad._layout), set()), output, True, False, ())
+                if not is_known and (doubt := self._doubt(result)):
                     warn_of_gradient(doubt)
 
     def _set_aside(self, result: _Result) -> None:
@@ -206,22 +210,21 @@ class Seeds:
 
     def _set_aside_at_each_replay(self, capture: Capture) -> None:
         """A graph cannot know what the gradients that it has not yet written will hold."""
-        outputs = dict.fromkeys(output._root for output in self._outputs if output._grad is not None)
-        unknown = [output for output in outputs if output.grad._memory not in capture.written]
-        memories = [output.grad._memory for output in unknown]
-        replay = Seeds(EXECUTOR, self._interval, self._written, self._seeded)
-        replay._outputs = unknown
+        outputs = dict.fromkeys(output._root for output in self._outputs.written if output._grad is not None)
+        unknown = {output: output.grad._memory for output in outputs if output.grad._memory not in capture.written}
+        watched = Watched(unknown.values())
+        replay = self._replay = Seeds(EXECUTOR, self._interval, self._outputs, self._seeded)
         replay._has_seed |= len(unknown) < len(outputs)
-        self._replay = replay
 
         def set_aside() -> None:
             replay._aside = []
-            marked = compress(unknown, [memory.watchers or memory.is_shared for memory in memories])
-            replay._set_results_aside([output for output in marked if output.grad is not None])
+            if watched.by(EXECUTOR) or not replay._seeded:
+                marked = [output for output, memory in unknown.items() if memory.watchers or memory.is_shared]
+                replay._set_results_aside([output for output in marked if output.grad is not None])
 
         def drop_if_cleared() -> None:
             """A call of Python in the middle of a graph is worth avoiding."""
-            if not any(leftovers_in(output.grad, capture) for output in unknown):
+            if not any(leftovers_on(memory, capture) for memory in unknown.values()):
                 add_back.function = None
 
         add_back = self._at_replay = Custom("the results of the last replay", replay._add_back)
@@ -235,47 +238,53 @@ class Seeds:
             self._level.submit(self._at_replay)
 
     def _retain(self, grads: Iterable[Buffer]) -> None:
-        given = [buffer.grad for buffer in self._seeded]
+        seeded = [buffer.grad for buffer in self._seeded]
         for grad in grads:
             seed = self._retained[grad] = zeros_like(grad)
             self.taken.setdefault(grad._memory, grad._memory.device.allocate(grad._memory.size))
-            explicit = [b._twin_in(seed._memory, seed._address - grad._address) for b in given if overlap(b, grad)]
+            explicit = [b._twin_in(seed._memory, seed._address - grad._address) for b in seeded if overlap(b, grad)]
             self._level.submit_all([Move(seed, grad), *([Reset(explicit)] if explicit else [])])
 
-    def finish(self, results: Mapping[Buffer, tuple[Collection[Buffer], bool]]) -> None:
-        """`results` has each gradient that may hold one, with the views of it that the tape knows."""
+    def _finish(self, outputs: Sequence[Buffer], set_aside: Sequence[Buffer]) -> None:
+        """A seed that the user put in the gradient of a sum stays there, and stays a seed."""
         level = self._level
-        leftovers = {grad: Leftover(grad, self._interval, *details) for grad, details in results.items()}
-        for grad, seed in self._retained.items():
-            twin = self.taken[grad._memory]
-            taken = grad._twin_in(twin, twin.address - grad._memory.address)
-            leftover = leftovers.setdefault(grad, Leftover(grad, self._interval, [grad], False))
-            leftover.for_this_tape = seed
-            leftover.for_others = remains = zeros_like(grad)
-            level.submit_all([Move(remains, grad), *on_floats(add_where_nonzero, seed, taken, remains)])
-            level.submit_all(on_floats(add_elements, taken, grad))
+        remains = {grad: self._add_taken(grad, seed) for grad, seed in self._retained.items()}
         self._add_back()
-        for grad, leftover in leftovers.items():
-            leftover.is_seeded |= grad in self._seeded_outside and not leftover.is_retained
-            leftover.watch(grad._memory, level.base)
+        outputs = [buffer for buffer in dict.fromkeys([*outputs, *set_aside]) if buffer.grad is not None]
+        sums = {root.grad for root in self._outputs.sums()}
+        if unchanged := sums - {buffer._root.grad for buffer in (*self._seeded, *set_aside)} - remains.keys():
+            outputs = [buffer for buffer in outputs if buffer._root.grad not in unchanged]
+        leftovers = Leftovers(self._interval, outputs)
+        for grad, seed in self._retained.items():
+            for leftover in leftovers.of(grad):
+                leftover.for_this_tape = seed
+                leftover.for_others = remains[grad]
+        _mark_seeded(leftovers, (sums - unchanged) | self._seeded_outside)
+        memories = [buffer.grad._memory for buffer in outputs]
+        leftovers.begin(level.base, memories)
         if isinstance(capture := level.base, Capture):
-            capture.at_finish.append(lambda: self._leave_after_each_replay(capture, leftovers))
+            capture.at_finish.append(lambda: self._leave_after_each_replay(capture, leftovers, memories))
 
-    def _leave_after_each_replay(self, capture: Capture, leftovers: dict[Buffer, Leftover]) -> None:
-        remaining = {grad: leftover for grad, leftover in leftovers.items() if leftover in grad._memory.watchers}
-        for grad, leftover in remaining.items():
-            grad._memory.watchers.discard(leftover)
-            leftover.level = None
+    def _add_taken(self, grad: Buffer, seed: Buffer) -> Buffer:
+        """Give a retained gradient what stores took from it. Return the part that is a seed for other tapes."""
+        twin = self.taken[grad._memory]
+        taken = grad._twin_in(twin, twin.address - grad._memory.address)
+        remains = zeros_like(grad)
+        self._level.submit_all([Move(remains, grad), *on_floats(add_where_nonzero, seed, taken, remains)])
+        self._level.submit_all(on_floats(add_elements, taken, grad))
+        return remains
 
-        def leave() -> None:
-            for grad, leftover in remaining.items():
-                renewed = copy.copy(leftover)
-                renewed.start = leftover.interval.start
-                renewed.is_seeded |= grad in self._replay._seeded_outside and not leftover.is_retained
-                renewed.watch(grad._memory, EXECUTOR)
+    def _leave_after_each_replay(self, capture: Capture, leftovers: Leftovers, memories: Sequence[Allocation]) -> None:
+        if leftovers.level is not None and any(leftovers in memory.watchers for memory in memories):
+            capture.after_replay.append(Renewal(leftovers, dict.fromkeys(memories)))
+            if not self._seeded:
+                capture.after_replay.append(lambda: _mark_seeded(leftovers, self._replay._seeded_outside))
 
-        if remaining:
-            capture.after_replay.append(leave)
+
+def _mark_seeded(leftovers: Leftovers, gradients: Iterable[Buffer]) -> None:
+    for grad in gradients:
+        for leftover in leftovers.of(grad):
+            leftover.is_seeded = not leftover.is_retained
 
 
 def _with_history(outputs: Iterable[Buffer]) -> list[Buffer]:
