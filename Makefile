@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 # Packages are installed without bytecode, and tests start many processes, which must not each compile them anew.
 unexport PYTHONDONTWRITEBYTECODE
 # The largest launches are there to occupy several cores, and take long one emulated thread at a time.
-ON_EMULATED_GPU := tests/frontend tests/autodiff tests/gradients tests/tiles -k "not (shared_elements and large)"
+ON_EMULATED_GPU := $(addprefix tests/,frontend autodiff gradients tiles runtime autograd model) \
+	--seeds 0:3 -k "not (shared_elements and large)"
 
 .PHONY: demo test test-all lint docs bench clean
 

@@ -73,6 +73,8 @@ def main():
     print(f"{'':34}{''.join(f'{engine:>10}' for engine in engines)}")
     for name in columns[0]:
         print(f"{name:34}{''.join(f'{column[name]:10.2f}' for column in columns)}")
+    ratios = (column["step on two buffers, us"] / column["step that overwrites nothing, us"] for column in columns)
+    print(f"{'two buffers over no overwrites':34}{''.join(f'{ratio:10.2f}' for ratio in ratios)}")
     print(f"\n{'Two threads over one':24}{'forward':>9}{'gradient':>10}")
     for name in ("arm", "splats", "volume"):
         one, two = (run("measure", "treadle", name, 4, TREADLE_NUM_THREADS=count) for count in "12")

@@ -60,7 +60,8 @@ def _count(name: str, number: int, least: int) -> int:
     return count
 
 
-def _record(snapshots: int, repeat: Repeat, recorder: Recorder) -> None:
+def _record(snapshots: int, repeat: Repeat, recorder: Handler) -> None:
+    assert isinstance(recorder, Recorder)
     if isinstance(recorder.recording, _Draft):
         recorder.expand(repeat)
         return
@@ -229,7 +230,9 @@ class _Draft(Recording):
         """A tensor's gradient lasts, although the buffer that borrows it may not."""
 
     def append(self, step: Command, regions: Iterable[Region]) -> None:
-        for buffer in step.reached if self.is_noting else ():
+        if not self.is_noting:
+            return
+        for buffer in step.reached:
             root = buffer._root
             self.accesses.add(buffer, self.time)
             if root not in self.roots:

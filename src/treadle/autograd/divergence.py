@@ -64,7 +64,7 @@ class ReplayCheck:
         self._step = 0
         self._expected: Iterator[_Bound] | None = None
         """What is left of the present step, if it has run before."""
-        self._stand_ins: dict[_Slot, tuple[Allocation, int]] = {}
+        self._substitutes: dict[_Slot, tuple[Allocation, int]] = {}
 
     @property
     def is_repeating(self) -> bool:
@@ -72,13 +72,13 @@ class ReplayCheck:
 
     def begin(self, step: int) -> None:
         self._step = step
-        self._stand_ins = {}
+        self._substitutes = {}
         self._expected = iter(self._steps[step]) if step < len(self._steps) else None
         if self._expected is None:
             self._steps.append([])
 
     def end(self) -> None:
-        self._stand_ins = {}
+        self._substitutes = {}
         if self._expected is not None and (missed := next(self._expected, None)):
             self._refuse(f"it left out {missed.subject}")
 
@@ -155,18 +155,18 @@ class ReplayCheck:
         own, origin = self._slots.get(memory, (None, 0))
         if own is slot:
             return origin
-        if slot not in self._stand_ins:
-            is_taken = own is not None or any(memory is other for other, _ in self._stand_ins.values())
+        if slot not in self._substitutes:
+            is_taken = own is not None or any(memory is other for other, _ in self._substitutes.values())
             if is_taken or slot.first_step != slot.last_step:
                 self._refuse(f"{subject} had another array")
             if slot.checksum is not None and slot.checksum != checksum(region):
                 self._refuse(f"{subject} had a new array with other values")
             if _matters_outside(slot):
                 self._refuse(f"{subject} had a new array, but the gradient of the first one is still in use")
-            self._stand_ins[slot] = memory, region._address
-        if self._stand_ins[slot][0] is not memory:
+            self._substitutes[slot] = memory, region._address
+        if self._substitutes[slot][0] is not memory:
             self._refuse(f"{subject} had another array")
-        return self._stand_ins[slot][1]
+        return self._substitutes[slot][1]
 
     def _refuse(self, difference: str) -> NoReturn:
         fact = f"step {self._step} of a checkpoint did something else when it was run again"

@@ -53,12 +53,11 @@ def _submit(sent: array[Any], received: array[Any], collective: Collective, phas
         received.assign(collective.values(phase, sent._values()))
 
     def jvp(tangent_of: DerivativeOf) -> None:
-        _submit(
-            tangent_of(sent), tangent_of(received), Collective(forward, forward, transpose), ", for its tangents", False
-        )
+        source, target = (_derivative(tangent_of, side) for side in (sent, received))
+        _submit(source, target, Collective(forward, forward, transpose), ", for its tangents", False)
 
     def vjp(gradient_of: DerivativeOf) -> None:
-        seed, result = (_present(gradient_of(side), side) for side in (received, sent))
+        seed, result = (_derivative(gradient_of, side) for side in (received, sent))
         _submit(seed, result, Collective(transpose, transpose, forward), ", in a backward pass", False)
         submit(Reset([seed]))
 
@@ -66,6 +65,7 @@ def _submit(sent: array[Any], received: array[Any], collective: Collective, phas
     submit(Custom("communication between ranks", run, [sent], [received], *rules))
 
 
-def _present(gradient: array[Any] | None, like: array[Any]) -> array[Any]:
+def _derivative(find: DerivativeOf, of: array[Any]) -> array[Any]:
     """A rank takes part even if it has no use for a gradient."""
-    return empty_like(like, requires_grad=False) if gradient is None else gradient
+    found = find(of)
+    return found if isinstance(found, array) else empty_like(of, requires_grad=False)

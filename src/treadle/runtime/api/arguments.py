@@ -44,24 +44,21 @@ def _convert(value: Any, dtype: Any) -> Any:
     elif isinstance(dtype, ArrayType):
         if value is None or value is null_buffer(dtype):
             return null_buffer(dtype)
-        for adapt in () if isinstance(value, array) else ADAPTERS:
-            if (adapted := adapt(value, dtype)) is not None:
-                return adapted
-        if not isinstance(value, array) and hasattr(value, "__cuda_array_interface__"):
-            return borrow(array, value, dtype.dtype)
-        if (
-            not isinstance(value, array)
-            and not np.isscalar(value)
-            and hasattr(value, "__array__")
-            and type_of(value) is None
-        ):
-            return _borrow(np.asarray(value), dtype)
-        if not isinstance(value, array):
-            raise TypeError(f"expected {dtype}, but got {describe(value)}")
-        return value
+        return value if isinstance(value, array) else _foreign_array(value, dtype)
     elif is_composite(dtype) and (type(value) in (int, float) or is_scalar(type(value))):
         raise TypeError(f"expected {type_name(dtype)}, but got a single value: to fill it, call its type")
     return coerce(value, dtype)
+
+
+def _foreign_array(value: Any, dtype: ArrayType) -> Any:
+    for adapt in ADAPTERS:
+        if (adapted := adapt(value, dtype)) is not None:
+            return adapted
+    if hasattr(value, "__cuda_array_interface__"):
+        return borrow(array, value, dtype.dtype)
+    if not np.isscalar(value) and hasattr(value, "__array__") and type_of(value) is None:
+        return _borrow(np.asarray(value), dtype)
+    raise TypeError(f"expected {dtype}, but got {describe(value)}")
 
 
 def _borrow(host: Any, dtype: ArrayType) -> array[Any]:

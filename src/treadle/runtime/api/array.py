@@ -296,7 +296,10 @@ class array(Buffer, ArrayBase[DType]):
     def __setitem__(self, key: Any, value: Any) -> None:
         view = self._select(key if isinstance(key, tuple) else (key,))
         is_one_element = not isinstance(value, array) and np.ndim(value) <= len(getattr(self.dtype, "_shape_", ()))
-        view.fill_(value) if is_one_element else view.assign(value)
+        if is_one_element:
+            view.fill_(value)
+        else:
+            view.assign(value)
 
     def _select(self, parts: Sequence[Any]) -> array[Any]:
         return self._view(*selected(self._layout, parts))

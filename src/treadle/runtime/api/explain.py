@@ -94,7 +94,9 @@ def explain(
 
 
 def _after(program: Program, stage: str) -> Program:
-    for run in PASSES if stage != "frontend" else ():
+    if stage == "frontend":
+        return program
+    for run in PASSES:
         program = run(program)
         if run.__name__ == stage:
             break

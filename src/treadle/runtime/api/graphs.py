@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from treadle import config
 from treadle.runtime.api.streams import ScopedStream
 from treadle.runtime.commands import printer
 from treadle.runtime.commands.handlers import active, handlers, push, remove, stack, submit
@@ -72,10 +73,10 @@ def capture_begin(
         raise NotImplementedError("a graph cannot join a CUDA capture that another library has begun")
     if stack.top.is_deferred:
         raise RuntimeError("a graph is already being captured in this thread")
-    tapes = [handler for handler in active(Recorder) if not handler.is_paused]
-    is_direct = len(active(Recorder)) == len(list(handlers()))
+    are_all_tapes = all(isinstance(handler, Recorder) for handler in handlers())
+    tapes = [handler for handler in active(Recorder) if are_all_tapes and not handler.is_paused]
     push(Capture())
-    for tape in reversed(tapes) if is_direct else ():
+    for tape in reversed(tapes):
         tape.recording.stand_ins.append(recording := Recording())
         recording.open()
         push(_StandIn(recording, tape.owner))
@@ -96,6 +97,8 @@ def capture_end(device: DeviceLike = None, stream: Stream | None = None) -> Grap
     graph = Graph(capture.finish())
     graph._stand_ins = [(handler.owner, handler.recording) for handler in stand_ins]
     graph._is_plain = is_plain
+    if config.mode == "debug":
+        printer.verify(graph.trace.commands)
     graph.trace.compile()
     return graph
 

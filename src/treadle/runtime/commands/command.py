@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any
 
 from treadle.runtime.memory.access_sets import View
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.references import References
 from treadle.runtime.memory.regions import Allocation, MemorySpace, Region, Work
 
-DerivativeOf = Callable[[Any], Any]
+DerivativeOf = Callable[[Buffer], Buffer | None]
 """From a buffer to its gradient or its tangent, or to None."""
 Prepared = tuple[MemorySpace, Sequence[Work]]
 
@@ -172,7 +171,23 @@ class NewGradient(Reset):
     """Zeros for a gradient that was made during a capture. It is new at each replay, but not when a step is rerun."""
 
 
-class Custom(Command):
+class Declared(Command):
+    """A Python function, whose effects are what its author says."""
+
+    def __init__(self, name: str, reads: Sequence[Region], writes: Sequence[Region]) -> None:
+        self.name = name
+        self._reads = reads
+        self._writes = writes
+        self.reached = [region for region in (*reads, *writes) if isinstance(region, Buffer)]
+
+    def reads(self) -> Sequence[Region]:
+        return self._reads
+
+    def writes(self) -> Sequence[Region]:
+        return self._writes
+
+
+class Custom(Declared):
     """A Python function that touches memory directly, with its derivatives.
 
     `vjp` is called in a backward pass and `jvp` after the function, with the means to find gradients or tangents. Each
@@ -188,19 +203,10 @@ class Custom(Command):
         vjp: Callable[[DerivativeOf], object] | None = None,
         jvp: Callable[[DerivativeOf], object] | None = None,
     ) -> None:
-        self.name = name
+        super().__init__(name, reads, writes)
         self.function = function
         self.vjp = vjp
         self.jvp = jvp
-        self._reads = reads
-        self._writes = writes
-        self.reached = [region for region in (*reads, *writes) if isinstance(region, Buffer)]
-
-    def reads(self) -> Sequence[Region]:
-        return self._reads
-
-    def writes(self) -> Sequence[Region]:
-        return self._writes
 
     def run(self) -> None:
         if self.function is not None:

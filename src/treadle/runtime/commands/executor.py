@@ -14,7 +14,7 @@ from treadle.runtime.memory.references import note_written
 from treadle.runtime.memory.regions import Allocation, MemorySpace, Region, Work
 from treadle.runtime.memory.watched import Watched
 
-Step = Callable[[], None]
+Action = Callable[[], None]
 
 
 class Executor(Level):
@@ -83,7 +83,7 @@ class Executor(Level):
         if works:
             device.batch(works)()
 
-    def guard(self, body: Step, cleanup: Step) -> None:
+    def guard(self, body: Action, cleanup: Action) -> None:
         try:
             body()
         finally:
@@ -121,7 +121,7 @@ class _Batch:
         if isinstance(command, Launch) and INDIRECT in command.plan.effects.written:
             self._indirect.append(command)
 
-    def finish(self) -> Step:
+    def finish(self) -> Action:
         self._run_works = self.device.batch(self.works) if self.works else lambda: None
         return self.run
 
@@ -141,18 +141,18 @@ class _Batch:
                 note_written(*written)
 
 
-def compile_commands(commands: Iterable[Command]) -> list[Step]:
-    """Return steps that run some commands again and again. Python runs only between batches."""
-    steps: list[Step] = []
+def compile_commands(commands: Iterable[Command]) -> list[Action]:
+    """Return functions that run some commands again and again. Python runs only between batches."""
+    actions: list[Action] = []
     batch: _Batch | None = None
     for command in commands:
         prepared = command.prepare(True)
         if batch is not None and (prepared is None or (prepared[1] and prepared[0] is not batch.device)):
-            steps.append(batch.finish())
+            actions.append(batch.finish())
             batch = None
         if prepared is None:
-            steps.append(partial(EXECUTOR.submit, command))
+            actions.append(partial(EXECUTOR.submit, command))
         elif prepared[1]:
             batch = batch or _Batch(prepared[0])
             batch.add(command, prepared[1])
-    return steps if batch is None else [*steps, batch.finish()]
+    return actions if batch is None else [*actions, batch.finish()]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
 
 from treadle.passes.accesses import INDIRECT
 from treadle.runtime.commands.command import Command, Prepared
 from treadle.runtime.kernels.compiled import Activity, Compiled
 from treadle.runtime.kernels.effects import Invocation, MemoryEffects
+from treadle.runtime.kernels.kernel import Kernel
 from treadle.runtime.kernels.plans import LaunchLog, Plan
 from treadle.runtime.kernels.signatures import Buffers
 from treadle.runtime.memory import handles
@@ -18,6 +18,9 @@ from treadle.runtime.memory.layout import Layout, holds_arrays, layout_of
 from treadle.runtime.memory.references import References, reachable_buffers, references_to
 from treadle.runtime.memory.regions import Allocation, MemorySpace, Region, boxed, contents
 from treadle.types.scalars import uint64
+
+Arguments = tuple[Kernel, Sequence[object], int]
+"""The kernel, the arguments and the number of inputs that the user gave."""
 
 
 class StoredBuffers:
@@ -36,9 +39,11 @@ class StoredBuffers:
 class Launch(Command):
     """It holds its arguments by value, but for the gradients of its buffers, which each backward pass looks up."""
 
-    __slots__ = ("buffers", "call", "compiled", "dual", "log", "packed", "plan", "reached", "stored")
+    __slots__ = ("arguments", "buffers", "compiled", "dual", "log", "packed", "plan", "reached", "stored")
 
-    def __init__(self, compiled: Compiled, plan: Plan, buffers: Buffers, packed: bytes, call: Any = None) -> None:
+    def __init__(
+        self, compiled: Compiled, plan: Plan, buffers: Buffers, packed: bytes, arguments: Arguments | None = None
+    ) -> None:
         self.compiled = compiled
         self.plan = plan
         self.buffers = self.reached = buffers
@@ -47,8 +52,7 @@ class Launch(Command):
         self.stored: StoredBuffers | None = None
         self.dual: Launch | None = None
         """What forward mode has launched in its place."""
-        self.call = call
-        """The kernel, the arguments and the number of inputs that the user gave."""
+        self.arguments = arguments
 
     @staticmethod
     def planned(
@@ -59,7 +63,7 @@ class Launch(Command):
         device: MemorySpace,
         is_recorded: bool,
         is_deferred: bool,
-        call: Any = None,
+        arguments: Arguments | None = None,
     ) -> Launch:
         """A launch whose arguments have been checked."""
         planner = compiled.recorded if is_recorded else compiled.plain
@@ -70,7 +74,7 @@ class Launch(Command):
         if plan is None or plan.device is not device:
             invocation = Invocation(extents, buffers, packed, {} if is_deferred else None)
             plan = planner.find(key, invocation, not are_apart, device)
-        return Launch(compiled, plan, buffers, packed, call)
+        return Launch(compiled, plan, buffers, packed, arguments)
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -81,16 +85,16 @@ class Launch(Command):
         return self.packed[self.compiled.signature.values_start :]
 
     @property
-    def kernel(self) -> Any:
-        return self.call and self.call[0]
+    def kernel(self) -> Kernel | None:
+        return self.arguments[0] if self.arguments else None
 
     @property
-    def inputs(self) -> Sequence[Any]:
-        return self.call[1][: self.call[2]] if self.call else self.buffers
+    def inputs(self) -> Sequence[object]:
+        return self.arguments[1][: self.arguments[2]] if self.arguments else self.buffers
 
     @property
-    def outputs(self) -> Sequence[Any]:
-        return self.call[1][self.call[2] :] if self.call else ()
+    def outputs(self) -> Sequence[object]:
+        return self.arguments[1][self.arguments[2] :] if self.arguments else ()
 
     @property
     def dim(self) -> tuple[int, ...]:

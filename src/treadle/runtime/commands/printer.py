@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from treadle.runtime.commands.command import Command, Copy, Custom, Fill
+from treadle.runtime.commands.command import Command, Copy, Declared, Fill
 from treadle.runtime.commands.launches import Adjoint, Launch
-from treadle.runtime.commands.traces import Call, Nested
+from treadle.runtime.commands.traces import Nested, Trace
 from treadle.runtime.memory.regions import Allocation, Region, span
 
 
@@ -23,15 +23,14 @@ def show(commands: Iterable[Command]) -> str:
 
     def lines(listed: Iterable[Command], indent: str) -> Iterator[str]:
         for command in listed:
-            reads, writes = (
-                ", ".join(map(describe, dict.fromkeys(side))) for side in (command.reads(), command.writes())
-            )
+            reads = ", ".join(dict.fromkeys(map(describe, command.reads())))
+            writes = ", ".join(dict.fromkeys(map(describe, command.writes())))
             launch = command.forward if isinstance(command, Adjoint) else command
             details = f" {launch.compiled.name}{list(launch.dim)}" if isinstance(launch, Launch) else ""
-            details = f" {command.name!r}" if isinstance(command, Custom | Call) else details
+            details = f" {command.name!r}" if isinstance(command, Declared) else details
             kind = type(command).__name__.strip("_").lower()
             yield f"{indent}{writes}{' = ' if writes else ''}{kind}{details}({reads})"
-            for body in command.bodies if isinstance(command, Nested) else ():
+            for body in _bodies(command):
                 yield f"{indent}  body:"
                 yield from lines(body.commands, indent + "    ")
 
@@ -43,8 +42,12 @@ def verify(commands: Iterable[Command]) -> None:
     for command in commands:
         if fault := next(_faults(command), None):
             raise ValueError(f"{fault}: {show([command])}")
-        for body in command.bodies if isinstance(command, Nested) else ():
+        for body in _bodies(command):
             verify(body.commands)
+
+
+def _bodies(command: Command) -> Sequence[Trace]:
+    return command.bodies if isinstance(command, Nested) else ()
 
 
 def _faults(command: Command) -> Iterator[str]:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
 
-from treadle.runtime.commands.command import Command, Custom, NewGradient, Prepared
-from treadle.runtime.commands.executor import EXECUTOR, Step, compile_commands
-from treadle.runtime.commands.handlers import Control, Pause, paused, stack, submit
+from treadle.runtime.commands.command import Command, Custom, Declared, NewGradient, Prepared
+from treadle.runtime.commands.executor import EXECUTOR, Action, compile_commands
+from treadle.runtime.commands.handlers import Control, Handler, Pause, paused, stack, submit
 from treadle.runtime.commands.launches import Launch
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.regions import Region, contents
@@ -22,17 +21,17 @@ class Trace:
     def __init__(self, commands: Iterable[Command] = ()) -> None:
         self.commands = list(commands)
         self.alive: list[object] = []
+        self._actions: list[Action] | None = None
         self.is_opaque = False
         """Whether it holds the work of a tape or of forward mode, which no other handler can follow."""
 
-    def compile(self) -> None:
-        self._steps = compile_commands(_inlined(self.commands))
+    def compile(self) -> list[Action]:
+        self._actions = compile_commands(_inlined(self.commands))
+        return self._actions
 
     def run(self) -> None:
-        if "_steps" not in vars(self):
-            self.compile()
-        for step in self._steps:
-            step()
+        for action in self._actions or self.compile():
+            action()
 
     def replay(self) -> None:
         """Submit the commands again. The executor gets them compiled."""
@@ -58,8 +57,8 @@ class Trace:
 
 def _planned_again(launch: Launch) -> Launch:
     top = stack.top
-    arguments = launch.dim, launch.buffers, launch.scalars, launch.plan.device
-    return Launch.planned(launch.compiled, *arguments, top.records, top.is_deferred, launch.call)
+    request = launch.dim, launch.buffers, launch.scalars, launch.plan.device
+    return Launch.planned(launch.compiled, *request, top.records, top.is_deferred, launch.arguments)
 
 
 def _inlined(commands: Iterable[Command]) -> Iterator[Command]:
@@ -162,7 +161,11 @@ class Repeat(Nested):
     name = "a checkpoint"
 
     def __init__(
-        self, step: Callable[[int], object], count: int, record: Callable[[Repeat, Any], None], bodies: Sequence[Trace]
+        self,
+        step: Callable[[int], object],
+        count: int,
+        record: Callable[[Repeat, Handler], None],
+        bodies: Sequence[Trace],
     ) -> None:
         """`record` runs the steps for a recorder. Only captured steps have `bodies`, and so known effects."""
         super().__init__(*bodies)
@@ -178,21 +181,14 @@ class Repeat(Nested):
             self.step(t)
 
 
-class Call(Control):
+class Call(Declared, Control):
     """A Python function that reads memory to decide which commands it submits."""
 
-    def __init__(self, name: str, function: Step, reads: Sequence[Region] = (), writes: Sequence[Region] = ()) -> None:
-        self.name = name
+    def __init__(
+        self, name: str, function: Action, reads: Sequence[Region] = (), writes: Sequence[Region] = ()
+    ) -> None:
+        super().__init__(name, reads, writes)
         self.function = function
-        self._reads = reads
-        self._writes = writes
-        self.reached = [region for region in (*reads, *writes) if isinstance(region, Buffer)]
-
-    def reads(self) -> Sequence[Region]:
-        return self._reads
-
-    def writes(self) -> Sequence[Region]:
-        return self._writes
 
     def expand(self) -> None:
         self.function()

@@ -197,12 +197,12 @@ class MemoryEffects:
                                 found.append((j, i, is_direct and a._layout is b._layout and a._address == b._address))
         return tuple(dict.fromkeys(found))
 
-    def facts(self, level: Specialisation, call: Invocation) -> dict[Value, Any]:
-        """What is known of a launch at this level, beyond its shapes."""
+    def facts(self, specialisation: Specialisation, call: Invocation) -> dict[Value, Any]:
+        """What is known of a launch at this specialisation, beyond its shapes."""
         known: dict[Value, Any] = {}
-        if level >= Specialisation.INTEGERS:
+        if specialisation >= Specialisation.INTEGERS:
             known.update(zip(self.integers, self.read_integers(call.packed)))
-        if level >= Specialisation.INDEX_ARRAYS:
+        if specialisation >= Specialisation.INDEX_ARRAYS:
             known.update(self._measure(call.buffers) if call.bounds is None else call.bounds)
         return known
 
@@ -216,8 +216,8 @@ class MemoryEffects:
                 bounds[root] = int(numbers.min()), int(numbers.max())
         return bounds
 
-    def footprints(self, level: Specialisation, call: Invocation) -> Footprints:
-        known = self.facts(level, call)
+    def footprints(self, specialisation: Specialisation, call: Invocation) -> Footprints:
+        known = self.facts(specialisation, call)
         for parameter, buffer in zip(self.signature.arrays, call.buffers):
             known.update(zip(parameter.shape, buffer.shape))
         return Footprints(self.slice, call.extents, known)
@@ -238,10 +238,10 @@ class MemoryEffects:
         return box if all(low <= high for low, high in box) else None
 
     def dependences(
-        self, level: Specialisation, kind: Pass, outermost: int, call: Invocation
+        self, specialisation: Specialisation, kind: Pass, outermost: int, call: Invocation
     ) -> tuple[Dependences, Footprints | None]:
-        if level is not Specialisation.NOTHING:
-            footprints = self.footprints(level, call)
+        if specialisation is not Specialisation.NOTHING:
+            footprints = self.footprints(specialisation, call)
             regions = self._alias_classes(call.buffers)
             return analyse_dependences(self.accesses, regions, footprints, kind, outermost), footprints
         if (key := (kind, outermost, len(call.extents))) not in self._general:

@@ -166,9 +166,9 @@ class Processor(MemorySpace):
 
     @abstractmethod
     def plan(
-        self, planner: Planner, levels: Sequence[Specialisation], call: Invocation, forward: Grid | None
+        self, planner: Planner, specialisations: Sequence[Specialisation], call: Invocation, forward: Grid | None
     ) -> tuple[Plan, Specialisation]:
-        """Return a plan, and the first of `levels` that was enough for it. An adjoint is given its launch's grid."""
+        """Return a plan, and the first specialisation that was enough. An adjoint is given its launch's grid."""
 
 
 class _Variant(Protocol):
@@ -227,21 +227,21 @@ class Planner:
         if key not in self._levels:
             effects.signature.check_arrays(call.buffers)
         overlaps = effects.overlaps(call.buffers) if may_overlap else ()
-        if (level := self._levels.get((key, overlaps))) is not None:
-            if plan := self._particular.get((key, overlaps, *effects.facts(level, call).items())):
+        if (specialisation := self._levels.get((key, overlaps))) is not None:
+            if plan := self._particular.get((key, overlaps, *effects.facts(specialisation, call).items())):
                 return plan
         if len(self._particular) > MAX_PLANS:
             for table in (self.plans, self._levels, self._particular):
                 table.clear()
         plan, reached = cast(Processor, device).plan(self, self._levels_for(call, bool(overlaps)), call, forward)
-        level = max(reached, level or reached)
-        self._levels[key] = self._levels[key, overlaps] = level
-        facts = effects.facts(level, call)
+        specialisation = max(reached, specialisation or reached)
+        self._levels[key] = self._levels[key, overlaps] = specialisation
+        facts = effects.facts(specialisation, call)
         plan.bounds = {root: facts[root] for root in effects.index_arrays if root in facts}
         if not overlaps:
             plan.replaced = [k for k in effects.stored_by_each_thread if call.buffers[k].shape == call.extents]
         self._particular[(key, overlaps, *facts.items())] = plan
-        if level <= Specialisation.SHAPES and not may_overlap:
+        if specialisation <= Specialisation.SHAPES and not may_overlap:
             self.plans[key] = plan
         return plan
 
@@ -254,4 +254,4 @@ class Planner:
                     name = effects.signature.name
                     raise ArgumentError(f"kernel `{name}` writes to `{root.name}`, whose memory is read-only")
         can_help = [not has_overlap, True, bool(effects.integers), bool(effects.index_arrays)]
-        return [level for level in Specialisation if can_help[level]]
+        return [specialisation for specialisation in Specialisation if can_help[specialisation]]

@@ -10,6 +10,7 @@ from treadle.runtime.memory.borrowing import indexed, note_borrower
 from treadle.runtime.memory.layout import Layout, holds_floats, layout_of
 from treadle.runtime.memory.regions import Allocation, MemorySpace, Region
 from treadle.types.arrays import ArrayType, IndexedArrayType, array_type, indexed_array_type
+from treadle.types.datatypes import StoredType
 from treadle.types.generics import as_type, type_name
 from treadle.types.scalars import int32
 from treadle.types.values import describe, to_bytes
@@ -71,7 +72,11 @@ class Buffer(Region):
         return twin
 
     def _view(
-        self: Self, shape: Sequence[int], strides: Sequence[int] | None, offset: int = 0, dtype: Any = None
+        self: Self,
+        shape: Sequence[int],
+        strides: Sequence[int] | None,
+        offset: int = 0,
+        dtype: StoredType | None = None,
     ) -> Self:
         layout = layout_of(dtype or self.dtype, shape, strides, self._layout.is_writable)
         view = self._on(layout, self._memory, self._address + offset)

@@ -10,6 +10,7 @@ from typing import Any
 
 from treadle.types.arrays import MAX_DIMENSIONS, array_type
 from treadle.types.composites import is_composite, scalar_of
+from treadle.types.datatypes import StoredType
 from treadle.types.generics import type_name
 from treadle.types.scalars import is_scalar, uint8
 from treadle.types.structs import array_fields
@@ -33,7 +34,12 @@ class Layout:
     """Everything about an array but its address. Launches find their plans by the identity of these."""
 
     def __init__(
-        self, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...] | None, is_writable: bool, ordinal: int = -1
+        self,
+        dtype: StoredType,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...] | None,
+        is_writable: bool,
+        ordinal: int = -1,
     ) -> None:
         self.type = array_type(dtype, len(shape))
         self.shape = shape
@@ -81,7 +87,7 @@ _layouts = lru_cache(maxsize=4096)(Layout)
 
 
 def layout_of(
-    dtype: Any, shape: Sequence[int], strides: Sequence[int] | None = None, is_writable: bool = True
+    dtype: StoredType, shape: Sequence[int], strides: Sequence[int] | None = None, is_writable: bool = True
 ) -> Layout:
     strides = None if strides is None else tuple(map(operator.index, strides))
     if strides is not None and len(strides) != len(shape):
@@ -96,12 +102,12 @@ def bytes_layout(size: int) -> Layout:
 
 
 @lru_cache(maxsize=4096)
-def holds_floats(dtype: Any) -> bool:
+def holds_floats(dtype: StoredType) -> bool:
     return any(leaf.kind == "f" for _, leaf in dtype._leaves_)
 
 
 @lru_cache(maxsize=4096)
-def holds_arrays(dtype: Any) -> bool:
+def holds_arrays(dtype: StoredType) -> bool:
     return any(array_fields(dtype))
 
 
@@ -124,7 +130,7 @@ def selected(layout: Layout, parts: Sequence[Any]) -> tuple[list[int], list[int]
     return shape or [1], strides or None, offset
 
 
-def reinterpreted(layout: Layout, dtype: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def reinterpreted(layout: Layout, dtype: StoredType) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shape and the strides of the same bytes as another type."""
     own, shape, strides = layout.type.dtype, layout.shape, layout.strides
     if is_composite(own) and is_scalar(dtype) and dtype._size_ == scalar_of(own)._size_:

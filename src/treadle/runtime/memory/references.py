@@ -13,6 +13,7 @@ from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.layout import layout_of
 from treadle.runtime.memory.regions import Allocation, Region, contents, covers
 from treadle.types.arrays import ArrayType
+from treadle.types.datatypes import StoredType
 from treadle.types.structs import array_fields
 
 References = Mapping[bytes, Any]
@@ -61,7 +62,7 @@ def reachable_buffers(holders: Iterable[Region]) -> list[Buffer]:
     return list(found.values())
 
 
-def buffers_described_by(elements: NDArray[Any], dtype: Any, cls: type[Buffer]) -> Iterator[Buffer]:
+def buffers_described_by(elements: NDArray[Any], dtype: StoredType, cls: type[Buffer]) -> Iterator[Buffer]:
     """The buffers in some structs of which only the bytes are known, as when they have been through NumPy."""
     packed = elements.tobytes()
     for path, inner, leaf in array_fields(dtype):

@@ -7,10 +7,12 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from typing import cast
 
+from treadle import config
 from treadle.errors import warn_of_gradient
 from treadle.runtime.commands.command import Command, Custom, Move
 from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import Control, Level, stack
+from treadle.runtime.commands.printer import verify
 from treadle.runtime.commands.traces import Call
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.regions import Allocation, Region
@@ -125,6 +127,8 @@ class Backward(Control):
         recording = self.recording
         if length is not None:
             del self.steps[length:]
+        if config.mode == "debug":
+            verify(self.steps)
         refuse_gradients_as_values(recording, self.found.values())
         outputs = Outputs(self.steps, recording.uses)
         seeded = [buffer for buffer, _ in self.seeds]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from treadle.runtime.commands.command import Command, Custom
-from treadle.runtime.commands.executor import Step
+from treadle.runtime.commands.executor import Action
 from treadle.runtime.commands.handlers import Control, Handler, Level, OnTop, stack
 from treadle.runtime.commands.launches import Adjoint, Launch
 from treadle.runtime.commands.traces import Detached, Finally, Trace
@@ -23,9 +23,9 @@ class Capture(Level):
         self.pinned: set[Allocation] = set()
         """Memory whose stored arrays must stay the same for all replays."""
         self.is_finished = False
-        self.at_finish: list[Step] = []
-        self.before_replay: list[Step] = []
-        self.after_replay: list[Step] = []
+        self.at_finish: list[Action] = []
+        self.before_replay: list[Action] = []
+        self.after_replay: list[Action] = []
         self.tapes: list[Callable[[], object]] = []
         """Weak references to the recordings that each replay renews."""
 
@@ -56,7 +56,7 @@ class Capture(Level):
             command.buffers = [buffer._with_grad(buffer._grad) for buffer in command.buffers]
         self.trace.commands.append(Detached(self.pauses, Trace([command])) if self.pauses else command)
 
-    def guard(self, body: Step, cleanup: Step) -> None:
+    def guard(self, body: Action, cleanup: Action) -> None:
         commands = self.trace.commands
         start = len(commands)
         body()
@@ -67,8 +67,8 @@ class Capture(Level):
 
     def finish(self) -> Trace:
         self.is_finished = True
-        for step in self.at_finish:
-            step()
+        for action in self.at_finish:
+            action()
         trace = self.trace
         if self.before_replay:
             trace.commands.insert(0, Custom("the start of a replay", _in_turn(self.before_replay)))
@@ -79,10 +79,10 @@ class Capture(Level):
         return trace
 
 
-def _in_turn(steps: list[Step]) -> Step:
+def _in_turn(actions: list[Action]) -> Action:
     def run() -> None:
-        for step in steps:
-            step()
+        for action in actions:
+            action()
 
     return run
 

@@ -100,8 +100,10 @@ class Recorder(Handler):
     def _as_launch(self, copy: Copy) -> Launch:
         target, source = copy.reached
         compiled = copy_elements.compiled_for((source, target))
-        call = copy_elements, (source, target), 1
-        return Launch.planned(compiled, target.shape, (source, target), b"", copy.device, True, self.is_deferred, call)
+        arguments = copy_elements, (source, target), 1
+        return Launch.planned(
+            compiled, target.shape, (source, target), b"", copy.device, True, self.is_deferred, arguments
+        )
 
     def _function(self, function: RecordedFunction) -> None:
         if function.owner is self.owner or (function.owner is None and not self.is_paused):

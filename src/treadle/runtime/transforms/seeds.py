@@ -35,9 +35,12 @@ _AMBIGUOUS = (
 
 def set_seeds(level: Level, seeds: Sequence[tuple[Buffer, Buffer | bytes]]) -> None:
     """Give each gradient its seed, an array or one element. Where gradients overlap, their seeds add up."""
+    if len(seeds) == 1 and isinstance(seeds[0][1], bytes):
+        level.submit(_write(*seeds[0]))
+        return
     targets = AccessSet()
     overlapping = False
-    for grad, _ in seeds if len(seeds) > 1 else ():
+    for grad, _ in seeds:
         overlapping |= targets.overlaps(grad)
         targets.add(grad)
     writes: list[Command] = [Reset([grad for grad, _ in seeds])] if overlapping else []

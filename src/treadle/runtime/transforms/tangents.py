@@ -211,8 +211,9 @@ class Tangents(Level):
                 f"no tangent passes through {launch.name}, because `enable_backward` is false\n{compiled.where}"
             )
         propagates &= compiled.has_backward
-        for output in outputs if propagates else ():
-            self._shadows.of_region(output)
+        if propagates:
+            for output in outputs:
+                self._shadows.of_region(output)
         is_transfer = launch.kernel is copy_elements or launch.kernel is fill_elements
         is_constant = is_transfer and not has_inputs and all(buffer.grad is None for buffer in inputs)
         is_active = list(map(self.varies, buffers))

@@ -157,13 +157,8 @@ class _Transpose:
         if _writes_constants(launch, buffers):
             stores = [k in launch.plan.written and self._was_accessed(index, b) for k, b in enumerate(buffers)]
             buffers = [b if is_store or b._grad is None else b._with_grad(None) for b, is_store in zip(buffers, stores)]
-        retained = self.sweep.retained
-        for k, partner in launch.compiled.partners.items() if isinstance(launch.compiled, Dual) else ():
-            own, other = buffers[k]._grad, buffers[partner]._grad
-            if own is not None and other is not None and own._memory in retained and other._memory not in retained:
-                retained[other._memory] = other._memory.device.allocate(
-                    other._memory.size
-                )  # They are retained in pairs.
+        if isinstance(launch.compiled, Dual):
+            self._retain_in_pairs(launch.compiled, buffers)
         stored = {buffer: self._bind(buffer) for buffer in launch.stored_buffers}
         patches = [
             Reset(*writing(header, record, self._packed(record)))
@@ -171,6 +166,15 @@ class _Transpose:
             if header in self._patched
         ]
         return [*patches, Adjoint(launch, buffers, self.sweep.retained, stored)]
+
+    def _retain_in_pairs(self, dual: Dual, buffers: Sequence[Buffer]) -> None:
+        """If the gradient of a value is retained, that of its tangent must be."""
+        retained = self.sweep.retained
+        for position, partner in dual.partners.items():
+            own = buffers[position]._grad
+            other = buffers[partner]._grad
+            if own is not None and other is not None and own._memory in retained and other._memory not in retained:
+                retained[other._memory] = other._memory.device.allocate(other._memory.size)
 
     def _constant_write(self, targets: Sequence[Region], index: int) -> list[Command]:
         """It is a store, and takes the gradient. But if no launch has been given those elements, it sets an input."""

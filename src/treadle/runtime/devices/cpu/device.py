@@ -147,9 +147,9 @@ class CpuDevice(Device):
         return run
 
     def plan(
-        self, planner: Planner, levels: Sequence[Specialisation], call: Invocation, forward: Grid | None
+        self, planner: Planner, specialisations: Sequence[Specialisation], call: Invocation, forward: Grid | None
     ) -> tuple[Plan, Specialisation]:
-        return make_plan(planner, levels, call, forward)
+        return make_plan(planner, specialisations, call, forward)
 
     @cached_property
     def _run(self) -> Callable[[bytes], object]:

@@ -58,19 +58,19 @@ class CpuPlan(Plan):
 
 
 class _Analysis(NamedTuple):
-    level: Specialisation
+    specialisation: Specialisation
     grid: Grid
     dependences: Dependences
     footprints: Footprints | None
 
 
 def make_plan(
-    planner: Planner, levels: Sequence[Specialisation], call: Invocation, forward: Grid | None
+    planner: Planner, specialisations: Sequence[Specialisation], call: Invocation, forward: Grid | None
 ) -> tuple[Plan, Specialisation]:
     if Assumptions not in planner.analyses:
         planner.analyses[Assumptions] = Assumptions(planner.effects)
     assumptions: Assumptions = planner.analyses[Assumptions]
-    analysis = _analyse(planner, assumptions, levels, call, forward)
+    analysis = _analyse(planner, assumptions, specialisations, call, forward)
     grid = analysis.grid
     in_bounds, equal = assumptions.about_sizes(call)
     variant = Variant(
@@ -87,29 +87,37 @@ def make_plan(
         offsets_32_bit=assumptions.roots_with_32_bit_offsets(call.buffers),
     )
     code = planner.code(variant, CpuCode)
-    return CpuPlan(planner, grid, code, _schedule(code, assumptions, analysis, call.buffers)), analysis.level
+    return CpuPlan(planner, grid, code, _schedule(code, assumptions, analysis, call.buffers)), analysis.specialisation
 
 
 def _analyse(
-    planner: Planner, assumptions: Assumptions, levels: Sequence[Specialisation], call: Invocation, forward: Grid | None
+    planner: Planner,
+    assumptions: Assumptions,
+    specialisations: Sequence[Specialisation],
+    call: Invocation,
+    forward: Grid | None,
 ) -> _Analysis:
     """Specialise until the threads are seen to be independent, or nothing more can be learnt."""
 
-    def at(level: Specialisation, grid: Grid) -> _Analysis:
-        return _Analysis(level, grid, *planner.effects.dependences(level, planner.kind, grid.outermost, call))
+    def at(specialisation: Specialisation, grid: Grid) -> _Analysis:
+        return _Analysis(
+            specialisation, grid, *planner.effects.dependences(specialisation, planner.kind, grid.outermost, call)
+        )
 
     in_order = Grid(call.extents, 1, len(call.extents) - 1, has_blocks=planner.has_blocks)
     grid = forward or (in_order if planner.is_serial or planner.has_blocks else _vector_grid(call.extents, assumptions))
     is_small = _total_work(grid, assumptions) < 2 * WORK_FOR_A_WORKER or worker_count() == 1
-    analysis = at(levels[0], grid)
-    for level in levels[1:]:
+    analysis = at(specialisations[0], grid)
+    for specialisation in specialisations[1:]:
         dependences = analysis.dependences
         must_log = dependences.read_write and planner.kind is Pass.RECORDED
         is_good = not must_log and (is_small or dependences.is_independent)
-        if not dependences.one_at_a_time and (is_good or level is Specialisation.INDEX_ARRAYS):
+        if not dependences.one_at_a_time and (is_good or specialisation is Specialisation.INDEX_ARRAYS):
             break
-        analysis = at(level, grid)
-    return at(analysis.level, in_order) if analysis.dependences.one_at_a_time and grid != in_order else analysis
+        analysis = at(specialisation, grid)
+    return (
+        at(analysis.specialisation, in_order) if analysis.dependences.one_at_a_time and grid != in_order else analysis
+    )
 
 
 def _total_work(grid: Grid, assumptions: Assumptions) -> int:

@@ -91,6 +91,6 @@ class CudaDevice(CudaBase):
         return CudaGraph(self, works).launch
 
     def plan(
-        self, planner: Planner, levels: Sequence[Specialisation], call: Invocation, forward: Grid | None
+        self, planner: Planner, specialisations: Sequence[Specialisation], call: Invocation, forward: Grid | None
     ) -> tuple[Plan, Specialisation]:
-        return make_plan(self, planner, levels, call)
+        return make_plan(self, planner, specialisations, call)

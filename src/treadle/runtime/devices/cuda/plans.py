@@ -43,11 +43,11 @@ _numbers = itertools.count(1)
 
 
 def make_plan(
-    device: CudaBase, planner: Planner, levels: Sequence[Specialisation], call: Invocation
+    device: CudaBase, planner: Planner, specialisations: Sequence[Specialisation], call: Invocation
 ) -> tuple[Plan, Specialisation]:
     effects = planner.effects
-    for level in levels:
-        dependences, _ = effects.dependences(level, planner.kind, 0, call)
+    for specialisation in specialisations:
+        dependences, _ = effects.dependences(specialisation, planner.kind, 0, call)
         only_adds = all(access.inst.op is ops.ACCUMULATE for cluster in dependences.contested for access in cluster)
         if only_adds and not (dependences.read_write and planner.kind is Pass.RECORDED):
             break
@@ -61,7 +61,7 @@ def make_plan(
         shared_memory=device.max_shared_memory_per_block,
         aliased=frozenset(effects.roots[k] for pair in effects.overlaps(call.buffers) for k in pair[:2]),
     )
-    return GpuPlan(device, planner, planner.code(variant, GpuCode), call), level
+    return GpuPlan(device, planner, planner.code(variant, GpuCode), call), specialisation
 
 
 class GpuPlan(Plan):
