@@ -294,3 +294,77 @@ def test_a_recorded_function_may_wait_for_the_pass_of_another_thread():
         tape.record_func(lambda: (thread.start(), thread.join()), [])
     tape.backward(x)
     assert_grad(factor, [11])
+
+
+def test_tapes_that_share_a_graph_can_be_chained_after_each_replay():
+    x, factor, tapes = blank(1), variable([2]), [wp.Tape(), wp.Tape()]
+    with wp.ScopedCapture() as capture:
+        x.fill_(1.0)
+        for tape in tapes:
+            with tape:
+                wp.launch(multiply, 1, [x, factor])
+    for _ in range(2):
+        wp.capture_launch(capture.graph)
+        tapes[1].backward(x)
+        tapes[0].backward()
+        assert_grad(factor, [4])
+        tapes[0].zero()
+
+
+def test_a_tape_between_two_blocks_of_another_is_not_inside_it():
+    x, factor, first, second, losses = variable([1]), variable([2]), wp.Tape(), wp.Tape(), [blank(1), blank(1)]
+    with first:
+        wp.launch(multiply, 1, [x, factor])
+    with second:
+        wp.launch(multiply, 1, [x, factor])
+        wp.launch(add_products, 1, [x, constant([1]), losses[1]])
+    with first:
+        wp.launch(add_products, 1, [factor, constant([10]), losses[0]])
+    second.backward(losses[1])
+    first.backward(losses[0])
+    assert_grad(factor, [4 + 10])
+
+
+def test_the_seed_of_a_retained_output_stays_for_a_pass_without_seeds():
+    x, y = variable([3]), blank(1, retain_grad=True)
+    with wp.Tape() as tape:
+        wp.launch(square, 1, [x, y])
+    tape.backward(y)
+    tape.backward()
+    assert_grad(x, [12])
+
+
+def test_a_captured_pass_that_seeds_one_row_of_a_history_sets_the_others_aside():
+    history, x, weights = blank(3, 1), variable([2]), constant([1])
+    with wp.Tape() as tape:
+        wp.launch(add_products, 1, [x, x, history[1]])
+        wp.launch(add_products, 1, [history[1], x, history[2]])
+    with wp.ScopedCapture() as capture:
+        tape.backward(grads={history[2]: weights})
+    for _ in range(3):
+        wp.capture_launch(capture.graph)
+    assert_grad(x, [3 * 12])
+
+
+@pytest.mark.parametrize("is_cleared, passes", [(0, 3), (1, 1)])
+def test_a_captured_pass_follows_a_branch_that_may_clear_the_gradients(is_cleared, passes):
+    tape, _, factor, loss = record_update_in_place()
+    tape.backward(loss)
+    condition = wp.full(1, is_cleared, dtype=int)
+    with wp.ScopedCapture() as capture:
+        wp.capture_if(condition, tape.zero)
+        tape.backward(loss)
+    wp.capture_launch(capture.graph)
+    wp.capture_launch(capture.graph)
+    assert_grad(factor, [passes * 40])
+
+
+def test_an_accumulator_that_each_tape_clears_at_its_end_needs_no_zero():
+    x, y, loss = variable([2]), blank(1), blank(1)
+    for _ in range(2):
+        with wp.Tape() as tape:
+            wp.launch(add_products, 1, [x, x, y])
+            wp.launch(add_products, 1, [y, x, loss])
+            y.zero_()
+        tape.backward(loss)
+    assert_grad(x, [2 * 12])

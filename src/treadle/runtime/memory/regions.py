@@ -6,7 +6,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -72,11 +72,6 @@ class Watcher:
         """Another library is about to get this memory, and its writes will pass the barrier by."""
 
 
-class Period(Protocol):
-    start: float
-    end: float
-
-
 class _Changes:
     count = 0
 
@@ -107,7 +102,7 @@ class Allocation:
         self.watchers: set[Watcher] = set()
         self.references: dict[bytes, Any] = {}
         """The arrays, or the records of a handle, that are stored here, by their bytes. Kernels can reach them."""
-        self.filled_by: Period | None = None
+        self.filled_by: object = None
         """For the gradient of an input, when the last tape that added to it was recorded."""
         self.foreign_writes: Callable[[], int] | None = None
         """Counts the writes of a library that keeps such a count."""

@@ -70,13 +70,22 @@ class Backward(Control):
             self._run_now(is_elsewhere)
             return
         recording.check()
-        if self._retained or any(map(needs_python, self.steps)):
+        capture = cast(Capture, level.base)
+        if self._retained or any(map(needs_python, self.steps)) or self._has_uncertain_seeds(capture):
             level.submit(Call(self.name, lambda: self._run_now(is_elsewhere), self.reads(), self.writes()))
-            cast(Capture, level.base).trace.is_opaque = True
+            capture.trace.is_opaque = True
         elif is_elsewhere:
             self._capture_apart(level)
         else:
             self._run(level)
+
+    def _has_uncertain_seeds(self, capture: Capture) -> bool:
+        """Whether a branch or another graph may have left results, or cleared them, in the outputs' gradients."""
+        uncertain = set(filter(capture.is_uncertain, {grad._memory for grad in self.found.values()}))
+        if not (uncertain and self.gradients.are_attached):
+            return False
+        outputs = Outputs(self.steps, self.recording.uses).may_hold_results
+        return any(output.grad is not None and output.grad._memory in uncertain for output in outputs)
 
     def _run_now(self, is_elsewhere: bool) -> None:
         """The steps may have been recorded outside this level, and memory overwritten since this command was made."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cached_property
 
 from treadle.runtime.commands.command import Command, Custom
 from treadle.runtime.commands.executor import Action
@@ -11,7 +12,8 @@ from treadle.runtime.commands.launches import Adjoint, Launch
 from treadle.runtime.commands.traces import Detached, Finally, Trace
 from treadle.runtime.kernels.duals import Dual
 from treadle.runtime.memory.references import add_references
-from treadle.runtime.memory.regions import Allocation
+from treadle.runtime.memory.regions import Allocation, Region, covers
+from treadle.runtime.transforms.intervals import Clock
 
 
 class Capture(Level):
@@ -19,7 +21,8 @@ class Capture(Level):
 
     def __init__(self) -> None:
         self.trace = Trace()
-        self.written: set[Allocation] = set()
+        self.written: dict[Allocation, list[tuple[Command, Region]]] = {}
+        """The writes to each allocation, since the last that replaced all of it."""
         self.pinned: set[Allocation] = set()
         """Memory whose stored arrays must stay the same for all replays."""
         self.is_finished = False
@@ -38,13 +41,27 @@ class Capture(Level):
     def base(self) -> Level:
         return self
 
+    @cached_property
+    def clock(self) -> Clock:
+        clock = Clock()
+        self.before_replay.insert(0, clock.begin)
+        self.after_replay.append(clock.end)
+        return clock
+
+    def is_uncertain(self, memory: Allocation) -> bool:
+        """Whether only a replay will tell what has been written to some memory so far."""
+        return any(isinstance(command, Control | Custom) for command, _ in self.written.get(memory, ()))
+
     def submit(self, command: Command) -> None:
         if isinstance(command, Control) and (command.is_static or command.is_for_level):
             self.expand(command)
             return
         targets = command.writes()
         self.barrier(command, targets)
-        self.written.update(target._memory for target in targets)
+        for target in targets:
+            if command.replaces(target) and covers(target, target._memory.whole):
+                self.written[target._memory] = []
+            self.written.setdefault(target._memory, []).append((command, target))
         for holder, references, _ in command.moved_references():
             add_references(holder._memory, references)
         if isinstance(command, Launch):
@@ -75,7 +92,11 @@ class Capture(Level):
         if self.after_replay:
             trace.commands.append(Custom("the end of a replay", _in_turn(self.after_replay)))
         trace.is_opaque |= bool(self.tapes)
-        self.trace, self.at_finish, self.before_replay, self.after_replay = Trace(), [], [], []
+        self.trace = Trace()
+        self.written = {}
+        self.at_finish = []
+        self.before_replay = []
+        self.after_replay = []
         return trace
 
 

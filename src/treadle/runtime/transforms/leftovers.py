@@ -20,7 +20,7 @@ from treadle.runtime.memory.access_sets import View
 from treadle.runtime.memory.buffers import Buffer, float_views
 from treadle.runtime.memory.regions import Allocation, Region, Watcher, contents, covers, overlap, span, watch_changes
 from treadle.runtime.transforms.gradients import zeros_like
-from treadle.runtime.transforms.recording import Interval
+from treadle.runtime.transforms.intervals import Interval
 
 _LARGEST_COMPARED = 1 << 18
 """Bytes. A gradient that another library can write is copied, to find such writes, only if it is so small."""
@@ -35,8 +35,10 @@ class Leftover:
     """A copy, once the gradient may have changed."""
     is_ambiguous = False
     for_this_tape: Buffer | None = None
+    for_no_seeds: Buffer | None = None
     for_others: Buffer | None = None
-    """With `retain_grad`, the parts that are still seeds. Otherwise none is for this tape, and all for others."""
+    """With `retain_grad`, the parts that are still seeds for a pass of this tape, for one that is given no seeds, and
+    for other tapes. Otherwise none is for this tape, and all for others."""
 
     def __init__(self, whole: View, views: set[View]) -> None:
         """The tape knows the gradient by `views`."""
@@ -56,12 +58,12 @@ class Leftover:
         own = Region(memory, *self.whole)
         if not overlap(own, target):
             return True
-        is_assignment = isinstance(command, Fill | Copy)
+        is_assignment = command.replaces(target)
         if (is_assignment and covers(target, own)) or (isinstance(command, Fill) and self._views <= command.views):
             return False
         earlier = self._copy(memory, level)
-        if not is_assignment:
-            self.is_seeded = not self.is_retained
+        if not isinstance(command, Fill | Copy):
+            self.is_seeded |= not (self.is_retained and command.is_internal)
         elif _lies_within(target, own):
             part = Region(earlier._memory, earlier._address + target._address - own._address, target._layout)
             level.submit(Reset([part]))
@@ -137,8 +139,9 @@ class Leftovers(Watcher):
         return found
 
     def is_before(self, interval: Interval) -> bool:
-        """Whether they are from an earlier tape, or from an earlier replay of the same one."""
-        return self.interval.end < interval.start or (self.interval is interval and self.start != interval.start)
+        """Whether they are from an earlier tape, or from an earlier replay of the same graph."""
+        is_replayed_since = self.start != self.interval.start and self.interval.clock is interval.clock
+        return is_replayed_since or self.interval.precedes(interval)
 
     def begin(self, level: Level, memories: Iterable[Allocation]) -> None:
         self.level = level

@@ -17,8 +17,8 @@ from treadle.runtime.kernels.compiling import compiling
 from treadle.runtime.kernels.effects import Invocation, MemoryEffects
 from treadle.runtime.memory.regions import Region, boxed, overlap
 from treadle.runtime.transforms.gradients import Gradients
+from treadle.runtime.transforms.intervals import Interval
 from treadle.runtime.transforms.outputs import Outputs
-from treadle.runtime.transforms.recording import Interval
 from treadle.runtime.transforms.seeds import Seeds
 from treadle.runtime.transforms.tangents import Tangents
 from treadle.runtime.transforms.transposition import Sweep

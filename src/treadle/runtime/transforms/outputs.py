@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, takewhile
 
 from treadle.runtime.commands.command import Assign, Command, Custom, Fill, RecordedFunction
 from treadle.runtime.commands.launches import Launch
@@ -18,6 +18,7 @@ _NO_USES = (None,)
 
 class Outputs:
     def __init__(self, steps: Sequence[Command], uses: Mapping[Allocation, Sequence[Command]]) -> None:
+        self._steps = steps
         self._uses = uses
         self.written: list[Buffer] = []
         self.may_hold_results: list[Buffer] = []
@@ -74,7 +75,15 @@ class Outputs:
         return {root for root in roots if all(s.only_adds_to(root) for s in reversed(self._uses.get(root._memory, ())))}
 
     def parts_of(self, root: Buffer) -> Iterator[Region]:
+        """The parts of an array where a seed would count."""
         steps = self._uses.get(root._memory, ())
+        if steps and self._ends_as_constant(root, steps[-1]):
+            return iter(())
         writes = ((step, target) for step in steps for target in step.writes() if target._memory is root._memory)
         parts = (part for step, target in writes for part in step.footprints(target, False))
         return chain(parts, (store for store in self._stores if store._memory is root._memory))
+
+    def _ends_as_constant(self, root: Buffer, last_use: Command) -> bool:
+        fills = {step for step in self.assignments if any(target is root for target in step.writes())}
+        later = takewhile(lambda step: step is not last_use, reversed(self._steps))
+        return bool(fills) and not fills.isdisjoint(later)

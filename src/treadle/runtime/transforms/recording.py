@@ -12,7 +12,6 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from weakref import WeakKeyDictionary
 
 from treadle.errors import warn_of_gradient
 from treadle.runtime.commands.command import Command, Custom, Fill, Move
@@ -24,22 +23,10 @@ from treadle.runtime.memory.access_sets import Coverage, View
 from treadle.runtime.memory.buffers import Buffer, real_buffers
 from treadle.runtime.memory.regions import Allocation, Region, Watcher, watch_changes
 from treadle.runtime.memory.watched import Watched
+from treadle.runtime.transforms.intervals import Interval
 from treadle.runtime.transforms.snapshots import Arena
 
 _MOST_IDLE_WATCHERS = 16
-
-
-class Interval:
-    """When a tape was recorded."""
-
-    def __init__(self) -> None:
-        self.start: float = now()
-        self.end = math.inf
-        self.assigned: WeakKeyDictionary[Allocation, dict[View, int]] = WeakKeyDictionary()
-        """When Python first replaced each region of the tape's memory, since the end."""
-
-    def assigned_before(self, time: float, memory: Allocation) -> list[Region]:
-        return [Region(memory, *view) for view, when in self.assigned.get(memory, {}).items() if when < time]
 
 
 class LiveRange:
@@ -139,13 +126,15 @@ class Recording:
     __del__ = release
 
     def open(self) -> None:
-        if not self.steps:
+        if self.steps:
+            self.interval.open()
+        else:
             self.interval = Interval()
         self.is_open = True
-        self.interval.end = math.inf
         if self.meanwhile:
             self._append_writes_between_blocks()
-            self.forget_later_writes()
+            self.meanwhile = {}
+            self.interval.assigned.clear()
         if self._unwatched:
             warn_of_gradient(
                 f"more than {_MOST_IDLE_WATCHERS} tapes use one array, so this one, which is entered again, has not "
@@ -164,13 +153,9 @@ class Recording:
             if not is_replaced and target._memory in written:
                 self.steps.append(Custom("a launch between two blocks of the tape", None, [target], [target]))
 
-    def forget_later_writes(self) -> None:
-        self.meanwhile = {}
-        self.interval.assigned.clear()
-
     def close(self) -> None:
         self.is_open = False
-        self.interval.end = now()
+        self.interval.close()
 
     def append(self, step: Command, regions: Iterable[Region]) -> None:
         """Add a step that has been submitted, and whose transpose may need some regions."""

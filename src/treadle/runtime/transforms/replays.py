@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from weakref import WeakKeyDictionary
 
 from treadle.runtime.commands.command import Fill, Move, Reset
 from treadle.runtime.commands.executor import EXECUTOR
-from treadle.runtime.commands.handlers import now
 from treadle.runtime.commands.launches import Launch
+from treadle.runtime.memory.access_sets import View
 from treadle.runtime.memory.regions import Allocation
 from treadle.runtime.transforms.capture import Capture
 from treadle.runtime.transforms.recording import Recording
@@ -35,12 +35,13 @@ def refuse_other_arrays(capture: Capture, holders: Sequence[Allocation]) -> None
 
 
 class Replays:
-    """Once the tape has gone it only keeps the time, which tells the results of one replay from the next."""
+    """It does nothing once the tape has gone."""
 
     def __init__(self, recording: Recording, capture: Capture) -> None:
         self._recording = weakref.ref(recording)
-        self._interval = recording.interval
-        self._written = capture.written
+        self._assigned: dict[Allocation, dict[View, int]] = {}
+        """What the graph itself replaces after the tape."""
+        self._written: Collection[Allocation] = capture.written
         self._commands = capture.trace.commands
         self._clears_stored = False
         """Whether the graph zeroes the gradient of a stored array, as it would have to for one that comes later."""
@@ -49,12 +50,14 @@ class Replays:
         capture.tapes.append(self._recording)
         capture.at_finish.append(self._finish)
         if recording.level is capture:
+            recording.interval.clock = capture.clock
             capture.before_replay.append(self._begin)
             capture.after_replay.append(self._end)
 
     def _finish(self) -> None:
         if (recording := self._recording()) is not None:
             recording.captured_length = len(recording.steps)
+            self._assigned = {memory: dict(times) for memory, times in recording.interval.assigned.items()}
             recording.has_run = False
             recording.barrier.level = None
             for live in recording.live.values():
@@ -65,18 +68,19 @@ class Replays:
                 cleared = {t._memory for command in self._commands if type(command) is Reset for t in command.targets}
                 self._clears_stored = any(b.grad is not None and b.grad._memory in cleared for b in stored)
         self._commands = []
+        self._written = set(self._written)
 
     def _note_references(self, recording: Recording) -> None:
         self._references = {memory: set(memory.references) for memory in recording.uses if memory.references}
 
     def _begin(self) -> None:
-        self._interval.start = now()
-        self._interval.end = math.inf
         if (recording := self._recording()) is None:
             return
         recording.has_run = recording.is_followed = False
         recording.barrier.level = None
-        recording.forget_later_writes()
+        if recording.meanwhile:
+            recording.meanwhile = {}
+            recording.interval.assigned = WeakKeyDictionary({m: dict(times) for m, times in self._assigned.items()})
         for step in recording.steps[recording.captured_length :]:
             if isinstance(step, Move):
                 recording.live[step.source._memory].saved = None
@@ -87,7 +91,6 @@ class Replays:
             self._follow_references(recording, changed)
 
     def _end(self) -> None:
-        self._interval.end = now()
         if (recording := self._recording()) is not None:
             recording.has_run = True
             recording.barrier.level = EXECUTOR
@@ -102,7 +105,7 @@ class Replays:
             any(region._memory in changed for step in others for region in step.reads())
             or (self._clears_stored and found - known)
             or any(len(launch.writes()) > len(launch.plan.written) for launch in launches)
-            or not self._written.isdisjoint([*self._references, *(found - known)])
+            or any(memory in self._written for memory in (*self._references, *(found - known)))
         ):
             raise RuntimeError(_OTHER_ARRAYS)
         for launch in launches:

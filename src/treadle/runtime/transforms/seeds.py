@@ -8,20 +8,20 @@ from functools import partial
 from typing import NamedTuple
 
 from treadle.errors import warn_of_gradient
-from treadle.runtime.commands.command import Command, Custom, Move, Reset
+from treadle.runtime.commands.command import Command, Copy, Custom, Fill, Move, Reset
 from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import Level
 from treadle.runtime.kernels.utility_kernels import add_elements, add_where_nonzero, split_unchanged
 from treadle.runtime.memory.access_sets import AccessSet
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.layout import layout_of
-from treadle.runtime.memory.regions import Allocation, Region, overlap
+from treadle.runtime.memory.regions import Allocation, Region, covers, overlap
 from treadle.runtime.memory.watched import Watched
 from treadle.runtime.transforms.capture import Capture
 from treadle.runtime.transforms.gradients import on_floats, zeros_like
+from treadle.runtime.transforms.intervals import Interval
 from treadle.runtime.transforms.leftovers import Leftover, Leftovers, Renewal, is_nonzero, leftovers_on
 from treadle.runtime.transforms.outputs import Outputs
-from treadle.runtime.transforms.recording import Interval
 
 _STALE = (
     "an earlier backward pass left a gradient in the `grad` of {}, for values that have been replaced since, and this "
@@ -101,9 +101,10 @@ class Seeds:
         self._replay: Seeds
         """In a capture, what stands for this pass at the start of each replay."""
         self._at_replay: Custom | None = None
+        self._nested: dict[Interval, bool] = {}
         self._aside: list[tuple[Buffer, Buffer]] = []
-        self._retained: dict[Buffer, Buffer] = {}
-        """Each retained gradient, and the seed that the user had put there."""
+        self._retained: dict[Buffer, tuple[Buffer, Buffer]] = {}
+        """Each retained gradient, with the seed that the user had put there, and with its whole seed."""
         self.taken: dict[Allocation, Allocation] = {}
         """For the memory of those, where stores leave a copy of what they take."""
 
@@ -130,6 +131,7 @@ class Seeds:
     def _set_results_aside(self, outputs: Sequence[Buffer]) -> list[Buffer]:
         level = self._level
         results: list[_Result] = []
+        self._nested = {}
         for output in outputs:
             for leftovers in leftovers_on(output.grad._memory, level.base):
                 found = leftovers.of(output.grad)
@@ -147,10 +149,13 @@ class Seeds:
         return [result.output for result in results]
 
     def _result(self, leftovers: Leftovers, own: Leftover, output: Buffer) -> _Result:
-        start = leftovers.interval.start
-        is_chained = self._interval.end < start
-        replaced = self._interval.assigned_before(start, output._memory) if is_chained else ()
-        return _Result(own, output, leftovers.is_before(self._interval), is_chained, replaced)
+        other = leftovers.interval
+        if other not in self._nested:
+            self._nested[other] = other.nests_with(self._interval)
+        is_stale = leftovers.is_before(self._interval)
+        is_chained = not (is_stale or self._nested[other])
+        replaced = self._interval.assigned_before(other, output._memory) if is_chained else ()
+        return _Result(own, output, is_stale, is_chained, replaced)
 
     def _starts_from(self, results: Sequence[_Result]) -> bool:
         """Whether some results must be meant as seeds, because there are no others. If not, warn of doubtful ones."""
@@ -190,7 +195,8 @@ class Seeds:
             grad = output.grad
             earlier = grad._memory.filled_by
             grad._memory.filled_by = None
-            if earlier and earlier.end < self._interval.start and explicit and grad._memory not in explicit:
+            is_stale = isinstance(earlier, Interval) and earlier.precedes(self._interval)
+            if is_stale and explicit and grad._memory not in explicit:
                 is_known = any(leftovers.of(grad) for leftovers in leftovers_on(grad._memory, EXECUTOR))
                 result = _Result(Leftover((grad._address, grad._layout), set()), output, True, False, ())
                 if not is_known and (doubt := self._doubt(result)):
@@ -198,7 +204,8 @@ class Seeds:
 
     def _set_aside(self, result: _Result) -> None:
         leftover = result.leftover
-        stays = leftover.for_this_tape if result.is_related else leftover.for_others
+        for_this_pass = leftover.for_this_tape if self._seeded else leftover.for_no_seeds
+        stays = for_this_pass if result.is_related else leftover.for_others
         if stays is None and not result.is_related:
             return
         grad = leftover.gradient(result.output.grad._memory)
@@ -214,14 +221,19 @@ class Seeds:
     def _set_aside_at_each_replay(self, capture: Capture) -> None:
         """A graph cannot know what the gradients that it has not yet written will hold."""
         outputs = dict.fromkeys(output._root for output in self._outputs.written if output._grad is not None)
-        unknown = {output: output.grad._memory for output in outputs if output.grad._memory not in capture.written}
+        writes = {output: capture.written.get(output.grad._memory, []) for output in outputs}
+        unknown = {output: output.grad._memory for output in outputs if _keeps_part(output.grad, writes[output])}
+        assignments = [write for output in unknown for write in writes[output]]
         watched = Watched(unknown.values())
         replay = self._replay = Seeds(EXECUTOR, self._interval, self._outputs, self._seeded)
-        replay._has_seed |= len(unknown) < len(outputs)
+        replay._has_seed |= any(writes.values())
 
         def set_aside() -> None:
             replay._aside = []
             if watched.by(EXECUTOR) or not replay._seeded:
+                for command, target in assignments:  # They will come before the pass, but after this.
+                    for leftovers in leftovers_on(target._memory, EXECUTOR):
+                        leftovers.before_write(command, target)
                 marked = [output for output, memory in unknown.items() if memory.watchers or memory.is_shared]
                 replay._set_results_aside([output for output in marked if output.grad is not None])
 
@@ -243,24 +255,29 @@ class Seeds:
     def _retain(self, grads: Iterable[Buffer]) -> None:
         seeded = [buffer.grad for buffer in self._seeded]
         for grad in grads:
-            seed = self._retained[grad] = zeros_like(grad)
+            seed = zeros_like(grad)
             self.taken.setdefault(grad._memory, grad._memory.device.allocate(grad._memory.size))
             explicit = [b._twin_in(seed._memory, seed._address - grad._address) for b in seeded if overlap(b, grad)]
-            self._level.submit_all([Move(seed, grad), *([Reset(explicit)] if explicit else [])])
+            whole = zeros_like(grad) if explicit else seed
+            self._level.submit(Move(whole, grad))
+            if explicit:
+                self._level.submit_all([Move(seed, grad), Reset(explicit)])
+            self._retained[grad] = seed, whole
 
     def _finish(self, outputs: Sequence[Buffer], set_aside: Sequence[Buffer]) -> None:
         """A seed that the user put in the gradient of a sum stays there, and stays a seed."""
         level = self._level
-        remains = {grad: self._add_taken(grad, seed) for grad, seed in self._retained.items()}
+        remains = {grad: self._add_taken(grad, seed) for grad, (seed, _) in self._retained.items()}
         self._add_back()
         outputs = [buffer for buffer in dict.fromkeys([*outputs, *set_aside]) if buffer.grad is not None]
         sums = {root.grad for root in self._outputs.sums()}
         if unchanged := sums - {buffer._root.grad for buffer in (*self._seeded, *set_aside)} - remains.keys():
             outputs = [buffer for buffer in outputs if buffer._root.grad not in unchanged]
         leftovers = Leftovers(self._interval, outputs)
-        for grad, seed in self._retained.items():
+        for grad, (seed, whole) in self._retained.items():
             for leftover in leftovers.of(grad):
                 leftover.for_this_tape = seed
+                leftover.for_no_seeds = whole
                 leftover.for_others = remains[grad]
         _mark_seeded(leftovers, (sums - unchanged) | self._seeded_outside)
         memories = [buffer.grad._memory for buffer in outputs]
@@ -282,6 +299,11 @@ class Seeds:
             capture.after_replay.append(Renewal(leftovers, dict.fromkeys(memories)))
             if not self._seeded:
                 capture.after_replay.append(lambda: _mark_seeded(leftovers, self._replay._seeded_outside))
+
+
+def _keeps_part(grad: Buffer, writes: Sequence[tuple[Command, Region]]) -> bool:
+    """Whether some writes only set parts of a gradient, and leave the rest as it was."""
+    return all(isinstance(command, Fill | Copy) and not covers(target, grad) for command, target in writes)
 
 
 def _mark_seeded(leftovers: Leftovers, gradients: Iterable[Buffer]) -> None:
