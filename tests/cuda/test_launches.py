@@ -1,5 +1,8 @@
 """What is different about launches on a GPU: late errors, threads that meet, and room for loops."""
 
+import gc
+import sys
+
 import numpy as np
 import pytest
 
@@ -264,3 +267,34 @@ def test_the_driver_gets_real_ptx_for_its_gpu(driver, monkeypatch):
     wp.launch(mark, 1, [out := wp.zeros(1, int, "cuda:0")])
     assert out.list() == [86] == [out.device.get_cuda_compile_arch()]
     assert any(b".target sm_86" in image and b".entry treadle_mark(" in image for image in driver.sources)
+
+
+def test_a_speculative_launch_keeps_the_unused_meshes_that_it_saves(gpu, monkeypatch):
+    @wp.struct
+    class Cell:
+        values: wp.array[wp.float64]
+
+    @wp.kernel
+    def scatter(x: wp.array[wp.float64], index: wp.array[int], cells: wp.array[Cell]):
+        cells[0].values[index[wp.tid()]] = x[wp.tid()]
+
+    def allocate_and_collect(*args, allocate=gpu.allocate):
+        if sys._getframe(1).f_globals["__name__"].endswith("speculation"):
+            gc.collect()
+        return allocate(*args)
+
+    cell, x = Cell(), wp.array([3, 5], wp.float64, device=gpu, requires_grad=True)
+    cell.values = wp.zeros(1, wp.float64, gpu, True)
+    arguments = [x, wp.zeros(2, int, gpu), wp.array([cell], Cell, device=gpu)]
+    monkeypatch.setattr(gpu, "allocate", allocate_and_collect)
+    gc.disable()
+    try:
+        cycle = [wp.Mesh(wp.array(np.eye(3), wp.vec3, device=gpu), wp.array([0, 1, 2], int, device=gpu))]
+        cycle.append(cycle)
+        del cycle
+        with wp.Tape() as tape:
+            wp.launch(scatter, 2, arguments)
+    finally:
+        gc.enable()
+    tape.backward(cell.values)
+    assert x.grad.list() == [0, 1]

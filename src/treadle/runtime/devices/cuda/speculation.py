@@ -27,6 +27,8 @@ class Speculation:
         self.device = device
         self.effects = effects
         self.call = call
+        self._held: list[Buffer] = []
+        """The collector could otherwise free an unused mesh between its save and its restore."""
         self.footprints = effects.footprints(Specialisation.INTEGERS, call)
         writes = [access for access in effects.accesses if access.inst.op is not ops.LOAD]
         self.can_roll_back = not any(_is_at_raw_address(access) for access in writes)
@@ -67,6 +69,7 @@ class Speculation:
             headers = [header for header in list(handles.headers.values()) if header.device is self.device]
             behind_ids = [buffer for header in headers for buffer in handles.buffers_behind(header)]
             views += [*behind_ids, *(buffer.grad for buffer in behind_ids if buffer.grad is not None)]
+            self._held += views
         elif root is effects.parameters[root][1].retained:
             grad = self.call.buffers[effects.parameters[root][0]].grad
             [retained] = effects.signature.reader([root])(self.call.packed)
