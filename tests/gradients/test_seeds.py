@@ -1,6 +1,7 @@
 """What a backward pass starts from: its seeds, and never the results of an earlier pass. Values are closed forms."""
 
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -368,3 +369,22 @@ def test_an_accumulator_that_each_tape_clears_at_its_end_needs_no_zero():
             y.zero_()
         tape.backward(loss)
     assert_grad(x, [2 * 12])
+
+
+@pytest.mark.cpu_only("this measures Python's memory")
+def test_a_new_seed_for_one_row_costs_no_copy_of_a_history():
+    history, weights = blank(200, 1000), constant(np.ones(1000))
+
+    def differentiate():
+        with wp.Tape() as tape:
+            for t in range(199):
+                wp.launch(square, 1000, [history[t], history[t + 1]])
+            wp.launch(multiply, 1000, [history[199], weights])
+        tape.backward(grads={history[199]: weights})
+
+    differentiate()
+    tracemalloc.start()
+    differentiate()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < history.capacity / 2

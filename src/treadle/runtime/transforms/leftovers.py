@@ -24,6 +24,7 @@ from treadle.runtime.transforms.intervals import Interval
 
 _LARGEST_COMPARED = 1 << 18
 """Bytes. A gradient that another library can write is copied, to find such writes, only if it is so small."""
+_MOST_ASSIGNED = 16
 
 
 class Leftover:
@@ -32,7 +33,7 @@ class Leftover:
     is_seeded = False
     """Whether the user is seen to set seeds here. A pass that is given no others then takes all that it holds."""
     earlier: Buffer | None = None
-    """A copy, once the gradient may have changed."""
+    """A copy, once the gradient may have changed, with zeros for the parts that have been replaced."""
     is_ambiguous = False
     for_this_tape: Buffer | None = None
     for_no_seeds: Buffer | None = None
@@ -44,6 +45,8 @@ class Leftover:
         """The tape knows the gradient by `views`."""
         self.whole = whole
         self._views = views
+        self._assigned: list[View] = []
+        """Parts that have been replaced. To list them spares a copy of a long history when one row gets a seed."""
 
     @property
     def is_retained(self) -> bool:
@@ -61,49 +64,65 @@ class Leftover:
         is_assignment = command.replaces(target)
         if (is_assignment and covers(target, own)) or (isinstance(command, Fill) and self._views <= command.views):
             return False
-        earlier = self._copy(memory, level)
-        if not isinstance(command, Fill | Copy):
-            self.is_seeded |= not (self.is_retained and command.is_internal)
-        elif _lies_within(target, own):
-            part = Region(earlier._memory, earlier._address + target._address - own._address, target._layout)
-            level.submit(Reset([part]))
+        if isinstance(command, Fill | Copy) and _lies_within(target, own):
+            self._assigned = [*self._assigned, (target._address, target._layout)]
+            if self.earlier is not None or len(self._assigned) > _MOST_ASSIGNED:
+                self.copy(memory, level)
+        else:
+            self.copy(memory, level)
+            self.is_seeded |= not (isinstance(command, Fill | Copy) or (self.is_retained and command.is_internal))
         return True
 
     def before_sharing(self, memory: Allocation, level: Level) -> None:
         layout = self.whole[1]
         if level is EXECUTOR and (layout.high - layout.low <= _LARGEST_COMPARED or self.is_retained):
-            self._copy(memory, level)
+            self.copy(memory, level)
         else:
             self.is_ambiguous = self.earlier is None
 
-    def _copy(self, memory: Allocation, level: Level) -> Buffer:
+    @property
+    def is_untouched(self) -> bool:
+        return self.earlier is None and not self._assigned
+
+    def copy(self, memory: Allocation, level: Level) -> Buffer:
+        """Return `earlier`, which is made if need be."""
+        grad = self.gradient(memory)
         if self.earlier is None:
-            self.earlier = zeros_like(grad := self.gradient(memory))
+            self.earlier = zeros_like(grad)
             level.submit(Move(self.earlier, grad))
+        if self._assigned:
+            level.submit(Reset([_twin(Region(memory, *view), grad, self.earlier) for view in self._assigned]))
+            self._assigned = []
         return self.earlier
 
     def holds_result(self, memory: Allocation, regions: Iterable[Region]) -> bool:
         """Whether it still holds a result that is not zero, in any of some regions of the gradient."""
         own = self.gradient(memory)
-
-        def bits_in(twin: Buffer, region: Region) -> list[NDArray[Any]]:
-            return _bits(Buffer._on(region._layout, twin._memory, twin._address + region._address - own._address))
+        assigned = [Region(memory, *view) for view in self._assigned]
+        exact = copy.copy(self)
 
         def is_in(region: Region) -> bool:
-            present = bits_in(own, region)
-            earlier = present if self.earlier is None else bits_in(self.earlier, region)
+            part = _twin(region, own, own)
+            if not self.is_retained and (any(covers(other, part) for other in assigned) or not is_nonzero(part)):
+                return False
+            if any(overlap(other, part) for other in assigned):
+                exact.copy(memory, EXECUTOR)
+            present = _bits(part)
+            earlier = present if exact.earlier is None else _bits(_twin(region, own, exact.earlier))
             if self.for_others is None or self.for_this_tape is None:
                 return any(((a == b) & (a != 0)).any() for a, b in zip(present, earlier))
-            seeds = zip(present, earlier, bits_in(self.for_others, region), bits_in(self.for_this_tape, region))
-            return any(((a == b) & (c != d)).any() for a, b, c, d in seeds)
+            seeds = (_bits(_twin(region, own, seed)) for seed in (self.for_others, self.for_this_tape))
+            return any(((a == b) & (c != d)).any() for a, b, c, d in zip(present, earlier, *seeds))
 
-        return is_in(own) and any(is_in(region) for region in regions if _lies_within(region, own))
+        distinct = {(region._address, region._layout): region for region in regions}
+        return any(is_in(region) for region in distinct.values() if _lies_within(region, own))
 
     def holds_seed(self, memory: Allocation) -> bool:
         """Whether something other than zero has been written since."""
+        own = self.gradient(memory)
         if self.earlier is None:
-            return False
-        return any(((a != b) & (a != 0)).any() for a, b in zip(_bits(self.gradient(memory)), _bits(self.earlier)))
+            return any(is_nonzero(_twin(Region(memory, *view), own, own)) for view in self._assigned)
+        return any(((a != b) & (a != 0)).any() for a, b in zip(_bits(own), _bits(self.earlier)))
 
 
 class Leftovers(Watcher):
@@ -221,7 +240,12 @@ def leftovers_on(memory: Allocation, level: Level) -> list[Leftovers]:
 
 
 def is_nonzero(grad: Buffer) -> bool:
-    return any(part.any() for part in _bits(grad))
+    return any(contents(view).max(initial=0) and (contents(view) << 1).any() for view in float_views(grad))
+
+
+def _twin(part: Region, whole: Buffer, other: Buffer) -> Buffer:
+    """The same part of another buffer."""
+    return Buffer._on(part._layout, other._memory, other._address + part._address - whole._address)
 
 
 def _bits(grad: Buffer) -> list[NDArray[Any]]:

@@ -210,10 +210,11 @@ class Seeds:
             return
         grad = leftover.gradient(result.output.grad._memory)
         aside = zeros_like(grad)
-        if leftover.earlier is None and stays is None:
+        if leftover.is_untouched and stays is None:
             commands = [Move(aside, grad), Reset([grad])]
         else:
-            parts = grad if leftover.earlier is None else leftover.earlier, zeros_like(grad) if stays is None else stays
+            earlier = grad if leftover.is_untouched else leftover.copy(grad._memory, self._level.base)
+            parts = earlier, zeros_like(grad) if stays is None else stays
             commands = [Reset([aside]), *on_floats(split_unchanged, *parts, grad, aside)]
         self._level.submit_all(commands)
         self._aside.append((aside, grad))
