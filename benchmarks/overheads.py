@@ -47,12 +47,15 @@ def launches(wp):
     with wp.ScopedCapture(device="cpu") as capture:
         simulate()
     calls = {"launch": simulate, "launch on a tape": record, "launch and its adjoint": lambda: record().backward()}
-    calls["step that overwrites nothing"] = lambda: differentiate(x)
-    calls["step on two buffers"] = lambda: differentiate(x[:2] * STEPS)
     calls["launch in a graph"] = lambda: wp.capture_launch(capture.graph)
     q, p = wp.quat(0.0, 0.6, 0.0, 0.8), wp.vec3(1.0, 2.0, 3.0)
     calls["quat_rotate from Python"] = lambda: [wp.quat_rotate(q, p) for _ in range(STEPS)]
-    return {f"{name}, us": best_time(call) * 1e6 / STEPS for name, call in calls.items()}
+    times = {name: best_time(call) for name, call in calls.items()}
+    # These two take turns, so that their ratio does not follow the load of the machine.
+    steps = [lambda: differentiate(x), lambda: differentiate(x[:2] * STEPS)]
+    rounds = [[best_time(step, 0) for step in steps] for _ in range(10)]
+    times["step that overwrites nothing"], times["step on two buffers"] = map(min, zip(*rounds))
+    return {f"{name}, us": seconds * 1e6 / STEPS for name, seconds in times.items()}
 
 
 def measure(engine):

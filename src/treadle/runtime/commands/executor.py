@@ -62,22 +62,22 @@ class Executor(Level):
                 if work is not None and plan.device is device:  # Most commands of a backward pass end here.
                     works.append(work)
                     continue
-            if type(command) is Move and not command.source._memory.references:
-                prepared = command.prepare(False)
-                is_watched = False
-                for watcher in tuple(command.target._memory.watchers):
-                    is_watched = is_watched or watcher.level is self
-            else:
-                prepared = None if command.moved_references() else command.prepare(False)
-                is_watched = True
+            if type(command) is Move and not command.source._memory.references and command.device is device:
+                moving = device.copying(command.target, command.source, False)
+                if moving is not None:
+                    for watcher in tuple(command.target._memory.watchers):
+                        if watcher.level is self:
+                            watcher.before_write(command, command.target)
+                    works += moving
+                    continue
+            prepared = None if command.moved_references() else command.prepare(False)
             if works and (prepared is None or prepared[0] is not device):
                 device.batch(works)()
                 works = []
             if prepared is None:
                 self.submit(command)
                 continue
-            if is_watched:
-                self.barrier(command, command.writes())
+            self.barrier(command, command.writes())
             device = prepared[0]
             works += prepared[1]
         if works:

@@ -114,8 +114,14 @@ class Leftover:
             seeds = (_bits(_twin(region, own, seed)) for seed in (self.for_others, self.for_this_tape))
             return any(((a == b) & (c != d)).any() for a, b, c, d in zip(present, earlier, *seeds))
 
-        distinct = {(region._address, region._layout): region for region in regions}
-        return any(is_in(region) for region in distinct.values() if _lies_within(region, own))
+        if own._layout.high <= _LARGEST_COMPARED and not (self.is_retained or is_nonzero(own)):
+            return False
+        seen: set[View] = set()
+        for region in regions:
+            if (view := (region._address, region._layout)) not in seen and _lies_within(region, own) and is_in(region):
+                return True
+            seen.add(view)
+        return False
 
     def holds_seed(self, memory: Allocation) -> bool:
         """Whether something other than zero has been written since."""

@@ -37,7 +37,7 @@ class Outputs:
                         self.may_hold_results.append(output)
                         if position in plan.effects.only_added_to:
                             self._added_to.append(output)
-            else:
+            elif not step.is_internal:
                 self._add(step)
         self._stores = self._stores_among(steps) if self.assignments else []
         self.written += self._stores
@@ -47,7 +47,7 @@ class Outputs:
     def _add(self, step: Command) -> None:
         if isinstance(step, Fill | Assign):
             self.assignments.append(step)
-        elif not (step.is_internal or isinstance(step, RecordedFunction)):
+        elif not isinstance(step, RecordedFunction):
             written = [region for region in step.writes() if isinstance(region, Buffer) and step.reached]
             self.written += written
             self.may_hold_results += written

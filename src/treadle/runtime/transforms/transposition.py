@@ -105,14 +105,16 @@ class _Transpose:
         self.steps = steps
         self.earlier = earlier
         self.gradients = sweep.gradients
-        self._others = [step for step in steps if type(step) is not Launch or step.stored]
+        others = [step for step in steps if type(step) is not Launch or step.stored]
+        self._saved = {step.source: None for step in others if type(step) is Move}
+        self._others = [step for step in others if type(step) is not Move]
         self._bound: dict[Buffer, Buffer] = {}
         records = {pair for step in self._others if isinstance(step, Launch) for pair in _records_of(step)}
         self._patched = {header for header, record in records if self._packed(record) != record.packed}
         """The headers whose arrays have other gradients in this pass than when they were packed."""
 
     def rewound(self) -> Sequence[Region]:
-        saved = {(s.source._address, s.source._layout): s.source for s in self._others if type(s) is Move}
+        saved = {(region._address, region._layout): region for region in self._saved}
         return [*saved.values(), *(header.whole for header in self._patched)]
 
     def submit(self) -> None:
