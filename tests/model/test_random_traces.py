@@ -75,6 +75,14 @@ def test_program_matches_the_model(way, program_seed):
     check(way, program_seed)
 
 
+@pytest.mark.parametrize(
+    "way, seed", [("graph-tape-checkpoint", 46), ("graph-tape-while", 68), ("graph-tape-while", 74), ("any", 55)]
+)
+def test_rare_program_matches_the_model(way, seed):
+    """These have stored arrays in captured bodies, a stored array that changes, and a checkpoint in an inner tape."""
+    check(way, seed)
+
+
 @pytest.mark.cpu_only("the tensors are on the CPU")
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("way", ["torch", "torch-checkpoint"])

@@ -70,6 +70,13 @@ def _inlined(commands: Iterable[Command]) -> Iterator[Command]:
             yield command
 
 
+def _reached(command: Command) -> Sequence[Buffer]:
+    """No tape has yet looked for the stored buffers of a launch in a body."""
+    if isinstance(command, Launch) and command.plan.moves_arrays and command.stored is None:
+        return (*command.buffers, *command.find_stored(may_read=False).buffers)
+    return command.reached
+
+
 class Nested(Control):
     """A command whose effects are those of its bodies."""
 
@@ -82,7 +89,7 @@ class Nested(Control):
 
     @property
     def reached(self) -> Sequence[Buffer]:  # type: ignore[override]
-        return list(dict.fromkeys(b for body in self.bodies for command in body.commands for b in command.reached))
+        return list(dict.fromkeys(b for body in self.bodies for command in body.commands for b in _reached(command)))
 
     def reads(self) -> Sequence[Region]:
         return list(dict.fromkeys(region for body in self.bodies for region in body.effects[0]))

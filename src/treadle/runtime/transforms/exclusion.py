@@ -36,6 +36,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_other_threads)
 
 
+def is_in_backward_pass() -> bool:
+    return threading.get_ident() in tuple(_running.values())
+
+
 def _is_free(own: Claim) -> bool:
     """Whether no pass of another thread changes memory which this one uses, or uses what it changes."""
     for other, thread in _running.items():

@@ -23,6 +23,7 @@ from treadle.runtime.memory.access_sets import Coverage, View
 from treadle.runtime.memory.buffers import Buffer, real_buffers
 from treadle.runtime.memory.regions import Allocation, Region, Watcher, watch_changes
 from treadle.runtime.memory.watched import Watched
+from treadle.runtime.transforms.exclusion import is_in_backward_pass
 from treadle.runtime.transforms.intervals import Interval
 from treadle.runtime.transforms.snapshots import Arena
 
@@ -197,6 +198,8 @@ class Recording:
     def _note_later_write(self, command: Command, target: Region) -> None:
         view = target._address, target._layout
         if view in self.meanwhile and self.meanwhile[view][1]:
+            return
+        if is_in_backward_pass():  # It runs a checkpoint's steps again, and then undoes them.
             return
         if command.replaces(target):
             self.meanwhile[view] = target, True

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import partial
 from weakref import WeakKeyDictionary
 
-from treadle.runtime.commands.command import Fill, Move, Reset
+from treadle.passes.accesses import INDIRECT
+from treadle.runtime.commands.command import Command, Fill, Move, Reset
 from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.launches import Launch
+from treadle.runtime.commands.traces import Nested
 from treadle.runtime.memory.access_sets import View
 from treadle.runtime.memory.regions import Allocation
 from treadle.runtime.transforms.capture import Capture
@@ -34,6 +37,29 @@ def refuse_other_arrays(capture: Capture, holders: Sequence[Allocation]) -> None
         capture.before_replay.append(check)
 
 
+def _refuse_other_targets(capture: Capture, used: Collection[Allocation]) -> None:
+    """Have each replay check that no stored array leads to a tape's values, unless the graph saves those."""
+
+    def targets(launch: Launch) -> set[View]:
+        return {(b._address, b._layout) for b in launch.find_stored(may_read=False).buffers if b._memory in used}
+
+    def check() -> None:
+        if any(targets(launch) - saved for launch, saved in known.items()):
+            raise RuntimeError(_OTHER_ARRAYS)
+
+    if known := {launch: targets(launch) for launch in _indirect_writers(capture.trace.commands)}:
+        capture.before_replay.append(check)
+
+
+def _indirect_writers(commands: Iterable[Command]) -> Iterator[Launch]:
+    for command in commands:
+        if isinstance(command, Launch) and INDIRECT in command.plan.effects.written:
+            yield command
+        elif isinstance(command, Nested):
+            for body in command.bodies:
+                yield from _indirect_writers(body.commands)
+
+
 class Replays:
     """It does nothing once the tape has gone."""
 
@@ -49,6 +75,7 @@ class Replays:
         """The arrays and records that each allocation was known to hold."""
         capture.tapes.append(self._recording)
         capture.at_finish.append(self._finish)
+        capture.at_finish.append(partial(_refuse_other_targets, capture, recording.uses))
         if recording.level is capture:
             recording.interval.clock = capture.clock
             capture.before_replay.append(self._begin)
