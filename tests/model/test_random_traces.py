@@ -76,10 +76,16 @@ def test_program_matches_the_model(way, program_seed):
 
 
 @pytest.mark.parametrize(
-    "way, seed", [("graph-tape-checkpoint", 46), ("graph-tape-while", 68), ("graph-tape-while", 74), ("any", 55)]
+    "way, seed",
+    [
+        ("graph-tape-checkpoint", 46),  # Stored arrays in a captured body.
+        ("graph-tape-while", 68),
+        ("graph-tape-while", 74),  # A stored array that changes.
+        ("any", 55),  # A checkpoint in an inner tape.
+        ("graph-tape-no_zero", 114),  # Seeds and results in arrays that share memory but are not views of each other.
+    ],
 )
 def test_rare_program_matches_the_model(way, seed):
-    """These have stored arrays in captured bodies, a stored array that changes, and a checkpoint in an inner tape."""
     check(way, seed)
 
 

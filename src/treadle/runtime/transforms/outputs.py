@@ -56,12 +56,12 @@ class Outputs:
 
     def _stores_among(self, steps: Sequence[Command]) -> list[Buffer]:
         """The targets of writes from Python that replace what a step was given, unless they are outputs anyway."""
-        known = {buffer._memory for buffer in self.may_hold_results}
+        known = {buffer._root for buffer in self.may_hold_results}
         candidates = [
             (step, target)
             for step in self.assignments
             for target in real_buffers(step.writes())
-            if target.grad is not None and target._memory in self._uses and target._memory not in known
+            if target.grad is not None and target._memory in self._uses and target._root not in known
         ]
         if not candidates:
             return []

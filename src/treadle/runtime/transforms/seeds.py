@@ -272,7 +272,8 @@ class Seeds:
         self._add_back()
         outputs = [buffer for buffer in dict.fromkeys([*outputs, *set_aside]) if buffer.grad is not None]
         sums = {root.grad for root in self._outputs.sums()}
-        if unchanged := sums - {buffer._root.grad for buffer in (*self._seeded, *set_aside)} - remains.keys():
+        changed = {buffer.grad._memory for buffer in (*self._seeded, *set_aside) if buffer.grad is not None}
+        if unchanged := {grad for grad in sums if grad._memory not in changed} - remains.keys():
             outputs = [buffer for buffer in outputs if buffer._root.grad not in unchanged]
         leftovers = Leftovers(self._interval, outputs)
         for grad, (seed, whole) in self._retained.items():
