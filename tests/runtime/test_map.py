@@ -112,3 +112,16 @@ def test_an_operand_that_overlaps_the_output_is_read_as_it_was():
     assert row.list() == [0, 1, 2]
     wp.copy(row[::-1], row)
     assert row.list() == [2, 1, 0]
+
+
+def test_builtins_map_over_arrays():
+    def program(a, b):
+        return wp.where(wp.isnan(b), 0.0, wp.atan2(wp.sin(a), x=2.0)) + wp.clamp(a, 0.0, b)
+
+    check_gradient(
+        program, lambda a, b: np.arctan2(np.sin(a), 2.0) + np.clip(a, 0.0, b), floats([0.1, 0.7]), floats([0.5])
+    )
+    assert wp.length(wp.array([[3.0, 4.0]], dtype=wp.vec2)).list() == [5.0]
+    assert wp.len(floats([1.0, 2.0])) == 2
+    with pytest.raises(wp.CompileError, match=r"no overload of `sin` takes the arguments \(int32\)"):
+        wp.sin(wp.zeros(2, int))

@@ -65,7 +65,8 @@ class FunctionUnderTest:
             count = len(args)
             if isinstance(compiled, Cooperative):
                 compiled, _, args = compiled.for_launch(dim, self.launch_options.get("block_dim"), args)
-            self.args = convert_arguments(compiled.signature, args)[:count]
+            compiled, converted = convert_arguments(compiled, args, may_copy=False)
+            self.args = converted[:count]
             self.inputs = _variables(input_names, self.args)
             self.outputs = _variables(output_names, self.args[len(inputs) :])
             if not outputs:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from treadle.ir import ops
 from treadle.ir.builder import Builder
 from treadle.ir.core import Op, Value, const
-from treadle.types.scalars import ScalarType
+from treadle.types.scalars import UNSIGNED, ScalarType
 
 Operand: TypeAlias = "Expr | Value | float"
 
@@ -51,6 +51,10 @@ class Expr:
 
     def cast(self, dtype: ScalarType) -> Expr:
         return self.apply(ops.CAST, attr=dtype)
+
+    def detached(self) -> Expr:
+        """The same number as a constant to autodiff: no derivative passes through its bits."""
+        return self.bitcast(UNSIGNED[self.type.bits]).bitcast(self.type) if self.type.kind == "f" else self
 
     def bitcast(self, dtype: ScalarType) -> Expr:
         return self.apply(ops.BITCAST, attr=dtype)

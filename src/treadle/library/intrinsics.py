@@ -79,6 +79,16 @@ def grad(scope: Scope, function: Function) -> Any:
 
 
 @intrinsic
+def stop_gradient(scope: Scope, x: Any) -> Any:
+    """Return ``x`` as a constant, through which no derivative passes. In Python, an array gives a constant copy."""
+    x = typed(x)
+    if not (isinstance(x, Tree | tuple) and all(leaf.type.kind != "p" for leaf in leaves(x))):
+        advice = "Apply it to the elements that you read."
+        raise CompileError(f"`stop_gradient` takes numbers, vectors, matrices and structs, not {describe(x)}", advice)
+    return rebuild(structure(x), (Expr(scope.builder, leaf).detached().value for leaf in leaves(x)))
+
+
+@intrinsic
 def where(scope: Scope, cond: Any, value_if_true: Any, value_if_false: Any) -> Any:
     """Choose between two values. What is computed for one side alone affects no thread that takes the other."""
     a = typed(value_if_true, structure(typed(value_if_false)))

@@ -23,7 +23,7 @@ from treadle.library.euler_angles import (
     quat_twist_angle,
     quat_twist_angle_signed,
 )
-from treadle.library.intrinsics import cast, grad, len, static, tid, where
+from treadle.library.intrinsics import cast, grad, len, static, stop_gradient, tid, where
 from treadle.library.linear_algebra import (
     cross,
     cw_div,

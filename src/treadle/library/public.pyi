@@ -400,6 +400,8 @@ def static(expression: Any) -> Any:
     """Evaluate a Python expression at compile time: where the kernel is defined, unless it needs a local variable."""
 def step(x: _Scalar) -> Any:
     """Return 1 if ``x`` is negative, and 0 otherwise."""
+def stop_gradient(x: Any) -> Any:
+    """Return ``x`` as a constant, through which no derivative passes. In Python, an array gives a constant copy."""
 def sub(a: _Scalar | Composite, b: _Scalar | Composite) -> Any:
     """Return ``a - b``."""
 @overload

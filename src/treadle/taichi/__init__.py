@@ -60,6 +60,7 @@ from treadle.taichi.functions import (
     select,
     sin,
     sqrt,
+    stop_gradient,
     tan,
     tanh,
     zero,

@@ -15,7 +15,7 @@ from treadle.ir.expr import Expr
 from treadle.taichi.matrices import Matrix, componentwise, shaped, spread
 from treadle.taichi.settings import current_scope, scalar_type
 from treadle.taichi.structs import Struct
-from treadle.taichi.symbols import Symbol, apply, choose, convert, is_float, lift
+from treadle.taichi.symbols import Symbol, apply, choose, convert, is_float, is_number, lift
 from treadle.taichi.values import assembled, from_python, scalars_for
 from treadle.types.scalars import UNSIGNED, float16, float32, uint64
 
@@ -81,6 +81,21 @@ def round(x: Any, dtype: Any = None) -> Any:
         return whole + (number - whole >= 0.5) - (number - whole <= -0.5)
 
     return _rounding(nearest, x, dtype)
+
+
+def stop_gradient(x: Any) -> Any:
+    """Return a value as a constant, through which no derivative passes. Taichi itself has only `stop_grad`."""
+    if isinstance(x, Struct):
+        return Struct.of_type(x._type, {name: stop_gradient(member) for name, member in x.entries.items()})
+    return componentwise(_detached, x)
+
+
+def _detached(number: Any) -> Any:
+    if isinstance(number, Symbol):
+        return Symbol(Expr(current_scope("`stop_gradient`").builder, number.value).detached().value)
+    if not is_number(number):
+        raise TypeError(f"`stop_gradient` takes numbers, vectors, matrices and structs, not a {type(number).__name__}")
+    return number
 
 
 def raw_div(x1: Any, x2: Any) -> Any:

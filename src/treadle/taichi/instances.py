@@ -10,22 +10,25 @@ from typing import Any
 
 from treadle.errors import CompileError
 from treadle.frontend.functions import parameter_tree
-from treadle.frontend.objects import Fixed, leaves, structure
+from treadle.frontend.objects import Fixed, Tree, leaves, structure
 from treadle.ir import ops
 from treadle.ir.builder import Builder
+from treadle.runtime.api.arguments import unwritten
 from treadle.runtime.api.array import array
 from treadle.runtime.api.creation import zeros
 from treadle.runtime.api.launching import launch
 from treadle.runtime.api.transfers import clone, copy
 from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import stack
+from treadle.runtime.kernels.loaded_parameters import load_parameter
 from treadle.taichi.manual_adjoints import ManualAdjoint
-from treadle.taichi.parameters import ArrayKey, Parameter
+from treadle.taichi.parameters import ArrayKey, LoadedKey, Parameter
 from treadle.taichi.settings import cfg
 from treadle.taichi.stages import Arguments, Splitter
 from treadle.taichi.statements import TaichiScope
 from treadle.taichi.storage import KernelCompilation, LowerAgain
 from treadle.taichi.values import assembled
+from treadle.types.arrays import array_type
 from treadle.types.functions import Definition
 
 MAX_SEEDS = 65536
@@ -57,6 +60,13 @@ class Instance:
         self.hidden_types = [tree.type.dtype for tree in compilation.hidden]
         written = {root for stage in self.stages for root in stage.only.effects.written}
         self.is_written = [tree.leaves[0] in written for tree in compilation.parameters.values()]
+        self.loaded = {
+            k: name for k, name in enumerate(compilation.parameters) if isinstance(static_args.get(name), LoadedKey)
+        }
+        """The positions and the names of the values that it loads from arrays."""
+        self._written_fields = [
+            field.array for field, (tree, _) in compilation.fields.items() if tree.leaves[0] in written
+        ]
         self.names_gradients = any(stage.names_gradients for stage in self.stages)
         self.draws = bool(compilation.draws)
         self.prints = any(inst.op is ops.PRINT for inst in compilation.top.walk())
@@ -98,6 +108,14 @@ class Instance:
         else:
             self.backward.run(args + hidden, False)
         self._recycle(hidden)
+
+    def with_unwritten_values(self, args: Arguments, may_copy: bool) -> Arguments:
+        """The arguments, with a copy of each array that stands for a value and that the kernel writes."""
+        written = [*self._written_fields, *compress(args, self.is_written)]
+        return tuple(
+            unwritten(self.name, self.loaded[k], arg, written, may_copy) if k in self.loaded else arg
+            for k, arg in enumerate(args)
+        )
 
     def _recycle(self, hidden: Arguments) -> None:
         if stack.top is EXECUTOR:  # Any other handler may keep the arrays.
@@ -145,7 +163,10 @@ def _lower(
     arguments = dict(static_args)
     compilation = KernelCompilation(is_debug=cfg.debug, top=builder.block, in_memory=in_memory)
     for name, dtype in ((parameter.name, parameter.dtype) for parameter in parameters):
-        if dtype is not None:
+        if isinstance(static_args.get(name), LoadedKey):
+            tree = compilation.parameters[name] = parameter_tree(name, array_type(dtype, 1))
+            arguments[name] = Tree(dtype, load_parameter(builder, tree, name))
+        elif dtype is not None:
             arguments[name] = compilation.parameters[name] = parameter_tree(name, dtype)
         elif isinstance(static_args[name], ArrayKey):
             arguments[name] = compilation.ndarray(name, *static_args[name])

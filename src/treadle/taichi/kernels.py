@@ -11,7 +11,7 @@ from treadle.runtime.kernels.compiling import remembered
 from treadle.runtime.kernels.signatures import ArgumentError
 from treadle.taichi import types
 from treadle.taichi.instances import Instance
-from treadle.taichi.parameters import Parameter, template_key
+from treadle.taichi.parameters import ARRAYS, Parameter, template_key
 from treadle.taichi.settings import cfg, kernels, lowering
 from treadle.taichi.values import from_python, to_python
 from treadle.types.functions import Definition
@@ -103,18 +103,23 @@ class Kernel(_Decorated):
     def __call__(self, *args: Any, **named: Any) -> Any:
         instance = self._only
         if instance is None or named or len(args) != self.count or lowering.scope is not None:
-            instance, args, is_remote = self._select(args, named)
-            if is_remote:
-                return instance.run_across(args, is_backward=False)
+            return self._run(args, named, False)
+        for arg in args:
+            if type(arg) in ARRAYS:
+                return self._run(args, named, False)
         return instance.run(args)
 
     def grad(self, *args: Any, **named: Any) -> None:
         """Run the manual adjoint: add to the gradients of what is read, and consume those of what is stored."""
-        instance, args, is_remote = self._select(args, named)
+        self._run(args, named, True)
+
+    def _run(self, args: Sequence[Any], named: dict[str, Any], is_backward: bool) -> Any:
+        instance, passed, is_remote = self._select(args, named)
+        if instance.loaded:
+            passed = instance.with_unwritten_values(passed, may_copy=not is_backward)
         if is_remote:
-            instance.run_across(args, is_backward=True)
-        else:
-            instance.run_backward(args)
+            return instance.run_across(passed, is_backward)
+        return instance.run_backward(passed) if is_backward else instance.run(passed)
 
     def _select(self, args: Sequence[Any], named: dict[str, Any]) -> tuple[Instance, tuple[Any, ...], bool]:
         """The instance for these arguments, those of them that its launches take, and if any is on another device."""
@@ -132,7 +137,7 @@ class Kernel(_Decorated):
                 if parameter.is_template:
                     static_args[parameter.name] = arg
                     key.append(template_key(arg))
-                elif parameter.dtype is not None:
+                elif parameter.dtype is not None and type(arg) not in ARRAYS:
                     passed.append(arg if parameter.is_scalar else parameter.value(arg))
                 else:
                     static_args[parameter.name], shared = parameter.shared(arg)
@@ -146,7 +151,8 @@ class Kernel(_Decorated):
             instance = remembered(
                 self._instances, tuple(key), lambda: Instance(self.definition, parameters, static_args)
             )
-            self._only = instance if all(parameter.is_scalar for parameter in parameters) else None
+            if not key and all(parameter.is_scalar for parameter in parameters):
+                self._only = instance
         return instance, tuple(passed), is_remote
 
     def _read_parameters(self) -> list[Parameter]:

@@ -69,7 +69,7 @@ class ManualAdjoint:
         for replay in required.replays:
             replay.submit(args, record_tape=False)
         if required.hazards:
-            calls = [invocation(stage.only, stage.measure(args), stage.fields + args)[1] for stage in self.stages]
+            calls = [invocation(stage.only, stage.measure(args), stage.fields + args)[2] for stage in self.stages]
             if (root := find_overwritten(required.hazards, calls)) is not None:
                 raise self._refusal(f"values of `{root.name}` that the kernel overwrites")
 
@@ -77,7 +77,7 @@ class ManualAdjoint:
         readers = []  # For each program: its stage, its effects, and the first that can overwrite its inputs.
         replays = []
         for k, stage in enumerate(self.stages):
-            buffers = invocation(stage.only, (1,), stage.fields + args)[1].buffers
+            buffers = invocation(stage.only, (1,), stage.fields + args)[2].buffers
             activity = Activity(tuple(buffer._grad is not None for buffer in buffers))
             readers.append((k, stage.only.derivative(frozenset()).planner(activity, False).effects, k + 1))
         is_measured = any(stage.is_measured_in_memory for stage in self.stages)

@@ -11,9 +11,11 @@ import numpy as np
 
 from treadle.interop.foreign import Foreign
 from treadle.interop.torch import dtype_from_torch, from_torch, is_tensor
+from treadle.runtime.api.arguments import as_value
 from treadle.runtime.api.array import array
+from treadle.runtime.api.indexed import indexedarray
 from treadle.taichi import types
-from treadle.taichi.fields import Field, Ndarray
+from treadle.taichi.fields import Field, MatrixField, MatrixNdarray, Ndarray, ScalarField, ScalarNdarray, VectorNdarray
 from treadle.taichi.matrices import Matrix, MatrixType, composite_type
 from treadle.taichi.settings import kernel_type, scalar_type
 from treadle.taichi.values import scalars_for
@@ -25,6 +27,8 @@ from treadle.types.values import from_bytes
 
 _SEQUENCES = (tuple, list, Matrix)
 _BY_VALUE = (*_SEQUENCES, int, float, str, np.generic)
+ARRAYS = frozenset({array, indexedarray, ScalarField, MatrixField, ScalarNdarray, VectorNdarray, MatrixNdarray})
+"""The classes of the arguments that may stand for a value."""
 
 
 class ArrayKey(NamedTuple):
@@ -32,6 +36,12 @@ class ArrayKey(NamedTuple):
     ndim: int
     clamps: bool
     has_gradient: bool
+
+
+class LoadedKey(NamedTuple):
+    """An array of one element is given for this value."""
+
+    name: str
 
 
 class Parameter:
@@ -55,8 +65,10 @@ class Parameter:
             packed[at : at + leaf._size_] = bytes(leaf(number))
         return from_bytes(self.dtype, bytes(packed))
 
-    def shared(self, arg: Any) -> tuple[ArrayKey, array[Any]]:
-        """An array on the memory of an ndarray, a NumPy array or a tensor."""
+    def shared(self, arg: Any) -> tuple[ArrayKey | LoadedKey, array[Any]]:
+        """An array on the memory of an ndarray, a NumPy array or a tensor, or of what stands for a value."""
+        if self.dtype is not None:
+            return LoadedKey(self.name), as_value(getattr(arg, "array", arg), self.dtype)
         if isinstance(arg, Ndarray):
             key = self._key(arg.dtype, arg.shape + arg.element_shape, len(arg.element_shape))
             result = arg.array

@@ -26,7 +26,7 @@ from treadle.types.arrays import MAX_DIMENSIONS, array_type
 from treadle.types.composites import scalar_of
 from treadle.types.datatypes import DataType, ElementType
 from treadle.types.functions import Definition
-from treadle.types.scalars import UNSIGNED, int32, uint64
+from treadle.types.scalars import int32, uint64
 
 _PLACEHOLDER = re.compile("\ufdd0([0-9]{1,9})\ufdd1")
 """Its delimiters are noncharacters, which Unicode keeps for a program's internal use."""
@@ -121,18 +121,12 @@ class Guarded(Element):
 
 
 class Detached(Element):
-    """An element whose value counts as a constant. No derivative passes through its bits."""
+    """An element whose value counts as a constant."""
 
     inner: Element
 
     def access(self, builder: Builder, op: Op, positions: Sequence[int], values: Values = ()) -> Values:
-        def detach(value: Value) -> Value:
-            return Expr(builder, value).bitcast(UNSIGNED[value.type.bits]).bitcast(value.type).value
-
-        return [
-            detach(value) if value.type.kind == "f" else value
-            for value in self.inner.access(builder, op, positions, values)
-        ]
+        return [Expr(builder, value).detached().value for value in self.inner.access(builder, op, positions, values)]
 
 
 class LowerAgain(Exception):

@@ -81,6 +81,10 @@ class ScalarValue(Operators):
     def __float__(self) -> float:
         return float(self.value)
 
+    @property
+    def real(self) -> Any:
+        return self.value
+
     def __int__(self) -> int:
         return int(self.value)
 

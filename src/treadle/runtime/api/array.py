@@ -232,11 +232,14 @@ class array(Buffer, ArrayBase[DType]):
 
     # NumPy and Python
 
-    def numpy(self) -> NDArray[Any]:
-        """Return a NumPy view of the same memory, or from a GPU a copy. The axes of a vector or a matrix come last.
+    def numpy(self, copy: bool = False) -> NDArray[Any]:
+        """Return a NumPy view of the same memory, or with `copy` or from a GPU a copy.
 
-        `bfloat16` comes as the type of the package `ml_dtypes` if that is installed, and otherwise as uint16.
+        The axes of a vector or a matrix come last. `bfloat16` comes as the type of the package `ml_dtypes` if that is
+        installed, and otherwise as uint16.
         """
+        if copy:
+            return self._values().copy()
         if self._memory.host is not None:
             self._memory.share()
         return self._values()

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import builtins
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, get_args
 
 from numpy.typing import NDArray
 
-from treadle.runtime.api import elements, mapping, transfers
+from treadle.runtime.api import elements, mapping, reductions, transfers
 from treadle.runtime.devices.device import Device, DeviceLike, get_device
 from treadle.types.functions import BUILTINS
 from treadle.types.generics import as_type
+from treadle.types.scalars import is_scalar
 
 DType = TypeVar("DType")
 
@@ -73,6 +75,45 @@ class ArrayBase(Generic[DType]):
     def list(self) -> builtins.list[Any]:
         """Return copies of all elements, in one flat list."""
         return elements.as_list(self)
+
+    def item(self) -> Any:
+        """Return a copy of the only element, as `list` would. No gradient passes through it."""
+        if math.prod(self.shape) != 1:
+            raise ValueError(f"only an array of one element is a single value, and this is {self!r}")
+        return elements.as_list(self)[0]
+
+    def __float__(self) -> float:
+        return float(self._number())
+
+    def __int__(self) -> int:
+        return int(self._number())
+
+    def _number(self) -> Any:
+        if math.prod(self.shape) != 1 or not is_scalar(self.dtype):
+            raise TypeError(f"only an array of one scalar is a number, and this is {self!r}")
+        return self.item()
+
+    def sum(self, axis: reductions.Axes = None, *, keepdims: bool = False, **numpy_options: Any) -> Any:
+        """Return an array of the sums along some axes, or else one whose only element is the sum of all.
+
+        Vectors and matrices are added as such. Bools and integers of fewer than 32 bits give integers of 32.
+        `numpy_options` are what `numpy.sum` passes on, which thereby gets NumPy's own result.
+        """
+        if numpy_options:
+            return self._for_numpy("sum", numpy_options).sum(axis, keepdims=keepdims, **numpy_options)
+        return reductions.reduce(self, axis, keepdims, is_mean=False)
+
+    def mean(self, axis: reductions.Axes = None, *, keepdims: bool = False, **numpy_options: Any) -> Any:
+        """Return means, as `sum` returns sums. Those of integers are floats, and that of no elements is NaN."""
+        if numpy_options:
+            return self._for_numpy("mean", numpy_options).mean(axis, keepdims=keepdims, **numpy_options)
+        return reductions.reduce(self, axis, keepdims, is_mean=True)
+
+    def _for_numpy(self, method: str, options: dict[str, Any]) -> Any:
+        """NumPy's functions call an object's method of their own name, and always with `out`."""
+        if "out" not in options or isinstance(options["out"], ArrayBase):
+            raise TypeError(f"`{method}` takes `axis` and `keepdims`, not `{min(options)}`")
+        return self._values()
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("sub")

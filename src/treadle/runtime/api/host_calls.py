@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -26,17 +27,20 @@ from treadle.frontend.scope import Compilation
 from treadle.ir import ops
 from treadle.ir.builder import Builder, zero
 from treadle.ir.core import NULL, Program, Value
+from treadle.library.intrinsics import stop_gradient, where
 from treadle.passes.pipeline import optimise
+from treadle.runtime.api import mapping
+from treadle.runtime.api.transfers import clone
 from treadle.runtime.commands.command import Custom
 from treadle.runtime.commands.executor import EXECUTOR
-from treadle.runtime.commands.handlers import active, stack
+from treadle.runtime.commands.handlers import Pause, active, paused, stack
 from treadle.runtime.devices import CPU
 from treadle.runtime.devices.cpu.code import CpuCode
 from treadle.runtime.kernels.cache import thread_pool
 from treadle.runtime.kernels.compiling import remembered
 from treadle.runtime.kernels.kernel import on_code_change
 from treadle.runtime.kernels.plans import report_fault
-from treadle.runtime.memory.buffers import Buffer
+from treadle.runtime.memory.buffers import Buffer, IndexedBuffer
 from treadle.runtime.transforms.capture import Capture
 from treadle.types.composites import is_composite
 from treadle.types.functions import Definition, Function
@@ -63,7 +67,7 @@ def call_from_python(function: Function, args: tuple[Any, ...], named: dict[str,
     key = (*map(_kind, values), *named)
     if (compiled := table.get(key)) is None:
         try:
-            compiled = remembered(table, key, lambda: _Call(function, args, named))
+            compiled = remembered(table, key, lambda: _compile_call(function, args, named))
         except NoOverload:
             if any(isinstance(value, np.number) for value in args):  # Then they count as Python's own numbers.
                 return call_from_python(
@@ -80,6 +84,37 @@ def call_from_python(function: Function, args: tuple[Any, ...], named: dict[str,
 
 
 Function.call_from_python = staticmethod(call_from_python)
+
+
+def _constant_copy(x: Any) -> Any:
+    if not isinstance(x, Buffer | IndexedBuffer):
+        return call_from_python(stop_gradient, (x,), {})
+    with paused(Pause.TAPES | Pause.TANGENTS):
+        return clone(x, requires_grad=False)
+
+
+stop_gradient.in_python = _constant_copy
+
+
+def _compile_call(function: Function, args: Sequence[Any], named: dict[str, Any]) -> _Call | _MappedCall:
+    """A builtin maps over arrays, unless it takes them as they are."""
+    has_arrays = any(isinstance(value, Buffer | IndexedBuffer) for value in (*args, *named.values()))
+    if not (has_arrays and function.is_builtin):
+        return _Call(function, args, named)
+    if function is not where:
+        with contextlib.suppress(NoOverload):
+            return _Call(function, args, named)
+    if named:
+        raise NoOverload(f"`{function.key}` cannot take the arguments {', '.join(named)} by name")
+    return _MappedCall(function)
+
+
+class _MappedCall(NamedTuple):
+    function: Function
+    fixed: Sequence[int] = ()
+
+    def run(self, values: Sequence[Any]) -> Any:
+        return mapping.map(self.function, *values)
 
 
 def _kind(value: Any) -> Any:

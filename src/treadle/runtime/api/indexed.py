@@ -40,8 +40,8 @@ class indexedarray(IndexedBuffer, ArrayBase[DType]):
     def grad(self) -> indexedarray[DType] | None:
         return indexedarray(self.data.grad, self.indices) if self.requires_grad else None
 
-    def numpy(self) -> NDArray[Any]:
-        """Return a copy of the selected elements."""
+    def numpy(self, copy: bool = False) -> NDArray[Any]:
+        """Return a copy of the selected elements, whatever `copy` says."""
         return self.data._values()[np.ix_(*self._host_indices())]  # type: ignore[no-any-return]
 
     _values = numpy

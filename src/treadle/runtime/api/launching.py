@@ -91,9 +91,9 @@ def launch(
         key, buffers, packed = compiled.signature.pack(dim, args)
         plan = planner.plans.get(key)
     except (AttributeError, TypeError, ValueError, OverflowError, struct.error):
-        key, buffers, packed = compiled.signature.pack(
-            as_extents(dim, "dim"), convert_arguments(compiled.signature, args)
-        )
+        compiled, converted = convert_arguments(compiled, args)
+        planner = compiled.recorded if top.records else compiled.plain
+        key, buffers, packed = compiled.signature.pack(as_extents(dim, "dim"), converted)
         plan = planner.plans.get(key)
     if plan is None or ((device or not buffers) and (device or chosen.device) is not plan.device):
         extents = as_extents(dim, "dim")

@@ -19,22 +19,26 @@ from treadle.runtime.kernels.signatures import ArgumentError
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.transforms.gradients import zeros_like
 from treadle.runtime.transforms.manual import ManualAdjoint
+from treadle.types.arrays import ArrayType
 from treadle.types.structs import Struct, array_fields, arrays_in
+from treadle.types.values import type_of
 
 
-def invocation(compiled: Compiled, extents: tuple[int, ...], args: Sequence[Any]) -> tuple[Hashable, Invocation]:
-    """The key of a launch's plan, and its arguments."""
-    signature = compiled.signature
+def invocation(
+    compiled: Compiled, extents: tuple[int, ...], args: Sequence[Any]
+) -> tuple[Compiled, Hashable, Invocation]:
+    """The kernel that takes these arguments, the key of its plan, and the arguments."""
     try:
-        key, buffers, packed = signature.pack(extents, args)
+        key, buffers, packed = compiled.signature.pack(extents, args)
     except (AttributeError, TypeError, ValueError, OverflowError, struct.error):
-        key, buffers, packed = signature.pack(extents, convert_arguments(signature, args))
-    return key, Invocation(extents, buffers, packed, {} if stack.top.is_deferred else None)
+        compiled, converted = convert_arguments(compiled, args, may_copy=False)
+        key, buffers, packed = compiled.signature.pack(extents, converted)
+    return compiled, key, Invocation(extents, buffers, packed, {} if stack.top.is_deferred else None)
 
 
 def _unrecorded_launch(compiled: Compiled, extents: tuple[int, ...], args: Sequence[Any]) -> Launch | None:
     """The launch that a tape would have recorded, unless it has no threads."""
-    key, (_, buffers, packed, _) = invocation(compiled, extents, args)
+    compiled, key, (_, buffers, packed, _) = invocation(compiled, extents, args)
     if 0 in extents:
         return None
     plan = compiled.recorded.plans.get(key) or planned(compiled.recorded, key, extents, buffers, packed, None)
@@ -58,7 +62,8 @@ def launch_adjoint(compiled: Compiled, extents: tuple[int, ...], args: Sequence[
         return
     primals = launch.buffers
     padded = [*adjoints, *[None] * (len(args) - len(adjoints))]
-    named = [grad for adjoint, dtype in zip(padded, compiled.signature.types) for grad in _gradients_in(adjoint, dtype)]
+    types = launch.compiled.signature.types
+    named = [grad for adjoint, dtype in zip(padded, types) for grad in _gradients_in(adjoint, dtype)]
     grads = [primal.grad if grad is None or not grad.size else grad for primal, grad in zip(primals, named)]
     # A store takes its gradient. The caller's own seed for a pure output must survive: PyTorch may use it again.
     memories = [getattr(grad, "_memory", None) for grad in grads]
@@ -96,7 +101,8 @@ def adjoint_of(value: Any) -> Any:
 def _gradients_in(adjoint: Any, dtype: Any) -> list[Any]:
     if isinstance(adjoint, array) and any(path == ("data",) for path, _, _ in array_fields(dtype)):
         adjoint = indexedarray(adjoint)
-    found = arrays_in(adjoint, dtype)
+    is_placeholder = isinstance(dtype, ArrayType) and isinstance(type_of(adjoint), type)  # An array stood for a value.
+    found = arrays_in(None if is_placeholder else adjoint, dtype)
     if isinstance(adjoint, indexedarray):
         found[1:] = [None] * len(found[1:])
     return found

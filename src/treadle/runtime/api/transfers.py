@@ -102,6 +102,8 @@ def fill(dest: Any, value: Any) -> None:
     if type(value) is int and value == 0 and isinstance(dest, Buffer):
         submit(Fill((writable(dest),)))
         return
+    if isinstance(value, Buffer | IndexedBuffer):
+        raise ValueError(f"cannot fill an array with {value!r}: use `copy`, `map` or that one's `item()`")
     try:
         element = coerce(dtype(value) if is_scalar(dtype) or is_composite(dtype) else value, dtype)
     except (TypeError, ValueError) as error:

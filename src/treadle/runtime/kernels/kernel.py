@@ -21,6 +21,7 @@ from treadle.runtime.kernels.compiled import Compiled
 from treadle.runtime.kernels.compiling import remembered
 from treadle.runtime.kernels.modules import Module, get_module
 from treadle.runtime.kernels.signatures import ArgumentError, check_count
+from treadle.types.arrays import ArrayType
 from treadle.types.functions import Definition, Function
 from treadle.types.generics import admits, as_type, is_concrete, type_name
 from treadle.types.identity import identity
@@ -110,6 +111,7 @@ class Kernel:
             return self.only
         types = tuple(dtype if is_concrete(dtype) else type_of(arg) for dtype, arg in zip(self.types, args))
         if types not in self._compiled:
+            types = tuple(map(_as_admitted, self.types, types))
             for name, pattern, dtype, arg in zip(self.names, self.types, types, args):
                 if dtype is None or not admits(pattern, dtype, {}):
                     wrong = f"expected {type_name(pattern)}, but got {describe(arg)}"
@@ -142,6 +144,12 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<kernel {self.key}>"
+
+
+def _as_admitted(pattern: Any, dtype: Any) -> Any:
+    """An array may stand for its element, where the parameter cannot be an array."""
+    stands_for_element = isinstance(dtype, ArrayType) and not admits(pattern, dtype, {})
+    return dtype.dtype if stands_for_element else dtype
 
 
 def _forget_code(function: Function | None = None) -> None:

@@ -31,7 +31,9 @@ def packer(types: Sequence[Any]) -> Any:
         elif is_scalar(dtype):
             names[f"pack{k}"] = struct.Struct(dtype.code).pack
             is_plain = dtype not in (float16, bfloat16) and dtype.kind != "b"
-            values += f"pack{k}(arg{k}), " if is_plain else f"pack{k}(type{k}.to_storage(coerce(arg{k}, type{k}))), "
+            # An array has `__float__`, but must be read on the device. It has no `real`, as numbers do.
+            number = f"arg{k}.real" if dtype.kind == "f" else f"arg{k}"
+            values += f"pack{k}({number}), " if is_plain else f"pack{k}(type{k}.to_storage(coerce(arg{k}, type{k}))), "
         else:
             values += f"bytes(arg{k}), "
             own = f"arg{k}._kernel_type_" if isinstance(dtype, IndexedArrayType) else f"arg{k}.__class__"

@@ -1,0 +1,100 @@
+"""Sums and means of arrays. Each thread adds its own element to a total, in float64 where rounding would add up."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from treadle.frontend.objects import scalar
+from treadle.frontend.scope import Scope
+from treadle.ir import ops
+from treadle.library.definitions import private_intrinsic
+from treadle.library.intrinsics import primitive, thread_indices
+from treadle.runtime.api.transfers import data_of, launch_checked
+from treadle.runtime.kernels.kernel import Kernel
+from treadle.types.composites import is_composite, scalar_of, with_scalar
+from treadle.types.generics import type_name
+from treadle.types.scalars import ScalarType, float32, float64, int32, is_scalar, uint32
+
+Axes = int | Sequence[int] | None
+
+MAX_TERMS_IN_FLOAT32 = 256
+"""So few lose next to nothing to rounding, and are spared a second launch."""
+
+
+def reduce(values: Any, axis: Axes, keepdims: bool, is_mean: bool) -> Any:
+    dtype = values.dtype
+    if not (is_scalar(dtype) or is_composite(dtype)):
+        raise TypeError(f"only numbers, vectors and matrices can be added up, not {type_name(dtype)}")
+    summed = _checked_axes(axis, values.ndim)
+    kept = tuple(None if k in summed else k for k in range(values.ndim) if keepdims or k not in summed) or (None,)
+    shape = tuple(1 if k is None else values.shape[k] for k in kept)
+    count = math.prod(values.shape[k] for k in summed)
+    result_scalar = _result_scalar(scalar_of(dtype), is_mean)
+    is_direct = result_scalar.kind != "f" or result_scalar is float64
+    is_direct |= result_scalar is float32 and count <= MAX_TERMS_IN_FLOAT32
+
+    def make(scalar: ScalarType) -> Any:
+        requires_grad = values.requires_grad and scalar_of(dtype).kind == "f"
+        return type(data_of(values))(
+            dtype=with_scalar(dtype, scalar), shape=shape, device=values.device, requires_grad=requires_grad
+        )
+
+    total = make(result_scalar if is_direct and not is_mean else float64)
+    total._clear_at_each_replay()
+    launch_checked(_summing_kernel(kept), values.shape, (values, total), 1)
+    if is_direct and not is_mean:
+        return total
+    result = make(result_scalar)
+    launch_checked(_round_total, shape, (total, float(count) if is_mean else 1.0, result), 2)
+    return result
+
+
+def _checked_axes(axis: Axes, ndim: int) -> set[int]:
+    if axis is None:
+        return set(range(ndim))
+    try:
+        axes = list(map(operator.index, axis if isinstance(axis, Sequence) else [axis]))
+    except TypeError:
+        raise TypeError(f"`axis` must be an integer, a sequence of integers or None, not {axis!r}") from None
+    if not all(-ndim <= k < ndim for k in axes):
+        raise IndexError(f"axis {axis} is out of bounds for an array of {ndim} dimension(s)")
+    if len(distinct := {k % ndim for k in axes}) < len(axes):
+        raise ValueError(f"the axes {axis} name one axis twice")
+    return distinct
+
+
+def _result_scalar(own: ScalarType, is_mean: bool) -> ScalarType:
+    """As in JAX."""
+    if own.kind == "f":
+        return own
+    if is_mean:
+        return float64 if own.bits == 64 else float32
+    return own if own.bits >= 32 else uint32 if own.kind == "u" else int32
+
+
+@private_intrinsic
+def _indices_along(scope: Scope, axes: Sequence[int | None]) -> Any:
+    """This thread's index along each of some axes, and 0 for None."""
+    return tuple(0 if axis is None else scalar(scope.builder.apply(ops.TID, attr=axis)) for axis in axes)
+
+
+@cache
+def _summing_kernel(kept: tuple[int | None, ...]) -> Kernel:
+    """`kept` gives the axis of the values that each axis of the total follows."""
+
+    def sum_elements(values: Any, total: Any) -> None:
+        total[_indices_along(kept)] += total.dtype(values[thread_indices(values)])
+
+    return Kernel(sum_elements, "sum_elements", enable_backward=True)
+
+
+def round_total(total: Any, divisor: float64, result: Any) -> None:
+    index = thread_indices(total)
+    result[index] = result.dtype(primitive(ops.DIV, total[index], divisor))
+
+
+_round_total = Kernel(round_total, enable_backward=True)
