@@ -125,3 +125,14 @@ def test_builtins_map_over_arrays():
     assert wp.len(floats([1.0, 2.0])) == 2
     with pytest.raises(wp.CompileError, match=r"no overload of `sin` takes the arguments \(int32\)"):
         wp.sin(wp.zeros(2, int))
+
+
+def test_what_is_remembered_of_one_call_does_not_serve_another():
+    a, b = floats([1.0, 2.0]), wp.array([3.0, 4.0], dtype=float)
+    assert [(b * k).list() for k in (2.0, 3.0, 2, 3)] == [[6.0, 8.0], [9.0, 12.0]] * 2
+    assert [(x + b).requires_grad for x in (b, a, b)] == [False, True, False]
+    assert wp.map(wp.neg, a, out=b).list() == [-1.0, -2.0]
+    with pytest.raises(wp.CompileError, match="no overload of `neg`"):
+        wp.map(wp.neg, a, b)
+    with pytest.raises(TypeError, match="unsupported operand"):
+        a + "b"

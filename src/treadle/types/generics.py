@@ -61,7 +61,7 @@ def is_stored(dtype: object) -> TypeGuard[StoredType]:
 
 
 def is_element(dtype: object) -> TypeGuard[ElementType]:
-    return isinstance(dtype, type) and is_concrete(dtype)
+    return isinstance(dtype, type) and hasattr(dtype, "_leaves_")
 
 
 def admits(pattern: Any, dtype: DataType, bound: Bindings) -> bool:

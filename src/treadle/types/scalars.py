@@ -6,6 +6,7 @@ import builtins
 import ctypes
 import math
 import struct
+from functools import lru_cache
 from typing import Any, ClassVar, TypeGuard
 
 import numpy as np
@@ -241,7 +242,12 @@ def is_scalar(dtype: object) -> TypeGuard[ScalarType]:
 
 def dtype_from_numpy(numpy_dtype: Any) -> ScalarType:
     """Return the scalar type that corresponds to a NumPy dtype."""
-    name = np.dtype(numpy_dtype).name
+    return _dtype_from_numpy(np.dtype(numpy_dtype))
+
+
+@lru_cache(maxsize=64)
+def _dtype_from_numpy(numpy_dtype: np.dtype[Any]) -> ScalarType:
+    name = numpy_dtype.name
     for scalar in SCALARS:
         if scalar.__name__ == name:
             return scalar

@@ -9,7 +9,7 @@ from typing import Any
 from treadle.runtime.api.array import array
 from treadle.runtime.commands.handlers import stack
 from treadle.runtime.kernels.kernel import Kernel
-from treadle.types.composites import is_composite, scalar_of
+from treadle.types.composites import scalar_of
 from treadle.types.datatypes import ElementType
 from treadle.types.generics import type_name
 from treadle.types.scalars import is_scalar
@@ -36,7 +36,8 @@ def check_dtype(name: str, values: array[Any], wanted: ElementType) -> None:
 
 def check_numeric(name: str, values: array[Any]) -> None:
     """Raise unless the argument `name` holds numbers, vectors or matrices."""
-    if not (is_scalar(values.dtype) or is_composite(values.dtype)) or scalar_of(values.dtype).kind == "b":
+    scalar = scalar_of(values.dtype)
+    if not is_scalar(scalar) or scalar.kind == "b":
         raise RuntimeError(f"`{name}` must hold numbers, vectors or matrices, not {type_name(values.dtype)}")
 
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from treadle.library.public import dot, tid
+from treadle.ir import ops
+from treadle.library.definitions import helper
+from treadle.library.intrinsics import components, primitive, tid
 from treadle.runtime.api.array import array
-from treadle.runtime.api.creation import empty
 from treadle.runtime.api.launching import launch
 from treadle.runtime.api.transfers import clone
 from treadle.runtime.kernels.kernel import Kernel
+from treadle.runtime.memory.layout import layout_of
 from treadle.runtime.memory.regions import overlap
-from treadle.types.composites import scalar_of, vector
+from treadle.types.composites import scalar_of
 from treadle.types.datatypes import NumericType
 from treadle.utils.common import (
     as_row,
@@ -24,6 +26,11 @@ from treadle.utils.common import (
 )
 
 
+@helper
+def _inner(a: Any, b: Any) -> Any:
+    return sum(components(primitive(ops.MUL, a, b)))
+
+
 @own_kernel
 def sum_all(values: Any, out: Any) -> None:
     """Add one element to `out[0]`."""
@@ -34,7 +41,7 @@ def sum_all(values: Any, out: Any) -> None:
 def inner_all(a: Any, b: Any, out: Any) -> None:
     """Add the dot product of one pair of elements to `out[0]`."""
     i = tid()
-    out[0] += dot(a[i], b[i])
+    out[0] += _inner(a[i], b[i])
 
 
 @own_kernel
@@ -53,7 +60,7 @@ def inner_along(a: Any, b: Any, out: Any) -> None:
     i, j, k = tid()
     total = out.dtype(0)
     for n in range(a.shape[0]):
-        total += dot(a[n, i, j, k], b[n, i, j, k])
+        total += _inner(a[n, i, j, k], b[n, i, j, k])
     out[0, i, j, k] = total
 
 
@@ -78,9 +85,8 @@ def array_inner(
         raise ValueError(f"`a` and `b` must have one shape, but have {a.shape} and {b.shape}")
     check_numeric("a", a)
     check_dtype("b", b, a.dtype)
-    scalar = scalar_of(a.dtype)
-    inputs = [operand.view(vector(len(a.dtype._leaves_), scalar)) for operand in (a, b)]
-    return _reduce("array_inner", inner_all if axis is None else inner_along, inputs, scalar, out, count, axis)
+    kernel = inner_all if axis is None else inner_along
+    return _reduce("array_inner", kernel, [a, b], scalar_of(a.dtype), out, count, axis)
 
 
 def _reduce(
@@ -97,20 +103,25 @@ def _reduce(
         raise IndexError(f"{name}() axis {axis} is out of bounds for an array of {first.ndim} dimension(s)")
     count = checked_count(count, first.size if axis is None else first.shape[axis])
     shape = (1,) if axis is None else tuple(1 if k == axis % first.ndim else n for k, n in enumerate(first.shape))
-    result = empty(shape, dtype, first.device, any(operand.requires_grad for operand in inputs)) if out is None else out
-    check_arrays(out=result)
-    check_dtype("out", result, dtype)
-    if result.shape != shape:
-        raise RuntimeError(f"`out` must have the shape {shape}, not {result.shape}")
-    inputs = [clone(operand) if overlap(operand, result) else operand for operand in inputs]
+    if out is None:
+        requires_grad = first.grad is not None or inputs[-1].grad is not None
+        result = array._blank(layout_of(dtype, shape), first._memory.device, requires_grad)
+    else:
+        check_arrays(out=out)
+        check_dtype("out", out, dtype)
+        if out.shape != shape:
+            raise RuntimeError(f"`out` must have the shape {shape}, not {out.shape}")
+        result = out
+        inputs = [clone(operand) if overlap(operand, out) else operand for operand in inputs]
     if axis is not None:
         views = [_with_axis_first(operand, axis)[:count] for operand in inputs]
         launch(kernel, views[0].shape[1:], views, [_with_axis_first(result, axis)])
         return result
-    if out is None and count:
+    if out is not None:
+        out.zero_()
+    elif count:
         refuse_in_capture(name, "out")
-    result.zero_()
-    launch(kernel, count, [as_row(operand) for operand in inputs], [result])
+    launch(kernel, count, list(map(as_row, inputs)), [result])
     return result._values()[0] if out is None else out
 
 

@@ -71,7 +71,7 @@ def as_value(value: Any, dtype: Any) -> Any:
     """An array that is given for a value of `dtype`, in one dimension."""
     if value.dtype is not dtype or not hasattr(data_of(value), "_layout") or value.size != 1:
         raise TypeError(f"expected {type_name(dtype)}, or an array of one {type_name(dtype)}, but got {value!r}")
-    return value.contiguous().flatten()
+    return value if isinstance(value, array) and value.ndim == 1 else value.contiguous().flatten()
 
 
 def convert_argument(kernel: str, name: str, value: Any, dtype: Any) -> Any:

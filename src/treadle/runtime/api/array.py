@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from treadle.errors import warn_of_gradient
 from treadle.runtime.api import elements, exchange, transfers
 from treadle.runtime.api.base import ArrayBase, DType, OfDimensions
-from treadle.runtime.api.host_data import arrays_within, as_elements, bfloat16_in_numpy, infer_dtype
+from treadle.runtime.api.host_data import arrays_within, as_elements, bfloat16_in_numpy, infer_dtype, layout_as_it_is
 from treadle.runtime.api.indexed import indexedarray
 from treadle.runtime.commands.command import Assign, Custom, Fill, NewGradient
 from treadle.runtime.commands.handlers import active, paused, stack, submit
@@ -24,6 +24,7 @@ from treadle.runtime.devices.device import Device, DeviceError, DeviceLike, get_
 from treadle.runtime.memory.borrowing import adopt, indexed
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.layout import (
+    Layout,
     as_extents,
     byte_range,
     dense_strides,
@@ -34,11 +35,11 @@ from treadle.runtime.memory.layout import (
     selected,
 )
 from treadle.runtime.memory.references import References, buffers_described_by, references_to
-from treadle.runtime.memory.regions import Allocation, contents, host_region
+from treadle.runtime.memory.regions import Allocation, MemorySpace, contents, host_region
 from treadle.runtime.transforms.tangents import Tangents
 from treadle.types.arrays import array_type
 from treadle.types.composites import scalar_of
-from treadle.types.generics import as_type, is_concrete, type_name
+from treadle.types.generics import as_type, is_concrete, is_element, type_name
 from treadle.types.scalars import bfloat16
 from treadle.types.values import numpy_dtype
 
@@ -73,7 +74,7 @@ class array(Buffer, ArrayBase[DType]):
         retain_grad: bool = False,
     ) -> None:
         dtype = as_type(dtype)
-        is_on_gpu = data is not None and not isinstance(data, array) and hasattr(data, "__cuda_array_interface__")
+        is_on_gpu = not isinstance(data, array) and hasattr(data, "__cuda_array_interface__")
         if is_on_gpu and not (hasattr(data, "__array_interface__") and get_device(device).is_cpu):
             data = exchange.borrow(array, data, dtype)
             device = device or data.device
@@ -89,7 +90,7 @@ class array(Buffer, ArrayBase[DType]):
             raise ValueError("an array is made from `data` or from `ptr`, not from both")
         if dtype is Any and data is not None:
             dtype = data.dtype if isinstance(data, ArrayBase) else infer_dtype(data)
-        if not is_concrete(dtype) or not isinstance(dtype, type):
+        if not is_element(dtype):
             raise TypeError(
                 f"an array cannot hold {type_name(dtype)}: give it a scalar, vector, matrix or struct `dtype`"
             )
@@ -111,20 +112,35 @@ class array(Buffer, ArrayBase[DType]):
         elif requires_grad:
             self.requires_grad = True
         self.pinned = pinned and device is CPU
-        self.retain_grad = retain_grad
+        if retain_grad:
+            self.retain_grad = True
         if is_same:
             is_detached = requires_grad is False and grad is None  # It was asked for, so no tape need report it.
             with paused() if is_detached else contextlib.nullcontext():
                 transfers.copy(self, data)
         elif isinstance(data, ArrayBase) and self._memory is not transfers.data_of(data)._memory:
             self._report_conversion(data)
-        elif isinstance(data, list | tuple) and data and isinstance(data[0], array) and not stack.top.is_deferred:
+        elif isinstance(data, (list, tuple)) and data and isinstance(data[0], array) and not stack.top.is_deferred:
             for row in data:
                 self._report_conversion(row)
+
+    @classmethod
+    def _blank(cls, layout: Layout, device: MemorySpace, requires_grad: bool, is_filled: bool = False) -> array[Any]:
+        """The quick way to a new array. It holds zeros, unless it `is_filled` by the next command."""
+        made = cls._new(layout, device, not is_filled or stack.top.is_deferred)
+        if requires_grad:
+            made._add_gradient(layout)
+        return made
 
     def _place_data(
         self, data: Any, dtype: Any, shape: tuple[int, ...] | None, copy: bool, device: Device, pinned: bool
     ) -> None:
+        is_plain = type(data) is np.ndarray and copy and shape is None and device is CPU and not pinned
+        if is_plain and not stack.top.is_deferred and (layout := layout_as_it_is(dtype, data.dtype, data.shape)):
+            memory = _allocate(layout.high, device, pinned)
+            self._place(layout, memory, memory.address)
+            self._host_view()[...] = data
+            return
         if not copy and isinstance(data, array) and data.device is device is not CPU:
             same = data if data.dtype is dtype else data.view(dtype)
             same = same if shape is None else same.reshape(shape)
@@ -133,9 +149,9 @@ class array(Buffer, ArrayBase[DType]):
         host = as_elements(data, dtype, shape)
         inner = getattr(dtype, "_shape_", ())
         extents = as_extents(host.shape[: host.ndim - len(inner)], "shape")
-        elements_are_dense = host.strides[len(extents) :] == dense_strides(inner, host.itemsize)
         references = _references_in(data, host, dtype)
-        if not copy and device is CPU and host.size and elements_are_dense:
+        is_shared = not copy and device is CPU and host.size
+        if is_shared and host.strides[len(extents) :] == dense_strides(inner, host.itemsize):
             layout = layout_of(dtype, extents, host.strides[: len(extents)], host.flags.writeable)
             self._place(layout, adopt(*_whole_range(host), host, CPU), host.ctypes.data)
             self._memory.references |= references
@@ -215,9 +231,14 @@ class array(Buffer, ArrayBase[DType]):
             self.grad = None
             self._retain_grad = False
         elif self.grad is None:
-            self.grad = array(dtype=self.dtype, shape=self.shape, strides=self.strides, device=self.device)
-            if stack.top.is_deferred:
-                submit(NewGradient((self.grad,)))
+            self._base = None
+            self._add_gradient(layout_of(self.dtype, self.shape, self.strides))
+
+    def _add_gradient(self, layout: Layout) -> None:
+        grad = self._new(layout, self._memory.device)
+        self._attach(grad)
+        if stack.top.is_deferred:
+            submit(NewGradient((grad,)))
 
     @property
     def retain_grad(self) -> bool:
@@ -254,11 +275,12 @@ class array(Buffer, ArrayBase[DType]):
         return host.view(bfloat16_in_numpy()) if scalar_of(self.dtype) is bfloat16 else host
 
     def _host_view(self) -> NDArray[Any]:
-        shape, strides, scalar = exchange.scalar_axes(self)
-        if not self.size:
+        shape, strides, scalar = self._layout.scalar_axes
+        if not self._layout.size:
             return np.empty(shape, scalar)
         host = np.ndarray(shape, scalar, self._memory.host, self._address - self._memory.address, strides)
-        host.flags.writeable = self._layout.is_writable
+        if not self._layout.is_writable:
+            host.flags.writeable = False
         return host
 
     def cptr(self) -> Any:

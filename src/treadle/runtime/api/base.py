@@ -21,9 +21,9 @@ DType = TypeVar("DType")
 def _operators(name: str) -> tuple[Callable[[Any, Any], Any], ...]:
     """The plain, the reflected and the in-place method for a builtin."""
     return (
-        lambda self, other: mapping.operate(BUILTINS[name], self, other),
-        lambda self, other: mapping.operate(BUILTINS[name], other, self),
-        lambda self, other: mapping.operate(BUILTINS[name], self, other, out=self),
+        lambda self, other: mapping.operate(BUILTINS[name], (self, other)),
+        lambda self, other: mapping.operate(BUILTINS[name], (other, self)),
+        lambda self, other: mapping.operate(BUILTINS[name], (self, other), self),
     )
 
 
@@ -91,7 +91,7 @@ class ArrayBase(Generic[DType]):
     def _number(self) -> Any:
         if math.prod(self.shape) != 1 or not is_scalar(self.dtype):
             raise TypeError(f"only an array of one scalar is a number, and this is {self!r}")
-        return self.item()
+        return elements.as_list(self)[0]
 
     def sum(self, axis: reductions.Axes = None, *, keepdims: bool = False, **numpy_options: Any) -> Any:
         """Return an array of the sums along some axes, or else one whose only element is the sum of all.
@@ -124,7 +124,7 @@ class ArrayBase(Generic[DType]):
     __pow__, __rpow__, __ipow__ = _operators("pow")
 
     def __neg__(self) -> Any:
-        return mapping.operate(BUILTINS["neg"], self)
+        return mapping.operate(BUILTINS["neg"], (self,))
 
     def __pos__(self) -> Any:
         return transfers.clone(self)

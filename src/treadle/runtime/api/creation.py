@@ -9,8 +9,10 @@ import numpy as np
 
 from treadle.runtime.api.array import array
 from treadle.runtime.api.transfers import blank_like
-from treadle.runtime.devices.device import DeviceLike
+from treadle.runtime.devices.device import DeviceLike, get_device
+from treadle.runtime.memory.layout import as_extents, layout_of
 from treadle.types.composites import matrix, vector
+from treadle.types.generics import as_type, is_element
 from treadle.types.scalars import dtype_from_numpy
 from treadle.types.values import type_of
 
@@ -27,6 +29,8 @@ def empty(
 ) -> array[Any]:
     """Return an array whose elements will be set later. `options` are those of `array`, such as `retain_grad`."""
     shape = options.pop("n", 0) if shape is None else shape
+    if not (pinned or options) and is_element(element := as_type(dtype)):
+        return array._blank(layout_of(element, as_extents(shape, "shape")), get_device(device), requires_grad)
     return array(dtype=dtype, shape=shape, device=device, requires_grad=requires_grad, pinned=pinned, **options)
 
 
@@ -75,7 +79,7 @@ def empty_like(
     src: Any, device: DeviceLike = None, requires_grad: bool | None = None, pinned: bool | None = None, **options: Any
 ) -> array[Any]:
     """Return an array of the shape and type of `src`, by default on its device and with a gradient if that has one."""
-    result: array[Any] = blank_like(src, device, requires_grad, pinned, **options)
+    result: array[Any] = blank_like(src, device, requires_grad, pinned, options)
     return result
 
 

@@ -20,7 +20,7 @@ from treadle.types.values import from_bytes
 def as_list(array: Any) -> list[Any]:
     dtype = array.dtype
     if is_scalar(dtype) and dtype is not bfloat16:
-        return list(array._values().ravel().tolist())
+        return array._values().ravel().tolist()  # type: ignore[no-any-return]
     data = array if isinstance(array, Buffer) else array.data
     raw = contents(data)
     packed = (raw if array is data else raw[np.ix_(*array._host_indices())]).tobytes()

@@ -12,22 +12,14 @@ from treadle.runtime.api.capsules import CPU_DEVICE, CUDA, device_in, from_capsu
 from treadle.runtime.devices import CPU
 from treadle.runtime.devices.device import Device, find_gpus, get_device
 from treadle.runtime.memory.borrowing import adopt
-from treadle.runtime.memory.buffers import Buffer, Self
+from treadle.runtime.memory.buffers import Self
 from treadle.runtime.memory.layout import as_extents, dense_strides, layout_of
 from treadle.runtime.memory.regions import outline
 from treadle.types.composites import scalar_of
 from treadle.types.generics import type_name
 from treadle.types.scalars import ScalarType, bfloat16, dtype_from_numpy, is_scalar
-from treadle.types.values import numpy_dtype
 
 _LEGACY_STREAM = 1
-
-
-def scalar_axes(buffer: Buffer) -> tuple[tuple[int, ...], tuple[int, ...], np.dtype[Any]]:
-    """The shape, the strides and the dtype that NumPy sees: those of a vector or a matrix come last."""
-    element = numpy_dtype(buffer.dtype)
-    strides = (*buffer.strides, *dense_strides(element.shape, element.base.itemsize))
-    return (*buffer.shape, *element.shape), strides, element.base
 
 
 def array_interface(array: Any) -> dict[str, Any]:
@@ -42,7 +34,7 @@ def cuda_array_interface(array: Any) -> dict[str, Any]:
     if array.device is CPU:
         raise AttributeError("__cuda_array_interface__")
     array._memory.share()
-    shape, strides, storage = scalar_axes(array)
+    shape, strides, storage = array._layout.scalar_axes
     scalar = scalar_of(array.dtype)
     return {
         "shape": shape,
@@ -105,7 +97,7 @@ def dlpack(array: Any, stream: Any = None, **options: Any) -> Any:
         shared = array._new(layout_of(array.dtype, array.shape), device)
         device.copy(shared, array)
     shared._memory.share()
-    shape, strides, storage = scalar_axes(shared)
+    shape, strides, storage = shared._layout.scalar_axes
     addresses = outline(shared._address, shape, strides, storage, shared) if shared.size else np.empty(shape, storage)
     if not shared._layout.is_writable:
         addresses.flags.writeable = False

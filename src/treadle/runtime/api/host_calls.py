@@ -122,6 +122,8 @@ def _kind(value: Any) -> Any:
     cls = value.__class__
     if cls is float or hasattr(cls, "_leaves_"):
         return cls
+    if isinstance(value, Buffer):
+        return value._kernel_type_
     if cls is int:
         return int, int32 if -(2**31) <= value < 2**31 else default_type(value)
     if isinstance(value, tuple | list):

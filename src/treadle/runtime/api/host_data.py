@@ -5,12 +5,13 @@ from __future__ import annotations
 import importlib
 import math
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.runtime.memory.layout import Layout, as_extents, layout_of
 from treadle.types.composites import Composite, is_composite, scalar_of
 from treadle.types.generics import type_name
 from treadle.types.scalars import ScalarValue, bfloat16, dtype_from_numpy
@@ -23,6 +24,8 @@ class DataError(ValueError, RuntimeError):
 
 
 def infer_dtype(data: Any) -> Any:
+    if isinstance(data, np.ndarray):
+        return dtype_from_numpy(data.dtype)
     first = next(_items(data), None) if isinstance(data, list | tuple) else None
     if isinstance(first, Composite | Struct | ScalarValue):
         return type(first)
@@ -60,6 +63,16 @@ def as_elements(data: Any, dtype: Any, shape: tuple[int, ...] | None = None) -> 
             return host.reshape(*host.shape[:-1], host.shape[-1] // max(dtype._length_, 1), *inner)
     wanted = type_name(dtype) if shape is None else f"{type_name(dtype)} with shape {shape}"
     raise DataError(f"cannot make an array of {wanted} from data of shape {host.shape}")
+
+
+@lru_cache(maxsize=4096)
+def layout_as_it_is(dtype: Any, storage: np.dtype[Any], shape: tuple[int, ...]) -> Layout | None:
+    """The layout of an array for some NumPy data, if that needs no conversion."""
+    inner = getattr(dtype, "_shape_", ())
+    ndim = len(shape) - len(inner)
+    if is_struct(dtype) or storage != scalar_of(dtype).storage or ndim < 1 or shape[ndim:] != inner:
+        return None
+    return layout_of(dtype, as_extents(shape[:ndim], "shape"))
 
 
 def arrays_within(data: Any, dtype: Any) -> list[Any]:

@@ -16,18 +16,19 @@ from treadle.frontend.objects import Tree, typed
 from treadle.frontend.scope import Compilation
 from treadle.ir.builder import Builder
 from treadle.runtime.api.transfers import clone, data_of, launch_checked
-from treadle.runtime.devices.device import DeviceLike, get_device
+from treadle.runtime.devices.device import Device, DeviceLike, get_device
 from treadle.runtime.kernels.closures import as_function
 from treadle.runtime.kernels.compiling import compiling
 from treadle.runtime.kernels.kernel import Kernel
 from treadle.runtime.memory.buffers import Buffer, IndexedBuffer
-from treadle.runtime.memory.layout import holds_floats
+from treadle.runtime.memory.layout import holds_floats, layout_of
 from treadle.runtime.memory.regions import overlap
 from treadle.types.arrays import array_type
 from treadle.types.composites import is_composite, scalar_of
 from treadle.types.functions import BUILTINS, Definition, Function
 from treadle.types.generics import type_name
-from treadle.types.scalars import is_scalar
+from treadle.types.scalars import float32, float64, is_scalar
+from treadle.types.structs import is_struct
 from treadle.types.values import coerce, describe, type_of
 
 _REMEMBERED = 512
@@ -59,54 +60,98 @@ def map(
     list of them if the function returns several values: new ones, unless `out` gives them. A tape records the launch.
     With `return_kernel`, nothing runs, and the kernel is returned. It takes the inputs and then the outputs.
     """
-    arrays: list[Any] = [operand for operand in inputs if isinstance(operand, Buffer | IndexedBuffer)]
-    if not arrays:
-        raise ValueError("`map` needs at least one array among its inputs")
-    shape = _common_shape([operand.shape for operand in arrays])
-    device = arrays[0].device if device is None else get_device(device)
-    function = as_function(func)
-    described, results = _signature(function, tuple(_describe(operand, shape) for operand in inputs))
-    if out is None:
-        outputs, types = None, [array_type(dtype, len(shape)) for dtype in results]
-    else:
-        outputs = _check_outputs(out, results, shape)
-        types = [operand._kernel_type_ for operand in outputs]
-    kernel = _kernel(function, described, tuple(types))
-    if return_kernel:
-        return kernel
-    if outputs is None:
-        is_active = any(operand.requires_grad for operand in arrays)
-        make = type(data_of(arrays[0]))
-        outputs = [
-            make(dtype=t, shape=shape, device=device, requires_grad=is_active and holds_floats(t)) for t in results
+    mapping = _mapping(as_function(func), inputs, out)
+    space = None if device is None else get_device(device)
+    return mapping.kernel if return_kernel else mapping.run(inputs, out, space)
+
+
+def operate(builtin: Function, operands: tuple[Any, ...], out: Any = None) -> Any:
+    try:
+        mapping = _mapping(builtin, operands, out)
+    except TypeError:
+        if any(type_of(operand) is None for operand in operands):
+            return NotImplemented
+        raise
+    return mapping.run(operands, out)
+
+
+def _mapping(function: Function, inputs: Sequence[Any], out: Any) -> _Mapping:
+    operands = inputs if out is None else (*inputs, *_listed(out))
+    key: list[Any] = [function, len(inputs), out is None]
+    for operand in operands:
+        if isinstance(operand, Buffer):
+            key.append(operand._layout)
+        else:
+            key.append((type_of(operand), operand.shape) if isinstance(operand, IndexedBuffer) else type(operand))
+    if (mapping := _mappings.get(tuple(key))) is None:
+        if len(_mappings) >= _REMEMBERED:
+            _mappings.clear()
+        mapping = _mappings[tuple(key)] = _Mapping(function, inputs, out)
+    return mapping
+
+
+class _Mapping:
+    """All that follows from a function, and from the types and the layouts of its operands."""
+
+    def __init__(self, function: Function, inputs: Sequence[Any], out: Any) -> None:
+        self.arrays = [k for k, operand in enumerate(inputs) if isinstance(operand, Buffer | IndexedBuffer)]
+        if not self.arrays:
+            raise ValueError("`map` needs at least one array among its inputs")
+        self.shape = shape = _common_shape([inputs[k].shape for k in self.arrays])
+        described, results = _signature(function, tuple(_describe(operand, shape) for operand in inputs))
+        self.results = [(layout_of(dtype, shape), holds_floats(dtype), not is_struct(dtype)) for dtype in results]
+        """The layout of each, whether it can have a gradient, and whether the kernel sets all of its bytes."""
+        if out is None:
+            types = [array_type(dtype, len(shape)) for dtype in results]
+        else:
+            types = [operand._kernel_type_ for operand in _check_outputs(out, results, shape)]
+        self.kernel = _kernel(function, described, tuple(types))
+        self.conversions = [
+            (k, spec.type)
+            for k, spec in enumerate(described)
+            if spec.axes is None and not (type(inputs[k]) is float and spec.type in (float32, float64))
         ]
-    args = [_as_argument(operand, kind, outputs) for operand, kind in zip(inputs, described)]
-    launch_checked(kernel, shape, (*args, *outputs), len(args))
-    return out if out is not None else outputs if outputs[1:] else outputs[0]
+
+    def run(self, inputs: Sequence[Any], out: Any, device: Device | None = None) -> Any:
+        args = list(inputs)
+        for k, dtype in self.conversions:
+            args[k] = coerce(args[k], dtype)
+        if out is None:
+            first = data_of(inputs[self.arrays[0]])
+            space = device or first._memory.device
+            is_active = False
+            for k in self.arrays:
+                is_active = is_active or inputs[k].grad is not None
+            for layout, is_real, is_filled in self.results:
+                args.append(first._blank(layout, space, is_active and is_real, is_filled))
+            out = args[len(inputs) :] if self.results[1:] else args[-1]
+        else:
+            for output in _listed(out):
+                for k in self.arrays:
+                    args[k] = _read_before(args[k], output)
+                args.append(output)
+        launch_checked(self.kernel, self.shape, tuple(args), len(inputs))
+        return out
 
 
-def operate(builtin: Function, *operands: Any, out: Any = None) -> Any:
-    if any(type_of(operand) is None for operand in operands):
-        return NotImplemented
-    return map(builtin, *operands, out=out)
+_mappings: dict[tuple[Any, ...], _Mapping] = {}
 
 
-def _as_argument(operand: Any, kind: _Input, outputs: Sequence[Any]) -> Any:
+def _listed(out: Any) -> Sequence[Any]:
+    return out if isinstance(out, (list, tuple)) else (out,)
+
+
+def _read_before(operand: Any, output: Any) -> Any:
     """As in NumPy, all inputs are read before any output is written. A thread may overwrite its own element."""
-    if kind.axes is None:
-        return coerce(operand, kind.type)
-    source = data_of(operand)
-    for output in outputs:
-        target = data_of(output)
-        is_same = (
-            source is operand
-            and target is output
-            and (source._address, source._layout) == (target._address, target._layout)
-        )
-        if overlap(source, target) and not (is_same and not target._layout.overlaps_itself):
-            copy = clone(source)
-            return copy if source is operand else copy._indexed(operand.indices)
-    return operand
+    source, target = data_of(operand), data_of(output)
+    if not overlap(source, target):
+        return operand
+    are_plain = source is operand and target is output
+    is_same = are_plain and source._address == target._address and source._layout is target._layout
+    if is_same and not target._layout.overlaps_itself:
+        return operand
+    copy = clone(source)
+    return copy if source is operand else copy._indexed(operand.indices)
 
 
 def _common_shape(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
@@ -126,7 +171,7 @@ def _describe(operand: Any, shape: tuple[int, ...]) -> _Input:
 
 
 def _check_outputs(out: Any, results: Sequence[Any], shape: tuple[int, ...]) -> list[Any]:
-    outputs = list(out) if isinstance(out, list | tuple) else [out]
+    outputs = list(_listed(out))
     if len(outputs) != len(results):
         raise TypeError(f"the function returns {len(results)} value(s), but `out` has {len(outputs)} array(s)")
     for operand, dtype in zip(outputs, results):

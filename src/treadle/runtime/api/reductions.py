@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from functools import cache
-from typing import Any
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 from treadle.frontend.objects import scalar
 from treadle.frontend.scope import Scope
@@ -15,6 +15,7 @@ from treadle.library.definitions import private_intrinsic
 from treadle.library.intrinsics import primitive, thread_indices
 from treadle.runtime.api.transfers import data_of, launch_checked
 from treadle.runtime.kernels.kernel import Kernel
+from treadle.runtime.memory.layout import Layout, holds_floats, layout_of
 from treadle.types.composites import is_composite, scalar_of, with_scalar
 from treadle.types.generics import type_name
 from treadle.types.scalars import ScalarType, float32, float64, int32, is_scalar, uint32
@@ -26,43 +27,57 @@ MAX_TERMS_IN_FLOAT32 = 256
 
 
 def reduce(values: Any, axis: Axes, keepdims: bool, is_mean: bool) -> Any:
-    dtype = values.dtype
-    if not (is_scalar(dtype) or is_composite(dtype)):
-        raise TypeError(f"only numbers, vectors and matrices can be added up, not {type_name(dtype)}")
-    summed = _checked_axes(axis, values.ndim)
-    kept = tuple(None if k in summed else k for k in range(values.ndim) if keepdims or k not in summed) or (None,)
-    shape = tuple(1 if k is None else values.shape[k] for k in kept)
-    count = math.prod(values.shape[k] for k in summed)
-    result_scalar = _result_scalar(scalar_of(dtype), is_mean)
-    is_direct = result_scalar.kind != "f" or result_scalar is float64
-    is_direct |= result_scalar is float32 and count <= MAX_TERMS_IN_FLOAT32
-
-    def make(scalar: ScalarType) -> Any:
-        requires_grad = values.requires_grad and scalar_of(dtype).kind == "f"
-        return type(data_of(values))(
-            dtype=with_scalar(dtype, scalar), shape=shape, device=values.device, requires_grad=requires_grad
-        )
-
-    total = make(result_scalar if is_direct and not is_mean else float64)
+    data = data_of(values)
+    layout = data._layout if data is values else layout_of(values.dtype, values.shape)
+    summed = None if axis is None else _checked_axes(axis, values.ndim)
+    kernel, total_layout, result_layout, divisor = _reduction(layout, summed, keepdims, is_mean)
+    device = data._memory.device
+    requires_grad = data.grad is not None and holds_floats(layout.type.dtype)
+    total = data._blank(total_layout, device, requires_grad)
     total._clear_at_each_replay()
-    launch_checked(_summing_kernel(kept), values.shape, (values, total), 1)
-    if is_direct and not is_mean:
+    launch_checked(kernel, layout.shape, (values, total), 1)
+    if result_layout is None:
         return total
-    result = make(result_scalar)
-    launch_checked(_round_total, shape, (total, float(count) if is_mean else 1.0, result), 2)
+    result = data._blank(result_layout, device, requires_grad, is_filled=True)
+    launch_checked(_round_total, result_layout.shape, (total, divisor, result), 2)
     return result
 
 
-def _checked_axes(axis: Axes, ndim: int) -> set[int]:
-    if axis is None:
-        return set(range(ndim))
+class _Reduction(NamedTuple):
+    kernel: Kernel
+    total: Layout
+    result: Layout | None
+    """None if the total is the result."""
+    divisor: float
+
+
+@lru_cache(maxsize=512)
+def _reduction(values: Layout, summed: frozenset[int] | None, keepdims: bool, is_mean: bool) -> _Reduction:
+    dtype = values.type.dtype
+    if not (is_scalar(dtype) or is_composite(dtype)):
+        raise TypeError(f"only numbers, vectors and matrices can be added up, not {type_name(dtype)}")
+    axes = range(len(values.shape))
+    summed = frozenset(axes) if summed is None else summed
+    kept = tuple(None if k in summed else k for k in axes if keepdims or k not in summed) or (None,)
+    shape = [1 if k is None else values.shape[k] for k in kept]
+    count = math.prod(values.shape[k] for k in summed)
+    scalar = _result_scalar(scalar_of(dtype), is_mean)
+    result = layout_of(with_scalar(dtype, scalar), shape)
+    is_accurate = scalar.kind != "f" or scalar is float64 or (scalar is float32 and count <= MAX_TERMS_IN_FLOAT32)
+    if is_accurate and not is_mean:
+        return _Reduction(_summing_kernel(kept), result, None, 1.0)
+    total = layout_of(with_scalar(dtype, float64), shape)
+    return _Reduction(_summing_kernel(kept), total, result, float(count) if is_mean else 1.0)
+
+
+def _checked_axes(axis: int | Sequence[int], ndim: int) -> frozenset[int]:
     try:
         axes = list(map(operator.index, axis if isinstance(axis, Sequence) else [axis]))
     except TypeError:
         raise TypeError(f"`axis` must be an integer, a sequence of integers or None, not {axis!r}") from None
     if not all(-ndim <= k < ndim for k in axes):
         raise IndexError(f"axis {axis} is out of bounds for an array of {ndim} dimension(s)")
-    if len(distinct := {k % ndim for k in axes}) < len(axes):
+    if len(distinct := frozenset(k % ndim for k in axes)) < len(axes):
         raise ValueError(f"the axes {axis} name one axis twice")
     return distinct
 

@@ -13,7 +13,7 @@ from treadle.runtime.commands.command import Assign, Copy, Custom, Fill
 from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import stack, submit
 from treadle.runtime.commands.launches import Launch
-from treadle.runtime.devices.device import DeviceLike, Stream
+from treadle.runtime.devices.device import DeviceLike, Stream, get_device
 from treadle.runtime.kernels.kernel import Kernel
 from treadle.runtime.kernels.utility_kernels import copy_elements, fill_elements
 from treadle.runtime.memory.buffers import Buffer, IndexedBuffer
@@ -29,7 +29,7 @@ from treadle.types.values import coerce, describe, to_bytes
 def launch_checked(kernel: Kernel, shape: tuple[int, ...], args: tuple[Any, ...], input_count: int) -> None:
     """Launch a kernel of the runtime's own, whose arguments need no conversion."""
     if 0 not in shape:
-        compiled = kernel.compiled_for(args)
+        compiled = kernel.only or kernel.compiled_for(args)
         planner = compiled.recorded if stack.top.records else compiled.plain
         key, buffers, packed = compiled.signature.pack(shape, args)
         plan = planner.plans.get(key) or planned(planner, key, shape, buffers, packed, None)
@@ -67,20 +67,29 @@ def clone(
     src: Any, device: DeviceLike = None, requires_grad: bool | None = None, pinned: bool | None = None, **options: Any
 ) -> Any:
     """Return a contiguous copy, by default with a gradient if `src` has one."""
-    result = blank_like(src, device, requires_grad, pinned, **options)
-    copy(result, src)
+    result = blank_like(src, device, requires_grad, pinned, options, is_filled=True)
+    if isinstance(src, Buffer) and result._layout.size and not options:
+        submit(Copy(result, src))
+    else:
+        copy(result, src)
     return result
 
 
-def blank_like(src: Any, device: DeviceLike, requires_grad: bool | None, pinned: bool | None, **options: Any) -> Any:
-    return type(data_of(src))(
-        dtype=src.dtype,
-        shape=src.shape,
-        device=device or src.device,
-        requires_grad=src.requires_grad if requires_grad is None else requires_grad,
-        pinned=src.pinned if pinned is None else pinned,
-        **options,
-    )
+def blank_like(
+    src: Any,
+    device: DeviceLike,
+    requires_grad: bool | None,
+    pinned: bool | None,
+    options: dict[str, Any],
+    is_filled: bool = False,
+) -> Any:
+    requires_grad = src.requires_grad if requires_grad is None else requires_grad
+    pinned = src.pinned if pinned is None else pinned
+    if isinstance(src, Buffer) and not (pinned or options):
+        space = get_device(device) if device else src._memory.device
+        return src._blank(src._layout.dense, space, requires_grad, is_filled)  # type: ignore[attr-defined]
+    place = {"device": device or src.device, "pinned": pinned}
+    return type(data_of(src))(dtype=src.dtype, shape=src.shape, requires_grad=requires_grad, **place, **options)
 
 
 def assign(dest: Any, src: Any) -> None:
@@ -105,14 +114,15 @@ def fill(dest: Any, value: Any) -> None:
     if isinstance(value, Buffer | IndexedBuffer):
         raise ValueError(f"cannot fill an array with {value!r}: use `copy`, `map` or that one's `item()`")
     try:
-        element = coerce(dtype(value) if is_scalar(dtype) or is_composite(dtype) else value, dtype)
+        element = dtype(value) if is_scalar(dtype) or is_composite(dtype) else coerce(value, dtype)
     except (TypeError, ValueError) as error:
         raise ValueError(f"cannot fill an array of {type_name(dtype)} with {describe(value)}: {error}") from None
-    packed = to_bytes(element, dtype)
+    packed = bytes(element) if is_scalar(dtype) else to_bytes(element, dtype)
     if writable(dest) is dest:
-        submit(Fill((dest,), packed if any(packed) else b"", references_to(arrays_within(element, dtype))))
+        references = references_to(arrays_within(element, dtype)) if holds_arrays(dtype) else None
+        submit(Fill((dest,), packed if any(packed) else b"", references))
         return
-    launch_checked(fill_elements, dest.shape, (dtype(element) if is_scalar(dtype) else element, dest), 1)
+    launch_checked(fill_elements, dest.shape, (element, dest), 1)
     if holds_arrays(dtype) and dest.size:
         _restore_absent_arrays(dest, packed)
 

@@ -63,17 +63,19 @@ class _Closure:
 
 def _fingerprint(value: Any, seen: _Seen) -> object:
     """The present state of a value. That of a function or a container is its position in `seen`."""
-    if isinstance(value, enum.Enum):
+    if value is None or isinstance(value, enum.Enum) or (type(value) is Function and value.is_builtin):
         return value
-    if isinstance(value, int | float | str | bytes | range | None):
+    if type(value) is tuple:
+        return tuple, *[_fingerprint(part, seen) for part in value]
+    if isinstance(value, (int, float, str, bytes, range)):
         return type(value), repr(value)
-    if isinstance(value, ScalarValue | Composite | Struct):
+    if isinstance(value, (ScalarValue, Composite, Struct)):
         return type(value), bytes(value)
-    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+    if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
         return type(value), value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()
     if _is_stateless(value):
         return value
-    if type(value) in (tuple, frozenset) or hasattr(value, "_asdict"):
+    if type(value) is frozenset or hasattr(value, "_asdict"):
         return type(value), *[_fingerprint(part, seen) for part in value]
     return seen.position(value)
 
@@ -92,8 +94,6 @@ def _contents(value: Any, seen: _Seen) -> object:
 
 
 def _is_stateless(value: Any) -> bool:
-    if isinstance(value, Function):
-        return value.is_builtin
     if isinstance(value, type) and (hasattr(value, "_leaves_") or issubclass(value, np.generic | enum.Enum)):
         return True
     if isinstance(value, type | ModuleType | FunctionType | BuiltinFunctionType):
@@ -117,7 +117,7 @@ def _values_read(python: FunctionType) -> Iterator[Any]:
                 break
             value = getattr(value, attribute)
         yield value
-    yield tuple(value for name in _OPERATOR_NAMES if isinstance(value := python.__globals__.get(name), Function))
+    yield tuple([value for value in map(python.__globals__.get, _OPERATOR_NAMES) if type(value) is Function])
 
 
 @lru_cache(maxsize=_CACHE_SIZE)
@@ -144,7 +144,7 @@ def as_function(func: Callable[..., Any]) -> Function:
         return func
     if not hasattr(func, "__code__"):
         raise TypeError(f"expected a builtin, a `func`, a Python function or a lambda, not {describe(func)}")
-    python = inspect.unwrap(func)
+    python = inspect.unwrap(func) if hasattr(func, "__wrapped__") else func
     try:
         function = _function_for(_Closure(python))
     except _Opaque:

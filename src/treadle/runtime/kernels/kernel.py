@@ -90,6 +90,8 @@ class Kernel:
         self.only: Compiled | None = None
         """The compiled form of a kernel that is not generic."""
         self._compiled: dict[tuple[Any, ...], Compiled] = {}
+        self._by_classes: dict[tuple[Any, ...], Compiled] = {}
+        """The same by the classes of the arguments, which are quicker to find than their types."""
         self.functions_used: set[Function] = set()
 
     def instance(self, types: tuple[Any, ...]) -> Kernel:
@@ -105,18 +107,27 @@ class Kernel:
         return getattr(config, name) if own is None else own
 
     def compiled_for(self, args: Sequence[Any]) -> Compiled:
-        check_count(self.__name__, self.names, args)
         if not self.is_generic:
+            check_count(self.__name__, self.names, args)
             self.only = self.compiled(self.types)
             return self.only
-        types = tuple(dtype if is_concrete(dtype) else type_of(arg) for dtype, arg in zip(self.types, args))
-        if types not in self._compiled:
-            types = tuple(map(_as_admitted, self.types, types))
-            for name, pattern, dtype, arg in zip(self.names, self.types, types, args):
-                if dtype is None or not admits(pattern, dtype, {}):
-                    wrong = f"expected {type_name(pattern)}, but got {describe(arg)}"
-                    raise ArgumentError(f"kernel `{self.__name__}` cannot take its argument `{name}`: {wrong}")
-        return self.compiled(types)
+        classes = tuple([getattr(arg, "_kernel_type_", None) or type(arg) for arg in args])
+        if (compiled := self._by_classes.get(classes)) is None:
+            compiled = self._by_classes[classes] = self.compiled(self._types_of(args))
+        return compiled
+
+    def _types_of(self, args: Sequence[Any]) -> list[Any]:
+        check_count(self.__name__, self.names, args)
+        types = []
+        for name, pattern, arg in zip(self.names, self.types, args):
+            dtype = pattern if is_concrete(pattern) else type_of(arg)
+            if isinstance(dtype, ArrayType) and not admits(pattern, dtype, {}):
+                dtype = dtype.dtype  # The array may stand for its element.
+            if dtype is None or not admits(pattern, dtype, {}):
+                wrong = f"expected {type_name(pattern)}, but got {describe(arg)}"
+                raise ArgumentError(f"kernel `{self.__name__}` cannot take its argument `{name}`: {wrong}")
+            types.append(dtype)
+        return types
 
     def compiled(self, types: Sequence[Any]) -> Compiled:
         def make() -> Compiled:
@@ -144,12 +155,6 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<kernel {self.key}>"
-
-
-def _as_admitted(pattern: Any, dtype: Any) -> Any:
-    """An array may stand for its element, where the parameter cannot be an array."""
-    stands_for_element = isinstance(dtype, ArrayType) and not admits(pattern, dtype, {})
-    return dtype.dtype if stands_for_element else dtype
 
 
 def _forget_code(function: Function | None = None) -> None:

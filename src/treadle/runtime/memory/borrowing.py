@@ -20,18 +20,24 @@ class _Index:
     """The allocations in the order of their addresses. It is sorted, and cleared of the dead, only when it is asked."""
 
     def __init__(self) -> None:
-        self.recent: WeakSet[Allocation] = WeakSet()
+        self.recent: list[ref[Allocation]] = []
+        """Any thread may append to this without the lock."""
+        self.recent_limit = 0
         self._entries: list[tuple[int, ref[Allocation]]] = []
         self._limit = 0
+
+    def drop_dead(self) -> None:
+        count = len(self.recent)
+        self.recent[:count] = [entry for entry in self.recent[:count] if entry() is not None]
+        self.recent_limit = 2 * len(self.recent) + 64
 
     def take_overlapping(self, low: int, high: int) -> list[Allocation]:
         """Remove and return the allocations that overlap a range, from the highest."""
         entries = self._entries
         start_of = operator.itemgetter(0)
-        for memory in self.recent:
-            if memory.size:
+        while self.recent:
+            if (memory := self.recent.pop()()) is not None and memory.size:
                 bisect.insort(entries, (memory.address, ref(memory)), key=start_of)
-        self.recent.clear()
         if len(entries) > self._limit:
             entries[:] = [entry for entry in entries if entry[1]() is not None]
             self._limit = 2 * len(entries) + 64
@@ -52,8 +58,10 @@ _views: WeakKeyDictionary[Allocation, WeakSet[Region]] = WeakKeyDictionary()
 
 def indexed(memory: Allocation) -> Allocation:
     """Let an allocation be found by its addresses."""
-    with _lock:
-        _index.recent.add(memory)
+    _index.recent.append(ref(memory))
+    if len(_index.recent) > _index.recent_limit:
+        with _lock:
+            _index.drop_dead()
     return memory
 
 
@@ -66,7 +74,7 @@ def allocation_at(low: int, high: int) -> Allocation | None:
     """The living allocation that holds a range, if there is one."""
     with _lock:
         found = _index.take_overlapping(low, high)
-        _index.recent.update(found)
+        _index.recent += map(ref, found)
     return next((memory for memory in found if memory.address <= low and high <= memory.address + memory.size), None)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from treadle.types.scalars import int32
 from treadle.types.values import describe, to_bytes
 
 Self = TypeVar("Self", bound="Buffer")
+_pack_addresses = struct.Struct("QQ").pack
 
 
 class Buffer(Region):
@@ -39,10 +41,12 @@ class Buffer(Region):
         return made
 
     @classmethod
-    def _new(cls: type[Self], layout: Layout, device: MemorySpace) -> Self:
-        """Zeros, in memory of their own."""
-        memory = indexed(device.allocate(layout.high - layout.low))
-        return cls._on(layout, memory, memory.address - layout.low)
+    def _new(cls: type[Self], layout: Layout, device: MemorySpace, is_zeroed: bool = True) -> Self:
+        """Elements in memory of their own."""
+        memory = indexed(device.allocate(layout.high - layout.low, is_zeroed))
+        made = object.__new__(cls)
+        made._place(layout, memory, memory.address - layout.low)
+        return made
 
     def _place(self, layout: Layout, memory: Allocation, address: int) -> None:
         if memory.device.ordinal >= 0 or layout.ordinal >= 0:
@@ -53,16 +57,15 @@ class Buffer(Region):
         self._kernel_type_ = layout.type
         self._base = None  # A default in the class would be slower for a launch to read.
         self._retain_grad = False
-        self._attach(None)
+        self._grad = None
+        self._packed = _pack_addresses(address, 0) + layout.descriptor_tail
         if memory.owners:
             note_borrower(self)
 
     def _attach(self, grad: Buffer | None) -> None:
-        layout = self._layout
         self._grad = grad
-        self._packed = layout.type.descriptor.pack(
-            self._address, 0 if grad is None else grad._address, 0, *layout.shape, *layout.strides
-        )
+        addresses = _pack_addresses(self._address, 0 if grad is None else grad._address)
+        self._packed = addresses + self._layout.descriptor_tail
 
     def _with_grad(self: Self, grad: Buffer | None) -> Self:
         """The same elements with a gradient of their own, which later changes to this buffer's do not reach."""

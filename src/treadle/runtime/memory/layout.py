@@ -8,12 +8,15 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
+import numpy as np
+
 from treadle.types.arrays import MAX_DIMENSIONS, array_type
 from treadle.types.composites import is_composite, scalar_of
 from treadle.types.datatypes import StoredType
 from treadle.types.generics import type_name
 from treadle.types.scalars import is_scalar, uint8
 from treadle.types.structs import array_fields
+from treadle.types.values import numpy_dtype
 
 MAX_EXTENT = 2**31 - 1
 
@@ -69,6 +72,18 @@ class Layout:
         """That of a writable, contiguous copy."""
         return layout_of(self.type.dtype, self.shape)
 
+    @cached_property
+    def scalar_axes(self) -> tuple[tuple[int, ...], tuple[int, ...], np.dtype[Any]]:
+        """The shape, the strides and the dtype that NumPy sees: those of a vector or a matrix come last."""
+        element = numpy_dtype(self.type.dtype)
+        strides = (*self.strides, *dense_strides(element.shape, element.base.itemsize))
+        return (*self.shape, *element.shape), strides, element.base
+
+    @cached_property
+    def descriptor_tail(self) -> bytes:
+        """What follows the addresses of the data and the gradient."""
+        return self.type.descriptor.pack(0, 0, 0, *self.shape, *self.strides)[16:]
+
     def on(self, ordinal: int, address: int) -> Layout:
         """The same layout on another device, if elements can lie there at this address."""
         dtype = self.type.dtype
@@ -89,8 +104,10 @@ _layouts = lru_cache(maxsize=4096)(Layout)
 def layout_of(
     dtype: StoredType, shape: Sequence[int], strides: Sequence[int] | None = None, is_writable: bool = True
 ) -> Layout:
-    strides = None if strides is None else tuple(map(operator.index, strides))
-    if strides is not None and len(strides) != len(shape):
+    if strides is None:
+        return _layouts(dtype, tuple(shape), None, is_writable)
+    strides = tuple(map(operator.index, strides))
+    if len(strides) != len(shape):
         raise ValueError(f"the strides {strides} do not fit the shape {tuple(shape)}")
     return _layouts(
         dtype, tuple(shape), None if strides == dense_strides(shape, dtype._size_) else strides, is_writable
@@ -147,6 +164,8 @@ def reinterpreted(layout: Layout, dtype: StoredType) -> tuple[tuple[int, ...], t
 
 def as_extents(sizes: Any, name: str) -> tuple[int, ...]:
     """Check the shape of an array or the size of a launch."""
+    if type(sizes) is int and 0 <= sizes <= MAX_EXTENT:
+        return (sizes,)
     try:
         extents = tuple(
             map(operator.index, sizes if hasattr(sizes, "__len__") and getattr(sizes, "ndim", 1) > 0 else [sizes])
