@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-NAMES = ("peers", "overheads", "arrays", "compile_time", "history", "checkpoint", "tiles", "geometry")
+NAMES = ("peers", "overheads", "bridges", "arrays", "compile_time", "history", "checkpoint", "tiles", "geometry")
 
 if __name__ == "__main__":
     name, *options = sys.argv[1:] or [None]

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from treadle.interop.operation import Dims, Operation, OutputDims
+from treadle.interop.operation import Dims, Operation, OutputDims, frozen
 from treadle.runtime.kernels.kernel import Kernel
 
 
@@ -61,9 +61,9 @@ def jax_kernel(
     """Return a kernel as a function of JAX arrays, which returns a list and works under `jit`, `grad` and `vmap`.
 
     Outputs and shapes are as for `torch_function`. It is differentiable whatever `enable_backward` says, and under
-    `vmap` it runs once for each member of the batch whatever `vmap_method` says.
+    `vmap` it runs the members of the batch in turn whatever `vmap_method` says.
     """
-    shapes = _frozen(launch_dims), _frozen(output_dims)
+    shapes = frozen(launch_dims), frozen(output_dims)
     return _for_jax(kernel, num_outputs, tuple(in_out_argnames or ()), *shapes, has_side_effect, block_dim)
 
 
@@ -86,7 +86,7 @@ def jax_callable(
         num_outputs,
         tuple(in_out_argnames or ()),
         None,
-        _frozen(output_dims),
+        frozen(output_dims),
         has_side_effect,
         graph_mode=JaxCallableGraphMode(graph_mode),
         stage_in_argnames=frozenset(stage_in_argnames or ()),
@@ -97,17 +97,6 @@ def jax_callable(
 
 def clear_jax_callable_graph_cache(callable: Any = None) -> None:
     """Do nothing: on the CPU, a callable keeps no graphs."""
-
-
-class _HashableDims(dict[str, Any]):
-    def __hash__(self) -> int:  # type: ignore[override]
-        return hash(tuple(self.items()))
-
-
-def _frozen(dims: Any) -> Any:
-    if isinstance(dims, Mapping):
-        return _HashableDims({name: _frozen(shape) for name, shape in dims.items()})
-    return tuple(dims) if isinstance(dims, Sequence) else dims
 
 
 @lru_cache(maxsize=256, typed=True)

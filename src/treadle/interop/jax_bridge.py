@@ -5,7 +5,9 @@ A traced computation can keep nothing but arrays for its backward pass, which th
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,7 +20,9 @@ from numpy.typing import NDArray
 
 from treadle.interop.foreign import Foreign, element_shape
 from treadle.interop.jax import dtype_from_jax, dtype_to_jax
-from treadle.interop.operation import Dims, Operation, OutputDims, Parameter, Shape, Sizes
+from treadle.interop.operation import Dims, Operation, OutputDims, Parameter, frozen
+from treadle.interop.routine import Address, Values, addresses_of, joined
+from treadle.interop.traces import Positions, Traces
 from treadle.runtime.api.array import array
 from treadle.runtime.api.capsules import CPU_DEVICE
 from treadle.runtime.api.devices import ScopedDevice
@@ -41,7 +45,8 @@ class JaxFunction:
         self.__doc__ = operation.target.__doc__
         differentiable = jax.custom_vjp(self._apply, nondiff_argnums=(0,))
         differentiable.defvjp(self._apply_and_save, self._pull_back, symbolic_zeros=True)
-        self._compiled = jax.jit(differentiable, static_argnums=0)
+        self._differentiable = differentiable
+        self._compiled = jax.jit(self._checked, static_argnums=(0, 1))
 
     def __call__(
         self,
@@ -53,7 +58,15 @@ class JaxFunction:
         **named: Any,
     ) -> Any:
         operands = list(map(self._as_operand, self.operation.inputs, self.operation.bind(args, named)))
-        return self._compiled(self.operation.sizes(operands, launch_dims, output_dims), *operands)
+        return self._compiled(_static(launch_dims), _static(output_dims), *operands)
+
+    def _checked(self, launch_dims: Dims, output_dims: OutputDims, *operands: Any) -> Any:
+        """JAX calls this once for each set of shapes."""
+        operation = self.operation
+        for k in operation.arrays:
+            with operation.naming_errors(operation.inputs[k]):
+                operation.check_array(operation.inputs[k], dtype_from_jax(operands[k].dtype), operands[k].shape)
+        return self._differentiable(Traces(operation, operation.sizes(operands, launch_dims, output_dims)), *operands)
 
     def _as_operand(self, parameter: Parameter, arg: Any) -> Any:
         """Other values than arrays are operands too, so that a new one needs no new compilation."""
@@ -61,8 +74,7 @@ class JaxFunction:
             if parameter.is_array:
                 if not isinstance(arg, jax.Array | np.ndarray):
                     raise TypeError(f"expected a JAX array, but got {describe(arg)}")
-                operand = jnp.asarray(arg)
-                self.operation.check_array(parameter, dtype_from_jax(operand.dtype), operand.shape)
+                operand = arg if isinstance(arg, jax.Array) else jnp.asarray(arg)
                 if (
                     not isinstance(operand, jax.core.Tracer)
                     and (device := next(iter(operand.devices()))).platform != "cpu"
@@ -70,7 +82,7 @@ class JaxFunction:
                     raise TypeError(f'expected an array on the device "cpu", but got one on "{device}"')
                 return operand
             if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arg)):
-                return parameter.pack(arg)  # As bytes, which JAX does not narrow to 32 bits.
+                return np.frombuffer(parameter.pack(arg), np.uint8)  # As bytes, which JAX does not narrow to 32 bits.
             operand = jnp.asarray(arg)
             shape = element_shape(parameter.type)
             is_float = jnp.issubdtype(operand.dtype, jnp.floating)
@@ -79,12 +91,12 @@ class JaxFunction:
             # The second axis tells numbers from bytes.
             return operand.reshape(1, -1)
 
-    def _apply(self, sizes: Sizes, *operands: Any) -> list[Any]:
-        outputs = self.operation.outputs
-        results = [jax.ShapeDtypeStruct(shape, dtype_to_jax(p.scalar)) for p, shape in zip(outputs, sizes.outputs)]
-        return _call_back(partial(self._run, sizes.launch), results, operands, self.has_side_effect)
+    def _apply(self, traces: Traces, *operands: Any) -> list[Any]:
+        outputs = zip(self.operation.outputs, traces.sizes.outputs)
+        results = [jax.ShapeDtypeStruct(shape, dtype_to_jax(output.scalar)) for output, shape in outputs]
+        return _call_back(partial(self._run, traces), results, operands, self.has_side_effect)
 
-    def _apply_and_save(self, sizes: Sizes, *primals: Any) -> tuple[list[Any], Any]:
+    def _apply_and_save(self, traces: Traces, *primals: Any) -> tuple[list[Any], Any]:
         operands = [primal.value for primal in primals]
         wanted = {
             k: None
@@ -93,9 +105,9 @@ class JaxFunction:
         }
         for position in wanted:
             self.operation.check_differentiable(position)
-        return self._apply(sizes, *operands), (operands, wanted)
+        return self._apply(traces, *operands), (operands, wanted)
 
-    def _pull_back(self, sizes: Sizes, residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    def _pull_back(self, traces: Traces, residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
         operands, wanted = residuals
         seeds = {
             k: cotangent
@@ -103,34 +115,84 @@ class JaxFunction:
             if output.has_gradient and not isinstance(cotangent, SymbolicZero)
         }
         results = [jax.ShapeDtypeStruct(operands[k].shape, operands[k].dtype) for k in wanted]
-        run = partial(self._run_backward, sizes, list(wanted), list(seeds))
+        run = partial(self._run_backward, traces, tuple(wanted), tuple(seeds))
         gradients = dict(zip(wanted, _call_back(run, results, [*operands, *seeds.values()])))
         return tuple(map(gradients.get, range(len(operands))))
 
     # These run when XLA calls back, on NumPy's views of its buffers.
 
-    def _run(self, grid: Shape, results: Sequence[Any], operands: Sequence[Any]) -> None:
+    def _run(self, traces: Traces, depth: int, results: Sequence[Any], operands: Sequence[Any]) -> None:
         operation = self.operation
-        operation.run(self._inputs(operands), list(map(_shared, operation.outputs, results)), grid)
+        values = self._values(operands, depth)
+        if values is not None and (routine := traces.forward(values)):
+            buffers = [*(operands[k] for k in operation.arrays), *results]
+            routine.run(_addresses(buffers, depth), values, results[0].shape[:depth])
+            return
+        with _apart():
+            for outputs, inputs in _members(results, operands, depth):
+                operation.run(self._inputs(inputs), list(map(_shared, operation.outputs, outputs)), traces.sizes.launch)
 
     def _run_backward(
-        self, sizes: Sizes, wanted: list[int], seeded: list[int], results: Sequence[Any], operands: Sequence[Any]
+        self, traces: Traces, wanted: Positions, seeded: Positions, depth: int, results: Sequence[Any], operands: Any
     ) -> None:
         operation = self.operation
-        cotangents = operands[len(operation.inputs) :]
-        seeds = {k: _shared(operation.outputs[k], seed, is_writable=False) for k, seed in zip(seeded, cotangents)}
-        gradients = {k: _shared(operation.inputs[k], result) for k, result in zip(wanted, results)}
-        with operation.recorded_again(self._inputs(operands), sizes) as run:
-            run(seeds, gradients)
+        count = len(operation.inputs)
+        values = self._values(operands, depth)
+        recorded = None if values is None else traces.recorded(values)
+        if recorded and (routine := traces.backward(values, recorded, seeded, wanted)):
+            batch = np.broadcast_shapes(*(operand.shape[:depth] for operand in operands[:count]))
+            shapes = zip(operation.outputs, traces.sizes.outputs)
+            outputs = [np.empty(batch + shape, output.scalar.storage) for output, shape in shapes]
+            addresses = _addresses([*(operands[k] for k in operation.arrays), *outputs], depth)
+            frame = recorded.run(addresses, values, batch, keeps_frame=True)
+            addresses += [frame[0], *_addresses([*operands[count:], *results], depth)]
+            routine.run(addresses, values, results[0].shape[:depth])
+            return
+        with _apart():
+            for outputs, inputs in _members(results, operands, depth):
+                seeds = {k: _shared(operation.outputs[k], seed, False) for k, seed in zip(seeded, inputs[count:])}
+                gradients = {k: _shared(operation.inputs[k], result) for k, result in zip(wanted, outputs)}
+                with operation.recorded_again(self._inputs(inputs), traces.sizes) as run:
+                    run(seeds, gradients)
+
+    def _values(self, operands: Sequence[Any], depth: int) -> Values | None:
+        """None if the call cannot be a routine's."""
+        if not self.operation.is_traceable or any(0 in operand.shape[:depth] for operand in operands):
+            return None
+        rows = [_as_bytes(parameter, operands[parameter.position], depth) for parameter in self.operation.values]
+        return joined(rows if depth else [row.tobytes() for row in rows])
 
     def _inputs(self, operands: Sequence[Any]) -> list[Any]:
         def read(parameter: Parameter, host: NDArray[Any]) -> Any:
             if parameter.is_array:
                 return _shared(parameter, host, is_writable=False)
-            packed = host if host.ndim == 1 else host.astype(dtype_to_jax(parameter.scalar).dtype)
-            return from_bytes(parameter.type, packed.tobytes())
+            return from_bytes(parameter.type, _as_bytes(parameter, host, 0).tobytes())
 
         return list(map(read, self.operation.inputs, operands))
+
+
+def _static(dims: Any) -> Any:
+    """An integer of NumPy's or JAX's, as a static argument."""
+    return frozen(jax.tree.map(lambda n: n.item() if hasattr(n, "item") else n, dims)) if dims is not None else None
+
+
+def _as_bytes(parameter: Parameter, host: NDArray[Any], depth: int) -> NDArray[np.uint8]:
+    if host.ndim == depth + 1:
+        return host
+    return host.astype(dtype_to_jax(parameter.scalar).dtype).view(np.uint8)[..., 0, :]
+
+
+def _addresses(buffers: Sequence[NDArray[Any]], depth: int) -> list[Address]:
+    if not depth:
+        return [buffer.ctypes.data for buffer in buffers]
+    return [addresses_of(buffer.ctypes.data, buffer.shape[:depth], buffer.strides) for buffer in buffers]
+
+
+@contextmanager
+def _apart() -> Iterator[None]:
+    """XLA may call back in the caller's thread, whose handlers must not keep its buffers."""
+    with OnTop(EXECUTOR), ScopedDevice(CPU):
+        yield
 
 
 def _shared(parameter: Parameter, host: NDArray[Any], is_writable: bool = True) -> array[Any]:
@@ -141,26 +203,26 @@ def _shared(parameter: Parameter, host: NDArray[Any], is_writable: bool = True) 
 def _call_back(
     run: Callable[..., None], results: list[Any], operands: Sequence[Any], has_side_effect: bool = False
 ) -> list[Any]:
-    """Have `run(results, operands)` fill the results, which start as zeros, for each member of any batch."""
-    ranks = [value.ndim for value in (*results, *operands)]
+    """Have `run(depth, results, operands)` fill the results.
+
+    Each `vmap` adds a leading axis to all of them, whose size is 1 for an operand that the whole batch shares.
+    """
+    rank = results[0].ndim if results else 0
 
     def callback(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
         if outputs[0].__dlpack_device__()[0] != CPU_DEVICE[0]:
             raise TypeError('a kernel as an operation of JAX runs only on the device "cpu"')
-        buffers = [np.asarray(buffer) for buffer in (*outputs, *inputs)]
-        for output in buffers[: len(outputs)]:
-            output[...] = 0
-        # XLA may call back in the caller's thread, whose handlers must not keep its buffers.
-        with OnTop(EXECUTOR), ScopedDevice(CPU):
-            for members in _members(buffers, buffers[0].ndim - ranks[0]):
-                run(members[: len(outputs)], members[len(outputs) :])
+        buffers = list(map(np.asarray, outputs))
+        run(buffers[0].ndim - rank, buffers, list(map(np.asarray, inputs)))
 
     return list(
         buffer_callback(callback, results, has_side_effect=has_side_effect, vmap_method="expand_dims")(*operands)
     )
 
 
-def _members(buffers: list[Any], depth: int) -> Iterator[list[Any]]:
-    """Each `vmap` adds a leading axis, whose size is 1 for an operand that the whole batch shares."""
-    for index in np.ndindex(buffers[0].shape[:depth]):
-        yield [buffer[(*(k % size for k, size in zip(index, buffer.shape)), ...)] for buffer in buffers]
+def _members(results: Sequence[Any], operands: Sequence[Any], depth: int) -> Iterator[list[list[Any]]]:
+    """The results, which start as zeros, and the operands of each member of a batch."""
+    for result in results:
+        result[...] = 0
+    for index in np.ndindex(results[0].shape[:depth]):
+        yield [[x[(*map(operator.mod, index, x.shape), ...)] for x in group] for group in (results, operands)]

@@ -29,10 +29,11 @@ _ADD_PRODUCTS = Kernel(add_products, module=__name__, enable_backward=True)
 
 def tangents(
     operation: Operation, inputs: Sequence[Any], sizes: Sizes, directions: ArraysByPosition, wanted: Sequence[int]
-) -> list[array[Any]]:
+) -> ArraysByPosition:
     """How the outputs at `wanted` change as some inputs do."""
     run, varied = _prepared(operation, inputs, sizes, list(directions))
-    return jvp(lambda: [output for k, output in enumerate(run()) if k in wanted], varied, list(directions.values()))
+    found = jvp(lambda: [output for k, output in enumerate(run()) if k in wanted], varied, list(directions.values()))
+    return dict(zip(wanted, found))
 
 
 def gradient_tangents(
@@ -43,7 +44,7 @@ def gradient_tangents(
     directions: ArraysByPosition,
     wanted: Sequence[int],
 ) -> ArraysByPosition:
-    """How the gradients of the inputs at `wanted` change as some inputs do, for the outputs' flattened `seeds`."""
+    """How the gradients of the inputs at `wanted` change as some inputs do, for the outputs' `seeds`."""
     positions = sorted({*directions, *wanted})
     run, varied = _prepared(operation, inputs, sizes, positions)
 
@@ -51,8 +52,8 @@ def gradient_tangents(
         outputs = run()
         total = zeros(1, float64)
         for k, seed in seeds.items():
-            numbers = outputs[k].flatten().view(scalar_of(outputs[k].dtype)).flatten()
-            launch(_ADD_PRODUCTS, numbers.size, [numbers, seed, total])
+            numbers, weights = (x.flatten().view(scalar_of(x.dtype)).flatten() for x in (outputs[k], seed))
+            launch(_ADD_PRODUCTS, numbers.size, [numbers, weights, total])
         return total
 
     vectors = [directions[k] if k in directions else zeros_like(inputs[k]) for k in positions]

@@ -6,12 +6,10 @@ This is all that the bridges to PyTorch and JAX have in common. It knows neither
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+import struct
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from treadle.interop.foreign import check_scalar, element_shape, outer_shape
 from treadle.interop.pullback import Pullback
@@ -27,7 +25,7 @@ from treadle.types.composites import scalar_of
 from treadle.types.datatypes import ElementType
 from treadle.types.functions import Definition
 from treadle.types.generics import as_type, is_concrete, type_name
-from treadle.types.scalars import ScalarType, is_scalar
+from treadle.types.scalars import ScalarType, float32, float64, int32, int64, is_scalar
 from treadle.types.structs import array_fields
 from treadle.types.values import coerce, describe, to_bytes
 
@@ -35,48 +33,45 @@ Shape = tuple[int, ...]
 Dims = int | Sequence[int] | None
 OutputDims = Dims | Mapping[str, Dims]
 
+_PLAIN = {float32: float, float64: float, int32: int, int64: int}
+"""The Python types that need no conversion."""
+_MOST_KNOWN = 256
 
-class Parameter(NamedTuple):
+
+class Parameter:
     """A parameter of an operation, with its declared type."""
 
-    position: int
-    name: str
-    type: Any
-
-    @property
-    def is_array(self) -> bool:
-        """Whether it takes an array, and not a value."""
-        return isinstance(self.type, ArrayType)
-
-    @property
-    def dtype(self) -> ElementType:
+    def __init__(self, position: int, name: str, declared: Any) -> None:
+        self.position = position
+        self.name = name
+        self.type = declared
+        self.is_array = isinstance(declared, ArrayType)
+        self.dtype: ElementType = declared.dtype if self.is_array else declared
         """The type of an array's elements, or else of the value."""
-        dtype: ElementType = self.type.dtype if self.is_array else self.type
-        return dtype
-
-    @property
-    def scalar(self) -> Any:
-        """The type of the components of `dtype`."""
-        return scalar_of(self.dtype)
+        self.scalar: Any = scalar_of(self.dtype)
+        self.holds_numbers = is_concrete(declared) and hasattr(declared, "_leaves_") and not any(array_fields(declared))
+        self._plain: Any = _PLAIN.get(declared) if is_scalar(declared) else None
 
     @property
     def has_gradient(self) -> bool:
         """Whether it takes an array of floats."""
         return self.is_array and self.scalar.kind == "f"
 
-    def pack(self, value: Any) -> NDArray[np.uint8]:
+    def pack(self, value: Any) -> bytes:
         """Return the bytes of an argument that is passed by value."""
-        if not is_concrete(self.type) or any(array_fields(self.type)):
+        if type(value) is self._plain and abs(value) < 2**31:
+            return struct.pack(self.type.code, value)
+        if not self.holds_numbers:
             raise TypeError(f"expected numbers alone, but the parameter is declared {type_name(self.type)}")
-        return np.frombuffer(to_bytes(coerce(value, self.type), self.type), np.uint8)
+        return to_bytes(coerce(value, self.type), self.type)
 
 
 class Sizes(NamedTuple):
-    """The shapes of one call: of its launch, and of each output."""
+    """The shapes of one call: of its launch, and of its arrays with the axes of their vectors and matrices."""
 
     launch: Shape
+    inputs: tuple[Shape, ...]
     outputs: tuple[Shape, ...]
-    """With the axes of vectors and matrices."""
 
 
 class Operation:
@@ -124,6 +119,17 @@ class Operation:
             )
         for parameter in self.parameters:
             self._check_type(parameter)
+        self.arrays = [parameter.position for parameter in self.inputs if parameter.is_array]
+        self.values = [parameter for parameter in self.inputs if not parameter.is_array]
+        self.is_traceable = self.is_kernel and all(parameter.holds_numbers for parameter in self.values)
+        self.known: dict[Hashable, Any] = {}
+        """What a bridge has decided for the shapes of earlier calls."""
+
+    def remember(self, key: Hashable, decided: Any) -> None:
+        """Add to what is `known`, in place of all the rest if that has become much."""
+        if len(self.known) >= _MOST_KNOWN:
+            self.known = {}
+        self.known[key] = decided
 
     def _check_type(self, parameter: Parameter) -> None:
         label = f"the parameter `{parameter.name}` of `{self.name}`"
@@ -144,11 +150,13 @@ class Operation:
         except (TypeError, ValueError) as error:
             raise ArgumentError(f"`{self.name}` cannot take its argument `{parameter.name}`: {error}") from None
 
-    def bind(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+    def bind(self, args: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         """Return the inputs of a call in order."""
         if stack.top.is_deferred:
             fact = "PyTorch and JAX use its results at once, and a graph would not have run"
             raise RuntimeError(f"`{self.name}` cannot be captured as an operation: {fact}. Launch the kernel itself.")
+        if len(args) == len(self.inputs) and not named:
+            return args
         rest = [parameter.name for parameter in self.inputs[len(args) :]]
         known = {**self.defaults, **named}
         if len(args) > len(self.inputs) or not set(named) <= set(rest) <= set(known):
@@ -205,7 +213,8 @@ class Operation:
                 f"but its shape is taken to be {grid if requested is None else requested}: give it in `output_dims`"
             )
 
-        return Sizes(grid or (), tuple(map(shape_of, self.outputs)))
+        inputs = tuple(tuple(args[k].shape) for k in self.arrays)
+        return Sizes(grid or (), inputs, tuple(map(shape_of, self.outputs)))
 
     def new_outputs(self, sizes: Sizes) -> list[array[Any]]:
         """Return an array of zeros for each output."""
@@ -244,6 +253,18 @@ class Operation:
             yield run
         finally:
             run.recording.release()  # Its write barrier must not stay on memory that the caller is about to free.
+
+
+class _HashableDims(dict[str, Any]):
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(self.items()))
+
+
+def frozen(dims: Any) -> Any:
+    """Return `launch_dims` or `output_dims` in a form that can be a key."""
+    if isinstance(dims, Mapping):
+        return _HashableDims({name: frozen(shape) for name, shape in dims.items()})
+    return tuple(dims) if isinstance(dims, Sequence) else dims
 
 
 def _as_shape(dims: Any, name: str) -> Shape:

@@ -1,13 +1,13 @@
 """An operation as a function of tensors.
 
-Run eagerly, by `torch_eager`, it keeps a tape for its backward pass. Under `torch.compile` it is a custom operator,
+Run eagerly, by `torch_eager`, it keeps what its backward pass needs. Under `torch.compile` it is a custom operator,
 which can keep nothing but tensors, and so records the operation afresh to go backward.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -15,8 +15,9 @@ import torch
 
 from treadle.interop.foreign import element_shape
 from treadle.interop.operation import Dims, Operation, OutputDims, Sizes
-from treadle.interop.torch_calls import Call, checked
+from treadle.interop.torch_calls import Call, check_tensors, device_of, with_contiguous_tensors
 from treadle.interop.torch_eager import run_eagerly
+from treadle.interop.traces import Traces
 from treadle.types.scalars import is_scalar
 
 _operations: WeakValueDictionary[str, Operation] = WeakValueDictionary()
@@ -25,24 +26,31 @@ _traced: set[Operation] = set()
 _serial_numbers = itertools.count()
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def as_function(*description: Any) -> Callable[..., Any]:
-    """The arguments are those of an `Operation`."""
-    operation = Operation(*description)
-    # PyTorch caches compiled graphs on disk, so the key must settle whatever a graph knows of the operation.
-    key = f"{operation.name} {next(_serial_numbers)} {[str(output.type) for output in operation.outputs]}"
-    _operations[key] = operation
-    is_traceable = bool(operation.outputs) and all(is_scalar(parameter.scalar) for parameter in operation.inputs)
+class TorchFunction:
+    """What `torch_function` returns. The `arguments` are those of an `Operation`."""
 
-    def call(*args: Any, launch_dims: Dims = None, output_dims: OutputDims = None, **named: Any) -> Any:
-        if is_traceable and torch.compiler.is_compiling():
-            results = _trace(key, args, named, launch_dims, output_dims)
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+        self._operation = operation = Operation(*arguments)
+        # PyTorch caches compiled graphs on disk, so the key must settle whatever a graph knows of the operation.
+        self._key = f"{operation.name} {next(_serial_numbers)} {[str(output.type) for output in operation.outputs]}"
+        _operations[self._key] = operation
+        self._is_operator = bool(operation.outputs) and all(is_scalar(p.scalar) for p in operation.inputs)
+        self.__name__ = self.__qualname__ = operation.name
+        self.__doc__ = operation.target.__doc__
+
+    def __call__(self, /, *args: Any, launch_dims: Dims = None, output_dims: OutputDims = None, **named: Any) -> Any:
+        if self._is_operator and torch.compiler.is_compiling():
+            results = _trace(self._key, args, named, launch_dims, output_dims)
         else:
-            results = run_eagerly(operation, operation.bind(args, named), launch_dims, output_dims)
+            results = run_eagerly(self._operation, args, named, launch_dims, output_dims)
         return results[0] if len(results) == 1 else results
 
-    call.__name__, call.__doc__ = operation.name, operation.target.__doc__
-    return call
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def as_function(*arguments: Any) -> TorchFunction:
+    """Make one, even in a function that PyTorch is compiling."""
+    return TorchFunction(*arguments)
 
 
 # Under `torch.compile`. The operators take the shapes of all the outputs in one list.
@@ -54,7 +62,9 @@ def _trace(
 ) -> tuple[Any, ...]:
     operation = _operations[key]
     _traced.add(operation)
-    args = checked(operation, operation.bind(args, named))
+    args = operation.bind(args, named)
+    check_tensors(operation, args)
+    args = with_contiguous_tensors(operation, args)
     sizes = operation.sizes(args, launch_dims, output_dims)
     tensors = [arg if p.is_array else _as_tensor(arg).detach() for p, arg in zip(operation.inputs, args)]
     return tuple(_forward(key, tensors, list(sizes.launch), [extent for shape in sizes.outputs for extent in shape]))
@@ -67,27 +77,37 @@ def _as_tensor(value: Any) -> Any:
     return value if torch.is_tensor(value) else torch.scalar_tensor(value, dtype=dtype, device="cpu")
 
 
-def _call(key: str, grid: Sequence[int], extents: Sequence[int]) -> Call:
-    operation = _operations[key]
+def _sizes(operation: Operation, args: Sequence[Any], grid: Sequence[int], extents: Sequence[int]) -> Sizes:
     remaining = iter(extents)
     ranks = [output.type.ndim + len(element_shape(output.dtype)) for output in operation.outputs]
-    return Call(operation, Sizes(tuple(grid), tuple(tuple(itertools.islice(remaining, rank)) for rank in ranks)))
+    outputs = tuple(tuple(itertools.islice(remaining, rank)) for rank in ranks)
+    return Sizes(tuple(grid), tuple(tuple(args[k].shape) for k in operation.arrays), outputs)
+
+
+def _call(key: str, args: Sequence[Any], grid: Sequence[int], extents: Sequence[int]) -> Call:
+    operation = _operations[key]
+    shapes = *grid, *extents, *[arg.shape for arg in args]
+    if (traces := operation.known.get(shapes)) is None:
+        operation.remember(shapes, traces := Traces(operation, _sizes(operation, args, grid, extents)))
+    return Call(traces, device_of(operation, args))
 
 
 def _run_forward(key: str, args: Sequence[Any], grid: Sequence[int], extents: Sequence[int]) -> list[Any]:
-    return _call(key, grid, extents).outputs(args)
+    return _call(key, args, grid, extents).outputs(args)
 
 
 def _describe_forward(key: str, args: Sequence[Any], grid: Sequence[int], extents: Sequence[int]) -> list[Any]:
-    return _call(key, grid, extents).new_outputs(args)
+    operation = _operations[key]
+    return Call(Traces(operation, _sizes(operation, args, grid, extents)), device_of(operation, args)).new_outputs()
 
 
 def _run_backward(
     key: str, args: Sequence[Any], grid: Sequence[int], extents: Sequence[int], cotangents: Any, wanted: Sequence[int]
 ) -> list[Any]:
-    call = _call(key, grid, extents)
+    call = _call(key, args, grid, extents)
     remaining = iter(cotangents)
-    return call.gradients(args, [next(remaining) if p.has_gradient else None for p in call.operation.outputs], wanted)
+    seeds = [next(remaining) if output.has_gradient else None for output in call.traces.operation.outputs]
+    return call.gradients(args, seeds, tuple(wanted))
 
 
 def _describe_backward(

@@ -3,42 +3,99 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
-from treadle.interop.operation import Dims, Operation, OutputDims, Sizes
-from treadle.interop.torch_calls import Call, checked, requires_grad
+from treadle.interop.operation import Dims, Operation, OutputDims, frozen
+from treadle.interop.torch_calls import (
+    Call,
+    check_tensors,
+    device_of,
+    positions,
+    requires_grad,
+    with_contiguous_tensors,
+)
+from treadle.interop.traces import Positions, Traces
+
+_is_transformed = torch._C._are_functorch_transforms_active
+_is_tensor = partial(type.__instancecheck__, torch.Tensor)
+_has_storage = torch._C._has_storage
+_is_legacy_batch = torch._C._functorch.is_legacy_batchedtensor
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def run_eagerly(
-    operation: Operation, args: Sequence[Any], launch_dims: Dims, output_dims: OutputDims
+    operation: Operation, args: Sequence[Any], named: dict[str, Any], launch_dims: Dims, output_dims: OutputDims
 ) -> tuple[Any, ...]:
     """Return the outputs of an operation, as a node of PyTorch's autograd graph."""
-    args = checked(operation, args)
-    return _apply(operation, operation.sizes(args, launch_dims, output_dims), *args)
+    args = operation.bind(args, named)
+    try:
+        tensors = [((tensor := args[k]).shape, tensor.dtype, tensor.device, tensor.layout) for k in operation.arrays]
+        dims = None if launch_dims is None and output_dims is None else (frozen(launch_dims), frozen(output_dims))
+        key: Hashable = dims, *tensors
+        known = operation.known.get(key)
+    except (AttributeError, TypeError):
+        key = known = None
+    if known is None:
+        check_tensors(operation, args)
+        known = Traces(operation, operation.sizes(args, launch_dims, output_dims)), device_of(operation, args)
+        operation.remember(key, known)
+    traces, device = known
+    return _start(traces, device, (), with_contiguous_tensors(operation, args))
 
 
-def _apply(operation: Operation, sizes: Sizes, *args: Any) -> tuple[Any, ...]:
-    return tuple(_Forward.apply(Call(operation, sizes, torch.is_grad_enabled() and requires_grad(args)), *args))
+def _start(traces: Traces, device: Any, batch: tuple[int, ...], args: Sequence[Any]) -> tuple[Any, ...]:
+    return _Forward.call(Call(traces, device, batch, torch.is_grad_enabled() and any(map(requires_grad, args))), args)
+
+
+@dataclass(slots=True)
+class _Derivative:
+    """`method(call, *groups, wanted)`, whose groups of operands have some `lengths`."""
+
+    method: Callable[..., Any]
+    call: Call
+    lengths: Sequence[int]
+    wanted: Positions
+
+    def split(self, operands: Sequence[Any]) -> list[Sequence[Any]]:
+        ends = itertools.accumulate(self.lengths)
+        return [operands[end - length : end] for end, length in zip(ends, self.lengths)]
 
 
 class _Function(torch.autograd.Function):  # type: ignore[misc]
-    """Its first argument is a call, or what to do with one. It keeps the others for its derivatives."""
+    """Its first argument is a call, or a derivative of one. It keeps the others for its own derivatives."""
+
+    @classmethod
+    def call(cls, task: Any, operands: Sequence[Any]) -> tuple[Any, ...]:
+        """Do as `apply` does, also for the batches of `is_grads_batched`."""
+        if _are_plain(operands):  # The Python part of `apply` would take longer than all the rest.
+            return super(torch.autograd.Function, cls).apply(task, *operands)  # type: ignore[no-any-return]
+        levels = [_legacy_level(operand) for operand in operands]
+        if not (level := max(levels, default=0)):
+            return tuple(cls.apply(task, *operands))
+        axes = [0 if own == level else None for own in levels]
+        operands = [x if axis is None else torch._remove_batch_dim(x, level, 1, 0) for x, axis in zip(operands, axes)]
+        batch = SimpleNamespace(batch_size=len(operands[axes.index(0)]))
+        results, _ = cls.vmap(batch, [None, *axes], task, *operands)
+        return tuple(torch._add_batch_dim(result, 0, level) for result in results)
 
     @staticmethod
     def setup_context(context: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         context.task, *args = inputs
-        context.others = {k: arg for k, arg in enumerate(args) if not torch.is_tensor(arg)}
-        context.floats = [k for k, output in enumerate(outputs) if output.is_floating_point()]
-        context.output_count = len(outputs)
-        tensors = [None if k in context.others else arg for k, arg in enumerate(args)]
-        context.save_for_backward(*tensors)
-        context.save_for_forward(*tensors)
+        context.are_floats = tuple(map(torch.is_floating_point, outputs))
+        context.others = others = {}
+        for k, arg in enumerate(args):
+            if not _is_tensor(arg):
+                others[k] = arg
+                args[k] = None
+        context.save_for_backward(*args)
+        context.save_for_forward(*args)
         context.set_materialize_grads(False)
 
 
@@ -48,54 +105,56 @@ class _Forward(_Function):
         return tuple(call.outputs(args))
 
     @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
         args = _saved_args(context)
-        wanted = _positions(context.needs_input_grad[1:])
-        return None, *_scatter(_Backward.apply(_Vjp(context.task, wanted), *args, *cotangents), wanted, len(args))
+        wanted = _flagged(context.needs_input_grad[1:])
+        operands = *args, *cotangents
+        if torch.is_grad_enabled() or forward_ad._current_level >= 0 or not _are_plain(operands):
+            vjp = _Derivative(Call.gradients, context.task, (len(args), len(cotangents)), wanted)
+            gradients: Sequence[Any] = _Backward.call(vjp, operands)
+        else:
+            gradients = context.task.gradients(args, cotangents, wanted)
+        return None, *_scatter(gradients, wanted, len(args))
 
     @staticmethod
     def jvp(context: Any, _: Any, *directions: Any) -> tuple[Any, ...]:
         call = context.task
-        floats = context.floats
-        for position in _positions([direction is not None for direction in directions]):
-            call.operation.check_differentiable(position)
-        return _scatter(
-            _terminal(call.tangents, floats, _saved_args(context), directions), floats, context.output_count
-        )
+        floats = _flagged(context.are_floats)
+        for position in positions(directions):
+            call.traces.operation.check_differentiable(position)
+        tangents = _terminal(Call.tangents, call, floats, _saved_args(context), directions)
+        return _scatter(tangents, floats, len(context.are_floats))
 
     @staticmethod
     def vmap(batch: Any, axes: Sequence[Any], call: Call, *args: Any) -> Any:
-        return _for_each_member(partial(_apply, call.operation, call.sizes), batch, axes[1:], args)
+        """An input that the members share gets one gradient, to which they all add."""
+        return _start(call.traces, call.device, (batch.batch_size, *call.batch), _batch_first(args, axes[1:], 1)), 0
 
 
-@dataclass
-class _Vjp:
-    call: Call
-    wanted: Sequence[int]
-
-    def split(self, operands: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-        """What belongs to the inputs, and what to the cotangents."""
-        count = len(self.call.operation.inputs)
-        return operands[:count], operands[count:]
-
-
-class _Backward(_Function):
-    """The gradients, as a function of the inputs and, linearly, of the cotangents."""
-
+class _Derived(_Function):
     @staticmethod
-    def forward(vjp: _Vjp, *operands: Any) -> tuple[Any, ...]:
-        return tuple(vjp.call.gradients(*vjp.split(operands), vjp.wanted))
+    def forward(task: _Derivative, *operands: Any) -> tuple[Any, ...]:
+        return tuple(task.method(task.call, *task.split(operands), task.wanted))
+
+    @classmethod
+    def vmap(cls, batch: Any, axes: Sequence[Any], task: _Derivative, *operands: Any) -> Any:
+        call = replace(task.call, batch=(batch.batch_size, *task.call.batch))
+        return cls.call(replace(task, call=call), _batch_first(operands, axes[1:], batch.batch_size)), 0
+
+
+class _Backward(_Derived):
+    """The gradients, as a function of the inputs and, linearly, of the cotangents."""
 
     @staticmethod
     def backward(context: Any, *weights: Any) -> tuple[Any, ...]:
         """A Hessian is symmetric, so the weights serve as a direction for the inputs."""
         vjp = context.task
-        call = context.task.call
         args, cotangents = vjp.split(_saved_args(context))
-        inputs, seeds = map(_positions, vjp.split(context.needs_input_grad[1:]))
+        inputs, seeds = map(_flagged, vjp.split(context.needs_input_grad[1:]))
         directions = _scatter(weights, vjp.wanted, len(args))
-        of_inputs = _terminal(call.gradient_tangents, inputs, args, cotangents, directions)
-        of_seeds = _terminal(call.tangents, seeds, args, directions)
+        of_inputs = _terminal(Call.gradient_tangents, vjp.call, inputs, args, cotangents, directions)
+        of_seeds = _terminal(Call.tangents, vjp.call, seeds, args, directions)
         return None, *_scatter(of_inputs, inputs, len(args)), *_scatter(of_seeds, seeds, len(cotangents))
 
     @staticmethod
@@ -103,21 +162,13 @@ class _Backward(_Function):
         vjp = context.task
         directions, seeds = vjp.split(changes)
         args, cotangents = vjp.split(_saved_args(context))
-        parts = _Backward.apply(vjp, *args, *seeds)
-        others = _terminal(vjp.call.gradient_tangents, vjp.wanted, args, cotangents, directions)
+        parts = _Backward.call(vjp, (*args, *seeds))
+        others = _terminal(Call.gradient_tangents, vjp.call, vjp.wanted, args, cotangents, directions)
         return tuple(map(torch.add, parts, others)) if others else parts
 
-    @staticmethod
-    def vmap(batch: Any, axes: Sequence[Any], *args: Any) -> Any:
-        return _for_each_member(_Backward.apply, batch, axes, args)
 
-
-class _Terminal(_Function):
+class _Terminal(_Derived):
     """A derivative that has none of its own. It must say so, or it would pass for a constant."""
-
-    @staticmethod
-    def forward(compute: Callable[..., Any], *operands: Any) -> tuple[Any, ...]:
-        return tuple(compute(iter(operands)))
 
     @staticmethod
     def backward(context: Any, *derivatives: Any) -> Any:
@@ -125,37 +176,46 @@ class _Terminal(_Function):
 
     jvp = backward
 
-    @staticmethod
-    def vmap(batch: Any, axes: Sequence[Any], *args: Any) -> Any:
-        return _for_each_member(_Terminal.apply, batch, axes, args)
 
-
-def _terminal(method: Callable[..., Any], wanted: Sequence[int], *groups: Sequence[Any]) -> Sequence[Any]:
-    """`method(*groups, wanted)`, or nothing if the last group, a direction, is all zeros."""
-    if not wanted or all(direction is None for direction in groups[-1]):
+def _terminal(method: Callable[..., Any], call: Call, wanted: Positions, *groups: Sequence[Any]) -> Sequence[Any]:
+    """`method(call, *groups, wanted)`, or nothing if the last group, a direction, is all zeros."""
+    if not (wanted and positions(groups[-1])):
         return ()
-
-    def compute(operands: Iterator[Any]) -> Any:
-        return method(*(list(itertools.islice(operands, len(group))) for group in groups), wanted)
-
-    return tuple(_Terminal.apply(compute, *itertools.chain(*groups)))
+    return _Terminal.call(_Derivative(method, call, list(map(len, groups)), wanted), list(itertools.chain(*groups)))
 
 
-def _saved_args(context: Any) -> list[Any]:
-    return [context.others.get(k, saved) for k, saved in enumerate(context.saved_tensors)]
+def _are_plain(operands: Sequence[Any]) -> bool:
+    """Whether no transform is at work, and none has left a wrapper around a tensor."""
+    return not _is_transformed() and all(map(_has_storage, filter(_is_tensor, operands)))
 
 
-def _positions(flags: Sequence[bool]) -> list[int]:
-    return [k for k, flag in enumerate(flags) if flag]
+def _legacy_level(operand: Any) -> int:
+    """That of the innermost batch in which a tensor varies, by the older `vmap`, which `torch.autograd` still uses."""
+    level = 0
+    while torch.is_tensor(operand) and _is_legacy_batch(operand):
+        level += 1
+        operand = torch._remove_batch_dim(operand, level, 1, 0)
+    return level
 
 
-def _scatter(values: Sequence[Any], positions: Sequence[int], length: int) -> tuple[Any, ...]:
-    return tuple(map(dict(zip(positions, values)).get, range(length)))
+def _batch_first(operands: Sequence[Any], axes: Sequence[Any], size: int) -> list[Any]:
+    """A tensor that has no axis for the batch gets one of this size."""
+
+    def moved(tensor: Any, axis: int | None) -> Any:
+        return tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+
+    return [moved(x, axis) if torch.is_tensor(x) else x for x, axis in zip(operands, axes)]
 
 
-def _for_each_member(function: Callable[..., Any], batch: Any, axes: Sequence[Any], args: Sequence[Any]) -> Any:
-    members = [
-        function(*(arg.select(axis, k) if isinstance(axis, int) else arg for arg, axis in zip(args, axes)))
-        for k in range(batch.batch_size)
-    ]
-    return tuple(map(torch.stack, zip(*members))), 0
+def _saved_args(context: Any) -> Sequence[Any]:
+    saved: Sequence[Any] = context.saved_tensors
+    return [context.others.get(k, tensor) for k, tensor in enumerate(saved)] if context.others else saved
+
+
+@lru_cache(maxsize=1024)
+def _flagged(flags: tuple[bool, ...]) -> Positions:
+    return tuple(itertools.compress(range(len(flags)), flags))
+
+
+def _scatter(values: Sequence[Any], places: Positions, length: int) -> tuple[Any, ...]:
+    return tuple(values) if len(values) == length else tuple(map(dict(zip(places, values)).get, range(length)))

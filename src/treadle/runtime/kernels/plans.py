@@ -95,6 +95,8 @@ class Plan(ABC):
         """The positions of the arguments whose every element it stores, without reading any."""
         self.bounds: Bounds = {}
         """Those of the index arrays in every launch of this plan, if it depends on them."""
+        self.integers: Sequence[Value] = ()
+        """The integer arguments on whose values it depends."""
         self.adjoint_plans: dict[Hashable, Plan] = {}
         self.adjoint_effects: MemoryEffects | None = None
         """Those of the all-active adjoint, once they have been asked for."""
@@ -238,6 +240,7 @@ class Planner:
         self._levels[key] = self._levels[key, overlaps] = specialisation
         facts = effects.facts(specialisation, call)
         plan.bounds = {root: facts[root] for root in effects.index_arrays if root in facts}
+        plan.integers = [param for param in effects.integers if param in facts]
         if not overlaps:
             plan.replaced = [k for k in effects.stored_by_each_thread if call.buffers[k].shape == call.extents]
         self._particular[(key, overlaps, *facts.items())] = plan
