@@ -22,6 +22,7 @@ nav:
       - tiles.md
       - geometry.md
       - interop.md
+      - pickles.md
       - cuda.md
       - distributed.md
   - Porting:

@@ -37,7 +37,7 @@ SECTIONS = {
 """The title for the names of `treadle` that some modules define."""
 PACKAGES = {"Derivatives": "autograd", "Optimisers": "optim", "Whole arrays": "utils"}
 KERNEL_SIDE = re.compile(r"treadle(\.library\..*|\.geometry\.queries\..*)?")
-INTERNAL_BASES = {"MemorySpace", "Processor"}
+INTERNAL_BASES = {"MemorySpace", "Picklable", "PicklableCode", "Processor"}
 INTERNAL_MEMBERS = {
     "Device": {"default_stream", "order", "ordinal_at", "pin", "use_stream"},
     "Event": {"milliseconds_until"},

@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from treadle import build, config, types
+from treadle import build, config, pickles, types
 from treadle.aliases import alias
 from treadle.build import clear_kernel_cache, clear_lto_cache
 from treadle.config import LOG_DEBUG, LOG_ERROR, LOG_INFO, LOG_WARNING, DeterministicMode

@@ -1,6 +1,7 @@
 # Written by scripts/describe_builtins.py.
 from treadle import build as build
 from treadle import config as config
+from treadle import pickles as pickles
 from treadle import types as types
 from treadle.aliases import alias as alias
 from treadle.build import clear_kernel_cache as clear_kernel_cache

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from treadle.errors import UnsupportedError
+from treadle.types.composites import composite_named
 
 _SUBPACKAGES = ("autograd", "distributed", "geometry", "interop", "optim", "render", "taichi", "utils")
 _GEOMETRY = (
@@ -34,6 +35,8 @@ def find(name: str) -> Any:
     if re.fullmatch(r"(un)?tile(_.*)?|launch_tiled|block_dim", name):
         if hasattr(tiles := importlib.import_module("treadle.tiles"), name):
             return getattr(tiles, name)
+    if dtype := composite_named(name):  # Otherwise cloudpickle would make a second class of a type such as `vec5f`.
+        return dtype
     for pattern, feature in _UNSUPPORTED.items():
         if re.fullmatch(pattern, name):
             raise UnsupportedError(f"`{name}` is not available: {feature} are not supported by Treadle")

@@ -12,7 +12,7 @@ from treadle.geometry.kernels.trees import find_centres, fit_leaves
 from treadle.geometry.records import BVH, SPAN_DEPTH, Box, BvhRecord, TreeRecord
 from treadle.runtime.api.array import array
 from treadle.runtime.api.creation import empty, zeros
-from treadle.runtime.api.handles import Handle
+from treadle.runtime.api.handles import Identified
 from treadle.runtime.api.launching import launch
 from treadle.runtime.devices.device import Device
 from treadle.types.named import vec2i, vec3
@@ -27,12 +27,14 @@ class BvhConstructor(enum.IntEnum):
     SAH, MEDIAN, LBVH, CUBQL = 0, 1, 2, -1
 
 
-class Bvh:
+class Bvh(Identified):
     """A tree over the boxes from `lowers` to `uppers`, which kernels query by its `id`.
 
     `groups` gives each box a number, and lets a query be confined to the boxes that have one. `constructor` and
     `leaf_size` change nothing.
     """
+
+    _pickled_as_ = "bvh"
 
     def __init__(
         self,
@@ -50,13 +52,8 @@ class Bvh:
         self.device = lowers.device
         self._tree = empty_tree(count, groups is not None, self.device)
         self.rebuild()
-        self._handle = Handle(BVH, BvhRecord, self.device, [self._tree.boxes])  # type: ignore[arg-type]
+        self._take_id(BVH, BvhRecord, self.device, [self._tree.boxes])
         self._handle.publish(tree=self._tree)
-
-    @property
-    def id(self) -> int:
-        """What kernels take, as a `uint64`. It is valid while this object lives."""
-        return self._handle.id
 
     def refit(self) -> None:
         """Follow changes to `lowers` and `uppers`. If boxes have moved far, queries are faster after a `rebuild`."""

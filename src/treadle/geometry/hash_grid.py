@@ -12,7 +12,7 @@ from treadle.geometry.kernels.common import building
 from treadle.geometry.records import HASH_GRID, GridRecord
 from treadle.runtime.api.array import array
 from treadle.runtime.api.creation import zeros
-from treadle.runtime.api.handles import Handle
+from treadle.runtime.api.handles import Identified
 from treadle.runtime.devices.device import DeviceLike, get_device
 from treadle.types.composites import vector
 from treadle.types.generics import as_type, type_name
@@ -22,12 +22,14 @@ from treadle.types.scalars import float16, float32, float64, int32
 MAX_CELLS = 2**30
 
 
-class HashGrid:
+class HashGrid(Identified):
     """Cubic cells that hold the indices of points, which kernels query by the grid's `id`.
 
     Space has no bounds: along each axis, cells that are a whole grid apart share their storage. `dtype` is the scalar
     type of the points.
     """
+
+    _pickled_as_ = "hash_grid"
 
     def __init__(
         self, dim_x: int, dim_y: int, dim_z: int, device: DeviceLike = None, dtype: type | None = None
@@ -45,13 +47,8 @@ class HashGrid:
             raise GeometryError(f"the cell count exceeds supported limit: {math.prod(dims):,} is over {MAX_CELLS:,}")
         self._dims = dims
         self._storage: dict[str, array[Any]] = {}
-        self._handle = Handle(HASH_GRID, GridRecord, self.device)  # type: ignore[arg-type]
+        self._take_id(HASH_GRID, GridRecord, self.device)
         self._handle.publish(dims=vec3i(*dims))
-
-    @property
-    def id(self) -> int:
-        """What kernels take, as a `uint64`. It is valid while this object lives."""
-        return self._handle.id
 
     def build(self, points: array[Any], radius: float, groups: array[Any] | None = None) -> None:
         """Sort points into cells of the width `radius`, which is best near that of the queries.

@@ -13,14 +13,14 @@ from treadle.geometry.kernels.meshes import COINS, MOMENTS, find_face_centres, f
 from treadle.geometry.records import MESH, Coin, MeshArrays, MeshRecord, Moments
 from treadle.runtime.api.array import array
 from treadle.runtime.api.creation import empty, zeros
-from treadle.runtime.api.handles import Handle
+from treadle.runtime.api.handles import Identified
 from treadle.runtime.api.launching import launch
 from treadle.runtime.devices.device import Device
 from treadle.types.named import vec3, vec4i
 from treadle.types.scalars import int32
 
 
-class Mesh:
+class Mesh(Identified):
     """Triangles that kernels query by the mesh's `id`. `indices` holds three indices into `points` for each.
 
     The arrays are not copied, and the gradients of queries go to those of `points` and `velocities`. `groups` gives
@@ -29,6 +29,8 @@ class Mesh:
     """
 
     _in_kernels_ = MeshArrays
+
+    _pickled_as_ = "mesh"
 
     def __init__(
         self,
@@ -61,15 +63,10 @@ class Mesh:
             arrange_tree(self._tree, centres, groups)
         self._fit(row)
         searched = [x for x in (self._tree.boxes, self._coins, self._moments) if x is not None]
-        self._handle = Handle(MESH, MeshRecord, self.device, searched)  # type: ignore[arg-type]
+        self._take_id(MESH, MeshRecord, self.device, searched)
         arrays = {"points": row, "velocities": self._checked_velocities(velocities, row.size), "indices": indices}
         built = {"tree": self._tree, "corners": self._corners, "coins": self._coins, "moments": self._moments}
         self._handle.publish({"points": points, "velocities": velocities}, **arrays, **built)
-
-    @property
-    def id(self) -> int:
-        """What kernels take, as a `uint64`. It is valid while this object lives."""
-        return self._handle.id
 
     @property
     def indices(self) -> array[Any]:

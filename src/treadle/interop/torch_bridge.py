@@ -18,6 +18,7 @@ from treadle.interop.operation import Dims, Operation, OutputDims, Sizes
 from treadle.interop.torch_calls import Call, check_tensors, device_of, with_contiguous_tensors
 from treadle.interop.torch_eager import run_eagerly
 from treadle.interop.traces import Traces
+from treadle.pickles import PicklableCode
 from treadle.types.scalars import is_scalar
 
 _operations: WeakValueDictionary[str, Operation] = WeakValueDictionary()
@@ -26,8 +27,10 @@ _traced: set[Operation] = set()
 _serial_numbers = itertools.count()
 
 
-class TorchFunction:
+class TorchFunction(PicklableCode):
     """What `torch_function` returns. The `arguments` are those of an `Operation`."""
+
+    _pickled_as_ = "torch_function"
 
     def __init__(self, *arguments: Any) -> None:
         self.arguments = arguments

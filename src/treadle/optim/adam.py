@@ -7,6 +7,7 @@ from typing import Any
 from treadle.library.intrinsics import tid
 from treadle.library.scalar_math import sqrt
 from treadle.optim.parameters import Arrays, checked, state_for, update
+from treadle.pickles import Picklable
 from treadle.runtime.api.array import array
 from treadle.runtime.kernels.kernel import kernel
 
@@ -33,12 +34,14 @@ def adam_step(
     params[i] = params.dtype(m.dtype(params[i]) - step_size * mean / (sqrt(mean_square / bias2) + eps))
 
 
-class Adam:
+class Adam(Picklable):
     """Scales the step of each float by running averages of its gradient and of that gradient's square.
 
     `params` are arrays of any shape, of floats or of vectors, matrices, quaternions or transforms. `betas` are the
     decay rates of the two averages, which are kept in `m` and `v`.
     """
+
+    _pickled_as_ = "optimiser"
 
     def __init__(
         self,

@@ -6,6 +6,7 @@ from typing import Any
 
 from treadle.library.intrinsics import tid
 from treadle.optim.parameters import Arrays, checked, state_for, update
+from treadle.pickles import Picklable
 from treadle.runtime.api.array import array
 from treadle.runtime.kernels.kernel import kernel
 
@@ -33,12 +34,14 @@ def sgd_step(
     params[i] = params.dtype(param - step)
 
 
-class SGD:
+class SGD(Picklable):
     """Steps against the gradient or, with `momentum`, against a decaying sum of gradients that is kept in `b`.
 
     `dampening` takes that fraction off each gradient in the sum but the first. `weight_decay` times a parameter is
     added to its gradient. `nesterov` looks one step of momentum ahead. `params` may be whatever `Adam` takes.
     """
+
+    _pickled_as_ = "optimiser"
 
     def __init__(
         self,

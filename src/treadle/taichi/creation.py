@@ -48,11 +48,15 @@ def field(
     return result
 
 
+def ndarray_class(dtype: Any) -> type[Ndarray]:
+    return (ScalarNdarray, VectorNdarray, MatrixNdarray)[dtype.ndim if isinstance(dtype, MatrixType) else 0]
+
+
 def ndarray(dtype: Any, shape: Any, needs_grad: bool = False) -> Ndarray:
     """Return an array of zeros, for kernel parameters that are annotated with `ti.types.ndarray`."""
     if isinstance(dtype, StructType):
         raise TypeError("an ndarray cannot hold structs: use a field")
-    result = (ScalarNdarray, VectorNdarray, MatrixNdarray)[dtype.ndim if isinstance(dtype, MatrixType) else 0](dtype)
+    result = ndarray_class(dtype)(dtype)
     result.place(as_shape(shape))
     if needs_grad and result.dtype.kind != "f":
         raise TypeError("only an ndarray of floats can have `needs_grad`")

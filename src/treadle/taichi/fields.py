@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import taichi
+from treadle.pickles import Picklable
 from treadle.runtime.api.array import array
-from treadle.runtime.api.transfers import copy
 from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import stack
 from treadle.runtime.memory.layout import dense_strides
@@ -30,7 +30,7 @@ live: WeakSet[DenseField] = WeakSet()
 _PLACEMENT = ("array", "shape", "offset", "_axes", "_scalars")
 
 
-class Field:
+class Field(Picklable):
     """What all fields have. `role` is "primal", "grad" or "dual"."""
 
     shape: tuple[int, ...]
@@ -74,6 +74,7 @@ class Field:
 class DenseField(Field):
     """A field of scalars, vectors or matrices. It has no memory until it is placed."""
 
+    _pickled_as_ = "taichi_field"
     order: Sequence[int]
 
     def __init__(self, dtype: Any, name: str = "", role: str = "primal") -> None:
@@ -100,8 +101,14 @@ class DenseField(Field):
         """Return a list of this field alone."""
         return [self]
 
-    def place(self, shape: tuple[int, ...], offset: Any = None, order: Sequence[int] | None = None) -> None:
-        """Allocate the field. `order` lists its axes from the outermost in memory."""
+    def place(
+        self,
+        shape: tuple[int, ...],
+        offset: Any = None,
+        order: Sequence[int] | None = None,
+        elements: array[Any] | None = None,
+    ) -> None:
+        """Allocate the field, unless given its `elements`. `order` lists its axes from the outermost in memory."""
         if self.is_placed:
             raise RuntimeError("this field has been placed already")
         offset = as_shape(offset) if offset is not None else (0,) * len(shape)
@@ -114,7 +121,9 @@ class DenseField(Field):
         order = list(order if order and len(extents) == len(shape) else range(len(extents)))
         strides = dense_strides([extents[axis] for axis in order], self.element_type._size_)
         strides = tuple(strides[order.index(axis)] for axis in range(len(order)))
-        self.array: array[Any] = array(dtype=self.element_type, shape=extents, strides=strides, device=cfg.device)
+        if elements is None:
+            elements = array(dtype=self.element_type, shape=extents, strides=strides, device=cfg.device)
+        self.array: array[Any] = elements
         self.shape = shape
         self.offset = offset
         self.order = order
@@ -260,12 +269,6 @@ class Ndarray(DenseField):
     def __init__(self, dtype: Any, name: str = "", role: str = "primal") -> None:
         super().__init__(dtype, name, role)
         self.grad = self.dual = None
-
-    def __deepcopy__(self, memo: dict[int, object]) -> Ndarray:
-        twin = type(self)(self.declared)
-        twin.place(self.shape)
-        copy(twin.array, self.array)
-        return twin
 
 
 class ScalarNdarray(Ndarray):

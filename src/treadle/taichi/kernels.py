@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from treadle.errors import CompileError, Position
+from treadle.pickles import PicklableCode, Reduced, reduced
 from treadle.runtime.kernels.compiling import remembered
 from treadle.runtime.kernels.signatures import ArgumentError
 from treadle.taichi import types
@@ -19,7 +21,9 @@ from treadle.types.functions import Definition
 Class = TypeVar("Class", bound=type)
 
 
-class _Decorated:
+class _Decorated(PicklableCode):
+    _pickled_as_ = "taichi_function"
+
     def __init__(self, python: Callable[..., Any]) -> None:
         if not hasattr(python, "__code__"):
             raise TypeError(f"expected a Python function, not {python!r}")
@@ -61,6 +65,12 @@ class Bound:
     def bind(self, args: Sequence[Any], named: dict[str, Any]) -> Any:
         """Return the arguments of a call by name, with the object as the first."""
         return self.function.bind([from_python(self.owner), *args], named)
+
+    def __reduce__(self) -> Reduced:
+        return reduced("taichi_method", self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Bound:
+        return Bound(self.function, copy.deepcopy(self.owner, memo))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.function, name)

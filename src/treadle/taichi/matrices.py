@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from treadle import taichi
 from treadle.ir import ops
+from treadle.pickles import Picklable, Reduced, reduced
 from treadle.taichi.settings import scalar_type
 from treadle.taichi.symbols import Arithmetic, Operator, Symbol, apply, convert, is_number
 from treadle.types import composites
@@ -118,8 +119,8 @@ class Matrix(Arithmetic):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.to_list(), dtype)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return shaped, (self._shape, list(self.entries))
+    def __reduce__(self) -> Reduced:
+        return reduced("taichi_matrix", self)
 
     def __format__(self, spec: str) -> str:
         return f"[{', '.join(format(part, spec) for part in self)}]"
@@ -274,8 +275,10 @@ class Vector(Matrix):
         return MatrixType(n, None, dtype).ndarray(shape)
 
 
-class MatrixType:
+class MatrixType(Picklable):
     """The type of vectors, if `m` is None, or of matrices. As an annotation of an array, parts may be left open."""
+
+    _pickled_as_ = "taichi_matrix_type"
 
     def __init__(self, n: Any, m: Any, dtype: Any) -> None:
         self.shape: tuple[Any, ...] = (n,) if m is None else (n, m)

@@ -12,6 +12,8 @@ from treadle.taichi.structs import Struct, StructType, members_of
 
 
 class StructField(Field):
+    _pickled_as_ = "taichi_struct_field"
+
     def __init__(self, dtype: StructType, members: Mapping[str, Any], name: str = "", role: str = "primal") -> None:
         super().__init__(name, role)
         self.dtype = dtype

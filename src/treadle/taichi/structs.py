@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from treadle import taichi
+from treadle.pickles import Picklable, PicklableCode
 from treadle.taichi.matrices import Matrix, MatrixType
 from treadle.taichi.settings import kernel_type
 from treadle.taichi.symbols import convert, is_number
@@ -18,9 +19,10 @@ from treadle.types.layout import lay_out
 from treadle.types.source import evaluate_annotation
 
 
-class Struct:
+class Struct(Picklable):
     """Named members, given as a dictionary or by keyword."""
 
+    _pickled_as_ = "taichi_struct"
     entries: Any
     _type: StructType | None = None
 
@@ -65,7 +67,9 @@ class Struct:
         return f"{{{', '.join(f'{name!r}: {self.entries[name]}' for name in self.entries)}}}"
 
 
-class StructType:
+class StructType(PicklableCode):
+    _pickled_as_ = "taichi_struct_type"
+
     def __init__(self, members: Mapping[str, Any], methods: Mapping[str, Any] | None = None, name: str = "") -> None:
         self.members = dict(members)
         self.methods = dict(methods or {})

@@ -6,6 +6,7 @@ import struct
 from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn, Union
 
+from treadle.pickles import Reduced, reduced
 from treadle.types.composites import vector
 from treadle.types.layout import Field, Leaves, lay_out
 from treadle.types.scalars import int32, int64, pointer
@@ -36,6 +37,9 @@ class ArrayLikeType:
 
     def __repr__(self) -> str:
         return self.__name__
+
+    def __reduce__(self) -> Reduced:
+        return reduced("dtype", self)
 
     def __or__(self, other: Any) -> Any:
         return Union[self, other]  # noqa: UP007

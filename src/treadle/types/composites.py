@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard, TypeVar, overload
 
 from treadle.errors import CompileError
+from treadle.pickles import Reduced, reduced
 from treadle.types.layout import Leaves
 from treadle.types.operators import Operators
 from treadle.types.scalars import PYTHON_TYPES, ScalarType, is_scalar
@@ -148,8 +149,8 @@ class Composite(Operators):
         except TypeError:
             return False
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (self.family, self._shape_, self._wp_scalar_type_, self.numbers())
+    def __reduce__(self) -> Reduced:
+        return reduced("value", self)
 
     def __str__(self) -> str:
         return f"[{', '.join(map(str, self))}]"
@@ -290,7 +291,7 @@ class _Sized(type(ctypes.Array)):  # type: ignore[misc]
 
 
 def _reduce_type(cls: Any) -> Any:
-    return cls.__qualname__ if "_in_kernels_" in vars(cls) else (composite, (cls.family, cls._shape_, cls.dtype))
+    return cls.__qualname__ if "_in_kernels_" in vars(cls) else reduced("dtype", cls)
 
 
 copyreg.pickle(_Sized, _reduce_type)
@@ -338,7 +339,12 @@ def _name(family: CompositeType, shape: tuple[Any, ...], dtype: Any) -> str:
 
 
 def _rebuild(family: CompositeType, shape: tuple[int, ...], dtype: ScalarType, numbers: list[Any]) -> Any:
+    """Pickles from before `treadle.pickles` name this."""
     return composite(family, shape, dtype)(*numbers)
+
+
+def composite_named(name: str) -> CompositeType | None:
+    return next((dtype for dtype in list(_types.values()) if dtype.__name__ == name), None)
 
 
 def vector(length: Any, dtype: Any) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
+from treadle.pickles import PicklableCode
 from treadle.types.source import Source, evaluate_annotation
 
 
@@ -51,9 +52,10 @@ class Definition:
         return [self.annotations.get(name, Any) for name in self.signature.parameters]
 
 
-class Function:
+class Function(PicklableCode):
     """A named set of overloads that kernels, other functions and Python can call."""
 
+    _pickled_as_ = "func"
     call_from_python: ClassVar[Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]]
     """Set by the runtime, which compiles the function for the arguments."""
 

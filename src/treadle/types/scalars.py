@@ -12,6 +12,7 @@ from typing import Any, ClassVar, TypeGuard
 import numpy as np
 
 from treadle import config
+from treadle.pickles import Reduced, reduced
 from treadle.types.operators import Operators
 
 Number = builtins.bool | int | float
@@ -78,6 +79,9 @@ class ScalarValue(Operators):
 
     def __bytes__(self) -> bytes:
         return struct.pack(self.code, self.to_storage(self.value))
+
+    def __reduce__(self) -> Reduced:
+        return reduced("value", self)
 
     def __float__(self) -> float:
         return float(self.value)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import copy
+import copyreg
 import re
 import sys
 from collections import ChainMap
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from treadle.pickles import Reduced, reduced
 from treadle.types.arrays import ArrayType, IndexedArrayType
 from treadle.types.generics import as_type, is_stored, type_name
 from treadle.types.layout import Field, Leaves, lay_out
@@ -58,6 +61,9 @@ class Struct:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)}' for name in self._fields_)})"
 
+    def __reduce__(self) -> Reduced:
+        return reduced("struct", self)
+
     def to(self, device: Any) -> Any:
         """Return a copy of this struct whose arrays are on a device."""
         fields = {name: getattr(self, name) for name in self._fields_}
@@ -77,6 +83,13 @@ class Struct:
 
 
 StructType = type[Struct]
+
+
+class _Declared(type):
+    """Python lets a class choose how it is pickled only through its own class."""
+
+
+copyreg.pickle(_Declared, partial(reduced, "struct_type"))
 
 
 def _zero(dtype: StoredType) -> Any:
@@ -117,7 +130,8 @@ def struct(cls: type | None = None, *, module: Any = None) -> Any:
             raise TypeError(f"field `{name}` of struct {cls.__name__} cannot have the type {type_name(dtype)}")
     members = {"__doc__": cls.__doc__, "__module__": cls.__module__, "__qualname__": cls.__qualname__}
     key = re.sub(r"[<>]", "", cls.__qualname__).replace(".", "__")
-    result: StructType = type(cls.__name__, (Struct, cls), {"cls": cls, "key": key, **members})
+    metaclass: Any = _Declared if type(cls) is type else type
+    result: StructType = metaclass(cls.__name__, (Struct, cls), {"cls": cls, "key": key, **members})
     lay_out(result, field_types)
     has_members = any(callable(member) or not name.startswith("__") for name, member in vars(cls).items())
     if cls.__bases__ == (object,) and not has_members:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import warn_of_gradient
+from treadle.pickles import implementation
 from treadle.runtime.api import elements, exchange, transfers
 from treadle.runtime.api.base import ArrayBase, DType, OfDimensions
 from treadle.runtime.api.host_data import arrays_within, as_elements, bfloat16_in_numpy, infer_dtype, layout_as_it_is
@@ -35,7 +36,7 @@ from treadle.runtime.memory.layout import (
     selected,
 )
 from treadle.runtime.memory.references import References, buffers_described_by, references_to
-from treadle.runtime.memory.regions import Allocation, MemorySpace, contents, host_region
+from treadle.runtime.memory.regions import Allocation, MemorySpace, Region, contents, host_region
 from treadle.runtime.transforms.tangents import Tangents
 from treadle.types.arrays import array_type
 from treadle.types.composites import scalar_of
@@ -52,6 +53,7 @@ class array(Buffer, ArrayBase[DType]):
     """
 
     _type_for = staticmethod(array_type)
+    _pickled_as_ = "array"
     pinned = False
     _capacity: int | None = None
     _noted_shape: tuple[Any, ...] | None = None
@@ -286,6 +288,15 @@ class array(Buffer, ArrayBase[DType]):
     def cptr(self) -> Any:
         """Return a `ctypes` pointer to the elements of a contiguous array. It does not keep them alive."""
         return elements.as_pointer(self)
+
+    def __copy__(self) -> Any:
+        twin = super().__copy__()
+        if hasattr(self, "_layout"):
+            Region.__init__(twin, self._memory, self._address, self._layout)
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return implementation("copy", "array")(self, memo)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.numpy(), dtype) if copy else np.asarray(self.numpy(), dtype)

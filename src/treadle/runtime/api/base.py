@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, get_args
 
 from numpy.typing import NDArray
 
+from treadle.pickles import Picklable
 from treadle.runtime.api import elements, mapping, reductions, transfers
 from treadle.runtime.devices.device import Device, DeviceLike, get_device
 from treadle.types.functions import BUILTINS
@@ -27,7 +28,7 @@ def _operators(name: str) -> tuple[Callable[[Any, Any], Any], ...]:
     )
 
 
-class ArrayBase(Generic[DType]):
+class ArrayBase(Picklable, Generic[DType]):
     _type_for: ClassVar[Any]
     """The kernel type of such an array, given its dtype and its number of dimensions."""
     if TYPE_CHECKING:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
+from treadle.pickles import Picklable
 from treadle.runtime.commands.command import Reset
 from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import submit
@@ -12,6 +14,30 @@ from treadle.runtime.devices.device import Device
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.handles import Record, new_header, note_record, record_in, writing
 from treadle.types.structs import StructType
+
+owners: WeakValueDictionary[int, Identified] = WeakValueDictionary()
+"""By id."""
+
+
+class Identified(Picklable):
+    """An object that kernels reach by its id."""
+
+    _handle: Handle
+
+    @property
+    def id(self) -> int:
+        """What kernels take, as a `uint64`. It is valid while this object lives."""
+        return self._handle.id
+
+    def _take_id(self, *description: Any) -> None:
+        """The arguments are those of a `Handle`."""
+        self._handle = Handle(*description)
+        owners[self._handle.id] = self
+
+    def __copy__(self) -> Any:
+        twin = super().__copy__()
+        twin._original = self  # It has the same id, which must still lead to an object.
+        return twin
 
 
 class Handle:

@@ -22,6 +22,7 @@ class indexedarray(IndexedBuffer, ArrayBase[DType]):
     """
 
     _type_for = staticmethod(indexed_array_type)
+    _pickled_as_ = "indexedarray"
     is_contiguous = False
 
     @property

@@ -9,6 +9,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from treadle.pickles import Reduced, reduced
 from treadle.runtime.commands.command import Custom
 from treadle.runtime.commands.handlers import stack, submit
 from treadle.runtime.kernels.plans import Processor
@@ -108,8 +109,8 @@ class Device(Processor):
     def __hash__(self) -> int:
         return hash(self.alias)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return get_device, (self.alias,)
+    def __reduce__(self) -> Reduced:
+        return reduced("device", self)
 
     def __str__(self) -> str:
         return self.alias

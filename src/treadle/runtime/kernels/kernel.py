@@ -16,6 +16,7 @@ from treadle.frontend.functions import lower_kernel
 from treadle.frontend.objects import NeedsBlocks, captured
 from treadle.frontend.scope import Compilation
 from treadle.library.intrinsics import wait_for_block
+from treadle.pickles import PicklableCode
 from treadle.runtime.kernels.blocks import Blocks, Cooperative, for_blocks
 from treadle.runtime.kernels.compiled import Compiled
 from treadle.runtime.kernels.compiling import remembered
@@ -38,8 +39,10 @@ _kernels: WeakSet[Kernel] = WeakSet()
 _unique_kernels: WeakValueDictionary[Hashable, Kernel] = WeakValueDictionary()
 
 
-class Kernel:
+class Kernel(PicklableCode):
     """A function that `launch` runs on many threads. It is compiled when it is first launched."""
+
+    _pickled_as_ = "kernel"
 
     def __init__(
         self,

@@ -1,0 +1,95 @@
+"""Pickles that earlier releases wrote. Never write one of them again."""
+
+import io
+import pickle
+from pathlib import Path
+
+import pytest
+
+import treadle as wp
+import treadle.taichi as ti
+
+FOLDER = Path(__file__).parent
+VERSIONS = range(1, wp.pickles.VERSION + 1)
+
+
+@pytest.fixture(params=VERSIONS)
+def stored(request):
+    ti.init(arch=ti.cpu)
+    return pickle.loads((FOLDER / f"version_{request.param}.pickle").read_bytes())
+
+
+def test_arrays_and_a_kernel(stored):
+    x, picked, scenes, scene, optimiser = stored["arrays"]
+    assert (x.list(), x.retain_grad, picked.list(), scene.bias) == ([1.0, 1.75], True, [1.75, 1.75], [0.5, 0.5])
+    total = wp.zeros(1, requires_grad=True, device="cpu")
+    with wp.Tape() as tape:
+        wp.launch(stored["code"][0], 1, [scenes, total])
+    tape.backward(total)
+    assert (float(total), x.grad.list(), scene.floor) == (12.0, [0.0, 6.0], stored["geometry"][0].id)
+    optimiser.step([x.grad])
+    assert scene.weights.list() == [0.125, 0.875]
+
+
+def test_values_and_types(stored):
+    assert stored["values"] == (0.1, [0, 0, 0, 1], wp.types.matrix((2, 3), wp.int8), wp.array3d[wp.vec2])
+    assert (stored["code"][1], stored["code"][2].ndim) == (wp.sin, 2)
+
+
+def test_geometry(stored):
+    @wp.kernel
+    def near(tree: wp.uint64, grid: wp.uint64, found: wp.array2d[int]):
+        for k in wp.bvh_query_aabb(tree, wp.vec3(0.5, -1.0, 0.0), wp.vec3(3.0)):
+            found[0, k] = 1
+        for k in wp.hash_grid_query(grid, wp.vec3(0.0, 1.0, 2.0), 0.1):
+            found[1, k] = 1
+
+    _, tree, grid = stored["geometry"]
+    found = wp.zeros((2, 3), int, "cpu")
+    wp.launch(near, 1, [tree.id, grid.id, found])
+    assert found.list() == [0, 1, 0, 0, 0, 1]
+
+
+def test_taichi(stored):
+    add_energy, energy, grad, particles, particle = stored["taichi"]
+    particles[0] = particle
+    add_energy()
+    assert (energy[None], energy.grad is grad, grad[None]) == (60.0, True, 6.0)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_function_of_tensors(version):
+    torch = pytest.importorskip("torch")
+    square = pickle.loads((FOLDER / f"version_{version}_torch.pickle").read_bytes())
+    x = torch.tensor([3.0], requires_grad=True)
+    pickle.loads(pickle.dumps(square))(x).backward()
+    assert x.grad.item() == 6.0
+
+
+def test_the_latest_pickle_names_every_constructor_and_nothing_else_of_treadle():
+    named = set()
+
+    class Listing(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.update([f"{module}.{name}"] if module.startswith("treadle") else [])
+            return super().find_class(module, name)
+
+    content = Listing(io.BytesIO((FOLDER / f"version_{VERSIONS[-1]}.pickle").read_bytes())).load()
+    Listing(io.BytesIO(pickle.dumps(content))).load()
+    assert named == {f"treadle.pickles.{name}" for name in wp.pickles._homes if name != "torch_function"}
+
+
+def test_a_later_version_is_refused(monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr(wp.pickles, "VERSION", 99)
+        stored = pickle.dumps(wp.zeros(1))
+    with pytest.raises(pickle.UnpicklingError, match=r"version 99 .* upgrade Treadle"):
+        pickle.loads(stored)
+
+
+def test_a_vector_from_before_there_were_versions():
+    stored = (
+        b"ctreadle.types.composites\n_rebuild\n(ctreadle.types.composites\nVector\n(I2\nt"
+        b"ctreadle.types.scalars\nfloat32\n(lF1.0\naF2.0\natR."
+    )
+    assert pickle.loads(stored) == wp.vec2(1.0, 2.0)
