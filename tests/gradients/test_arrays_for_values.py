@@ -156,3 +156,5 @@ def test_taichi_kernels():
     assert total[None] == 24.0 + 24.0**2 * 780
     with pytest.raises(TypeError, match="`count`: expected int32, or an array of one int32"):
         add_up(gain, gain)
+    with pytest.raises(TypeError, match="`force`"):
+        push([gain, 1.0])

@@ -95,3 +95,14 @@ def test_bad_parameters(kind):
         kind(wp.ones(2))
     with pytest.raises(TypeError, match="array of floats"):
         kind([wp.ones(2, dtype=int)])
+
+
+def test_a_graph_follows_a_learning_rate_that_is_an_array():
+    x, rate = wp.zeros(1), wp.full(1, 1.0)
+    optimiser = wp.optim.SGD([x], lr=rate)
+    with wp.ScopedCapture() as capture:
+        optimiser.step([wp.ones(1)])
+    for value in (0.5, 0.25):
+        rate.fill_(value)
+        wp.capture_launch(capture.graph)
+    assert float(x) == -0.75

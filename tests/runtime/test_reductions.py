@@ -49,6 +49,7 @@ def test_rounding_does_not_add_up(dtype, count):
     assert float(x.sum()) == float(dtype(term * count))
     assert float(x.mean()) == term
     assert x.reshape((-1, 2)).mean(0).list() == [term, term]
+    assert f"{x.reshape((-1, 2)).mean():.6f}" == f"{term:.6f}"
 
 
 def test_integers_and_bools():

@@ -10,6 +10,7 @@ from treadle.optim.parameters import Arrays, checked, state_for, update
 from treadle.pickles import Picklable
 from treadle.runtime.api.array import array
 from treadle.runtime.kernels.kernel import kernel
+from treadle.types.generics import Float
 
 
 @kernel(enable_backward=False)
@@ -18,11 +19,11 @@ def adam_step(
     grad: array[Any],
     m: array[Any],
     v: array[Any],
-    rate1: Any,
-    rate2: Any,
-    step_size: Any,
-    bias2: Any,
-    eps: Any,
+    rate1: Float,
+    rate2: Float,
+    step_size: Float,
+    bias2: Float,
+    eps: Float,
 ) -> None:
     """Update one float and its two running averages."""
     i = tid()

@@ -63,6 +63,7 @@ def update(kernel: Kernel, param: array[Any], grad: array[Any], state: Arrays, *
         flat = [
             operand.flatten().view(scalar_of(operand.dtype)).flatten() for operand in (dense, grad.contiguous(), *state)
         ]
-        launch(kernel, flat[0].size, [*flat, *map(scalar_of(state[0].dtype), numbers)])
+        scalar = scalar_of(state[0].dtype)
+        launch(kernel, flat[0].size, [*flat, *(x if isinstance(x, array) else scalar(x) for x in numbers)])
         if dense is not param:
             copy(param, dense)

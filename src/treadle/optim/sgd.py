@@ -9,6 +9,7 @@ from treadle.optim.parameters import Arrays, checked, state_for, update
 from treadle.pickles import Picklable
 from treadle.runtime.api.array import array
 from treadle.runtime.kernels.kernel import kernel
+from treadle.types.generics import Float
 
 
 @kernel(enable_backward=False)
@@ -16,11 +17,11 @@ def sgd_step(
     params: array[Any],
     grad: array[Any],
     velocity: array[Any],
-    weight_decay: Any,
-    kept: Any,
-    added: Any,
-    along_gradient: Any,
-    along_velocity: Any,
+    weight_decay: Float,
+    kept: Float,
+    added: Float,
+    along_gradient: Float,
+    along_velocity: Float,
 ) -> None:
     """Update one float and its velocity."""
     i = tid()

@@ -60,6 +60,8 @@ class Parameter:
         assert self.dtype is not None
         packed = bytearray(self.dtype._size_)
         for (at, leaf), number in zip(self.dtype._leaves_, scalars_for(self.dtype, arg)):
+            if type(number) in ARRAYS:
+                raise TypeError(f"expected {self.dtype.__name__}, but got an array in it: pass one array for the whole")
             if leaf.kind != "f" and isinstance(number, float | np.floating):
                 raise TypeError(f"expected {self.dtype.__name__}, but got the float {number} in it")
             packed[at : at + leaf._size_] = bytes(leaf(number))

@@ -89,6 +89,9 @@ class ArrayBase(Picklable, Generic[DType]):
     def __int__(self) -> int:
         return int(self._number())
 
+    def __format__(self, specification: str) -> str:
+        return format(self._number(), specification) if specification else str(self)
+
     def _number(self) -> Any:
         if math.prod(self.shape) != 1 or not is_scalar(self.dtype):
             raise TypeError(f"only an array of one scalar is a number, and this is {self!r}")

@@ -15,7 +15,7 @@ from treadle.library.definitions import private_intrinsic
 from treadle.library.intrinsics import primitive, thread_indices
 from treadle.runtime.api.transfers import data_of, launch_checked
 from treadle.runtime.kernels.kernel import Kernel
-from treadle.runtime.memory.layout import Layout, holds_floats, layout_of
+from treadle.runtime.memory.layout import MAX_EXTENT, Layout, holds_floats, layout_of
 from treadle.types.composites import is_composite, scalar_of, with_scalar
 from treadle.types.generics import type_name
 from treadle.types.scalars import ScalarType, float32, float64, int32, is_scalar, uint32
@@ -28,6 +28,8 @@ MAX_TERMS_IN_FLOAT32 = 256
 
 def reduce(values: Any, axis: Axes, keepdims: bool, is_mean: bool) -> Any:
     data = data_of(values)
+    if axis is None and not keepdims and data is values and _has_many_short_rows(values._layout):
+        values = data = values.flatten()
     layout = data._layout if data is values else layout_of(values.dtype, values.shape)
     summed = None if axis is None else _checked_axes(axis, values.ndim)
     kernel, total_layout, result_layout, divisor = _reduction(layout, summed, keepdims, is_mean)
@@ -41,6 +43,11 @@ def reduce(values: Any, axis: Axes, keepdims: bool, is_mean: bool) -> Any:
     result = data._blank(result_layout, device, requires_grad, is_filled=True)
     launch_checked(_round_total, result_layout.shape, (total, divisor, result), 2)
     return result
+
+
+def _has_many_short_rows(layout: Layout) -> bool:
+    """The CPU adds up its lanes at the end of each row, which for these would take most of the time."""
+    return layout.is_contiguous and layout.shape[-1] < 64 and 4096 < layout.size <= MAX_EXTENT
 
 
 class _Reduction(NamedTuple):
