@@ -93,6 +93,9 @@ class Picklable:
     def __copy__(self) -> Any:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
+        for name in (slot for cls in type(self).__mro__ for slot in vars(cls).get("__slots__", ())):
+            if not name.startswith("__") and hasattr(self, name):
+                object.__setattr__(twin, name, getattr(self, name))
         return twin
 
 

@@ -158,3 +158,21 @@ def test_taichi_kernels():
         add_up(gain, gain)
     with pytest.raises(TypeError, match="`force`"):
         push([gain, 1.0])
+
+
+def test_a_struct_that_holds_an_array():
+    @wp.struct
+    class Line:
+        points: wp.array[float]
+        slope: float
+
+    @wp.kernel
+    def evaluate(line: Line, y: wp.array[float]):
+        y[wp.tid()] = line.slope * line.points[wp.tid()]
+
+    x, y = variable([1.0, 2.0]), variable([0.0, 0.0])
+    line = wp.array([Line(x, 3.0)], requires_grad=True)
+    with wp.Tape() as tape:
+        wp.launch(evaluate, 2, [line, y])
+    tape.backward(grads={y: wp.ones(2)})
+    assert (x.grad.list(), line.grad.item().slope) == ([3.0, 3.0], 3.0)

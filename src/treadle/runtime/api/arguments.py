@@ -40,11 +40,16 @@ def convert_arguments(compiled: Compiled, args: Sequence[Any], may_copy: bool = 
     signature = compiled.signature
     check_count(signature.name, signature.names, args)
     values = [convert_argument(signature.name, *argument) for argument in zip(signature.names, args, signature.types)]
-    loaded = frozenset(k for k, dtype in enumerate(signature.types) if stands_for_value(values[k], dtype))
+    loaded = [k for k, dtype in enumerate(signature.types) if isinstance(dtype, type) and isinstance(values[k], array)]
     if not loaded:
         return compiled, values
-    compiled = loading_parameters(compiled, loaded)
-    buffers = [found for pair in zip(values, compiled.signature.types) for found in arrays_in(*pair)]
+    compiled = loading_parameters(compiled, frozenset(loaded))
+    buffers: list[Any] = []
+    for value, dtype in zip(values, signature.types):
+        if isinstance(value, Buffer):
+            buffers.append(value)
+        elif hasattr(dtype, "_fields_"):
+            buffers += arrays_in(value, dtype)
     written = [buffers[k] for k in compiled.effects.positions(compiled.effects.written) if buffers[k] is not None]
     if INDIRECT in compiled.effects.written:
         written += reachable_buffers(buffer for buffer in buffers if buffer is not None)
@@ -53,18 +58,15 @@ def convert_arguments(compiled: Compiled, args: Sequence[Any], may_copy: bool = 
     return compiled, values
 
 
-def stands_for_value(value: Any, dtype: Any) -> bool:
-    return isinstance(value, ArrayBase) and isinstance(dtype, type)
-
-
 def unwritten(kernel: str, name: str, value: array[Any], written: Iterable[Buffer], may_copy: bool) -> Any:
     """All threads get the value from before the launch, even if that writes to it."""
-    if not any(overlap(value, target) for target in written):
-        return value
-    if not may_copy:
-        fact = f"the adjoint of kernel `{kernel}` needs its argument `{name}`, which the kernel overwrites"
-        raise ArgumentError(f"{fact}: pass a clone, or use a tape")
-    return clone(value)
+    for target in written:
+        if overlap(value, target):
+            if may_copy:
+                return clone(value)
+            fact = f"the adjoint of kernel `{kernel}` needs its argument `{name}`, which the kernel overwrites"
+            raise ArgumentError(f"{fact}: pass a clone, or use a tape")
+    return value
 
 
 def as_value(value: Any, dtype: Any) -> Any:

@@ -36,7 +36,7 @@ from treadle.runtime.memory.layout import (
     selected,
 )
 from treadle.runtime.memory.references import References, buffers_described_by, references_to
-from treadle.runtime.memory.regions import Allocation, MemorySpace, Region, contents, host_region
+from treadle.runtime.memory.regions import Allocation, MemorySpace, contents, host_region
 from treadle.runtime.transforms.tangents import Tangents
 from treadle.types.arrays import array_type
 from treadle.types.composites import scalar_of
@@ -288,12 +288,6 @@ class array(Buffer, ArrayBase[DType]):
     def cptr(self) -> Any:
         """Return a `ctypes` pointer to the elements of a contiguous array. It does not keep them alive."""
         return elements.as_pointer(self)
-
-    def __copy__(self) -> Any:
-        twin = super().__copy__()
-        if hasattr(self, "_layout"):
-            Region.__init__(twin, self._memory, self._address, self._layout)
-        return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return implementation("copy", "array")(self, memo)
