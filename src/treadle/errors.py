@@ -55,7 +55,11 @@ class UnsupportedError(NotImplementedError, AttributeError):
 
 
 def warn_of_gradient(message: str) -> None:
-    """Give a `GradientWarning` at the user's line that led here."""
+    warn_user(message, GradientWarning)
+
+
+def warn_user(message: str, category: type[Warning]) -> None:
+    """Give a warning at the user's line that led here."""
     package = os.path.dirname(__file__) + os.sep
     frame = sys._getframe()
     depth = 1
@@ -64,4 +68,4 @@ def warn_of_gradient(message: str) -> None:
     ):
         frame = frame.f_back
         depth += 1
-    warnings.warn(message, GradientWarning, stacklevel=depth)
+    warnings.warn(message, category, stacklevel=depth)

@@ -14,8 +14,9 @@ from pathlib import Path
 from string import Template
 from typing import Any, NamedTuple
 
+from treadle.backends.cpu.extensions import ONE_ARGUMENT, Extension
 from treadle.backends.cpu.platforms import platform_text
-from treadle.backends.cpu.target import Target, link
+from treadle.backends.cpu.target import Target
 from treadle.backends.llvm.text import Reg, Writer, element_type, literal, suffix
 from treadle.types.scalars import ScalarType
 
@@ -25,7 +26,6 @@ EXTENTS = 8
 ARGUMENTS = 16
 """Where a kernel's own arguments start, after the addresses of the plan and of the log."""
 SUPPORT = ["treadle_poll", "treadle_fail", "treadle_grow"]
-_ONE_ARGUMENT = 8  # METH_O
 _PIECE = 1 << 18
 _PACE_WORDS = 7
 _WORKER_STACK = 16 << 20
@@ -153,48 +153,22 @@ def worker_count() -> int:
     return min(cores, MAX_WORKERS)
 
 
-class _MethodDefinition(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
-
-
-class Pool:
+class Pool(Extension):
     """There is one in a process. `run(arguments)` returns None, or the bytes of a `Failure`."""
 
     def __init__(self, text: str, code: bytes) -> None:
-        api = {
-            name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
-            for name in re.findall(r"@(Py\w+)", text)
-        }
-        exports = [
-            "launch",
-            "launch_all",
-            "move",
-            "ticks",
-            "timings",
-            "forget_threads",
-            "free_blocks",
-            "create_stack_key",
-            *SUPPORT,
-            *(f"merge_{name}" for name in _MERGED),
-        ]
-        self.library = link(code, exports, api)
+        entries = {"launch": ONE_ARGUMENT, "launch_all": ONE_ARGUMENT}
+        exports = ["move", "ticks", "timings", "forget_threads", "free_blocks", "create_stack_key", *SUPPORT]
+        super().__init__(text, code, entries, [*exports, *(f"merge_{name}" for name in _MERGED)])
         if ctypes.PYFUNCTYPE(ctypes.c_int)(self.library["create_stack_key"])():
             raise MemoryError("cannot start the thread pool")
         self.support = {name: self.library[name] for name in SUPPORT}
         self.free_blocks = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.library["free_blocks"])
         self.ticks: Callable[[], int] = ctypes.PYFUNCTYPE(ctypes.c_int64)(self.library["ticks"])
-        self._methods: list[_MethodDefinition] = []
-        self.run, self._run_all = self._function("launch"), self._function("launch_all")
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # The threads run this code until the process ends.
+        self.run: Callable[[bytes], bytes | None] = self.function("launch")
+        self._run_all = self.function("launch_all")
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(self.library["forget_threads"]))
-
-    def _function(self, name: str) -> Callable[[bytes], bytes | None]:
-        """A built-in function of one argument, which costs a third of what a call through ctypes does."""
-        self._methods.append(method := _MethodDefinition(b"launch", self.library[name], _ONE_ARGUMENT, None))
-        signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-        make: Callable[..., Callable[[bytes], bytes | None]] = signature(("PyCFunction_NewEx", ctypes.pythonapi))
-        return make(ctypes.addressof(method), None, None)
 
     def batch(self, blocks: Sequence[bytes]) -> Callable[[], tuple[int, bytes] | None]:
         """Return a function that runs launches in turn. It returns None, or a failure's position and report."""

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import copy
-import struct
 from collections.abc import Sequence
 from typing import Any, cast
 
 from treadle.errors import warn_of_gradient
 from treadle.runtime.api.arguments import convert_argument, convert_arguments
+from treadle.runtime.api.launchers import submit_packed
 from treadle.runtime.api.manual_adjoints import launch_adjoint
-from treadle.runtime.api.placement import planned
 from treadle.runtime.api.streams import ScopedStream
 from treadle.runtime.commands import launches
 from treadle.runtime.commands.command import Custom
-from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import active, paused, stack, submit
-from treadle.runtime.devices.device import DeviceLike, Stream, chosen, get_device
+from treadle.runtime.devices.device import Device, DeviceLike, Stream, get_device
 from treadle.runtime.kernels.blocks import Cooperative
+from treadle.runtime.kernels.compiled import Compiled
 from treadle.runtime.kernels.kernel import Kernel
+from treadle.runtime.kernels.packers import REFUSALS
 from treadle.runtime.kernels.signatures import ArgumentError, check_count
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.layout import as_extents
@@ -63,7 +63,6 @@ def launch(
             raise
         fact = f"`launch` takes a kernel, not {describe(kernel)}"
         raise TypeError(f"{fact}: decorate the function with `kernel`") from None
-    top = stack.top
     if record_cmd:
         prepared = Launch(kernel, device, max_blocks=max_blocks, block_dim=block_dim, adjoint=adjoint)
         check_count(kernel.key, kernel.names, args)
@@ -75,7 +74,7 @@ def launch(
         with ScopedStream(stream, sync_enter=False):
             rest = stream.device, None, adjoint, record_tape
             return launch(kernel, dim, inputs, outputs, adj_inputs, adj_outputs, *rest, block_dim=block_dim)
-    if not record_tape and (top.records or top.is_deferred):
+    if not record_tape and (stack.top.records or stack.top.is_deferred):
         with paused():
             return launch(
                 kernel, dim, inputs, outputs, adj_inputs, adj_outputs, device, None, adjoint, block_dim=block_dim
@@ -86,27 +85,25 @@ def launch(
         compiled, dim, args = cast(Cooperative, compiled).for_launch(dim, block_dim, args)
     if adjoint:
         return launch_adjoint(compiled, as_extents(dim, "dim"), args, (*adj_inputs, *adj_outputs))
-    planner = compiled.recorded if top.records else compiled.plain
+    top = stack.top
     try:
-        key, buffers, packed = compiled.signature.pack(dim, args)
-        plan = planner.plans.get(key)
-    except (AttributeError, TypeError, ValueError, OverflowError, struct.error):
-        compiled, converted = convert_arguments(compiled, args)
-        planner = compiled.recorded if top.records else compiled.plain
-        key, buffers, packed = compiled.signature.pack(as_extents(dim, "dim"), converted)
-        plan = planner.plans.get(key)
-    if plan is None or ((device or not buffers) and (device or chosen.device) is not plan.device):
-        extents = as_extents(dim, "dim")
-        if 0 in extents:
-            return compiled.signature.check_arrays(buffers)
-        plan = planned(planner, key, extents, buffers, packed, device)
-    if top is EXECUTOR and plan.is_direct:  # To make the command would be a fifth of a small launch's time.
-        for position in plan.written:
-            if buffers[position]._memory.watchers:
-                break
-        else:
-            return plan.run(packed, None, buffers)
-    return top.submit(launches.Launch(compiled, plan, buffers, packed, (kernel, args, len(inputs))))
+        launcher = (compiled.recorded if top.records else compiled.plain).launchers[dim]
+    except (KeyError, TypeError):
+        launcher = None
+    if launcher is None or not launcher(args, kernel, len(inputs), device, top, top.journal):
+        _convert_and_submit(compiled, dim, (kernel, args, len(inputs)), device)
+    return None
+
+
+def _convert_and_submit(compiled: Compiled, dim: Any, arguments: launches.Arguments, device: Device | None) -> None:
+    try:
+        hash(dim)
+        buffers, packed = compiled.signature.pack(arguments[1])
+    except REFUSALS:
+        dim = as_extents(dim, "dim")
+        compiled, converted = convert_arguments(compiled, arguments[1])
+        buffers, packed = compiled.signature.pack(converted)
+    submit_packed(compiled, dim, buffers, packed, arguments, device)
 
 
 class Launch:

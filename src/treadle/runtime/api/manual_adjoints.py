@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -15,7 +14,8 @@ from treadle.runtime.commands.handlers import stack, submit
 from treadle.runtime.commands.launches import Launch
 from treadle.runtime.kernels.compiled import Compiled
 from treadle.runtime.kernels.effects import Invocation
-from treadle.runtime.kernels.signatures import ArgumentError
+from treadle.runtime.kernels.packers import REFUSALS
+from treadle.runtime.kernels.signatures import ArgumentError, plan_key
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.transforms.gradients import zeros_like
 from treadle.runtime.transforms.manual import ManualAdjoint
@@ -29,11 +29,12 @@ def invocation(
 ) -> tuple[Compiled, Hashable, Invocation]:
     """The kernel that takes these arguments, the key of its plan, and the arguments."""
     try:
-        key, buffers, packed = compiled.signature.pack(extents, args)
-    except (AttributeError, TypeError, ValueError, OverflowError, struct.error):
+        buffers, packed = compiled.signature.pack(args)
+    except REFUSALS:
         compiled, converted = convert_arguments(compiled, args, may_copy=False)
-        key, buffers, packed = compiled.signature.pack(extents, converted)
-    return compiled, key, Invocation(extents, buffers, packed, {} if stack.top.is_deferred else None)
+        buffers, packed = compiled.signature.pack(converted)
+    call = Invocation(extents, buffers, packed, {} if stack.top.is_deferred else None)
+    return compiled, plan_key(extents, buffers), call
 
 
 def _unrecorded_launch(compiled: Compiled, extents: tuple[int, ...], args: Sequence[Any]) -> Launch | None:

@@ -15,7 +15,8 @@ from treadle.frontend.functions import FunctionScope, parameter_tree
 from treadle.frontend.objects import Tree, typed
 from treadle.frontend.scope import Compilation
 from treadle.ir.builder import Builder
-from treadle.runtime.api.transfers import clone, data_of, launch_checked
+from treadle.runtime.api.launchers import launch_checked
+from treadle.runtime.api.transfers import clone, data_of
 from treadle.runtime.devices.device import Device, DeviceLike, get_device
 from treadle.runtime.kernels.closures import as_function
 from treadle.runtime.kernels.compiling import compiling

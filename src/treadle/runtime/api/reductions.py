@@ -13,7 +13,8 @@ from treadle.frontend.scope import Scope
 from treadle.ir import ops
 from treadle.library.definitions import private_intrinsic
 from treadle.library.intrinsics import primitive, thread_indices
-from treadle.runtime.api.transfers import data_of, launch_checked
+from treadle.runtime.api.launchers import launch_checked
+from treadle.runtime.api.transfers import data_of
 from treadle.runtime.kernels.kernel import Kernel
 from treadle.runtime.memory.layout import MAX_EXTENT, Layout, holds_floats, layout_of
 from treadle.types.composites import is_composite, scalar_of, with_scalar

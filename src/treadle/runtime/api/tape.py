@@ -195,6 +195,7 @@ class Tape:
             self.recording.open()
         for recorder in self._recorders():
             recorder.recording = self.recording
+            recorder.journal = None
 
 
 def open_tape() -> Tape | None:

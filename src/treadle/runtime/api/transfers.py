@@ -7,14 +7,12 @@ from typing import Any
 import numpy as np
 
 from treadle.runtime.api.host_data import arrays_within
-from treadle.runtime.api.placement import planned
+from treadle.runtime.api.launchers import launch_checked
 from treadle.runtime.api.streams import ScopedStream
 from treadle.runtime.commands.command import Assign, Copy, Custom, Fill
 from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import stack, submit
-from treadle.runtime.commands.launches import Launch
 from treadle.runtime.devices.device import DeviceLike, Stream, get_device
-from treadle.runtime.kernels.kernel import Kernel
 from treadle.runtime.kernels.utility_kernels import copy_elements, fill_elements
 from treadle.runtime.memory.buffers import Buffer, IndexedBuffer
 from treadle.runtime.memory.layout import holds_arrays, layout_of
@@ -24,16 +22,6 @@ from treadle.types.composites import is_composite, scalar_of
 from treadle.types.generics import type_name
 from treadle.types.scalars import is_scalar
 from treadle.types.values import coerce, describe, to_bytes
-
-
-def launch_checked(kernel: Kernel, shape: tuple[int, ...], args: tuple[Any, ...], input_count: int) -> None:
-    """Launch a kernel of the runtime's own, whose arguments need no conversion."""
-    if 0 not in shape:
-        compiled = kernel.only or kernel.compiled_for(args)
-        planner = compiled.recorded if stack.top.records else compiled.plain
-        key, buffers, packed = compiled.signature.pack(shape, args)
-        plan = planner.plans.get(key) or planned(planner, key, shape, buffers, packed, None)
-        submit(Launch(compiled, plan, buffers, packed, (kernel, args, input_count)))
 
 
 def copy(

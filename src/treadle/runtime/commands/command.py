@@ -171,6 +171,16 @@ class NewGradient(Reset):
     """Zeros for a gradient that was made during a capture. It is new at each replay, but not when a step is rerun."""
 
 
+class Ready(Command):
+    """Work on the host, for the executor. Nothing watches what it writes."""
+
+    def __init__(self, works: Sequence[Work]) -> None:
+        self.works = works
+
+    def prepare(self, is_replayed: bool) -> Prepared | None:
+        return MemorySpace.host, self.works
+
+
 class Declared(Command):
     """A Python function, whose effects are what its author says."""
 

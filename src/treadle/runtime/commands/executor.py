@@ -8,7 +8,7 @@ from functools import partial
 from treadle.passes.accesses import INDIRECT
 from treadle.runtime.commands.command import Command, Copy, Custom, Move
 from treadle.runtime.commands.handlers import Control, Level, OnTop
-from treadle.runtime.commands.launches import Adjoint, Launch
+from treadle.runtime.commands.launches import Launch
 from treadle.runtime.memory.layout import holds_arrays
 from treadle.runtime.memory.references import note_written
 from treadle.runtime.memory.regions import Allocation, MemorySpace, Region, Work
@@ -21,20 +21,16 @@ class Executor(Level):
     def __init__(self) -> None:
         self.records = False
         self.is_deferred = False
+        self.journal = ()
 
     @property
     def base(self) -> Level:
         return self
 
     def submit(self, command: Command) -> None:
-        if type(command) is Launch and (plan := command.plan).is_direct:
-            buffers = command.buffers
-            for position in plan.written:
-                if watchers := buffers[position]._memory.watchers:
-                    for watcher in tuple(watchers):
-                        if watcher.level is self:
-                            watcher.before_write(command, buffers[position])
-            plan.run(command.packed, command.log, buffers)
+        if type(command) is Launch and command.plan.is_direct:
+            self.before_launch(command)
+            command.plan.run(command.packed, command.log, command.buffers)
         elif type(command) is Move and not (command.target._memory.watchers or command.source._memory.references):
             command.device.copy(command.target, command.source)
         elif isinstance(command, Control):
@@ -49,6 +45,14 @@ class Executor(Level):
             for written in command.moved_references():
                 note_written(*written)
 
+    def before_launch(self, launch: Launch) -> None:
+        """The barrier for one that writes only to its own arrays."""
+        for position in launch.plan.written:
+            target = launch.buffers[position]
+            for watcher in (*target._memory.watchers,):
+                if watcher.level is self:
+                    watcher.before_write(launch, target)
+
     def submit_all(self, commands: Iterable[Command]) -> None:
         """Python prepares launches faster when no kernel has just pushed it out of the caches, so they run last.
 
@@ -57,19 +61,6 @@ class Executor(Level):
         device = MemorySpace.host
         works: list[Work] = []
         for command in commands:
-            if type(command) is Adjoint and not (command.is_watched or command.stored) and (plan := command.plan):
-                work = plan.work(command.packed, command.forward.log, command.buffers, False)
-                if work is not None and plan.device is device:  # Most commands of a backward pass end here.
-                    works.append(work)
-                    continue
-            if type(command) is Move and not command.source._memory.references and command.device is device:
-                moving = device.copying(command.target, command.source, False)
-                if moving is not None:
-                    for watcher in tuple(command.target._memory.watchers):
-                        if watcher.level is self:
-                            watcher.before_write(command, command.target)
-                    works += moving
-                    continue
             prepared = None if command.moved_references() else command.prepare(False)
             if works and (prepared is None or prepared[0] is not device):
                 device.batch(works)()

@@ -7,7 +7,7 @@ import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from treadle.runtime.commands.command import Command
 from treadle.runtime.memory.regions import Region
@@ -22,6 +22,10 @@ class Pause(enum.Flag):
     TANGENTS = enum.auto()
 
 
+Journal = tuple[Any, ...]
+"""The launch is run. Unless this is empty, it is then appended to the recording of which this has the parts."""
+
+
 class Handler:
     """While it is on top, a command is planned for what its `records` and `is_deferred` say."""
 
@@ -30,6 +34,8 @@ class Handler:
     """Whether a tape will record what is submitted here."""
     is_deferred: bool
     """Whether what is submitted here runs only later, so that memory does not yet hold its inputs."""
+    journal: Journal | None = None
+    """Unless it is None, native code can do all that `submit` would do with a launch of only its own arrays."""
     pauses = Pause.NOTHING
 
     @property

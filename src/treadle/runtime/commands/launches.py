@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from treadle.passes.accesses import INDIRECT
 from treadle.runtime.commands.command import Command, Prepared
 from treadle.runtime.kernels.compiled import Activity, Compiled
 from treadle.runtime.kernels.effects import Invocation, MemoryEffects
+from treadle.runtime.kernels.forms import with_form_of
 from treadle.runtime.kernels.kernel import Kernel
+from treadle.runtime.kernels.packers import native
 from treadle.runtime.kernels.plans import LaunchLog, Plan
-from treadle.runtime.kernels.signatures import Buffers
+from treadle.runtime.kernels.signatures import Buffers, plan_key
 from treadle.runtime.memory import handles
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.layout import Layout, holds_arrays, layout_of
@@ -39,7 +41,19 @@ class StoredBuffers:
 class Launch(Command):
     """It holds its arguments by value, but for the gradients of its buffers, which each backward pass looks up."""
 
-    __slots__ = ("arguments", "buffers", "compiled", "dual", "log", "packed", "plan", "reached", "stored")
+    __slots__ = (  # `forms.ll` fills them in this order.
+        "_args",
+        "_input_count",
+        "buffers",
+        "compiled",
+        "dual",
+        "kernel",
+        "log",
+        "packed",
+        "plan",
+        "reached",
+        "stored",
+    )
 
     def __init__(
         self, compiled: Compiled, plan: Plan, buffers: Buffers, packed: bytes, arguments: Arguments | None = None
@@ -52,7 +66,9 @@ class Launch(Command):
         self.stored: StoredBuffers | None = None
         self.dual: Launch | None = None
         """What forward mode has launched in its place."""
-        self.arguments = arguments
+        self.kernel: Kernel | None
+        self._args: Sequence[object]
+        self.kernel, self._args, self._input_count = arguments or (None, (), 0)
 
     @staticmethod
     def planned(
@@ -67,13 +83,12 @@ class Launch(Command):
     ) -> Launch:
         """A launch whose arguments have been checked."""
         planner = compiled.recorded if is_recorded else compiled.plain
-        are_apart = len({buffer._memory for buffer in buffers}) == len(buffers)
-        key = (extents, are_apart, *[buffer._layout for buffer in buffers])
+        key = plan_key(extents, buffers)
         packed = b"".join([*[buffer._packed for buffer in buffers], scalars])
         plan = planner.plans.get(key)
         if plan is None or plan.device is not device:
             invocation = Invocation(extents, buffers, packed, {} if is_deferred else None)
-            plan = planner.find(key, invocation, not are_apart, device)
+            plan = planner.find(key, invocation, not key[1], device)
         return Launch(compiled, plan, buffers, packed, arguments)
 
     @property
@@ -85,16 +100,16 @@ class Launch(Command):
         return self.packed[self.compiled.signature.values_start :]
 
     @property
-    def kernel(self) -> Kernel | None:
-        return self.arguments[0] if self.arguments else None
+    def arguments(self) -> Arguments | None:
+        return None if self.kernel is None else (self.kernel, self._args, self._input_count)
 
     @property
     def inputs(self) -> Sequence[object]:
-        return self.arguments[1][: self.arguments[2]] if self.arguments else self.buffers
+        return self.buffers if self.kernel is None else self._args[: self._input_count]
 
     @property
     def outputs(self) -> Sequence[object]:
-        return self.arguments[1][self.arguments[2] :] if self.arguments else ()
+        return self._args[self._input_count :]
 
     @property
     def dim(self) -> tuple[int, ...]:
@@ -220,7 +235,7 @@ def _retained_address(grad: Buffer | None, retained: Mapping[Allocation, Allocat
 class Adjoint(Command):
     """The adjoint of a launch. Its `buffers` are those of the launch, with the gradients that this pass uses."""
 
-    __slots__ = ("buffers", "forward", "is_watched", "packed", "plan", "retained", "stored")
+    __slots__ = ("buffers", "forward", "packed", "plan", "retained", "stored")
     is_internal = True
 
     def __init__(
@@ -238,35 +253,32 @@ class Adjoint(Command):
         self.buffers = buffers
         self.retained = retained
         self.stored = stored
-        key, packed, self.is_watched = forward.compiled.signature.repack(forward.packed, buffers)
-        kept: tuple[bool, ...] = ()
-        if retained:
-            copies = [_retained_address(buffer._grad, retained) for buffer in buffers]
-            if any(copies):
-                kept = tuple(map(bool, copies))
-                packed += struct.pack(f"{len(copies)}Q", *copies)
-        if kept or forward.log is not None:
-            key = key, kept, forward.log is None
-        self.packed = packed
-        self.plan = forward.plan.adjoint_plans.get(key) or self._find_plan(key, kept)
+        self.packed = forward.compiled.signature.repack(buffers, forward.packed)
+        copies = [_retained_address(buffer._grad, retained) for buffer in buffers] if retained else []
+        kept = tuple(map(bool, copies)) if any(copies) else ()
+        if kept:
+            self.packed += struct.pack(f"{len(copies)}Q", *copies)
+        plan = forward.plan
+        is_usual = not (kept or plan.moves_arrays) and plan.has_log == (forward.log is not None)
+        known = native("plan_for")(plan.adjoint_forms, tuple(buffers), self.packed) if is_usual else None
+        self.plan: Plan | None = known or self._find_plan(kept)
         """It is None if the adjoint would do nothing."""
+        if is_usual and known is None and self.plan is not None:
+            plan.adjoint_forms = with_form_of(self.plan, forward.compiled, buffers, plan.adjoint_forms)
 
-    def _find_plan(self, key: Hashable, kept: tuple[bool, ...]) -> Plan | None:
+    def _find_plan(self, kept: tuple[bool, ...]) -> Plan | None:
         forward = self.forward.plan
-        touched = [*self.buffers, *(buffer._grad for buffer in self.buffers if buffer._grad is not None)]
+        gradients = [buffer._grad for buffer in self.buffers]
+        touched = [*self.buffers, *[grad for grad in gradients if grad is not None]]
         if len(touched) == len(self.buffers) and not forward.moves_arrays:
             return None
-        activity = Activity(tuple(buffer._grad is not None for buffer in self.buffers), kept)
+        activity = Activity(tuple([grad is not None for grad in gradients]), kept)
         planner = self.forward.compiled.derivative(forward.read_write).planner(activity, self.forward.log is not None)
         if not planner.effects.written:
             return None
-        full_key = (key, forward.grid, *[buffer._layout for buffer in self.buffers])
-        may_overlap = len({buffer._memory for buffer in touched}) < len(touched)
+        key = plan_key(forward.grid, touched)
         invocation = Invocation(forward.grid.extents, self.buffers, self.packed, forward.bounds)
-        plan = planner.find(full_key, invocation, may_overlap, forward.device, forward.grid)
-        if planner.plans.get(full_key) is plan:
-            forward.adjoint_plans[key] = plan
-        return plan
+        return planner.plans.get(key) or planner.find(key, invocation, not key[1], forward.device, forward.grid)
 
     @property
     def name(self) -> str:  # type: ignore[override]

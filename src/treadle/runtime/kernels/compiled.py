@@ -34,16 +34,16 @@ class Activity(NamedTuple):
 
 
 class Compiled:
-    cooperates = False
-    """Whether this only stands in for a kernel with tiles, which is compiled for the blocks of each launch."""
     blocks: Blocks | None = None
-    """Those blocks, if this is such a kernel compiled for them."""
+    """Those of its launches, if it is a kernel with tiles."""
 
     def __init__(
         self, lowered: Program, parameters: Mapping[str, Tree], where: Position, has_backward: bool, is_debug: bool
     ) -> None:
         self.name = lowered.name
         self.where = where
+        self.cooperates = False
+        """Whether this only stands in for a kernel with tiles, which is compiled for the blocks of each launch."""
         self.has_backward = has_backward
         self.may_set_inputs = not has_backward or self.name in ("copy_elements", "fill_elements")
         """Whether its launches may count as writes of constants. It only spares a backward pass from asking."""

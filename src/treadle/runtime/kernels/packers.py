@@ -1,77 +1,96 @@
-"""Python that is written for one signature. It takes a third of the time that a loop over the arguments would."""
+"""Python's side of `packers.ll`: loading it, and describing to it how arguments become a block."""
 
 from __future__ import annotations
 
-import itertools
+import ctypes
 import struct
-from collections.abc import Sequence
-from functools import cache
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from pathlib import Path
+from string import Template
+from typing import Any, NamedTuple
 
+from treadle.backends.cpu.extensions import MANY_ARGUMENTS, Extension, slot_offset
+from treadle.runtime.kernels.cache import machine_code
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.layout import layout_of
-from treadle.runtime.memory.regions import MemorySpace
+from treadle.runtime.memory.regions import Allocation, MemorySpace, watch_changes
 from treadle.types.arrays import ArrayType, IndexedArrayType
-from treadle.types.scalars import bfloat16, float16, is_scalar
+from treadle.types.generics import type_size_in_bytes
+from treadle.types.scalars import bfloat16, float16, float32, float64, is_scalar
 from treadle.types.structs import array_fields
 from treadle.types.values import coerce
 
-
-def packer(types: Sequence[Any]) -> Any:
-    """The source calls the arguments `arg0`, `arg1` and so on, and holds none of the user's names."""
-    names: dict[str, Any] = {"join": b"".join, "reach": _reach, "coerce": coerce}
-    lines = ["def pack(dim, args):", f"[{', '.join(f'arg{k}' for k in range(len(types)))}] = args"]
-    arrays: list[str] = []
-    values = ""
-    for k, dtype in enumerate(types):
-        names[f"type{k}"] = dtype
-        if isinstance(dtype, ArrayType):
-            arrays.append(f"arg{k}")
-        elif is_scalar(dtype):
-            names[f"pack{k}"] = struct.Struct(dtype.code).pack
-            is_plain = dtype not in (float16, bfloat16) and dtype.kind != "b"
-            # An array has `__float__`, but must be read on the device. It has no `real`, as numbers do.
-            number = f"arg{k}.real" if dtype.kind == "f" else f"arg{k}"
-            values += f"pack{k}({number}), " if is_plain else f"pack{k}(type{k}.to_storage(coerce(arg{k}, type{k}))), "
-        else:
-            values += f"bytes(arg{k}), "
-            own = f"arg{k}._kernel_type_" if isinstance(dtype, IndexedArrayType) else f"arg{k}.__class__"
-            lines.append(f"if {own} is not type{k}: raise TypeError")
-            for path, inner, _ in array_fields(dtype):
-                names[f"path{len(arrays)}"] = path, inner
-                lines.append(f"array{len(arrays)} = reach(arg{k}, *path{len(arrays)})")
-                arrays.append(f"array{len(arrays)}")
-
-    def listed(suffix: str) -> str:
-        return "".join(f"{name}{suffix}, " for name in arrays)
-
-    key = f"(dim, {_are_apart([f'{name}._memory' for name in arrays])}, {listed('._layout')})"
-    lines.append(f"return {key}, ({listed('')}), join(({listed('._packed')}{values}))")
-    return define("\n    ".join(lines), names)
-
-
-def _are_apart(memories: Sequence[str]) -> str:
-    """An expression for whether some allocations are all different. For a few, comparing is quicker than a set."""
-    if len(memories) > 4:
-        return f"len({{{', '.join(memories)}}}) == {len(memories)}"
-    return " and ".join(f"{a} is not {b}" for a, b in itertools.combinations(memories, 2)) or "True"
+REFUSALS = (AttributeError, TypeError, ValueError, OverflowError, struct.error)
+"""What packing raises for anything but the plainest arguments."""
+_ARRAY, _FLOAT, _DOUBLE, _INTEGER, _BYTES = range(5)
+_OBJECTS = {
+    "none": None,
+    "true": True,
+    "buffer_class": Buffer,
+    "exception_class": Exception,
+    "submit_name": "submit",
+    "address_name": "address",
+}
 
 
 @cache
-def repacker(count: int, values_start: int) -> Any:
-    def listed(text: str) -> str:
-        return "".join(text.format(k=k) for k in range(count))
+def native(name: str) -> Any:
+    """One of the functions of `packers.ll` and `forms.ll`."""
+    return extension().function(name)
 
-    source = f"""def repack(block, arrays):
-    [{listed("array{k}, ")}] = arrays
-    {listed("grad{k} = absent if array{k}._grad is None else array{k}._grad; ")}
-    {listed("memory{k} = grad{k}._memory; ")}
-    key = len({{absent._memory, {listed("array{k}._memory, memory{k}, ")}}}), {listed("grad{k}._layout, ")}
-    return key, join(({listed("array{k}._packed, ")}block[{values_start}:],)), {listed("memory{k}.watchers or ")}None"""
-    return define(
-        source, {"join": b"".join, "absent": SimpleNamespace(_memory=MemorySpace.host.allocate(0), _layout=None)}
-    )
+
+@cache
+def extension() -> Extension:
+    offsets = {name: slot_offset(Buffer, f"_{name}") for name in ("packed", "grad", "layout", "memory")}
+    offsets |= {name: slot_offset(Allocation, name) for name in ("watchers", "foreign_writes")}
+    source = "".join(Path(__file__).with_name(name).read_text() for name in ("packers.ll", "forms.ll"))
+    text = Template(source).substitute(offsets, type=object.__basicsize__ - 8)
+    entries = dict.fromkeys(["pack", "launch", "adjoint_work", "plan_for"], MANY_ARGUMENTS)
+    objects = {name: id(known) for name, known in _OBJECTS.items()}
+    return Extension(text, machine_code(text), entries, (), watch_changes=ctypes.addressof(watch_changes), **objects)
+
+
+class Packer(NamedTuple):
+    table: bytes
+    """The numbers of arguments, of arrays, of fields and of packed bytes, and then the fields."""
+    alive: object
+
+
+def packer(types: Sequence[Any]) -> Packer:
+    parts: list[tuple[Any, ...]] = [
+        (k, inner.descriptor.size, _ARRAY, Buffer, partial(_reach, path, inner), 0, 0)
+        for k, dtype in enumerate(types)
+        for path, inner, _ in array_fields(dtype)
+    ]
+    array_count = len(parts)
+    parts += [(k, type_size_in_bytes(t), *_how_to_pack(t)) for k, t in enumerate(types) if not isinstance(t, ArrayType)]
+    fields = b""
+    offset = 0
+    for argument, size, kind, plain, convert, *limits in parts:
+        fields += struct.pack("4q2Q2q", argument, offset, size, kind, id(plain), id(convert), *limits)
+        offset += size
+    return Packer(struct.pack("4q", len(types), array_count, len(parts), offset) + fields, parts)
+
+
+def _how_to_pack(dtype: Any) -> tuple[int, type, Callable[[Any], bytes], int, int]:
+    """The last five members of a value's `%Field`."""
+    if not is_scalar(dtype):
+        return _BYTES, object, partial(_bytes_of, dtype), 0, 0
+    pack = struct.Struct(dtype.code).pack
+    if dtype in (float16, bfloat16) or dtype.kind == "b":
+        return _BYTES, object, lambda value: pack(dtype.to_storage(coerce(value, dtype))), 0, 0
+    if dtype in (float32, float64):
+        # An array has `__float__`, but must be read on the device. It has no `real`, as numbers do.
+        return _FLOAT if dtype is float32 else _DOUBLE, float, lambda value: pack(value.real), 0, 0
+    least = -(1 << dtype.bits - 1) if dtype.kind == "i" else 0
+    return _INTEGER, int, pack, least, min(least + (1 << dtype.bits), 1 << 63) - 1
+
+
+def _bytes_of(dtype: Any, value: Any) -> bytes:
+    if (value._kernel_type_ if isinstance(dtype, IndexedArrayType) else type(value)) is not dtype:
+        raise TypeError
+    return bytes(value)
 
 
 def define(source: str, names: dict[str, Any]) -> Any:
@@ -86,7 +105,7 @@ def null_buffer(dtype: ArrayType) -> Buffer:
     return Buffer._on(layout_of(dtype.dtype, (0,) * dtype.ndim), MemorySpace.host.allocate(0), 0)
 
 
-def _reach(value: Any, path: Sequence[str], dtype: ArrayType) -> Any:
+def _reach(path: Sequence[str], dtype: ArrayType, value: Any) -> Any:
     for name in path:
         value = getattr(value, name, None)
     return null_buffer(dtype) if value is None else value

@@ -6,14 +6,13 @@ A plan is made with the least specialisation that gives a good one, so that it s
 from __future__ import annotations
 
 import math
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from treadle import config
 from treadle.autodiff.log import Log
-from treadle.errors import Position
+from treadle.errors import Position, warn_user
 from treadle.ir import ops
 from treadle.ir.core import Program, Value
 from treadle.passes.accesses import INDIRECT
@@ -74,6 +73,8 @@ class Plan(ABC):
     """The latest time at which a launch was found to have failed after Python had gone on."""
     last_failure = 0
     """The same for all plans."""
+    native_addresses = 0, 0
+    """On the CPU, those of the thread pool's entry and of its plan."""
 
     def __init__(
         self, planner: Planner, device: MemorySpace, grid: Grid, read_write: frozenset[Value], has_log: bool
@@ -97,7 +98,10 @@ class Plan(ABC):
         """Those of the index arrays in every launch of this plan, if it depends on them."""
         self.integers: Sequence[Value] = ()
         """The integer arguments on whose values it depends."""
-        self.adjoint_plans: dict[Hashable, Plan] = {}
+        self.depends_on_values = True
+        """Whether it serves only launches with the same integers, or the same arrays in memory."""
+        self.form: bytes | None = None
+        self.adjoint_forms: tuple[bytes, ...] = ()
         self.adjoint_effects: MemoryEffects | None = None
         """Those of the all-active adjoint, once they have been asked for."""
         self.needed_whole: set[int] = set()
@@ -160,7 +164,7 @@ def report_fault(site: Site, value: int, size: int, culprit: str, advice: str = 
     message = "\n".join(filter(None, [f"{fault.format(value, size)} ({culprit})", where and str(where), advice]))
     if fault.stops or config.verify_fp:
         raise fault.error(message)
-    warnings.warn(message, RuntimeWarning, stacklevel=6)
+    warn_user(message, RuntimeWarning)
 
 
 class Processor(MemorySpace):
@@ -200,7 +204,9 @@ class Planner:
         self.is_serial = is_serial or config.serial
         self.has_blocks = describes_blocks(effects.program.block)
         self.plans: dict[Hashable, Plan] = {}
-        """By the key that `Signature.pack` returns, where that is all that they depend on."""
+        """By their `plan_key`, where that is all that they depend on."""
+        self.launchers: dict[Hashable, Any] = {}
+        """For each `dim`, the `launch` of `forms.ll`, with the forms of the latest plans."""
         self.analyses: dict[type, Any] = {}
         """What a device has worked out about the program."""
         self._program_for = program_for
@@ -233,7 +239,7 @@ class Planner:
             if plan := self._particular.get((key, overlaps, *effects.facts(specialisation, call).items())):
                 return plan
         if len(self._particular) > MAX_PLANS:
-            for table in (self.plans, self._levels, self._particular):
+            for table in (self.plans, self.launchers, self._levels, self._particular):
                 table.clear()
         plan, reached = cast(Processor, device).plan(self, self._levels_for(call, bool(overlaps)), call, forward)
         specialisation = max(reached, specialisation or reached)
@@ -244,6 +250,7 @@ class Planner:
         if not overlaps:
             plan.replaced = [k for k in effects.stored_by_each_thread if call.buffers[k].shape == call.extents]
         self._particular[(key, overlaps, *facts.items())] = plan
+        plan.depends_on_values = specialisation > Specialisation.SHAPES or plan.moves_arrays
         if specialisation <= Specialisation.SHAPES and not may_overlap:
             self.plans[key] = plan
         return plan

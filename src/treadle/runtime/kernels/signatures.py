@@ -6,13 +6,13 @@ The block holds the descriptor of each array, those in structs included, and the
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from treadle.backends.cpu.pool import ARGUMENTS
 from treadle.frontend.objects import Tree
 from treadle.ir.core import Value
-from treadle.runtime.kernels.packers import packer, repacker
+from treadle.runtime.kernels.packers import native, packer
 from treadle.runtime.memory.buffers import Buffer
 from treadle.types.arrays import ArrayType
 from treadle.types.generics import type_name, type_size_in_bytes
@@ -51,18 +51,18 @@ class Signature:
                 self._add(tree)
         for position, parameter in enumerate(self.arrays):
             self.offsets[parameter.retained] = self.size + 8 * position
-        self.pack: Callable[[Any, Sequence[Any]], tuple[Any, Buffers, bytes]] = packer(self.types)
-        """`pack(dim, args)` returns a key that determines the launch's plan, the arrays, and the block.
+        self.packer = packer(self.types)
+
+    def pack(self, args: Sequence[Any]) -> tuple[Buffers, bytes]:
+        """Return the arrays and the block.
 
         It raises for anything but the plainest arguments, and leaves the types of arrays to whoever makes a plan.
         """
-        self.repack: Callable[[bytes, Buffers], tuple[Hashable, bytes, object]] = repacker(
-            len(self.arrays), self.values_start
-        )
-        """`repack(block, arrays)` does the same for an adjoint, with the gradients that the arrays have by now.
+        return native("pack")(self.packer, tuple(args))  # type: ignore[no-any-return]
 
-        It returns the key, the block, and whether any tape needs the values of one of those gradients.
-        """
+    def repack(self, buffers: Buffers, packed: bytes) -> bytes:
+        """A block with other arrays, or with the gradients that they have by now."""
+        return b"".join([*[buffer._packed for buffer in buffers], packed[self.values_start :]])
 
     def _add(self, tree: Tree) -> None:
         for leaf, (offset, _) in zip(tree.leaves, tree.type._leaves_):
@@ -105,6 +105,11 @@ class Signature:
         for param in params:
             layout += f"{self.offsets[param] - ARGUMENTS - struct.calcsize(layout)}x{param.type.code}"
         return struct.Struct(layout).unpack_from
+
+
+def plan_key(dim: Any, buffers: Buffers) -> tuple[Any, ...]:
+    """What determines most plans: the size, whether the arrays lie in different allocations, and their layouts."""
+    return dim, len({buffer._memory for buffer in buffers}) == len(buffers), *[buffer._layout for buffer in buffers]
 
 
 class ArgumentError(RuntimeError, TypeError):

@@ -23,6 +23,8 @@ _pack_addresses = struct.Struct("QQ").pack
 class Buffer(Region):
     """What a kernel receives for an array. Its views and its gradient are of its own class."""
 
+    __slots__ = ("__dict__", "__weakref__", "_base", "_grad", "_packed")  # Native code reads the last two.
+
     _kernel_type_: ArrayType
     _packed: bytes
     """The descriptor that a kernel receives."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -72,8 +73,8 @@ class Watcher:
         """Another library is about to get this memory, and its writes will pass the barrier by."""
 
 
-class _Changes:
-    count = 0
+class _Changes(ctypes.Structure):
+    _fields_ = (("count", ctypes.c_int64),)  # Native code adds to it too.
 
 
 watch_changes = _Changes()
@@ -83,12 +84,21 @@ watch_changes = _Changes()
 class Allocation:
     """A block of memory. All views of one block share this, which is how launches and tapes see overlap."""
 
-    absorbed: Sequence[Allocation] = ()
-    """Borrowed blocks that turned out to be parts of this one."""
-    owners: Sequence[object] = ()
-    """What the memory is borrowed from."""
-    is_shared = False
-    """Whether another library can write to it."""
+    __slots__ = (
+        "__weakref__",
+        "absorbed",
+        "address",
+        "device",
+        "filled_by",
+        "foreign_writes",
+        "host",
+        "is_shared",
+        "owners",
+        "references",
+        "size",
+        "storage",
+        "watchers",
+    )
 
     def __init__(
         self, device: MemorySpace, address: int, size: int, storage: object, host: NDArray[np.uint8] | None = None
@@ -106,6 +116,12 @@ class Allocation:
         """For the gradient of an input, when the last tape that added to it was recorded."""
         self.foreign_writes: Callable[[], int] | None = None
         """Counts the writes of a library that keeps such a count."""
+        self.absorbed: Sequence[Allocation] = ()
+        """Borrowed blocks that turned out to be parts of this one."""
+        self.owners: Sequence[object] = ()
+        """What the memory is borrowed from."""
+        self.is_shared = False
+        """Whether another library can write to it."""
 
     def watch(self, watcher: Watcher) -> None:
         self.watchers.add(watcher)

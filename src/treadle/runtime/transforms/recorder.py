@@ -8,6 +8,7 @@ from typing import Protocol
 
 from treadle import config
 from treadle.runtime.commands.command import Assign, Command, Copy, Custom, DerivativeOf, Fill, RecordedFunction
+from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import Control, Handler, Level, OnTop, Pause, stack, submit
 from treadle.runtime.commands.launches import Adjoint, Launch
 from treadle.runtime.commands.traces import Call, Repeat
@@ -68,6 +69,7 @@ class Recorder(Handler):
         self.is_paused = Pause.TAPES in self.pauses and self.owner is not None
         self.records = below.records or not self.is_paused
         self._level = below.level
+        self.journal = None
 
     def submit(self, command: Command) -> None:
         if type(command) is Launch and not self.is_paused:
@@ -79,12 +81,15 @@ class Recorder(Handler):
             try:
                 self.below.submit(command)
             except BaseException:
-                recording.invalid = f"its launch of {command.name} did not finish"
+                recording.note_failure(command)
                 raise
             stored = command.stored
             recording.append(command, command.reached if stored is None else (*command.reached, *stored.headers))
-            if config.mode == "debug" and not self.is_deferred:
+            is_debug = config.mode == "debug"
+            if is_debug and not self.is_deferred:
                 self.add(_checksums(command), ())
+            is_plain = self.below is recording.level is EXECUTOR and not is_debug
+            self.journal = recording.journal() if is_plain else None
         elif isinstance(command, RecordedFunction):
             self._function(command)
         elif isinstance(command, Control) and not command.is_for_level:

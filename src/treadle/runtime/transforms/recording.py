@@ -16,12 +16,12 @@ from contextlib import contextmanager
 from treadle.errors import warn_of_gradient
 from treadle.runtime.commands.command import Command, Custom, Fill, Move
 from treadle.runtime.commands.executor import EXECUTOR
-from treadle.runtime.commands.handlers import Level, now
+from treadle.runtime.commands.handlers import Journal, Level, now
 from treadle.runtime.commands.launches import Launch
 from treadle.runtime.kernels.plans import Plan
 from treadle.runtime.memory.access_sets import Coverage, View
 from treadle.runtime.memory.buffers import Buffer, real_buffers
-from treadle.runtime.memory.regions import Allocation, Region, Watcher, watch_changes
+from treadle.runtime.memory.regions import Allocation, Region, Watcher
 from treadle.runtime.memory.watched import Watched
 from treadle.runtime.transforms.exclusion import is_in_backward_pass
 from treadle.runtime.transforms.intervals import Interval
@@ -162,15 +162,22 @@ class Recording:
         """Add a step that has been submitted, and whose transpose may need some regions."""
         self.steps.append(step)
         for region in regions:
-            memory = region._memory
-            if (uses := self.uses.get(memory)) is None:
-                self.uses[memory] = [step]
-                memory.watchers.add(self.barrier)
-                watch_changes.count += 1
-            else:
-                uses.append(step)
-            if memory.foreign_writes is not None:
-                self.foreign_writes[step, memory] = memory.foreign_writes()
+            self.note_use(step, region._memory)
+
+    def journal(self) -> Journal:
+        return self.steps, self.uses, self.barrier, self.note_use, self.note_failure
+
+    def note_use(self, step: Command, memory: Allocation) -> None:
+        if memory in self.uses:
+            self.uses[memory].append(step)
+        else:
+            self.uses[memory] = [step]
+            memory.watch(self.barrier)
+        if memory.foreign_writes is not None:
+            self.foreign_writes[step, memory] = memory.foreign_writes()
+
+    def note_failure(self, launch: Launch) -> None:
+        self.invalid = f"its launch of {launch.name} did not finish"
 
     # The write barrier
 

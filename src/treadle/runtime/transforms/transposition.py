@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
 from itertools import chain
 
-from treadle.runtime.commands.command import Assign, Command, Copy, Custom, Fill, Move, RecordedFunction, Reset
+from treadle.runtime.commands.command import Assign, Command, Copy, Custom, Fill, Move, Ready, RecordedFunction, Reset
+from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import Level, OnTop
 from treadle.runtime.commands.launches import Adjoint, Launch
 from treadle.runtime.kernels.duals import Dual
+from treadle.runtime.kernels.packers import native
 from treadle.runtime.kernels.utility_kernels import add_elements, copy_elements, fill_elements
 from treadle.runtime.memory.access_sets import AccessSet
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.handles import Record, writing
 from treadle.runtime.memory.layout import layout_of
-from treadle.runtime.memory.regions import Allocation, Region
+from treadle.runtime.memory.regions import Allocation, MemorySpace, Region, Work
 from treadle.runtime.transforms.diagnostics import Diagnosis
 from treadle.runtime.transforms.exclusion import suspended
 from treadle.runtime.transforms.gradients import Gradients, on_floats
 from treadle.runtime.transforms.recorder import Subtrace, WasAccessed
 from treadle.runtime.transforms.recording import Recording
 from treadle.runtime.transforms.snapshots import Arena, Saver, Snapshot
-
-_NOTHING_STORED: Mapping[Buffer, Buffer] = {}
 
 
 def buffers_of(steps: Sequence[Command]) -> Sequence[Buffer]:
@@ -135,24 +135,39 @@ class _Transpose:
     def _commands(self, start: int, end: int) -> Iterator[Command]:
         """The transpose of some steps, as far as it needs no Python."""
         diagnosis = self.sweep.diagnosis
-        retained = self.sweep.retained
-        is_plain = self.gradients.are_attached and not retained
+        is_direct = self.sweep.level is EXECUTOR and not self.sweep.retained
+        are_attached = self.gradients.are_attached
+        adjoint_work = native("adjoint_work")
+        works: list[Work] = []
         steps = self.steps
         for index in range(end - 1, start - 1, -1):
             step = steps[index]
             if diagnosis:
                 diagnosis.follow(step)
-            if type(step) is Launch:
-                if is_plain and step.stored is None and not step.compiled.may_set_inputs:
-                    yield Adjoint(step, step.buffers, retained, _NOTHING_STORED)
-                else:
-                    yield from self._adjoint(step, index)
-            elif type(step) is Move:
-                yield Move(step.source, step.target)
-            elif isinstance(step, Fill | Assign):
-                yield from self._constant_write(step.writes(), index)
-            elif isinstance(step, Copy):
-                yield from self._copy_between_devices(step, index)
+            if is_direct:  # Most steps need no commands, which would take far longer to make than to run.
+                if type(step) is Launch and not step.compiled.may_set_inputs:
+                    buffers = step.buffers if are_attached else tuple(map(self._bind, step.buffers))
+                    if work := adjoint_work(step.plan.adjoint_forms, buffers, step.packed, step.log):
+                        works.append(work)
+                        continue
+                elif type(step) is Move and (restoring := _restoring(step)):
+                    works += restoring
+                    continue
+            if works:
+                yield Ready(works)
+                works = []
+            yield from self._transposed(step, index)
+        if works:
+            yield Ready(works)
+
+    def _transposed(self, step: Command, index: int) -> Sequence[Command]:
+        if type(step) is Launch:
+            return self._adjoint(step, index)
+        if type(step) is Move:
+            return [Move(step.source, step.target)]
+        if isinstance(step, Fill | Assign):
+            return self._constant_write(step.writes(), index)
+        return self._copy_between_devices(step, index) if isinstance(step, Copy) else ()
 
     def _adjoint(self, launch: Launch, index: int) -> list[Command]:
         buffers = list(map(self._bind, launch.buffers))
@@ -254,6 +269,17 @@ class _Transpose:
         for buffer, descriptor in zip(record.buffers, record.descriptors):
             packed = packed.replace(descriptor, bytes(self._bind(buffer)))
         return packed
+
+
+def _restoring(save: Move) -> Sequence[Work] | None:
+    """The host's work that undoes a save, unless something must be told of that."""
+    memory = save.source._memory
+    for watcher in memory.watchers:
+        if watcher.level is EXECUTOR:
+            return None
+    if save.device is not MemorySpace.host or save.target._memory.references or memory.references:
+        return None
+    return save.device.copying(save.source, save.target, False)
 
 
 def _records_of(launch: Launch) -> Sequence[tuple[Allocation, Record]]:

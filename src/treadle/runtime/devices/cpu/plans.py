@@ -38,6 +38,7 @@ class CpuPlan(Plan):
         self.code = code
         self.native = native
         self._launch = thread_pool().run
+        self.native_addresses = thread_pool().library["launch"], ctypes.addressof(native)
         self._address = struct.pack("Q", ctypes.addressof(native))
         self._without_log = self._address + bytes(8)
 

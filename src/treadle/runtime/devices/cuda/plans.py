@@ -10,13 +10,13 @@ from __future__ import annotations
 import itertools
 import math
 import struct
-import warnings
 from collections.abc import Sequence
 
 from treadle import config
 from treadle.backends.cpu.pool import ARGUMENTS
 from treadle.backends.cuda.interface import TABLE_FULL, Outcome, Report, Setup, variant_for
 from treadle.backends.cuda.target import WARP
+from treadle.errors import warn_user
 from treadle.ir import ops
 from treadle.passes.dependences import Pass
 from treadle.runtime.commands.handlers import now
@@ -154,7 +154,7 @@ class GpuPlan(Plan):
             fault, where = self.code.sites[race.site]
             fact = f"kernel `{self.effects.signature.name}` runs one thread at a time, which is very slow on a GPU"
             advice = "That keeps its gradient right. Give each thread elements of its own, or use `atomic_add`."
-            warnings.warn(f"{fact}: {fault.message}\n{where}\n{advice}", RuntimeWarning, stacklevel=7)
+            warn_user(f"{fact}: {fault.message}\n{where}\n{advice}", RuntimeWarning)
 
     def _capacities(self, packed: bytes, log: GpuLog | None) -> tuple[Capacities, bool]:
         """Return the capacity of each table, and whether the launch is sure not to be rolled back."""
