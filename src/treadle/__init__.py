@@ -14,6 +14,7 @@ from treadle.errors import CompileError as WarpCodegenValueError
 from treadle.frontend.objects import UndefinedAttribute as WarpCodegenAttributeError
 from treadle.frontend.objects import UndefinedName as WarpCodegenKeyError
 from treadle.frontend.places import adjoint
+from treadle.functions import custom_gradient, jit, no_grad, value_and_grad
 from treadle.interop import (
     JaxCallableGraphMode,
     JaxModulePreloadMode,

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from weakref import WeakSet
@@ -17,14 +18,14 @@ from treadle.autograd.divergence import ReplayCheck
 from treadle.autograd.drift import check_drift
 from treadle.autograd.schedules import segment_length, snapshot_points
 from treadle.runtime.commands.command import Command, Custom, NewGradient, RecordedFunction, Reset
-from treadle.runtime.commands.handlers import Control, Handler, OnTop, stack, submit
+from treadle.runtime.commands.handlers import Handler, OnTop, active, is_tracing, stack, submit
 from treadle.runtime.commands.traces import Repeat
 from treadle.runtime.memory.access_sets import AccessSet
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.regions import Allocation, Region
 from treadle.runtime.transforms.capture import captured
 from treadle.runtime.transforms.diagnostics import refuse_gradients_as_values
-from treadle.runtime.transforms.recorder import Recorder, Subtrace, Transposer, WasAccessed
+from treadle.runtime.transforms.recorder import PRIVATE, Recorder, Subtrace, Transposer, WasAccessed
 from treadle.runtime.transforms.recording import Recording
 from treadle.runtime.transforms.snapshots import Saver, Snapshot
 from treadle.runtime.transforms.transposition import buffers_of
@@ -43,11 +44,18 @@ def checkpoint(step: Callable[[int], object], steps: int, snapshots: int | None 
     steps = _count("steps", steps, least=0)
     snapshots = math.ceil(math.sqrt(steps)) if snapshots is None else _count("snapshots", snapshots, least=1)
     record = partial(_record, snapshots)
-    if steps and stack.top.is_deferred:
+    is_unrolled = is_tracing() and all(own.owner is PRIVATE or own.is_paused for own in active(Recorder))
+    if steps and stack.top.is_deferred and not is_unrolled:
         bodies = [captured(partial(step, t)) for t in range(steps)]
+        if any(body.is_opaque for body in bodies):  # A tape could not follow the derivatives within those.
+            for t in range(steps):
+                step(t)
+            return
         submit(Repeat(lambda t: bodies[t].replay(), steps, record, bodies))
     elif steps:
-        submit(Repeat(step, steps, record, ()))
+        repeat = Repeat(step, steps, record, ())
+        repeat.is_static = is_unrolled
+        submit(repeat)
 
 
 def _count(name: str, number: int, least: int) -> int:
@@ -65,7 +73,7 @@ def _record(snapshots: int, repeat: Repeat, recorder: Handler) -> None:
     if isinstance(recorder.recording, _Draft):
         recorder.expand(repeat)
         return
-    step = Checkpoint(repeat, snapshots, recorder.owner)
+    step = Checkpoint(repeat, snapshots, recorder)
     try:
         step.run_first(recorder.below)
     except BaseException:
@@ -80,10 +88,12 @@ class Checkpoint(Subtrace):
 
     name = "a checkpoint"
 
-    def __init__(self, repeat: Repeat, snapshots: int, owner: object) -> None:
+    def __init__(self, repeat: Repeat, snapshots: int, recorder: Recorder) -> None:
         self._step = repeat.step
         self._steps = range(repeat.count)
-        self._owner = owner
+        self._owner = recorder.owner
+        self._recording = weakref.ref(recorder.recording)
+        self.is_dynamic = not repeat.is_static
         self._most_snapshots = snapshots
         self._length = segment_length(repeat.count, snapshots)
         self._segments = -(-repeat.count // self._length)
@@ -127,6 +137,9 @@ class Checkpoint(Subtrace):
         """Memory is as the last step left it, before and after."""
         if not self._is_intact:
             raise RuntimeError("cannot differentiate this tape: a checkpoint was interrupted while it restored memory")
+        if not sweep.gradients.are_attached and (recording := self._recording()) is not None:
+            used = [memory for memory, steps in recording.uses.items() if any(step is not self for step in steps)]
+            self.check.used_elsewhere = WeakSet(used)
         self._is_intact = False
         level = stack.top.level
         end = Snapshot()
@@ -156,7 +169,8 @@ class Checkpoint(Subtrace):
         recording.open()
         try:
             self._run(level, steps, recording, [end, after, before, latest])
-            check_drift(self.reached, sweep.gradient_of, after, steps)
+            if not level.is_deferred:
+                check_drift(self.reached, sweep.gradient_of, after, steps)
             _clear_results_of_inner_passes(recording, sweep)
             accesses = self._draft.accesses
             sweep.transpose(recording, lambda region: accesses.overlaps(region, steps[0]) or earlier(region), False)
@@ -202,7 +216,7 @@ class _Checker(Handler):
         self._check = check
 
     def submit(self, command: Command) -> None:
-        if isinstance(command, Control) and not command.is_for_level:
+        if self.must_expand(command):
             self.expand(command)
             return
         if isinstance(command, NewGradient):

@@ -54,6 +54,8 @@ class ReplayCheck:
         self.writes = AccessSet()
         self.loaded: WeakSet[Allocation] = WeakSet()
         """The memory to which the first run did more than add."""
+        self.used_elsewhere: WeakSet[Allocation] = WeakSet()
+        """For a pass with gradients of its own, the memory that the tape's other steps use."""
         self.invalid: str | None = None
         self._steps: list[list[_Bound]] = []
         self._slots: WeakKeyDictionary[Allocation, tuple[_Slot, int]] = WeakKeyDictionary()
@@ -161,7 +163,7 @@ class ReplayCheck:
                 self._refuse(f"{subject} had another array")
             if slot.checksum is not None and slot.checksum != checksum(region):
                 self._refuse(f"{subject} had a new array with other values")
-            if _matters_outside(slot):
+            if _matters_outside(slot) or (slot.is_written and slot.memory() in self.used_elsewhere):
                 self._refuse(f"{subject} had a new array, but the gradient of the first one is still in use")
             self._substitutes[slot] = memory, region._address
         if self._substitutes[slot][0] is not memory:

@@ -10,15 +10,15 @@ from typing import Any
 from treadle.runtime.api.array import array
 from treadle.runtime.api.creation import empty_like
 from treadle.runtime.api.transfers import clone
-from treadle.runtime.commands.command import Custom, Move, Reset
+from treadle.runtime.commands.command import Custom, Move
 from treadle.runtime.commands.handlers import OnTop, active, stack, submit
 from treadle.runtime.commands.traces import Call
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.layout import holds_floats
-from treadle.runtime.memory.regions import Allocation, overlap
+from treadle.runtime.memory.regions import overlap
 from treadle.runtime.memory.shadows import Shadows
 from treadle.runtime.transforms.backward import Backward
-from treadle.runtime.transforms.gradients import PrivateGradients
+from treadle.runtime.transforms.gradients import PrivateGradients, clear_in_graph
 from treadle.runtime.transforms.recorder import Recorder
 from treadle.runtime.transforms.recording import Recording
 from treadle.runtime.transforms.tangents import Tangents
@@ -66,7 +66,7 @@ def hvp(run: Callable[..., Any], inputs: Arrays, vectors: Any, loss: array[Any] 
         total = _check_loss(returned if loss is None else loss)
 
         def differentiate() -> None:
-            shadows = Shadows(_clear_in_graph)
+            shadows = Shadows(clear_in_graph)
             gradients = PrivateGradients(lambda root: shadows.of(root) if followed.varies(root) else None)
             backward = Backward(recording, [(total, to_bytes(1, total.dtype))], gradients)
             backward.reports_frozen = False  # Forward mode has done that.
@@ -80,11 +80,6 @@ def hvp(run: Callable[..., Any], inputs: Arrays, vectors: Any, loss: array[Any] 
             differentiate()
     _report_to_tapes(inputs, directions, products)
     return products
-
-
-def _clear_in_graph(block: Allocation) -> None:
-    if stack.top.is_deferred:
-        submit(Reset([block.whole]))
 
 
 def _report_to_tapes(inputs: Sequence[Buffer], directions: Sequence[Buffer], products: Sequence[Buffer]) -> None:

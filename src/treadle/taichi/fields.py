@@ -131,7 +131,7 @@ class DenseField(Field):
         if len(shape) > len(extents):
             strides = dense_strides(shape, self.element_type._size_)
         self._axes = [(start, size, stride // self.dtype._size_) for start, size, stride in zip(offset, shape, strides)]
-        self._scalars = self._span(0, self.array.size * self._width)._values() if cfg.device.is_cpu else None
+        self._scalars = self._span(0, self.array.size * self._width)._host_view() if cfg.device.is_cpu else None
         """All the memory, where Python can reach it."""
         live.add(self)
         owner = self.primal or self
@@ -188,7 +188,7 @@ class DenseField(Field):
 
     def read(self, position: int, count: int) -> list[Any]:
         """Return `count` scalars, starting `position` scalars into the field's memory."""
-        if self._scalars is None:
+        if self._scalars is None or stack.top is not EXECUTOR:
             scalars = self._span(position, count)._values()
         else:
             scalars = self._scalars[position : position + count]

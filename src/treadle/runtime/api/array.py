@@ -19,7 +19,7 @@ from treadle.runtime.api.base import ArrayBase, DType, OfDimensions
 from treadle.runtime.api.host_data import arrays_within, as_elements, bfloat16_in_numpy, infer_dtype, layout_as_it_is
 from treadle.runtime.api.indexed import indexedarray
 from treadle.runtime.commands.command import Assign, Custom, Fill, NewGradient
-from treadle.runtime.commands.handlers import active, paused, stack, submit
+from treadle.runtime.commands.handlers import active, check_host_read, paused, stack, submit
 from treadle.runtime.devices import CPU
 from treadle.runtime.devices.device import Device, DeviceError, DeviceLike, get_device
 from treadle.runtime.memory.borrowing import adopt, indexed
@@ -269,6 +269,7 @@ class array(Buffer, ArrayBase[DType]):
 
     def _values(self) -> NDArray[Any]:
         """The same, for code that only reads."""
+        check_host_read()
         if self._memory.host is not None:
             host = self._host_view()
         else:

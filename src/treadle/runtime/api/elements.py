@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.runtime.commands.handlers import check_host_read
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.references import described_buffer
 from treadle.runtime.memory.regions import contents
@@ -18,6 +19,7 @@ from treadle.types.values import from_bytes
 
 
 def as_list(array: Any) -> list[Any]:
+    check_host_read()
     dtype = array.dtype
     if is_scalar(dtype) and dtype is not bfloat16:
         return array._values().ravel().tolist()  # type: ignore[no-any-return]
@@ -33,6 +35,7 @@ def as_pointer(array: Any) -> Any:
         raise RuntimeError(f"Python cannot follow a pointer to the memory of {array.device!r}")
     if not array.is_contiguous:
         raise RuntimeError("only a contiguous array has a pointer to its elements")
+    check_host_read()
     array._memory.share()
     return ctypes.cast(array._address, ctypes.POINTER(_ctype(array.dtype)))
 

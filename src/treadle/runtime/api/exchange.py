@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.runtime.api.capsules import CPU_DEVICE, CUDA, device_in, from_capsule, relabel, to_capsule
+from treadle.runtime.commands.handlers import check_host_read
 from treadle.runtime.devices import CPU
 from treadle.runtime.devices.device import Device, find_gpus, get_device
 from treadle.runtime.memory.borrowing import adopt
@@ -33,6 +34,7 @@ def array_interface(array: Any) -> dict[str, Any]:
 def cuda_array_interface(array: Any) -> dict[str, Any]:
     if array.device is CPU:
         raise AttributeError("__cuda_array_interface__")
+    check_host_read()
     array._memory.share()
     shape, strides, storage = array._layout.scalar_axes
     scalar = scalar_of(array.dtype)
@@ -92,6 +94,7 @@ def dlpack(array: Any, stream: Any = None, **options: Any) -> Any:
         if tuple(wanted) != CPU_DEVICE or must_copy is False:
             raise BufferError(f"an array on {device!r} cannot be shared with DLPack's device {tuple(wanted)}")
         return to_capsule(array.numpy(), scalar, **options)
+    check_host_read()
     shared = array
     if must_copy:
         shared = array._new(layout_of(array.dtype, array.shape), device)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from treadle.autodiff.log import Log
@@ -27,7 +27,7 @@ STAGES = [*_EARLY_STAGES, "ir", "lowered", "llvm", "asm", "ptx", "report"]
 
 
 def explain(
-    kernel: Kernel,
+    kernel: Kernel | Callable[..., Any],
     stage: str = "report",
     adjoint: bool = False,
     arch: str | None = None,
@@ -44,7 +44,11 @@ def explain(
 
     The text is for contiguous arrays that do not overlap, all with gradients. A launch can do better with what it
     knows of sizes and integer arguments.
+
+    For a function under `jit`, the text is the trace of its last call, with what has been dropped and fused.
     """
+    if hasattr(kernel, "_explain_"):
+        return str(kernel._explain_())
     if stage not in STAGES:
         raise ValueError(f"there is no stage {stage!r}: choose from {', '.join(STAGES)}")
     if not isinstance(kernel, Kernel) or kernel.is_generic:

@@ -33,7 +33,7 @@ from treadle.runtime.api import mapping
 from treadle.runtime.api.transfers import clone
 from treadle.runtime.commands.command import Custom
 from treadle.runtime.commands.executor import EXECUTOR
-from treadle.runtime.commands.handlers import Pause, active, paused, stack
+from treadle.runtime.commands.handlers import Pause, active, check_host_read, paused, stack
 from treadle.runtime.devices import CPU
 from treadle.runtime.devices.cpu.code import CpuCode
 from treadle.runtime.kernels.cache import thread_pool
@@ -200,6 +200,8 @@ class _Call:
             fact = f"the open tape does not record what `{self.name}` writes when it is called from Python"
             warn_of_gradient(f"{fact}: call it in a kernel")
         command = Custom(f"a call of `{self.name}` from Python that writes to an array", run, buffers, targets)
+        if buffers:
+            check_host_read()
         # Python waits for the result, so this cannot be left to a replay.
         if any(target._memory in capture.written for capture in active(Capture) for target in targets):
             raise RuntimeError(f"{command.name} would run before the captured work on it: call it in a kernel")

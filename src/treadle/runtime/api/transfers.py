@@ -11,7 +11,7 @@ from treadle.runtime.api.launchers import launch_checked
 from treadle.runtime.api.streams import ScopedStream
 from treadle.runtime.commands.command import Assign, Copy, Custom, Fill
 from treadle.runtime.commands.executor import EXECUTOR
-from treadle.runtime.commands.handlers import stack, submit
+from treadle.runtime.commands.handlers import is_tracing, stack, submit
 from treadle.runtime.devices.device import DeviceLike, Stream, get_device
 from treadle.runtime.kernels.utility_kernels import copy_elements, fill_elements
 from treadle.runtime.memory.buffers import Buffer, IndexedBuffer
@@ -84,7 +84,7 @@ def assign(dest: Any, src: Any) -> None:
     if isinstance(src, Buffer | IndexedBuffer):
         copy(dest, src)
         return
-    values = type(writable(dest))(src, dest.dtype, copy=False, device="cpu")
+    values = type(writable(dest))(src, dest.dtype, copy=is_tracing(), device="cpu")
     target = dest if values.size == dest.size else part(dest, 0, values.size, "destination")
     if values.shape != target.shape:
         values = values.contiguous().reshape(target.shape)

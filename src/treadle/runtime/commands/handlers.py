@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import enum
-import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 from treadle.runtime.commands.command import Command
 from treadle.runtime.memory.regions import Region
-
-now = itertools.count(1).__next__
-"""A clock that orders events, such as the starts of tapes."""
 
 
 class Pause(enum.Flag):
     NOTHING = 0
     TAPES = enum.auto()
     TANGENTS = enum.auto()
+    CONSTANTS = enum.auto()
+    """With `TAPES`: they note what is overwritten, so that no gradient passes to what was there before."""
+    STEPS = enum.auto()
+    """A recorder will be given one step for all of these commands."""
 
 
 Journal = tuple[Any, ...]
@@ -37,6 +37,8 @@ class Handler:
     journal: Journal | None = None
     """Unless it is None, native code can do all that `submit` would do with a launch of only its own arrays."""
     pauses = Pause.NOTHING
+    is_tracing = False
+    """Whether it stands for a function under `jit`, whose Python must not depend on what arrays hold."""
 
     @property
     def level(self) -> Level:
@@ -59,6 +61,10 @@ class Handler:
     def expand(self, command: Control) -> None:
         with OnTop(self):
             command.expand()
+
+    def must_expand(self, command: Command) -> TypeGuard[Control]:
+        """Whether a handler that wants to see each effect can have a command's now."""
+        return isinstance(command, Control) and not command.is_for_level and (command.is_static or not self.is_deferred)
 
 
 class Level(Handler):
@@ -125,6 +131,19 @@ def active(kind: type[Kind]) -> list[Kind]:
     return [handler for handler in handlers() if isinstance(handler, kind)]
 
 
+def is_tracing() -> bool:
+    return stack.top.is_deferred and any(handler.is_tracing for handler in handlers())
+
+
+def check_host_read() -> None:
+    if stack.top.is_deferred and is_tracing():
+        raise RuntimeError(
+            "under `jit`, Python cannot read an array, as `numpy`, `item`, `list` and `print` do: it runs only once, "
+            "and before any launch. Return the array, compute with it in a kernel, branch by `capture_if` or "
+            "`capture_while`, print by `printf`, or do that step in a `custom_gradient` function."
+        )
+
+
 def push(handler: Handler) -> None:
     handler.link(stack.top)
     stack.top = handler
@@ -159,10 +178,10 @@ class OnTop(AbstractContextManager[None]):
 
 
 @contextmanager
-def paused(what: Pause = Pause.TAPES) -> Iterator[None]:
+def paused(what: Pause = Pause.TAPES, only: Sequence[Handler] | None = None) -> Iterator[None]:
     """Within this block the tapes that are open record nothing, or forward mode treats all results as constants."""
     before = {handler: handler.pauses for handler in handlers()}
-    for handler in before:
+    for handler in before if only is None else only:
         handler.pauses |= what
     _rebuild(list(before))
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -90,6 +91,14 @@ class Launch(Command):
             invocation = Invocation(extents, buffers, packed, {} if is_deferred else None)
             plan = planner.find(key, invocation, not key[1], device)
         return Launch(compiled, plan, buffers, packed, arguments)
+
+    def on(self, buffers: Buffers) -> Launch:
+        """The same launch, with the same log, on buffers that are laid out and overlap as its own do."""
+        twin = copy.copy(self)
+        twin.buffers = twin.reached = buffers
+        twin.packed = b"".join([*[buffer._packed for buffer in buffers], self.scalars])
+        twin.arguments = twin.dual = None
+        return twin
 
     @property
     def name(self) -> str:  # type: ignore[override]

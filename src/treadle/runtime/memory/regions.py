@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -14,6 +15,9 @@ from numpy.typing import NDArray
 
 from treadle.passes.footprints import Box
 from treadle.runtime.memory.layout import Layout, bytes_layout, layout_of
+
+now = itertools.count(1).__next__
+"""A clock that orders events, such as allocations and the starts of tapes."""
 
 Work = Any
 """A step that a device has prepared for its own `batch`. No other code looks inside it."""
@@ -109,6 +113,7 @@ class Allocation:
         self.storage = storage
         """The memory is valid while this lives."""
         self.host = host
+        self.birth = now()
         self.watchers: set[Watcher] = set()
         self.references: dict[bytes, Any] = {}
         """The arrays, or the records of a handle, that are stored here, by their bytes. Kernels can reach them."""

@@ -71,7 +71,8 @@ class Backward(Control):
             return
         recording.check()
         capture = cast(Capture, level.base)
-        if self._retained or any(map(needs_python, self.steps)) or self._has_uncertain_seeds(capture):
+        calls_python = (self.gradients.are_attached or is_elsewhere) and any(map(needs_python, self.steps))
+        if self._retained or calls_python or self._has_uncertain_seeds(capture):
             level.submit(Call(self.name, lambda: self._run_now(is_elsewhere), self.reads(), self.writes()))
             capture.trace.is_opaque = True
         elif is_elsewhere:

@@ -16,6 +16,7 @@ from treadle.runtime.memory.access_sets import AccessSet
 from treadle.runtime.memory.buffers import Buffer, is_real, real_buffers
 from treadle.runtime.memory.regions import Allocation, Region, overlap
 from treadle.runtime.transforms.gradients import Gradients
+from treadle.runtime.transforms.recorder import Subtrace
 from treadle.runtime.transforms.recording import Recording
 
 Bridged = frozenset[int]
@@ -67,12 +68,17 @@ class Diagnosis:
             if any(buffer._memory in self._needed for buffer in step.reached):
                 named = frozenset(id(buffer._memory) for buffer in step.reached)
                 self._needed.update({buffer._memory: named - {id(buffer._memory)} for buffer in step.reached})
-        elif isinstance(step, Custom | Copy) and not step.is_internal:
+        elif _is_one_operation(step):
             has_rule = not isinstance(step, Custom) or step.vjp is not None
             inputs = real_buffers(step.reads()) if step.reached or not has_rule else []
             for output in real_buffers(step.writes()):
                 reason = None if has_rule else "it has no derivative"
                 self._depend(step, output, inputs, reason or self._lack(output, "its output"))
+
+    def follow_unseen(self, step: Command) -> None:
+        """A step's own steps will not be shown."""
+        for output in real_buffers(step.writes()):
+            self._depend(step, output, real_buffers(step.reads()), None)
 
     def _follow_launch(self, launch: Launch) -> None:
         effects = launch.plan.effects
@@ -172,6 +178,13 @@ def refuse_gradients_as_values(recording: Recording, gradients: Iterable[Buffer]
                     f"cannot differentiate this tape: {step.name} reads {culprit}, which is the `grad` of another "
                     "array on it, and which the backward pass would change. Pass a clone of that gradient."
                 )
+
+
+def _is_one_operation(step: Command) -> bool:
+    """Whether all its outputs count as depending on all its inputs."""
+    if isinstance(step, Subtrace):
+        return not step.shows_steps
+    return isinstance(step, Custom | Copy) and not step.is_internal
 
 
 def _distance(buffer: Region) -> int | None:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from treadle.runtime.commands.command import Command
+from treadle.runtime.commands.command import Command, Reset
+from treadle.runtime.commands.handlers import stack
 from treadle.runtime.commands.launches import Launch
 from treadle.runtime.kernels.kernel import Kernel
 from treadle.runtime.memory.buffers import Buffer, float_views
 from treadle.runtime.memory.layout import layout_of
+from treadle.runtime.memory.regions import Allocation
 from treadle.types.composites import is_composite, scalar_of
 
 
@@ -66,6 +68,12 @@ class PrivateGradients(Gradients):
             yield
         finally:
             attach(own.get)
+
+
+def clear_in_graph(block: Allocation) -> None:
+    """New memory is zero, but each replay must make it so again."""
+    if stack.top.is_deferred:
+        stack.top.level.submit(Reset([block.whole]))
 
 
 def zeros_like(buffer: Buffer) -> Buffer:

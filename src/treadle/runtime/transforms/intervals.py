@@ -6,9 +6,8 @@ import math
 from itertools import pairwise
 from weakref import WeakKeyDictionary
 
-from treadle.runtime.commands.handlers import now
 from treadle.runtime.memory.access_sets import View
-from treadle.runtime.memory.regions import Allocation, Region
+from treadle.runtime.memory.regions import Allocation, Region, now
 
 Block = tuple[float, float]
 

@@ -260,3 +260,12 @@ def _bits(grad: Buffer) -> list[NDArray[Any]]:
 
 def _lies_within(inner: Region, outer: Region) -> bool:
     return span(outer)[0] <= span(inner)[0] and span(inner)[1] <= span(outer)[1]
+
+
+def mirror_leftovers(target: Buffer, source: Buffer) -> None:
+    """A gradient has been copied. If it was all a result of some pass, so is the copy."""
+    for leftovers in leftovers_on(source._memory, EXECUTOR):
+        if any(leftover.is_untouched and not leftover.is_retained for leftover in leftovers.of(source)):
+            mirror = Leftovers(leftovers.interval, [source._with_grad(target)])
+            mirror.begin(EXECUTOR, [target._memory])
+            mirror.start = leftovers.start

@@ -13,19 +13,25 @@ from treadle.runtime.commands.handlers import Control, Handler, Level, OnTop, Pa
 from treadle.runtime.commands.launches import Adjoint, Launch
 from treadle.runtime.commands.traces import Call, Repeat
 from treadle.runtime.kernels.utility_kernels import copy_elements
-from treadle.runtime.memory.buffers import Buffer
+from treadle.runtime.memory.buffers import Buffer, real_buffers
 from treadle.runtime.memory.regions import Allocation, Region, checksum
 from treadle.runtime.transforms.capture import Capture
+from treadle.runtime.transforms.gradients import Gradients
 from treadle.runtime.transforms.recording import Recording
 from treadle.runtime.transforms.replays import Replays
 
 IN_PART = "only some of its launches were captured in one graph, or made in one `jvp`: do that for all of them, or none"
+
+PRIVATE = object()
+"""The owner of a recording that is transposed only where it was made, with gradients of its own."""
 
 WasAccessed = Callable[[Region], bool]
 """Whether the launches before some point were given any of a region's elements."""
 
 
 class Transposer(Protocol):
+    gradients: Gradients
+
     def gradient_of(self, buffer: Buffer) -> Buffer | None: ...
 
     def transpose(self, recording: Recording, earlier: WasAccessed, restores: bool = True) -> None: ...
@@ -33,6 +39,11 @@ class Transposer(Protocol):
 
 class Subtrace(Command):
     """A step that stands for others, which are known only to its own transpose."""
+
+    is_dynamic = True
+    """Whether those depend on what memory holds, so that a graph must leave them to each replay."""
+    shows_steps = True
+    """Whether the search for broken gradient paths sees them."""
 
     def only_adds_to(self, target: Region) -> bool:
         return all(region._memory is not target._memory for region in self.reads())
@@ -66,10 +77,12 @@ class Recorder(Handler):
 
     def link(self, below: Handler) -> None:
         super().link(below)
-        self.is_paused = Pause.TAPES in self.pauses and self.owner is not None
+        self.is_paused = Pause.STEPS in self.pauses or (Pause.TAPES in self.pauses and self.owner is not None)
         self.records = below.records or not self.is_paused
         self._level = below.level
         self.journal = None
+        if self.owner is PRIVATE and self.recording.level is None:  # No replay of a graph need renew it.
+            self.recording.level = self.recording.barrier.level = self._level
 
     def submit(self, command: Command) -> None:
         if type(command) is Launch and not self.is_paused:
@@ -96,11 +109,29 @@ class Recorder(Handler):
             self._control(command)
         elif self.is_paused or (command.is_internal and not isinstance(command, Adjoint)):
             self.recording.last_graph = slice(0)
-            self.below.submit(command)
+            self._pass_down(command)
         elif type(command) is Copy and command.target._memory.device is command.source._memory.device:
             self.submit(self._as_launch(command))
         else:
             self._other(command)
+
+    def _notes_constants(self) -> bool:
+        return self.is_paused and self.pauses & (Pause.CONSTANTS | Pause.STEPS) is Pause.CONSTANTS
+
+    def _pass_down(self, command: Command) -> None:
+        """Which elements a launch sets is known only if it sets them all."""
+        self.below.submit(command)
+        if command.is_internal or not self._notes_constants():
+            return
+        recording = self.recording
+        for target in real_buffers(command.writes()):
+            if target._memory in recording.uses or target._memory.birth < recording.interval.start:
+                if command.replaces(target):
+                    self.add(Fill([target]), ())
+                elif not command.only_adds_to(target):
+                    self.add(
+                        Custom(f"{command.name}, which updates an array in `no_grad`", None, [target], [target]), ()
+                    )
 
     def _as_launch(self, copy: Copy) -> Launch:
         target, source = copy.reached
@@ -119,8 +150,10 @@ class Recorder(Handler):
             self.below.submit(function)
 
     def _control(self, command: Control) -> None:
-        if self.is_paused:
-            self.below.submit(command)
+        if self._notes_constants() and self.must_expand(command):
+            self.expand(command)
+        elif self.is_paused:
+            self._pass_down(command)
         elif self.is_deferred and not command.is_static:
             step = _Deferred(command, self.owner)
             self.below.submit(Call(command.name, step.record, command.reads(), command.writes()))

@@ -16,12 +16,12 @@ from contextlib import contextmanager
 from treadle.errors import warn_of_gradient
 from treadle.runtime.commands.command import Command, Custom, Fill, Move
 from treadle.runtime.commands.executor import EXECUTOR
-from treadle.runtime.commands.handlers import Journal, Level, now
+from treadle.runtime.commands.handlers import Journal, Level
 from treadle.runtime.commands.launches import Launch
 from treadle.runtime.kernels.plans import Plan
 from treadle.runtime.memory.access_sets import Coverage, View
 from treadle.runtime.memory.buffers import Buffer, real_buffers
-from treadle.runtime.memory.regions import Allocation, Region, Watcher
+from treadle.runtime.memory.regions import Allocation, Region, Watcher, now
 from treadle.runtime.memory.watched import Watched
 from treadle.runtime.transforms.exclusion import is_in_backward_pass
 from treadle.runtime.transforms.intervals import Interval

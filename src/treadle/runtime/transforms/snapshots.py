@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from weakref import WeakKeyDictionary
 
 from treadle.runtime.commands.command import Command, Move
-from treadle.runtime.commands.handlers import Control, Handler
+from treadle.runtime.commands.handlers import Handler
 from treadle.runtime.memory.access_sets import Coverage, View
 from treadle.runtime.memory.regions import Allocation, Region
 
@@ -84,7 +84,7 @@ class Saver(Handler):
         self._matters = matters
 
     def submit(self, command: Command) -> None:
-        if isinstance(command, Control) and not command.is_for_level:
+        if self.must_expand(command):
             self.expand(command)
             return
         for target in filter(self._matters, command.writes()):

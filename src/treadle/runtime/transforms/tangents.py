@@ -25,7 +25,7 @@ from treadle.runtime.memory.layout import holds_arrays, holds_floats
 from treadle.runtime.memory.regions import Allocation, Region, overlap
 from treadle.runtime.memory.shadows import Shadows
 from treadle.runtime.transforms.capture import Capture
-from treadle.runtime.transforms.recorder import Recorder
+from treadle.runtime.transforms.recorder import PRIVATE, Recorder
 from treadle.runtime.transforms.replays import refuse_other_arrays
 from treadle.types.values import describe
 
@@ -88,6 +88,11 @@ class Tangents(Level):
     def keep_in(self, primal: Buffer, tangent: Buffer) -> None:
         """Keep the tangent of a whole array in another, all through the block. Call this before it begins."""
         self._shadows.adopt(primal, tangent)
+
+    def note_access(self, buffers: Sequence[Buffer]) -> None:
+        """From now on a constant that is written to one of these clears its tangent."""
+        for buffer in buffers:
+            self._accesses.add(buffer)
 
     def varies(self, region: Region) -> bool:
         return region in self._shadows and holds_floats(region._layout.type.dtype)
@@ -238,7 +243,7 @@ class Tangents(Level):
         self._shadows.may_move = False
         if not launch.compiled.has_backward:
             return
-        if self.below.records:
+        if self.below.records or any(recorder.owner is PRIVATE for recorder in active(Recorder)):
             needed = [b for b in launch.reached if b in launch.buffers or b.grad is not None]
         elif any(recorder.owner is not None for recorder in active(Recorder)):
             needed = [buffer for buffer in launch.reached if buffer.grad is not None]

@@ -9,8 +9,9 @@ from itertools import chain
 
 from treadle.runtime.commands.command import Assign, Command, Copy, Custom, Fill, Move, Ready, RecordedFunction, Reset
 from treadle.runtime.commands.executor import EXECUTOR
-from treadle.runtime.commands.handlers import Level, OnTop
+from treadle.runtime.commands.handlers import Level, OnTop, stack
 from treadle.runtime.commands.launches import Adjoint, Launch
+from treadle.runtime.commands.traces import Call
 from treadle.runtime.kernels.duals import Dual
 from treadle.runtime.kernels.packers import native
 from treadle.runtime.kernels.utility_kernels import add_elements, copy_elements, fill_elements
@@ -25,6 +26,7 @@ from treadle.runtime.transforms.gradients import Gradients, on_floats
 from treadle.runtime.transforms.recorder import Subtrace, WasAccessed
 from treadle.runtime.transforms.recording import Recording
 from treadle.runtime.transforms.snapshots import Arena, Saver, Snapshot
+from treadle.runtime.transforms.stored_gradients import with_gradients_of
 
 
 def buffers_of(steps: Sequence[Command]) -> Sequence[Buffer]:
@@ -182,7 +184,10 @@ class _Transpose:
             for header, record in _records_of(launch)
             if header in self._patched
         ]
-        return [*patches, Adjoint(launch, buffers, self.sweep.retained, stored)]
+        adjoint = Adjoint(launch, buffers, self.sweep.retained, stored)
+        if self.gradients.are_attached or not stored or launch.dual:
+            return [*patches, adjoint]
+        return [*patches, *with_gradients_of(stored, launch, adjoint)]
 
     def _retain_in_pairs(self, dual: Dual, buffers: Sequence[Buffer]) -> None:
         """If the gradient of a value is retained, that of its tangent must be."""
@@ -216,12 +221,33 @@ class _Transpose:
     def _call(self, step: Command, index: int) -> None:
         level = self.sweep.level
         with OnTop(level):
-            if isinstance(step, Subtrace):
+            if level.is_deferred and (not isinstance(step, Subtrace) or step.is_dynamic):
+                level.submit(self._left_to_replay(step, index))
+            elif isinstance(step, Subtrace):
                 step.transpose(self.sweep, partial(self._was_accessed, index))
             elif isinstance(step, Custom) and step.vjp is not None:
                 step.vjp(self.gradients.of)
             elif isinstance(step, RecordedFunction):
                 self._with_scratch(step.backward)
+
+    def _left_to_replay(self, step: Command, index: int) -> Command:
+        """The rest of the pass needs no Python. This must not refer to other steps, whose memory `jit` may drop."""
+        if isinstance(step, RecordedFunction):
+            raise RuntimeError("this backward pass cannot be captured with `record_func`: use `custom_gradient`")
+        gradients = self.gradients
+        diagnosis = self.sweep.diagnosis
+        if diagnosis:
+            diagnosis.follow_unseen(step)
+        accessed = AccessSet()
+        for target in step.writes():
+            if self._was_accessed(index, target):
+                accessed.add(target)
+
+        def transpose() -> None:
+            Sweep(stack.top.level, gradients, {}, None).run([step], accessed.overlaps)
+
+        found = list(gradients.of_all(step.reached).values())
+        return Call(f"the transpose of {step.name}", transpose, [*step.reads(), *step.writes(), *found], found)
 
     def _with_scratch(self, function: Callable[[], object]) -> None:
         """What a recorded function writes to memory that the steps read is undone again."""

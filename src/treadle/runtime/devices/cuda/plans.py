@@ -19,7 +19,6 @@ from treadle.backends.cuda.target import WARP
 from treadle.errors import warn_user
 from treadle.ir import ops
 from treadle.passes.dependences import Pass
-from treadle.runtime.commands.handlers import now
 from treadle.runtime.devices.cuda.base import CudaBase
 from treadle.runtime.devices.cuda.code import Capacities, GpuCode, GpuLog
 from treadle.runtime.devices.cuda.speculation import Speculation
@@ -28,6 +27,7 @@ from treadle.runtime.devices.cuda.work import GpuWork
 from treadle.runtime.kernels.effects import Invocation, Specialisation
 from treadle.runtime.kernels.plans import Grid, Plan, Planner
 from treadle.runtime.kernels.signatures import Buffers
+from treadle.runtime.memory.regions import now
 from treadle.types.layout import round_up
 
 BLOCK_SIZE = 256

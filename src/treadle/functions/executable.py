@@ -1,0 +1,122 @@
+"""An optimised trace, and its run on new arguments.
+
+A small argument or result is copied into or out of memory that the trace keeps, so that all its commands are one native
+batch. The commands that touch a large one are moved onto its own memory at each call.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+
+from treadle.functions.dead_work import Liveness, remove_dead_work, sink_fills
+from treadle.functions.fusion import fuse
+from treadle.functions.lowering import Lowered
+from treadle.functions.memory_reuse import place_temporaries
+from treadle.functions.stand_ins import clusters, span_of
+from treadle.functions.steps import Placement, Step, moved, relocation, twin_of
+from treadle.runtime.commands.command import Command, Copy, Move
+from treadle.runtime.commands.executor import EXECUTOR, compile_commands
+from treadle.runtime.devices.device import Device
+from treadle.runtime.memory.borrowing import indexed
+from treadle.runtime.memory.buffers import Buffer
+from treadle.runtime.memory.regions import Allocation
+from treadle.runtime.transforms.leftovers import mirror_leftovers
+
+BYTES_FOR_A_MOVED_COMMAND = 1 << 17
+"""To copy so many takes about as long as to move one command."""
+
+
+class Executable:
+    def __init__(self, lowered: Lowered, pinned: Mapping[Allocation, Allocation], fuses: bool) -> None:
+        private = set(lowered.blocks) - pinned.keys()
+        written = [own for own, is_written in zip(lowered.arguments, lowered.is_written) if is_written]
+        outputs = {buffer._memory for buffer in (*written, *lowered.results)}
+        ports = outputs | {argument._memory for argument in lowered.arguments}
+        self.traced_count = len(lowered.steps)
+        steps = sink_fills(remove_dead_work(lowered.steps, Liveness(private, outputs)), private)
+        self.dropped_count = len(lowered.steps) - len(steps)
+        self.steps = steps = fuse(steps, Liveness(private, outputs)) if fuses else steps
+        uses = Counter(memory for step in steps for memory in {r._memory for r in (*step.reads, *step.writes)})
+        self._in_place = {block for block in ports & private if block.size > BYTES_FOR_A_MOVED_COMMAND * uses[block]}
+        self._in_place -= {result._memory for result in lowered.results if not uses[result._memory]}
+        placement = place_temporaries(steps, private - ports)
+        self.temporary_bytes = sum(memory.size for memory in {memory for memory, _ in placement.values()})
+        placement |= {block: (memory, 0) for block, memory in pinned.items()}
+        placement |= {block: _new_memory(block) for block in (ports & private) - self._in_place}
+        devices = {block.device for block in lowered.blocks}
+        self.gpus = [device for device in devices if isinstance(device, Device) and device.is_cuda]
+        relocate = relocation(placement)
+        self._actions = _compiled([step.moved(relocate) for step in steps], self._in_place)
+        self._arguments: list[Buffer] = list(map(relocate, lowered.arguments))  # type: ignore[arg-type]
+        self._is_written = lowered.is_written
+        self._is_pinned = [argument._memory in pinned for argument in lowered.arguments]
+        self._results: list[Buffer] = list(map(relocate, lowered.results))  # type: ignore[arg-type]
+        self._copied_results = clusters(result for result in self._results if result._memory not in self._in_place)
+
+    def __call__(self, arguments: Sequence[Buffer]) -> list[Buffer]:
+        """Return the results, in new memory."""
+        placement: dict[Allocation, tuple[Allocation, int]] = {}
+        written = []
+        for own, argument, is_written, is_pinned in zip(self._arguments, arguments, self._is_written, self._is_pinned):
+            if own._memory in self._in_place:
+                placement[own._memory] = argument._memory, argument._address - own._address
+                continue
+            _copy(own, argument, is_pinned)
+            if is_written and argument._layout.is_writable:
+                written.append((argument, own, is_pinned))
+        for block in self._in_place.difference(placement):
+            placement[block] = _new_memory(block)
+        try:
+            for action in self._actions:
+                action(placement)
+        finally:
+            for transfer in written:
+                _copy(*transfer)
+        copies = {}
+        for cluster in self._copied_results:
+            low, high = span_of(cluster)
+            memory = indexed(cluster[0]._memory.device.allocate(high - low))
+            for result in cluster:
+                copies[result] = result._on(result._layout, memory, memory.address + result._address - low)
+                EXECUTOR.submit(Move(copies[result], result))
+        return [
+            copies[result] if result in copies else twin_of(result, *placement[result._memory])  # type: ignore[misc]
+            for result in self._results
+        ]
+
+
+def _copy(target: Buffer, source: Buffer, may_have_leftovers: bool) -> None:
+    """A tape in the function must warn of the same stale gradients as it would without `jit`."""
+    EXECUTOR.submit(Copy(target if target._layout.is_writable else target._twin_in(target._memory, 0), source))
+    if may_have_leftovers:
+        mirror_leftovers(target, source)
+
+
+def _new_memory(block: Allocation) -> tuple[Allocation, int]:
+    memory = indexed(block.device.allocate(block.size, False))
+    return memory, memory.address - block.address
+
+
+def _compiled(steps: Sequence[Step], in_place: Collection[Allocation]) -> list[Callable[[Placement], None]]:
+    def is_moved(step: Step) -> bool:
+        return any(region._memory in in_place for region in (*step.reads, *step.writes))
+
+    actions: list[Callable[[Placement], None]] = []
+    for are_moved, group in itertools.groupby(steps, is_moved):
+        commands = [step.command for step in group]
+        actions.append(partial(_run_moved, commands) if are_moved else partial(_run_all, compile_commands(commands)))
+    return actions
+
+
+def _run_moved(commands: Sequence[Command], placement: Placement) -> None:
+    relocate = relocation(placement)
+    for command in commands:
+        EXECUTOR.submit(moved(command, relocate))
+
+
+def _run_all(actions: Sequence[Callable[[], None]], _: Placement) -> None:
+    for action in actions:
+        action()

@@ -1,0 +1,157 @@
+"""A call of `value_and_grad` as one step of the tapes around it, so that a gradient can be differentiated again.
+
+Let `v` be the cotangent of the gradient. Then `v . grad f` is the tangent of `f` along `v`. So the step's transpose
+runs the commands of `f` again in forward mode, and transposes that with a seed of one on the tangent of the loss.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+
+from treadle.runtime.commands.command import Command, Fill, NewGradient, Reset
+from treadle.runtime.commands.handlers import Control, Handler, Level, OnTop, Pause, handlers, paused, stack
+from treadle.runtime.commands.launches import Launch
+from treadle.runtime.commands.traces import Detached, Trace
+from treadle.runtime.memory.buffers import Buffer, real_buffers
+from treadle.runtime.memory.layout import holds_floats
+from treadle.runtime.memory.regions import Allocation, Region
+from treadle.runtime.memory.shadows import Shadows
+from treadle.runtime.transforms.gradients import PrivateGradients, clear_in_graph
+from treadle.runtime.transforms.recorder import PRIVATE, Recorder, Subtrace, Transposer, WasAccessed
+from treadle.runtime.transforms.recording import Recording
+from treadle.runtime.transforms.snapshots import Saver, Snapshot
+from treadle.runtime.transforms.tangents import Tangents
+from treadle.runtime.transforms.transposition import Sweep
+from treadle.types.values import to_bytes
+
+_NAME = "`value_and_grad`"
+_THIRD_ORDER = f"the result of {_NAME} cannot be differentiated if its function takes a gradient itself"
+
+
+@contextmanager
+def as_one_step(variables: Sequence[Buffer], start: int) -> Iterator[GradientStep]:
+    """Within this block the open tapes record nothing. At its end they get the step."""
+    recorders = []
+    for handler in handlers():
+        if isinstance(handler, Level):
+            break
+        if isinstance(handler, Recorder) and not handler.is_paused:
+            recorders.append(handler)
+    step = GradientStep(variables, start)
+    with paused(Pause.STEPS, recorders):
+        yield step
+    if any(buffer.grad is not None for buffer in step.reads()):
+        for result in step.results:
+            result._root.requires_grad = True  # type: ignore[attr-defined]
+    for recorder in recorders:
+        recorder.add(step, step.regions())
+
+
+class _Log(Handler):
+    """Keeps the commands that pass through it."""
+
+    def __init__(self) -> None:
+        self.commands: list[Command] = []
+
+    def submit(self, command: Command) -> None:
+        if self.must_expand(command):
+            self.expand(command)
+            return
+        if isinstance(command, Launch) and command.stored is None:
+            command.resolve(may_read=not self.is_deferred)
+        self.below.submit(command)
+        if not isinstance(command, NewGradient):
+            self.commands.append(Detached(self.pauses, Trace([command])) if self.pauses else command)
+
+
+class GradientStep(Subtrace):
+    name = _NAME
+    is_dynamic = False
+    shows_steps = False
+
+    def __init__(self, variables: Sequence[Buffer], start: int) -> None:
+        self._variables = variables
+        self._start = start
+        self._log = _Log()
+        self._before = Snapshot()
+
+    def logged(self) -> AbstractContextManager[None]:
+        return OnTop(stack.top, Saver([self._before], lambda _: True), self._log)
+
+    def set_results(self, loss: Buffer, gradients: Mapping[Buffer, Buffer], returned: Sequence[Buffer]) -> None:
+        self._loss = loss
+        self._gradients = gradients
+        self._trace = Trace(self._log.commands)
+        self.results = [*gradients.values(), *(b for b in real_buffers(returned) if self._is_own(b._memory))]
+        reads, writes = self._trace.effects
+        self._regions = [*reads, *writes]
+        self._reads = [*self._variables, *(b for b in real_buffers(reads) if not self._is_own(b._memory))]
+        kept = {buffer._memory for buffer in (*self._variables, *self.results)}
+        lasting = [b for b in real_buffers(writes) if b._memory in kept or not self._is_own(b._memory)]
+        self._writes = list(dict.fromkeys([*self.results, *lasting]))
+        self.reached = list(dict.fromkeys([*self._reads, *self._writes]))
+
+    def _is_own(self, memory: Allocation) -> bool:
+        return memory.birth > self._start and not memory.owners
+
+    def reads(self) -> Sequence[Buffer]:
+        return self._reads
+
+    def writes(self) -> Sequence[Region]:
+        return self._writes
+
+    def regions(self) -> Sequence[Region]:
+        return [*self.reached, *self._regions]
+
+    def transpose(self, sweep: Transposer, earlier: WasAccessed) -> None:
+        """Memory is as the function left it, before and after."""
+        assert isinstance(sweep, Sweep)
+        if all(sweep.gradient_of(target) is None for target in self._writes):
+            return
+        if any(isinstance(command, Control) and command.is_for_level for command in self._trace.commands):
+            raise RuntimeError(f"{_THIRD_ORDER}: there are no third derivatives")
+        level = stack.top.level
+        after = Snapshot()
+        level.submit_all(self._before.restores([after]))
+        level.guard(lambda: self._run_and_transpose(sweep), lambda: level.submit_all(after.restores()))
+
+    def _run_and_transpose(self, sweep: Sweep) -> None:
+        level = stack.top.level
+        cotangents = {
+            variable: cotangent
+            for variable, gradient in self._gradients.items()
+            if (cotangent := sweep.gradient_of(gradient)) is not None
+        }
+        recording = Recording()
+        recording.open()
+        try:
+            with OnTop(level, recorder := Recorder(recording, PRIVATE)):
+                with Tangents(cotangents) as tangents:
+                    tangents.note_access(self._variables)
+                    self._trace.interpret()
+                    slope = tangents[self._loss]
+                recorder.add(Fill(list(self._gradients.values())), ())
+            level.submit(Reset([slope.grad], to_bytes(1, slope.dtype)))
+            gradients = self._gradients_within(sweep, cotangents.values())
+            Sweep(level, gradients, sweep.retained, None).transpose(recording, lambda _: True, False)
+        finally:
+            recording.release()
+
+    def _gradients_within(self, sweep: Sweep, constants: Iterable[Buffer]) -> PrivateGradients:
+        """Those of the pass around it, and new ones for the function's temporary arrays."""
+        outer = {buffer._memory for buffer in self.reached}
+        written = {target._memory for target in self._trace.effects[1]}
+        known = {region._memory for region in (*self.regions(), *constants)}
+        shadows = Shadows(clear_in_graph)
+
+        def find(root: Buffer) -> Buffer | None:
+            memory = root._memory
+            if memory not in known and root._grad is not None:  # It is a tangent.
+                return root._grad
+            if memory in outer and (gradient := sweep.gradient_of(root)) is not None:
+                return gradient
+            is_temporary = memory in written or memory not in known
+            return shadows.of(root) if is_temporary and holds_floats(root.dtype) else None
+
+        return PrivateGradients(find)
