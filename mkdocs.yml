@@ -15,6 +15,7 @@ nav:
   - Guide:
       - language.md
       - runtime.md
+      - functions.md
       - gradients.md
       - long-runs.md
       - forward-mode.md

@@ -25,6 +25,7 @@ SECTIONS = {
     "Arrays": r"api\.(array|creation|indexed|mapping|transfers)|types\.scalars",
     "Kernels and modules": r"kernels\.\w+|api\.(explain|modules)|types\.(functions|generics|structs)|build|aliases",
     "Launches": r"api\.launching|tiles\.api",
+    "Whole functions": r"functions\.(custom|differentiation|staging)",
     "Tapes": r"api\.tape",
     "Graphs": r"api\.graphs",
     "Devices and streams": r"api\.(devices|streams)|devices\.device",

@@ -26,6 +26,10 @@ WarpCodegenAttributeError = _WarpCodegenAttributeError
 from treadle.frontend.objects import UndefinedName as _WarpCodegenKeyError
 WarpCodegenKeyError = _WarpCodegenKeyError
 from treadle.frontend.places import adjoint as adjoint
+from treadle.functions import custom_gradient as custom_gradient
+from treadle.functions import jit as jit
+from treadle.functions import no_grad as no_grad
+from treadle.functions import value_and_grad as value_and_grad
 from treadle.interop import JaxCallableGraphMode as JaxCallableGraphMode
 from treadle.interop import JaxModulePreloadMode as JaxModulePreloadMode
 from treadle.interop import clear_jax_callable_graph_cache as clear_jax_callable_graph_cache

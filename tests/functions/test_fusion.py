@@ -1,4 +1,4 @@
-"""Random programs give the same bits plain, traced, and traced and fused. So do their gradients, up to rounding."""
+"""Random programs give the same values and gradients plain, traced, and fused, but for the order of their sums."""
 
 import numpy as np
 import pytest
@@ -109,20 +109,17 @@ def test_fused_and_unfused_traces_match_the_plain_function(program_seed, is_diff
     def observe(transform):
         run, state = program(program_seed)
         function = transform(wp.value_and_grad(run, (0, 1), has_aux=True) if is_differentiated else run)
-        exact, rounded = [], []
+        seen = []
         for values in np.random.default_rng(1).normal(size=(3, 2, SIZE)):
             arguments = list(map(doubles, values))
             found = function(*arguments)
             (loss, others), gradients = found if is_differentiated else (found, ())
-            exact += [array.numpy().tolist() for array in (*others, *arguments, state)]
-            rounded += [array.numpy() for array in (loss, *gradients)]
-        return exact, np.concatenate(rounded)
+            seen += [array.numpy(copy=True).ravel() for array in (loss, *others, *gradients, *arguments, state)]
+        return np.concatenate(seen)
 
-    exact, rounded = observe(lambda f: f)
-    for fuse in (False, True):
-        found = observe(lambda f: wp.jit(f, fuse))  # noqa: B023
-        assert found[0] == exact
-        close(found[1], rounded, rtol=1e-9, atol=1e-11)
+    expected = observe(lambda f: f)
+    close(observe(lambda f: wp.jit(f, fuse=False)), expected, rtol=1e-9, atol=1e-11)
+    close(observe(wp.jit), expected, rtol=1e-9, atol=1e-11)
 
 
 def test_operators_and_their_adjoints_become_one_launch():

@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     print(f"Throwing a cloth of {cloth.SIDE}x{cloth.SIDE} particles onto a ball, through a crosswind.")
     print(f"Each iteration simulates {cloth.STEPS} steps and differentiates them all.\n", flush=True)
-    throw: Any = wp.array(FIRST_THROW, dtype=wp.vec3, requires_grad=True)
+    throw: Any = wp.array(FIRST_THROW, dtype=wp.vec3)
     losses = []
     start = time.perf_counter()
     for iteration, loss in enumerate(descend(throw, options.iterations), 1):
@@ -46,14 +46,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 def descend(throw: Any, iterations: int) -> Iterator[float]:
     """Improve `throw` in place, and yield the loss before each step."""
     optimiser = Adam([throw], lr=LEARNING_RATE, betas=(0.6, 0.9))
+    loss_and_gradient = wp.jit(wp.value_and_grad(simulate))
     for _ in range(iterations):
-        with wp.Tape() as tape:
-            loss = simulate(throw)
-        tape.backward(loss)
-        optimiser.step([throw.grad])
+        loss, gradient = loss_and_gradient(throw)
+        optimiser.step([gradient])
         optimiser.lr *= DECAY
-        tape.reset()
-        yield float(loss.numpy()[0])
+        yield float(loss)
 
 
 def _write_picture(path: str, throw: Any, losses: Sequence[float]) -> int:

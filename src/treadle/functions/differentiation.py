@@ -142,6 +142,7 @@ def _gradients(recording: Recording, variables: Sequence[Buffer], loss: Buffer) 
     if isinstance(capture := stack.top.level.base, Capture):
         refuse_other_arrays(capture, [memory for memory in recording.uses if memory.references])
     submit(Backward(recording, [(loss, to_bytes(1, loss.dtype))], PrivateGradients(gradient_of)))
+    recording.release()
     return {variable: shadows.of(variable) for variable in variables}
 
 

@@ -1,6 +1,6 @@
 """One kernel from several. An element that only its own thread touches stays in registers from one to the next.
 
-The programs are copied after autodiff, and no pass changes their arithmetic, so each value keeps its bits.
+The programs are copied after autodiff, and no multiply-add is formed across them.
 """
 
 from __future__ import annotations

@@ -58,11 +58,13 @@ class _Log(Handler):
         if self.must_expand(command):
             self.expand(command)
             return
+        if isinstance(command, NewGradient):  # To repeat or undo it would clear a cotangent.
+            self.level.submit(command)
+            return
         if isinstance(command, Launch) and command.stored is None:
             command.resolve(may_read=not self.is_deferred)
         self.below.submit(command)
-        if not isinstance(command, NewGradient):
-            self.commands.append(Detached(self.pauses, Trace([command])) if self.pauses else command)
+        self.commands.append(Detached(self.pauses, Trace([command])) if self.pauses else command)
 
 
 class GradientStep(Subtrace):

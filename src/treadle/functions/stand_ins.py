@@ -64,7 +64,7 @@ def twins_of(leaves: Sequence[Buffer]) -> dict[Buffer, Buffer]:
     for leaf, twin in twins.items():
         twin.grad = twins.get(leaf._grad, leaf._grad)  # type: ignore[arg-type]
         twin._retain_grad = leaf._retain_grad
-    return twins
+    return {leaf: twins[leaf] for leaf in leaves}
 
 
 def fixed_among(leaves: Sequence[Buffer], reached: Collection[Allocation]) -> set[Allocation]:

@@ -26,7 +26,7 @@ class Tracer(Capture):
         self.start = now()
         self.references: dict[Allocation, tuple[bytes, ...]] = {}
         """All the memory from outside that the function touches, with the arrays that were stored there at first."""
-        self._sites: dict[Command, Hashable] = {}
+        self._sites: dict[Launch, Hashable] = {}
         self._borrowed: list[tuple[Region, int]] = []
         self._outermost: FrameType | None = None
 
@@ -55,7 +55,8 @@ class Tracer(Capture):
                 )
             elif memory.owners:
                 self._borrowed.append((region, checksum(region)))
-        self._sites[command] = self._site()
+        if isinstance(command, Launch):
+            self._sites[command] = self._site()
         super().submit(command)
 
     def _site(self) -> Hashable:

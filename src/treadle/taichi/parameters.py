@@ -74,6 +74,10 @@ class Parameter:
         if isinstance(arg, Ndarray):
             key = self._key(arg.dtype, arg.shape + arg.element_shape, len(arg.element_shape))
             result = arg.array
+        elif isinstance(arg, array):
+            inner = getattr(arg.dtype, "_shape_", ())
+            key = self._key(scalar_of(arg.dtype), arg.shape + inner, len(inner))
+            result = arg if arg.dtype is key.dtype else arg.view(key.dtype)
         elif isinstance(arg, np.ndarray):
             key = self._key(scalar := dtype_from_numpy(arg.dtype), arg.shape, None)
             result = Foreign.of(arg, scalar).as_array(key.dtype, arg.flags.writeable)

@@ -97,7 +97,8 @@ class Launch(Command):
         twin = copy.copy(self)
         twin.buffers = twin.reached = buffers
         twin.packed = b"".join([*[buffer._packed for buffer in buffers], self.scalars])
-        twin.arguments = twin.dual = None
+        twin.kernel = twin.dual = None
+        twin._args = ()
         return twin
 
     @property

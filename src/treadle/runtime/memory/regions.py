@@ -92,6 +92,7 @@ class Allocation:
         "__weakref__",
         "absorbed",
         "address",
+        "birth",
         "device",
         "filled_by",
         "foreign_writes",
