@@ -30,6 +30,12 @@ WAYS = """
     any
 """.split()  # noqa: SIM905
 
+# Those that the manual states.
+REFUSALS = [
+    "has been given other arrays since a graph captured derivatives",
+    "the steps of a checkpoint cannot set an input and then overwrite it",
+]
+
 
 @pytest.fixture(autouse=True)
 def reset_taichi(current_device):
@@ -57,8 +63,7 @@ def error_of(program):
     except Unspecified:
         return None
     except Exception as error:
-        # The one refusal that the manual allows: captured derivatives would need arrays that came after the capture.
-        return None if "has been given other arrays since a graph captured derivatives" in str(error) else error
+        return None if any(refusal in str(error) for refusal in REFUSALS) else error
     return None
 
 
@@ -82,6 +87,10 @@ def test_program_matches_the_model(way, program_seed):
         ("graph-tape-while", 68),
         ("graph-tape-while", 74),  # A stored array that changes.
         ("any", 55),  # A checkpoint in an inner tape.
+        ("any", 179),  # Forward mode in the steps of a captured checkpoint.
+        ("tape-checkpoint-graph", 185),  # A mesh that gets other points after a checkpoint.
+        ("any", 494),  # `retain_grad` through forward mode, twice.
+        ("tape-checkpoint-checkpoint", 429),  # A stored array that is replaced in a checkpoint.
         ("graph-tape-no_zero", 114),  # Seeds and results in arrays that share memory but are not views of each other.
     ],
 )

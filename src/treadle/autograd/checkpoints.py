@@ -251,5 +251,7 @@ class _Draft(Recording):
             self.accesses.add(buffer, self.time)
             if root not in self.roots:
                 self.roots.add(root)
+                if root._origin is not None:  # A stored buffer goes when its descriptor is overwritten.
+                    self.roots.add(root._origin._root)
                 if root._memory.owners and root._grad is not None:
                     self._borrowed.setdefault((root._address, root._layout), root)

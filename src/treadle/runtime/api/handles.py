@@ -7,9 +7,9 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from treadle.pickles import Picklable
-from treadle.runtime.commands.command import Reset
+from treadle.runtime.commands.command import Custom, Reset
 from treadle.runtime.commands.executor import EXECUTOR
-from treadle.runtime.commands.handlers import submit
+from treadle.runtime.commands.handlers import stack, submit
 from treadle.runtime.devices.device import Device
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.handles import Record, new_header, note_record, record_in, writing
@@ -51,6 +51,9 @@ class Handle:
 
     @property
     def record(self) -> Record:
+        """Python's look is declared, so that a checkpoint has the same record when it runs a step again."""
+        if stack.top is not EXECUTOR and not stack.top.is_deferred:
+            submit(Custom("a look at a mesh", reads=[self._header.whole]))
         return record_in(self._header)
 
     def publish(self, originals: dict[str, Any] | None = None, **fields: Any) -> None:

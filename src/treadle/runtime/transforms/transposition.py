@@ -192,6 +192,8 @@ class _Transpose:
     def _retain_in_pairs(self, dual: Dual, buffers: Sequence[Buffer]) -> None:
         """If the gradient of a value is retained, that of its tangent must be."""
         retained = self.sweep.retained
+        if isinstance(dual.base, Dual):
+            self._retain_in_pairs(dual.base, buffers)
         for position, partner in dual.partners.items():
             own = buffers[position]._grad
             other = buffers[partner]._grad
