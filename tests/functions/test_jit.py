@@ -153,7 +153,6 @@ class Simulation:
         self.history = []
         self.rng = np.random.default_rng(0)
         self.numbers = iter(range(100))
-        self.optimiser = wp.optim.Adam([self.x], lr=0.1)
 
     def swap(self):
         wp.launch(decay, 1, [self.x, 0.5, self.y])
@@ -192,6 +191,20 @@ def test_a_function_that_changes_python_state_is_right_and_warns_once(method):
     with pytest.warns(RuntimeWarning, match="at every call") as caught:
         assert run(wp.jit) == run(lambda f: f)
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("make", [wp.optim.Adam, functools.partial(wp.optim.SGD, momentum=0.5, dampening=0.25)])
+def test_a_whole_training_step(make):
+    def train(transform):
+        x = doubles([1.0, -2.0])
+        optimiser = make([x], lr=0.1)
+        step = transform(lambda target: optimiser.step([wp.value_and_grad(lambda y: (y * y * target).sum())(x)[1]]))
+        for k in range(12):
+            optimiser.lr = 0.1 if k < 6 else 0.05
+            step(doubles([1.0, k]))
+        return [*x.list(), optimiser.t]
+
+    close(train(wp.jit), train(lambda f: f))
 
 
 def test_a_container_that_the_function_changes():

@@ -6,11 +6,11 @@ from typing import Any
 
 from treadle.library.intrinsics import tid
 from treadle.library.scalar_math import sqrt
-from treadle.optim.parameters import Arrays, checked, state_for, update
-from treadle.pickles import Picklable
+from treadle.optim.parameters import Arrays, Optimiser, checked, state_for, update
 from treadle.runtime.api.array import array
 from treadle.runtime.kernels.kernel import kernel
 from treadle.types.generics import Float
+from treadle.types.scalars import float64, int32
 
 
 @kernel(enable_backward=False)
@@ -19,14 +19,19 @@ def adam_step(
     grad: array[Any],
     m: array[Any],
     v: array[Any],
-    rate1: Float,
-    rate2: Float,
-    step_size: Float,
-    bias2: Float,
+    t: int32,
+    beta1: float64,
+    beta2: float64,
+    lr: Float,
     eps: Float,
 ) -> None:
     """Update one float and its two running averages."""
     i = tid()
+    one = float64(1.0)
+    rate1 = m.dtype(one - beta1)
+    rate2 = m.dtype(one - beta2)
+    step_size = m.dtype(float64(lr) / (one - beta1 ** float64(t + 1)))
+    bias2 = m.dtype(one - beta2 ** float64(t + 1))
     g = m.dtype(grad[i])
     mean = m[i] + rate1 * (g - m[i])
     mean_square = v[i] + rate2 * (g * g - v[i])
@@ -35,14 +40,12 @@ def adam_step(
     params[i] = params.dtype(m.dtype(params[i]) - step_size * mean / (sqrt(mean_square / bias2) + eps))
 
 
-class Adam(Picklable):
+class Adam(Optimiser):
     """Scales the step of each float by running averages of its gradient and of that gradient's square.
 
     `params` are arrays of any shape, of floats or of vectors, matrices, quaternions or transforms. `betas` are the
     decay rates of the two averages, which are kept in `m` and `v`.
     """
-
-    _pickled_as_ = "optimiser"
 
     def __init__(
         self,
@@ -64,7 +67,7 @@ class Adam(Picklable):
     def set_params(self, params: Arrays | None) -> None:
         """Choose the arrays to update. One that has the shape and the type of its predecessor keeps that state."""
         self.m, self.v = state_for("Adam", params, self.m), state_for("Adam", params, self.v)
-        self.params = params
+        self._set_params(params)
 
     def reset_internal_state(self) -> None:
         """Forget all earlier steps."""
@@ -75,8 +78,10 @@ class Adam(Picklable):
     def step(self, grad: Arrays) -> None:
         """Update each parameter, given its gradient."""
         for param, g, m, v in zip(checked("Adam", self.params, grad), grad, self.m, self.v):
-            self.step_detail(g, m, v, self.lr, self.beta1, self.beta2, self.t, self.eps, param)
-        self.t += 1
+            self.step_detail(
+                g, m, v, self.lr, self.beta1, self.beta2, self._earlier_steps(param, Adam), self.eps, param
+            )
+        self._count_step()
 
     @staticmethod
     def step_detail(
@@ -91,5 +96,4 @@ class Adam(Picklable):
         params: array[Any],
     ) -> None:
         """Update one array and its averages, after `t` earlier steps."""
-        bias1, bias2 = 1 - beta1 ** (t + 1), 1 - beta2 ** (t + 1)
-        update(adam_step, params, g, [m, v], 1 - beta1, 1 - beta2, lr / bias1, bias2, eps)
+        update(adam_step, params, g, [m, v], [t, beta1, beta2], lr, eps)

@@ -24,7 +24,7 @@ _TORCH_OPTIONS = ("num_outputs", "in_out_argnames", "launch_dims", "output_dims"
 
 def save_optimiser(optimiser: Any) -> Reduced:
     cls = type(optimiser)
-    return *call(pickles.optimiser, cls.__name__ if cls in (optim.Adam, optim.SGD) else cls), vars(optimiser)
+    return *call(pickles.optimiser, cls.__name__ if cls in (optim.Adam, optim.SGD) else cls), optimiser.__getstate__()
 
 
 def load_optimiser(cls: Any) -> Any:
