@@ -132,7 +132,7 @@ class Surroundings:
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
         if module.startswith(_STATEFUL):
             self._attributes |= names.attributes
-        elif _is_library(module):
+        elif is_library(module):
             if not module.startswith("treadle"):  # It may be a decorator's wrapper.
                 self._pending.extend((subject, held) for held in map(_content, cells.values()) if callable(held))
         else:
@@ -172,7 +172,7 @@ class Surroundings:
 
     def _follow_attributes(self, subject: str, holder: Any, done: set[str]) -> None:
         is_module = isinstance(holder, ModuleType)
-        is_guarded = not (is_module and _is_library(holder.__name__))
+        is_guarded = not (is_module and is_library(holder.__name__))
         own = getattr(holder, "__dict__", {})
         slots = {name for kind in type(holder).__mro__ for name in _slots(kind)}
         names = own.keys() | slots
@@ -239,15 +239,15 @@ def _slots(kind: type) -> list[str]:
     return [name for name, member in vars(kind).items() if isinstance(member, MemberDescriptorType)]
 
 
-def _is_library(module: str) -> bool:
+def is_library(module: str) -> bool:
     return module.partition(".")[0] in _LIBRARIES and module != "__main__"
 
 
 def _is_followed(module: str) -> bool:
-    return module.startswith(_STATEFUL) or not _is_library(module)
+    return module.startswith(_STATEFUL) or not is_library(module)
 
 
 def _is_open(holder: object) -> bool:
     """Whether its attributes are the user's."""
     module = str((holder if isinstance(holder, type) else type(holder)).__module__)
-    return not _is_library(module) or module in ("types", "argparse")
+    return not is_library(module) or module in ("types", "argparse")

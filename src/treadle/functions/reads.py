@@ -34,7 +34,7 @@ class Names(NamedTuple):
 def names_in(code: CodeType) -> Names:
     """A counter, which the code only increases by a constant, has no bearing on the results and is left out."""
     found: dict[str, set[str]] = {field: set() for field in Names._fields}
-    for inner in _nested(code):
+    for inner in nested(code):
         found["attributes"].update(constant for constant in inner.co_consts if isinstance(constant, str))
         instructions = [step for step in dis.get_instructions(inner) if not step.opname.startswith(_SHUFFLES)]
         position = 0
@@ -54,11 +54,11 @@ def names_in(code: CodeType) -> Names:
     return Names(*map(frozenset, found.values()))
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested(constant)
 
 
 def _kind(instruction: dis.Instruction) -> str | None:

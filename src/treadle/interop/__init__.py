@@ -1,4 +1,7 @@
-"""Sharing memory and gradients with PyTorch, JAX and whatever speaks DLPack. Neither is imported until it is needed."""
+"""Sharing memory and gradients with PyTorch, JAX and whatever speaks DLPack. Neither is imported until it is needed.
+
+Start with `operation`. Its passes run as a `routine` from the `tracer`, which `traces` keeps, or else launch by launch.
+"""
 
 from treadle.interop.bridges import (
     JaxCallableGraphMode,

@@ -22,7 +22,8 @@ from treadle.interop.foreign import Foreign, element_shape
 from treadle.interop.jax import dtype_from_jax, dtype_to_jax
 from treadle.interop.operation import Dims, Operation, OutputDims, Parameter, frozen
 from treadle.interop.routine import Address, Values, addresses_of, joined
-from treadle.interop.traces import Positions, Traces
+from treadle.interop.tracer import Positions
+from treadle.interop.traces import Traces
 from treadle.runtime.api.array import array
 from treadle.runtime.api.capsules import CPU_DEVICE
 from treadle.runtime.api.devices import ScopedDevice
@@ -144,8 +145,8 @@ class JaxFunction:
             shapes = zip(operation.outputs, traces.sizes.outputs)
             outputs = [np.empty(batch + shape, output.scalar.storage) for output, shape in shapes]
             addresses = _addresses([*(operands[k] for k in operation.arrays), *outputs], depth)
-            frame = recorded.run(addresses, values, batch, keeps_frame=True)
-            addresses += [frame[0], *_addresses([*operands[count:], *results], depth)]
+            addresses, _frame = recorded.start(addresses, values, batch)
+            addresses += _addresses([*operands[count:], *results], depth)
             routine.run(addresses, values, results[0].shape[:depth])
             return
         with _apart():

@@ -121,7 +121,8 @@ class Operation:
             self._check_type(parameter)
         self.arrays = [parameter.position for parameter in self.inputs if parameter.is_array]
         self.values = [parameter for parameter in self.inputs if not parameter.is_array]
-        self.is_traceable = self.is_kernel and all(parameter.holds_numbers for parameter in self.values)
+        self.is_traceable = all(p.holds_numbers and (self.is_kernel or is_scalar(p.scalar)) for p in self.values)
+        self.trace_count = 0
         self.known: dict[Hashable, Any] = {}
         """What a bridge has decided for the shapes of earlier calls."""
 

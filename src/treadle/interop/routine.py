@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import bisect
 import ctypes
-import itertools
 import math
 import struct
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends.cpu.pool import ARGUMENTS
-from treadle.runtime.commands.command import Command
+from treadle.runtime.commands.command import Command, Fill, Prepared, Reset
+from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.launches import Launch
-from treadle.runtime.devices import CPU
-from treadle.runtime.devices.cpu.plans import CpuWork
+from treadle.runtime.devices.cpu.plans import CpuPlan, CpuWork
 from treadle.runtime.kernels.cache import thread_pool
 from treadle.runtime.kernels.packers import define
 from treadle.runtime.memory.regions import Allocation, covers, host_region
@@ -45,31 +45,36 @@ Frame = tuple[Address, object]
 
 
 class Routine:
-    """All that the commands write outside the `segments` lies in a frame, which is new for each run.
+    """Its `own` memory and its logs lie in a frame, which is new for each run. What is in no segment stays in place.
 
-    The frame and the `outputs` start as zeros. Launches that take values take `value_size` bytes of those of the run.
+    The frame and the `outputs` start as zeros. What is `kept` is still in the frame at the end, and so are the logs.
+    Launches that take values take `value_size` bytes of those of the run.
     """
 
     def __init__(
-        self, commands: Sequence[Command], segments: Sequence[Segment], outputs: Collection[Allocation], value_size: int
+        self,
+        commands: Sequence[Command],
+        segments: Sequence[Segment],
+        own: Set[Allocation],
+        outputs: Set[Allocation],
+        kept: Set[Allocation],
+        value_size: int,
     ) -> None:
-        given = {span for segment in segments for span in segment}
+        logs = {host_region(c.log.memory)._memory: c.plan for c in commands if isinstance(c, Launch) and c.log}
+        commands = list(_clearing_at_first_use(commands, own | outputs, outputs | (own & kept)))
+        commands[:0] = [Reset([log.whole for log in logs])] if logs else []
+        offsets, self.frame_size = _frame_layout(commands, own | logs.keys(), kept | logs.keys())
+        self.frame: Segment = {span_of(memory): offset for memory, offset in offsets.items()}
+        self._growing_logs = [offsets[log] for log, plan in logs.items() if cast(CpuPlan, plan).code.log_has_tables]
+        segments = [*segments, self.frame]
+        moving = {span for segment in segments for span in segment}
         written = dict.fromkeys(target._memory for command in commands for target in command.writes())
-        logs: dict[Allocation, Any] = {
-            host_region(c.log.memory)._memory: c.plan for c in commands if isinstance(c, Launch) and c.log
-        }
-        own = [memory for memory in (*written, *logs) if span_of(memory) not in given]
-        *offsets, self._frame_size = itertools.accumulate((round_up(m.size, _ALIGNMENT) for m in own), initial=0)
-        self.frame: Segment = dict(zip(map(span_of, own), offsets))
-        self._growing_logs = [self.frame[span_of(memory)] for memory, plan in logs.items() if plan.code.log_has_tables]
-        replaced = _replaced_first(commands)
-        cleared = [memory.whole for memory in (*outputs, *own) if memory.size and memory not in replaced]
-        works: list[CpuWork] = CPU.filling(cleared, b"", True) or []
-        for command in commands:
-            prepared = command.prepare(True)
-            assert prepared is not None
-            works += prepared[1]
-        self._lay_out(works, [*segments, self.frame], value_size)
+        self.overwritten = [memory.whole for memory in written if memory.size and span_of(memory) not in moving]
+        """What it writes in place."""
+        works = [work for command in commands for work in cast(Prepared, command.prepare(True))[1]]
+        self._alive = [(block, [r for r in regions if span_of(r._memory) not in moving]) for block, _, regions in works]
+        """The plans of moves, and what stays in place."""
+        self._lay_out(works, segments, value_size)
 
     def _lay_out(self, works: Sequence[CpuWork], segments: Sequence[Segment], value_size: int) -> None:
         """Put the blocks in a table, a row for each, and find the addresses and the values in it."""
@@ -94,9 +99,6 @@ class Routine:
                 for integer in plan.integers:
                     self.fixed_bits |= (1 << 8 * integer.type._size_) - 1 << 8 * (signature.offsets[integer] - first)
         self._patch_columns = np.array(self._patches, np.int64).reshape(-1, 3).T
-        moving = {span for segment in segments for span in segment}
-        self._alive = [(block, [r for r in regions if span_of(r._memory) not in moving]) for block, _, regions in works]
-        """The plans of moves, and constants."""
         self._run_one = self._unrolled(value_size) if len(works) <= _MOST_UNROLLED else None
 
     def _unrolled(self, value_size: int) -> Callable[[Sequence[int], bytes], None]:
@@ -122,13 +124,17 @@ class Routine:
 
     def run(self, addresses: Sequence[Address], values: Values, batch: Shape = (), keeps_frame: bool = False) -> Frame:
         """Run with each segment at an address. The members of a batch run in turn, and share a frame if they can."""
-        frame = self._new_frame(batch if keeps_frame or self._growing_logs else ()) if self._frame_size else (0, None)
+        frame = self._new_frame(batch if keeps_frame or self._growing_logs else ()) if self.frame_size else (0, None)
         addresses = (*addresses, frame[0])
+        if self.overwritten:
+            EXECUTOR.barrier(Command(), self.overwritten)
         if self._run_one and not batch:
             self._run_one(addresses, values)
         elif self._plans:
             for blocks in self._blocks(addresses, values, batch):
-                CPU.batch(list(zip(blocks, itertools.cycle(self._plans), itertools.repeat(()))))()
+                if failure := thread_pool().batch(blocks)():
+                    position, report = failure
+                    cast(CpuPlan, self._plans[position % len(self._plans)]).fail(report, ())
         return frame
 
     def _blocks(self, addresses: Sequence[Address], values: Values, batch: Shape) -> Iterator[list[bytes]]:
@@ -153,7 +159,7 @@ class Routine:
 
     def _new_frame(self, batch: Shape) -> Frame:
         count = math.prod(batch)
-        size = count * self._frame_size + _ALIGNMENT
+        size = count * self.frame_size + _ALIGNMENT
         if size <= _SMALL_FRAME:
             memory: Any = (ctypes.c_char * size)()
         else:
@@ -161,7 +167,7 @@ class Routine:
             memory = ctypes.c_char.from_buffer(memory)
         address: Address = ctypes.addressof(memory) + _ALIGNMENT - 1 & -_ALIGNMENT
         if batch:
-            address += np.arange(count).reshape(batch) * self._frame_size
+            address += np.arange(count).reshape(batch) * self.frame_size
         if not self._growing_logs:
             return address, memory
         logs = np.add.outer(address, self._growing_logs)
@@ -188,15 +194,45 @@ def addresses_of(first: int, batch: Sequence[int], strides: Sequence[int]) -> ND
     return np.asarray(sum(map(np.multiply, np.indices(batch, np.int64, sparse=True), strides), first))
 
 
-def _replaced_first(commands: Sequence[Command]) -> set[Allocation]:
-    """The memory whose first use sets all of it."""
-    is_replaced: dict[Allocation, bool] = {}
+def _memories(command: Command) -> dict[Allocation, None]:
+    return {region._memory: None for region in (*command.reads(), *command.writes()) if region._memory.size}
+
+
+def _clearing_at_first_use(
+    commands: Sequence[Command], zeroed: Set[Allocation], results: Set[Allocation]
+) -> Iterator[Command]:
+    """Memory is not cleared if its first use sets all of it, or if it has no use and is not among the `results`."""
+    untouched = set(zeroed)
     for command in commands:
-        for source in command.reads():
-            is_replaced.setdefault(source._memory, False)
-        for target in command.writes():
-            is_replaced.setdefault(target._memory, command.replaces(target) and covers(target, target._memory.whole))
-    return set(filter(is_replaced.get, is_replaced))
+        if new := untouched.intersection(used := _memories(command)):
+            if isinstance(command, Fill) and not command.element and len(new) == len(used):
+                continue
+            untouched -= new
+            replaced = {t._memory for t in command.writes() if command.replaces(t) and covers(t, t._memory.whole)}
+            if cleared := new - replaced.difference(source._memory for source in command.reads()):
+                yield Reset([memory.whole for memory in cleared])
+        yield command
+    yield from (Reset([memory.whole]) for memory in untouched & results if memory.size)
+
+
+def _frame_layout(
+    commands: Sequence[Command], own: Set[Allocation], kept: Set[Allocation]
+) -> tuple[dict[Allocation, int], int]:
+    """The offset of each allocation, and the size. One that has had its last use gives way to another of its size."""
+    used = [[memory for memory in _memories(command) if memory in own] for command in commands]
+    last_use = {memory: position for position, memories in enumerate(used) for memory in memories}
+    offsets: dict[Allocation, int] = {}
+    free = defaultdict[int, list[int]](list)
+    size = 0
+    for position, memories in enumerate(used):
+        for memory in memories:
+            if memory not in offsets:
+                offsets[memory] = free[memory.size].pop() if free[memory.size] else size
+                size = max(size, offsets[memory] + round_up(memory.size, _ALIGNMENT))
+        for memory in memories:
+            if last_use[memory] == position and memory not in kept:
+                free[memory.size].append(offsets[memory])
+    return offsets, size
 
 
 def _address_offsets(block: bytes, plan: Any) -> list[int]:

@@ -18,10 +18,11 @@ from torch import Tensor
 from treadle.interop import jvp_hvp
 from treadle.interop.operation import Operation, Parameter, Shape
 from treadle.interop.pullback import ArraysByPosition, Pullback
-from treadle.interop.routine import Address, Frame, Routine, Values, addresses_of, joined
+from treadle.interop.routine import Address, Routine, Values, addresses_of, joined
+from treadle.interop.saved import Saved
 from treadle.interop.torch import borrow, check_tensor, dtype_from_torch, dtype_to_torch, stream_from_torch, to_torch
-from treadle.interop.torch_saved import SavedTensor
-from treadle.interop.traces import Positions, Recorded, Traces
+from treadle.interop.tracer import Positions, Recorded
+from treadle.interop.traces import Traces
 from treadle.runtime.api.array import array
 from treadle.runtime.api.devices import ScopedDevice
 from treadle.runtime.api.streams import ScopedStream
@@ -29,6 +30,8 @@ from treadle.runtime.commands.command import Custom
 from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import paused, stack, submit
 from treadle.runtime.devices import CPU
+from treadle.runtime.memory.borrowing import adopt
+from treadle.runtime.memory.layout import byte_range
 from treadle.types.datatypes import ElementType
 from treadle.types.scalars import is_scalar
 from treadle.types.values import coerce
@@ -40,8 +43,8 @@ _HOST = torch.device("cpu")
 _dtype_of = cache(dtype_to_torch)
 
 
-_Run = tuple[Recorded, Values, Frame, dict[int, SavedTensor], int]
-"""What a routine has left for its backward passes, and the number of its batch's axes."""
+_Run = tuple[Recorded, Values, list[Address], dict[int, Saved], object]
+"""What a routine has left for its backward passes. The last keeps its frame alive."""
 
 
 @dataclass(slots=True)
@@ -114,12 +117,20 @@ class Call:
         depth = len(self.batch)
         if (routine := traces.recorded(values, not depth) if self.is_recorded else traces.forward(values)) is None:
             return None
-        outputs = self.new_outputs()
+        outputs = [
+            torch.empty(self.batch + shape, dtype=_dtype_of(scalar), device=_HOST) for scalar, shape in routine.results
+        ]
         tensors, addresses = _located([*map(args.__getitem__, traces.operation.arrays), *outputs], depth)
-        frame = routine.run(addresses, values, self.batch, self.is_recorded)
-        if isinstance(routine, Recorded):
-            saved = {k: SavedTensor(tensors[k]) for k in routine.kept} if routine.kept else {}
-            self.run = routine, values, frame, saved, depth
+        if not isinstance(routine, Recorded):
+            routine.run(addresses, values, self.batch)
+            return outputs
+        addresses, frame = routine.start(addresses, values, self.batch)
+        saved: dict[int, Saved] = {}
+        for k in routine.kept:
+            saved[k] = _saved(tensors[k])
+        for k, constant in routine.constants.items():
+            saved[k] = Saved(constant.whole)
+        self.run = routine, values, addresses, saved, frame
         return outputs
 
     def _native_gradients(self, args: Tensors, cotangents: Tensors, wanted: Positions) -> list[Any] | None:
@@ -128,17 +139,14 @@ class Call:
             if self.tapes or not again._native_outputs(args):
                 return None
             return again._native_gradients(args, cotangents, wanted)
-        recorded, values, frame, saved, run_depth = self.run
+        recorded, values, addresses, saved, _ = self.run
         depth = len(self.batch)
         seeded = positions(cotangents)
         if (routine := self.traces.backward(values, recorded, seeded, wanted, adds=depth > 0)) is None:
             return None
-        addresses = [0] * len(recorded.segments)
-        addresses[-1] = frame[0]
         if saved:
-            _kept, found = _located([tensor.values(self.traces.operation.name) for tensor in saved.values()], run_depth)
-            for k, address in zip(saved, found):
-                addresses[k] = address
+            name = self.traces.operation.name
+            addresses = [at + saved[k].distance(name) if k in saved else at for k, at in enumerate(addresses)]
         new = torch.zeros_like if depth else torch.empty_like  # Members may share a gradient.
         gradients = [new(args[k], memory_format=torch.contiguous_format) for k in wanted]
         _seeds, found = _located([*map(cotangents.__getitem__, seeded), *gradients], depth)
@@ -229,7 +237,10 @@ class Call:
             yield index, [[member(value, index) for value in group] for group in groups]
 
     def _stacked(self, members: Sequence[Tensors]) -> list[Any]:
-        return [torch.stack(parts).unflatten(0, self.batch) if self.batch else parts[0] for parts in zip(*members)]
+        """The results are no views, since PyTorch would not let those be changed in place."""
+        if not self.batch:
+            return list(members[0])
+        return [torch.stack(parts).unflatten(0, self.batch).clone() for parts in zip(*members)]
 
     @contextmanager
     def _inputs(self, args: Tensors) -> Iterator[list[Any]]:
@@ -310,6 +321,16 @@ def _located(tensors: Tensors, depth: int) -> tuple[Tensors, list[Address]]:
         tensors = list(map(_dense, tensors))
         addresses = list(map(Tensor.data_ptr, tensors))
     return tensors, addresses
+
+
+def _saved(tensor: Any) -> Saved:
+    """PyTorch does not see a launch overwrite a tensor, and checks only the inputs of a node for changes in place."""
+    alias = tensor.detach()
+    storage = tensor.untyped_storage()
+    memory = adopt(storage.data_ptr(), storage.data_ptr() + storage.nbytes(), alias, CPU)
+    size = byte_range(tensor.shape, tensor.stride(), 1)[1] * tensor.element_size()
+    region = memory.region(tensor.data_ptr(), tensor.data_ptr() + size)
+    return Saved(region) if tensor.is_inference() else Saved(region, lambda: alias._version)
 
 
 def _readable(tensor: Any, dtype: ElementType | None = None) -> array[Any]:

@@ -21,7 +21,8 @@ from treadle.interop.torch_calls import (
     requires_grad,
     with_contiguous_tensors,
 )
-from treadle.interop.traces import Positions, Traces
+from treadle.interop.tracer import Positions
+from treadle.interop.traces import Traces
 
 _is_transformed = torch._C._are_functorch_transforms_active
 _is_tensor = partial(type.__instancecheck__, torch.Tensor)

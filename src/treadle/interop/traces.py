@@ -1,44 +1,26 @@
-"""An operation's passes for one set of shapes. Each is traced once, on arrays that have no memory, to a routine."""
+"""An operation's passes for one set of shapes. Each is traced once, and then found by the values of a call."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import numpy as np
 
 from treadle import config
-from treadle.errors import CompileError
-from treadle.interop import jvp_hvp
-from treadle.interop.foreign import outer_shape
-from treadle.interop.operation import Operation, Parameter, Shape, Sizes
-from treadle.interop.pullback import Pullback
-from treadle.interop.routine import Routine, Segment, Values, span_of
-from treadle.runtime.api.array import array
-from treadle.runtime.api.devices import ScopedDevice
-from treadle.runtime.api.transfers import copy
-from treadle.runtime.commands.command import Command, Copy, Fill, Move
-from treadle.runtime.commands.executor import EXECUTOR
-from treadle.runtime.commands.handlers import OnTop
-from treadle.runtime.commands.launches import Adjoint, Launch
-from treadle.runtime.commands.traces import Detached, Trace
-from treadle.runtime.devices import CPU
-from treadle.runtime.memory.layout import as_extents, layout_of
-from treadle.runtime.memory.regions import Allocation
-from treadle.runtime.transforms.capture import Capture
-from treadle.runtime.transforms.snapshots import room_for
-from treadle.types.values import from_bytes
+from treadle.functions.guards import Guard, first_broken
+from treadle.interop.operation import Operation, Sizes
+from treadle.interop.purity import guards_of
+from treadle.interop.routine import Routine, Values
+from treadle.interop.tracer import Forward, Positions, Recorded, Tracer, Untraceable
 
-Positions = tuple[int, ...]
 Kind = TypeVar("Kind", bound=Routine)
 
+_MISSING: Any = object()
 _MOST_ROUTINES = 256
-_LARGEST_COPIED = 1 << 16
-"""Bytes. To copy so few is quicker than to guard them against writes."""
-_NOWHERE = 1 << 62
-_LARGEST_ARRAY = 1 << 48
+_TRACED_AT_ONCE = 16
+"""After so many traces a function must get a request twice, since its numbers may be new at every call."""
 
 
 class Traces:
@@ -50,35 +32,36 @@ class Traces:
     def __init__(self, operation: Operation, sizes: Sizes) -> None:
         self.operation = operation
         self.sizes = sizes
-        self._code: object = None
-        """The compiled kernel that the routines run."""
+        self._guards: list[Guard] | None = None
+        self._guarded: set[object] = set()
         self._routines: dict[Hashable, Any] = {}
         self._fixed_bits: dict[Hashable, int] = {}
+        self._requested: set[Hashable] = set()
         self._lock = threading.RLock()
 
-    def forward(self, values: Values) -> Routine | None:
+    def forward(self, values: Values) -> Forward | None:
         """The outputs."""
-        return self._find(values, _forward)
+        return self._find(values, Tracer.forward)
 
     def recorded(self, values: Values, copies: bool = False) -> Recorded | None:
         """The outputs. If it `copies`, backward passes need none of the small inputs."""
-        return self._find(values, _recorded, copies)
+        return self._find(values, Tracer.recorded, copies)
 
     def backward(
         self, values: Values, run: Recorded, seeded: Positions, wanted: Positions, adds: bool = False
     ) -> Routine | None:
-        """The outputs and the frame of the run, some outputs' seeds, and some inputs' gradients, to set or add to."""
-        return self._find(values, _backward, run, seeded, wanted, adds)
+        """After what `run.start` has returned: some outputs' seeds, and some inputs' gradients, to set or add to."""
+        return self._find(values, Tracer.backward, run, seeded, wanted, adds)
 
     def tangents(self, values: Values, moved: Positions, wanted: Positions) -> Routine | None:
         """The directions of some inputs, and the tangents of some outputs."""
-        return self._find(values, _tangents, moved, wanted)
+        return self._find(values, Tracer.tangents, moved, wanted)
 
     def gradient_tangents(
         self, values: Values, seeded: Positions, moved: Positions, wanted: Positions
     ) -> Routine | None:
         """The seeds of some outputs, the directions of some inputs, and the tangents of some inputs' gradients."""
-        return self._find(values, _gradient_tangents, seeded, moved, wanted)
+        return self._find(values, Tracer.gradient_tangents, seeded, moved, wanted)
 
     def _find(self, values: Values, trace: Callable[..., Kind | None], *details: Hashable) -> Kind | None:
         request = trace, details
@@ -87,175 +70,56 @@ class Traces:
             rows = values.reshape(-1, values.shape[-1])
             values = rows[0].tobytes()
             varying = _as_bits(np.bitwise_or.reduce(rows ^ rows[0]).tobytes())
-        if self._code is not self.operation.target.only:
-            self._routines = {}
+        if trace is not Tracer.backward and (self._guards is None or first_broken(self._guards)):
+            self._start_again()
         bits = self._fixed_bits.get(request, 0)
-        try:
-            routine: Kind | None = self._routines[request, bits and bits & _as_bits(values)]
-        except KeyError:
+        routine: Kind | None = self._routines.get((request, bits and bits & _as_bits(values)), _MISSING)
+        if routine is _MISSING:
             routine = self._trace(values, request)
         return None if routine and routine.fixed_bits & varying else routine
 
+    def _start_again(self) -> None:
+        operation = self.operation
+        with self._lock:
+            self._routines = {}
+            self._requested = set()
+            self._guarded = set()
+            self._guards = [] if operation.is_kernel else guards_of(operation.target)
+            operation.is_traceable = self._guards is not None
+
     def _trace(self, values: bytes, request: tuple[Any, ...]) -> Any:
         trace, details = request
-        kernel = self.operation.target
+        operation = self.operation
         with self._lock:
-            is_watched = config.mode == "debug" or (trace is not _forward and not kernel.option("enable_backward"))
-            routine: Routine | None = None if is_watched else trace(_Tracer(self, values), *details)
-            if len(self._routines) > _MOST_ROUTINES:
+            if len(self._routines) + len(self._requested) > _MOST_ROUTINES:
                 self._routines = {}
+                self._requested = set()
                 self._fixed_bits = {}
+            if trace is not Tracer.backward and not self._is_worth_tracing((request, values)):
+                return None
+            tracer = Tracer(operation, self.sizes, values)
+            try:
+                routine = trace(tracer, *details)
+            except Untraceable:
+                assert trace is not Tracer.backward, "the transpose of a routine is one too"
+                routine = None
+            if self._guards is not None:
+                self._guards = self._guards + [g for key, g in tracer.guards.items() if key not in self._guarded]
+                self._guarded.update(tracer.guards)
             bits = self._fixed_bits[request] = self._fixed_bits.get(request, 0) | (routine.fixed_bits if routine else 0)
             self._routines[request, bits & _as_bits(values)] = routine
-            self._code = kernel.only
         return routine
+
+    def _is_worth_tracing(self, key: Hashable) -> bool:
+        operation = self.operation
+        if config.mode == "debug" or not operation.is_traceable:
+            return False
+        if operation.is_kernel or operation.trace_count < _TRACED_AT_ONCE or key in self._requested:
+            operation.trace_count += 1
+            return True
+        self._requested.add(key)
+        return False
 
 
 def _as_bits(values: bytes) -> int:
     return int.from_bytes(values, "little")
-
-
-class _Tracer:
-    """Makes the arrays of a routine, in the order in which it will take them, and captures its commands."""
-
-    def __init__(self, traces: Traces, values: bytes) -> None:
-        self.operation = operation = traces.operation
-        self.sizes = traces.sizes
-        self.values = values
-        self.segments: list[Segment] = []
-        self.capture = Capture()
-        self._shapes = dict(zip(operation.arrays, self.sizes.inputs))
-        inputs: dict[int, Any] = self.like_inputs(operation.arrays)
-        offset = 0
-        for parameter in operation.values:
-            inputs[parameter.position] = from_bytes(parameter.type, values, offset)
-            offset += parameter.type._size_
-        self.inputs = [inputs[k] for k in sorted(inputs)]
-
-    def like_inputs(self, positions: Iterable[int], is_writable: bool = False) -> dict[int, array[Any]]:
-        return {k: self._array(self.operation.inputs[k], self._shapes[k], is_writable) for k in positions}
-
-    def like_outputs(self, positions: Iterable[int] | None, is_writable: bool = False) -> dict[int, array[Any]]:
-        outputs = self.operation.outputs
-        positions = range(len(outputs)) if positions is None else positions
-        return {k: self._array(outputs[k], self.sizes.outputs[k], is_writable) for k in positions}
-
-    def _array(self, parameter: Parameter, shape: Shape, is_writable: bool) -> array[Any]:
-        extents = as_extents(outer_shape(shape, parameter.dtype), "shape")
-        layout = layout_of(parameter.dtype, extents, None, is_writable)
-        memory = Allocation(CPU, _NOWHERE + len(self.segments) * _LARGEST_ARRAY, layout.high, None)
-        self.segments.append({span_of(memory): 0})
-        return array._on(layout, memory, memory.address)
-
-    @contextmanager
-    def capturing(self) -> Iterator[None]:
-        with OnTop(EXECUTOR, self.capture), ScopedDevice(CPU):
-            yield
-
-    def finish(self, kind: type[Kind], cleared: Iterable[array[Any]]) -> Kind | None:
-        """Return what has been captured since the last call as a routine, if it can be one."""
-        self.commands = commands = list(_flattened(self.capture.trace.commands))
-        self.capture.trace = Trace()
-        self.capture.written = {}
-        if not all(map(_is_native, commands)):
-            return None
-        return kind(commands, self.segments, [output._memory for output in cleared], len(self.values))
-
-
-class Recorded(Routine):
-    """A forward pass that leaves in its frame what backward passes need."""
-
-    kept: list[int]
-    """Which of its arrays they need too. They may be given any address for the others."""
-    segments: list[Segment]
-    """Its arrays and its frame, as they find them."""
-    commands: list[Command]
-    """They keep the memory for which the frame stands, so that no other gets its addresses."""
-    tracer: _Tracer
-    pullback: Pullback
-
-
-def _forward(tracer: _Tracer) -> Routine | None:
-    outputs = list(tracer.like_outputs(None, is_writable=True).values())
-    with tracer.capturing():
-        tracer.operation.run(tracer.inputs, outputs, tracer.sizes.launch)
-    return tracer.finish(Routine, outputs)
-
-
-def _recorded(tracer: _Tracer, copies: bool) -> Recorded | None:
-    outputs = list(tracer.like_outputs(None, is_writable=True).values())
-    with tracer.capturing():
-        pullback = tracer.operation.record(tracer.inputs, outputs, tracer.sizes.launch)
-    try:
-        needed = {buffer._memory for step in pullback.recording.steps for buffer in _needed_by(step)}
-    except CompileError:  # That is for a backward pass to raise.
-        return None
-    arrays = [*(tracer.inputs[k] for k in tracer.operation.arrays), *outputs]
-    kept = {k: buffer for k, buffer in enumerate(arrays) if buffer._memory in needed}
-    small = [k for k, buffer in kept.items() if buffer not in outputs and buffer._layout.high <= _LARGEST_COPIED]
-    moves = {k: Move(room_for(kept[k]), kept.pop(k)) for k in small if copies}
-    with tracer.capturing():
-        tracer.capture.submit_all(moves.values())
-    if recorded := tracer.finish(Recorded, outputs):
-        copied = {span_of(move.source._memory): recorded.frame[span_of(move.target._memory)] for move in moves.values()}
-        recorded.segments = [segment if k in kept else {} for k, segment in enumerate(tracer.segments)]
-        recorded.segments.append({**recorded.frame, **copied})
-        recorded.commands = tracer.commands
-        recorded.kept = list(kept)
-        recorded.tracer = tracer
-        recorded.pullback = pullback
-    return recorded
-
-
-def _backward(new: _Tracer, run: Recorded, seeded: Positions, wanted: Positions, adds: bool) -> Routine | None:
-    tracer = run.tracer
-    tracer.segments = list(run.segments)
-    seeds = tracer.like_outputs(seeded)
-    gradients = tracer.like_inputs(wanted, is_writable=True)
-    for step in run.pullback.recording.steps:
-        if isinstance(step, Launch) and step.scalars:  # An adjoint's plan may depend on more values than the launch's.
-            start = step.compiled.signature.values_start
-            step.packed = step.packed[:start] + new.values + step.packed[start + len(new.values) :]
-    with tracer.capturing():
-        run.pullback(seeds, gradients)
-    return tracer.finish(Routine, () if adds else gradients.values())
-
-
-def _tangents(tracer: _Tracer, moved: Positions, wanted: Positions) -> Routine | None:
-    directions = tracer.like_inputs(moved)
-    results = tracer.like_outputs(wanted, is_writable=True)
-    with tracer.capturing():
-        found = jvp_hvp.tangents(tracer.operation, tracer.inputs, tracer.sizes, directions, wanted)
-        for k, result in results.items():
-            copy(result, found[k])
-    return tracer.finish(Routine, results.values())
-
-
-def _gradient_tangents(tracer: _Tracer, seeded: Positions, moved: Positions, wanted: Positions) -> Routine | None:
-    seeds = tracer.like_outputs(seeded)
-    directions = tracer.like_inputs(moved)
-    results = tracer.like_inputs(wanted, is_writable=True)
-    with tracer.capturing():
-        found = jvp_hvp.gradient_tangents(tracer.operation, tracer.inputs, tracer.sizes, seeds, directions, wanted)
-        for k, result in results.items():
-            copy(result, found[k])
-    return tracer.finish(Routine, results.values())
-
-
-def _flattened(commands: Iterable[Command]) -> Iterator[Command]:
-    for command in commands:
-        yield from _flattened(command.bodies[0].commands) if isinstance(command, Detached) else [command]
-
-
-def _is_native(command: Command) -> bool:
-    """Whether it needs no Python, and reaches only the memory whose addresses are in its block of arguments."""
-    launch = command.forward if isinstance(command, Adjoint) else command
-    return launch.plan.is_direct if isinstance(launch, Launch) else isinstance(command, Copy | Fill)
-
-
-def _needed_by(step: Command) -> list[Any]:
-    """The arguments whose elements a launch's adjoint may touch, whatever the values are."""
-    if not isinstance(step, Launch):
-        return []
-    adjoint = step.compiled.derivative(step.plan.read_write).all_active
-    return [buffer for p, buffer in zip(adjoint.signature.arrays, step.buffers) if p.data in adjoint.roots]
