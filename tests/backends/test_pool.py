@@ -1,5 +1,6 @@
 """Launches that are large enough to be shared out. Every sum is of whole numbers, so one lost add would show."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -13,6 +14,7 @@ from running import target_for
 
 import treadle as wp
 from treadle.backends.cpu.pool import worker_count
+from treadle.backends.cpu.target import compile_text, host, link
 
 needs_posix = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and signals")
 
@@ -134,6 +136,50 @@ def test_a_deterministic_launch_sums_as_one_worker_does(monkeypatch):
     out = wp.zeros(9, dtype=wp.vec3)
     wp.launch(scatter, count, [wp.array(values, dtype=wp.vec3), wp.array(source), wp.array(target), out])
     np.testing.assert_array_equal(out.numpy(), expected)
+
+
+@wp.kernel
+def halve(x: wp.array[float], out: wp.array[float]):
+    out[wp.tid()] = x[wp.tid()] * 0.5
+
+
+# Each flips the bits of the calling thread that flush subnormals, as `torch.set_flush_denormal` does.
+FLIP_ON_X86 = """
+define void @flip() {
+  %room = alloca i32
+  call void @llvm.x86.sse.stmxcsr(ptr %room)
+  %mode = load i32, ptr %room
+  %flipped = xor i32 %mode, u0x8040
+  store i32 %flipped, ptr %room
+  call void @llvm.x86.sse.ldmxcsr(ptr %room)
+  ret void
+}
+"""
+FLIP_ON_ARM = """
+define void @flip() {
+  %mode = call i64 @llvm.aarch64.get.fpcr()
+  %flipped = xor i64 %mode, u0x1000000
+  call void @llvm.aarch64.set.fpcr(i64 %flipped)
+  ret void
+}
+"""
+
+
+@pytest.mark.cpu_only("it sets a mode of the CPU")
+def test_subnormals_survive_a_caller_that_flushes_them(workers):
+    library = link(compile_text(FLIP_ON_X86 if host().is_x86 else FLIP_ON_ARM, host()), ["flip"], {})
+    flip = ctypes.CFUNCTYPE(None)(library["flip"])
+    values = np.full(300_000 + workers, 2e-38, np.float32)
+    x, out = wp.array(values), wp.zeros(len(values))
+    wp.launch(halve, len(x), [x, out])
+    flip()
+    try:
+        wp.launch(halve, len(x), [x, out])
+        still_flushes = not (values[:1] * np.float32(0.5)).view(np.uint32).any()
+    finally:
+        flip()
+    assert still_flushes
+    np.testing.assert_array_equal(out.numpy(), values * np.float32(0.5))
 
 
 def test_python_threads_launch_and_differentiate_at_once(workers):

@@ -1,6 +1,7 @@
 """Kernels that need more stack than their caller has. Each test runs in a process of its own, in case it crashes."""
 
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -73,7 +74,8 @@ def a_failed_check():
 
 
 def on_a_small_thread(name):
-    threading.stack_size(64 * 1024)
+    # Python 3.10 needs more for its own calls, and Linux on Arm allows no less.
+    threading.stack_size((64 if sys.version_info >= (3, 11) and platform.machine() != "aarch64" else 128) * 1024)
     with ThreadPoolExecutor(1) as thread:
         thread.submit(globals()[name]).result()
 
@@ -87,6 +89,26 @@ def run_apart(call):
 @pytest.mark.parametrize("name", ["local_arrays", "a_call_from_python", "tiles", "large_matrices", "a_failed_check"])
 def test_a_thread_with_a_small_stack(name):
     run_apart(["on_a_small_thread", name])
+
+
+@wp.kernel
+def reverse_tiles(x: wp.array3d[float], y: wp.array3d[float]):
+    a, b = wp.tile_load(x[0], shape=(50, 1024)), wp.tile_load(x[1], shape=(50, 1024))
+    c, d = wp.tile_load(x[2], shape=(50, 1024)), wp.tile_load(x[3], shape=(50, 1024))
+    e, f = wp.tile_load(x[4], shape=(50, 1024)), wp.tile_load(x[5], shape=(50, 1024))
+    g, h = wp.tile_load(x[6], shape=(50, 1024)), wp.tile_load(x[7], shape=(50, 1024))
+    for k in range(8):
+        wp.tile_store(y[k], (h, g, f, e, d, c, b, a)[k])
+
+
+def the_largest_tiles():
+    x, y = np.random.default_rng(0).random((8, 50, 1024), np.float32), wp.zeros((8, 50, 1024))
+    wp.launch_tiled(reverse_tiles, 1, [wp.array(x), y], block_dim=64)
+    assert_allclose(y.numpy(), x[::-1])
+
+
+def test_the_main_thread_whose_stack_is_small_on_windows():
+    run_apart(["the_largest_tiles"])
 
 
 @wp.kernel

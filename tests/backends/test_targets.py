@@ -35,7 +35,7 @@ PLATFORMS = {
     Target("arm64-apple-darwin", "apple-m1", "+neon"): MACH_O,
     on("x86_64-pc-windows-msvc", "avx2"): COFF,
 }
-TARGETS = PLATFORMS | {on("x86_64-apple-darwin", "avx2"): MACH_O}
+TARGETS = PLATFORMS | {on("x86_64-apple-darwin", "avx2"): MACH_O, on("aarch64-pc-windows-msvc", "neon"): b"\x64\xaa"}
 LEVELS = [on("x86_64-unknown-linux-gnu", level) for level in ("x86-64", "avx2", "avx512")]
 
 
@@ -60,6 +60,30 @@ def target(request):
 
 def test_the_pool_compiles(target):
     assert compile_text(pool_text(target), target).startswith(TARGETS[target])
+
+
+def test_the_pool_calls_nothing_of_another_system(target):
+    called = undefined_symbols(pool_text(target), target)
+    posix = {name for name in called if re.match("pthread_|clock_|sched_|getpid", name)}
+    windows = {name for name in called if re.match("(?!Py)[A-Z]|__acrt|__stdio", name)}
+    own, foreign = (windows, posix) if "windows" in target.triple else (posix, windows)
+    assert own and not foreign
+
+
+def test_only_code_for_linux_has_jump_tables(target):
+    """Other linkers may place a table out of reach of the code, and then abort."""
+    arms = "".join(f"arm{k}:\n  call void @f{k}()\n  ret void\n" for k in range(20))
+    cases = " ".join(f"i32 {k}, label %arm{k}" for k in range(1, 20))
+    text = f"define void @choose(i32 %k) nounwind {{\n  switch i32 %k, label %arm0 [{cases}]\n{arms}}}\n"
+    text += "".join(f"declare void @f{k}()\n" for k in range(20))
+    assert ("JTI" in compile_text(text, target, assembly=True)) == ("linux" in target.triple)
+
+
+def test_code_for_apple_arm_reaches_all_data_through_the_offset_table():
+    target = Target("arm64-apple-darwin", "apple-m1", "+neon")
+    for text in (pool_text(target), module_text(RandomProgram(3).program, Variant(target.width, 1, 0), target)):
+        assembly = compile_text(text, target, assembly=True)
+        assert "@GOTPAGE" in assembly and "@PAGE" not in assembly
 
 
 def test_an_adjoint_compiles(target):

@@ -46,6 +46,13 @@ def test_printf_takes_the_width_of_a_number_from_its_type(capfd):
     assert printed(capfd, show, 2**40, 1.5) == f"{2**40}|    7|4294967295|0xff|A|ab  |1.50|100%\n"
 
 
+def test_floats_print_as_standard_c_has_them(capfd):
+    def show(x: float):
+        wp.printf("%g %g %.1e %.0f\n", x, x * x, x, 2.5)
+
+    assert printed(capfd, show, 1e20) == "1e+20 inf 1.0e+20 2\n"
+
+
 def test_strings_stay_text(capfd):
     def show():
         print('%s %n "\\ é')

@@ -6,14 +6,9 @@ _X86 = """
 declare void @llvm.x86.sse2.pause()
 declare void @llvm.x86.sse.stmxcsr(ptr)
 declare void @llvm.x86.sse.ldmxcsr(ptr)
-declare i64 @llvm.readcyclecounter()
 define internal void @relax() {
   call void @llvm.x86.sse2.pause()
   ret void
-}
-define i64 @ticks() {
-  %now = call i64 @llvm.readcyclecounter()
-  ret i64 %now
 }
 ; Other libraries leave subnormals flushed in some threads, and every worker must round alike.
 define internal i32 @use_ieee_floats() {
@@ -39,9 +34,47 @@ done:
   ret void
 }
 """
-_ANY_PROCESSOR = """
-declare i32 @clock_gettime(i32, ptr)
+_ARM = """
+declare i64 @llvm.aarch64.get.fpcr()
+declare void @llvm.aarch64.set.fpcr(i64)
 define internal void @relax() { ret void }
+; The bits that flush are FZ, FZ16 and FIZ.
+define internal i32 @use_ieee_floats() {
+  %mode = call i64 @llvm.aarch64.get.fpcr()
+  %low = trunc i64 %mode to i32
+  %flushing = and i32 %low, u0x1080001
+  call void @restore_floats(i32 %flushing)
+  ret i32 %flushing
+}
+define internal void @restore_floats(i32 %flushing) {
+  %is_ieee = icmp eq i32 %flushing, 0
+  br i1 %is_ieee, label %done, label %toggle
+toggle:
+  %mode = call i64 @llvm.aarch64.get.fpcr()
+  %bits = zext i32 %flushing to i64
+  %toggled = xor i64 %mode, %bits
+  call void @llvm.aarch64.set.fpcr(i64 %toggled)
+  br label %done
+done:
+  ret void
+}
+"""
+_ANY_PROCESSOR = """
+define internal void @relax() { ret void }
+define internal i32 @use_ieee_floats() { ret i32 0 }
+define internal void @restore_floats(i32 %mode) { ret void }
+"""
+
+# `ticks` counts about once a nanosecond.
+_X86_CLOCK = """
+declare i64 @llvm.readcyclecounter()
+define i64 @ticks() {
+  %now = call i64 @llvm.readcyclecounter()
+  ret i64 %now
+}
+"""
+_POSIX_CLOCK = """
+declare i32 @clock_gettime(i32, ptr)
 define i64 @ticks() {
   %room = alloca [2 x i64]
   call i32 @clock_gettime(i32 0, ptr %room)
@@ -52,9 +85,18 @@ define i64 @ticks() {
   %now = add i64 %whole, %fraction
   ret i64 %now
 }
-define internal i32 @use_ieee_floats() { ret i32 0 }
-define internal void @restore_floats(i32 %mode) { ret void }
 """
+_WINDOWS_CLOCK = """
+declare i32 @QueryPerformanceCounter(ptr)
+define i64 @ticks() {
+  %room = alloca i64
+  call i32 @QueryPerformanceCounter(ptr %room)
+  %count = load i64, ptr %room
+  %now = mul i64 %count, 64  ; It counts at 10 to 24 MHz.
+  ret i64 %now
+}
+"""
+
 _LINUX = """
 declare i32 @getpid()
 declare i32 @sched_getcpu()
@@ -183,12 +225,30 @@ define internal ptr @stack_end() #0 {
   ret ptr %end
 }
 """
+# Python's C library exports no `printf`. A search by name finds msvcrt.dll's, with other files and formats.
+_WINDOWS_PRINTF = """
+declare ptr @__acrt_iob_func(i32)
+declare i32 @__stdio_common_vfprintf(i64, ptr, ptr, ptr, ptr)
+declare void @llvm.va_start.p0(ptr)
+define i32 @printf(ptr %format, ...) #0 {
+  %values_at = alloca ptr
+  call void @llvm.va_start.p0(ptr %values_at)
+  %values = load ptr, ptr %values_at
+  %stdout = call ptr @__acrt_iob_func(i32 1)
+  ; The option is _CRT_INTERNAL_PRINTF_STANDARD_ROUNDING.
+  %count = call i32 @__stdio_common_vfprintf(i64 32, ptr %stdout, ptr %format, ptr null, ptr %values)
+  ret i32 %count
+}
+"""
 
 
 def platform_text(target: Target) -> str:
-    processor = _X86 if target.is_x86 else _ANY_PROCESSOR
+    processor = _X86 if target.is_x86 else _ARM if target.is_arm else _ANY_PROCESSOR
+    clock = _X86_CLOCK if target.is_x86 else _WINDOWS_CLOCK if "windows" in target.triple else _POSIX_CLOCK
     if "linux" in target.triple:
-        return processor + _LINUX + _POSIX_THREADS + _GNU_STACK
-    if "windows" in target.triple:
-        return processor + _ANY_SYSTEM + _WINDOWS_THREADS_AND_STACK
-    return processor + _ANY_SYSTEM + _POSIX_THREADS + (_APPLE_STACK if "apple" in target.triple else _UNKNOWN_STACK)
+        system = _LINUX + _POSIX_THREADS + _GNU_STACK
+    elif "windows" in target.triple:
+        system = _ANY_SYSTEM + _WINDOWS_THREADS_AND_STACK + _WINDOWS_PRINTF
+    else:
+        system = _ANY_SYSTEM + _POSIX_THREADS + (_APPLE_STACK if "apple" in target.triple else _UNKNOWN_STACK)
+    return processor + clock + system

@@ -8,6 +8,7 @@ import math
 import os
 import re
 import struct
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -25,7 +26,7 @@ EXTENTS = 8
 """Where the extents of a launch start among the words of its plan."""
 ARGUMENTS = 16
 """Where a kernel's own arguments start, after the addresses of the plan and of the log."""
-SUPPORT = ["treadle_poll", "treadle_fail", "treadle_grow"]
+SUPPORT = ["treadle_poll", "treadle_fail", "treadle_grow", *(["printf"] if sys.platform == "win32" else [])]
 _PIECE = 1 << 18
 _PACE_WORDS = 7
 _WORKER_STACK = 16 << 20

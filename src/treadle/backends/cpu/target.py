@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import os
+import re
 import sys
 import threading
 from collections.abc import Mapping
@@ -13,6 +15,9 @@ from typing import Any
 
 # The IR has been simplified already, and LLVM's full pipeline would double the compile time for no gain.
 PASSES = ("sroa", "aggressive_dce", "simplify_cfg")
+
+_C_FUNCTIONS = "malloc calloc free fflush __acrt_iob_func __stdio_common_vfprintf"
+_C_MATHS = "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh exp log log2 log10 pow fmod cbrt erf erfc"
 
 _lock = threading.Lock()
 _library_numbers = itertools.count()
@@ -32,6 +37,15 @@ class Target:
         return self.triple.startswith("x86_64")
 
     @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def function_attributes(self) -> str:
+        """Off Linux, the linker may put a jump table farther from its code than even the large code model reaches."""
+        return '"no-jump-tables"="true" ' if "apple" in self.triple or "windows" in self.triple else ""
+
+    @property
     def width(self) -> int:
         """How many threads run as one vector."""
         return 16 if self.has("avx512f") else 8 if self.has("avx") else 4
@@ -42,7 +56,7 @@ class Target:
 
     @property
     def converts_halves(self) -> bool:
-        return self.has("f16c") or self.triple.startswith(("aarch64", "arm64"))
+        return self.has("f16c") or self.is_arm
 
 
 _AVX2 = "+avx,+avx2,+fma,+f16c,+bmi,+bmi2,+lzcnt"
@@ -104,6 +118,8 @@ def _machine(target: Target) -> Any:
 
 def compile_text(text: str, target: Target, assembly: bool = False) -> Any:
     """Return the object code of an LLVM module, or its assembly."""
+    if target.function_attributes:
+        text = re.sub(r"(?m)^define .*\)[^{]*", rf"\g<0>{target.function_attributes}", text)
     with _lock:
         machine = _machine(target)
         module = llvm().parse_assembly(text)
@@ -127,11 +143,21 @@ def _linker() -> Any:
     return llvm().create_lljit_compiler(use_jit_link=sys.platform == "linux")
 
 
+@cache
+def _c_library() -> dict[str, int]:
+    """A process on Windows has several C libraries, and a search by name need not find Python's."""
+    if sys.platform == "win32":
+        library = ctypes.CDLL("ucrtbase")
+        names = [*_C_FUNCTIONS.split(), *(name + suffix for name in _C_MATHS.split() for suffix in ("", "f"))]
+        return {name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names}
+    return {}
+
+
 def link(code: bytes, exports: list[str], imports: Mapping[str, int]) -> Any:
     """Load object code. The result maps each export to its address, which is valid while the result lives."""
     with _lock:
         library = llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
-        for name, address in imports.items():
+        for name, address in {**_c_library(), **imports}.items():
             library.import_symbol(name, address)
         for name in exports:
             library.export_symbol(name)

@@ -30,7 +30,8 @@ def cache_directory() -> Path:
 
 def machine_code(text: str, target: Target | None = None, assembly: bool = False) -> bytes:
     target = target or host()
-    key = hashlib.sha256(f"{target} {assembly} {llvm().llvm_version_info} {PASSES}\n{text}".encode()).digest()
+    options = f"{target} {target.function_attributes}{assembly} {llvm().llvm_version_info} {PASSES}"
+    key = hashlib.sha256(f"{options}\n{text}".encode()).digest()
     path = cache_directory() / f"{key.hex()}{_SUFFIX}"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
