@@ -158,3 +158,32 @@ def test_a_graph_holds_work_on_empty_arrays_and_overlapping_copies(gpu):
         wp.capture_launch(capture.graph)
         assert x.list() == expected
     assert x[:0].list() == []
+
+
+@pytest.mark.parametrize("protocol", ["its stream", "no stream", "array interface"])
+def test_exported_memory_outlives_the_work_of_a_stream_that_does_not_block(driver, protocol):
+    gpu = wp.get_device("cuda:0")
+    x, result = wp.full(4, 3.0, device=gpu), wp.zeros(4, device=gpu)
+    wp.synchronize()
+    stream = int(gpu.driver.call("cuStreamCreateWithPriority", 1, 0))
+    if protocol == "array interface":
+        assert x[1:].__cuda_array_interface__["shape"] == (3,)
+    else:
+        x.__dlpack__(stream=stream if protocol == "its stream" else -1)
+    gpu.driver.call("cuMemcpyDtoDAsync", result.ptr, x.ptr, 16, stream)
+    gpu.driver.call("cuStreamDestroy", stream)
+    address = x.ptr
+    driver.calls.clear()
+    del x
+    assert wp.full(4, 5.0, device=gpu).list() == [5] * 4 and not driver.calls["cuCtxSynchronize"]
+    wp.synchronize()
+    assert result.list() == [3] * 4 and address not in driver.memory.blocks
+
+
+def test_exported_memory_is_freed_in_a_program_that_never_waits(driver):
+    gpu = wp.get_device("cuda:0")
+    wp.synchronize()
+    before, size = len(driver.unfreed), gpu.total_memory // 200
+    for _ in range(12):
+        wp.to_dlpack(wp.empty(size, wp.uint8, gpu))
+        assert len(driver.unfreed) - before <= 4

@@ -47,7 +47,13 @@ def install():
     driver = Driver(machine)
     driver.entries = {name.encode(): _entry(driver, name) for name in dir(Driver) if name.startswith("cu")}
     addresses = {name: ctypes.cast(entry, ctypes.c_void_p).value for name, entry in driver.entries.items()}
-    driver.resolve = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(addresses.get)
+
+    @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int)
+    def resolve(name, version):
+        """A driver has no function of a later version than its own."""
+        return addresses.get(name) if version <= driver.version else None
+
+    driver.resolve = resolve
     ctypes.c_void_p.in_dll(machine, "resolve").value = ctypes.cast(driver.resolve, ctypes.c_void_p).value
     _keep_sources(driver)
     return driver

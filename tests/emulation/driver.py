@@ -29,6 +29,7 @@ from emulation.hardware import (
     require,
 )
 from emulation.retarget import retarget
+from treadle.backends.cuda.target import OLDEST_DRIVER
 
 PROCESSORS, THREADS_PER_PROCESSOR, MAJOR, MINOR, SHARED_OPT_IN, HAS_POOLS = 16, 39, 75, 76, 97, 115
 _NOT_INITIALIZED, _NO_DEVICE, _INVALID_DEVICE, _INVALID_PTX, _NOT_FOUND, _OUT_OF_RESOURCES = 3, 100, 101, 218, 500, 701
@@ -48,7 +49,7 @@ class Driver:
             Gpu(0, 1 << 31, common | {MAJOR: 8, MINOR: 6, SHARED_OPT_IN: 99 << 10, HAS_POOLS: 1}),
             Gpu(1, 1 << 28, common | {MAJOR: 7, MINOR: 5, SHARED_OPT_IN: 64 << 10, HAS_POOLS: 0}),
         ]
-        self.version, self.is_started, self.calls, self.launches = 12_040, False, Counter(), []
+        self.version, self.is_started, self.calls, self.launches = OLDEST_DRIVER, False, Counter(), []
         self.sources = {}
         """The LLVM text from which each image was made."""
         self.objects, self.numbers, self.thread = {}, itertools.count(0x1000, 16), threading.local()

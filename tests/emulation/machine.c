@@ -11,10 +11,10 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
-void *(*resolve)(const char *name);
+void *(*resolve)(const char *name, int version);
 
 int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *status) {
-    *function = strcmp(name, "cuGetProcAddress") ? resolve(name) : (void *)cuGetProcAddress_v2;
+    *function = strcmp(name, "cuGetProcAddress") ? resolve(name, version) : (void *)cuGetProcAddress_v2;
     if (status) *status = !*function;
     return 0;
 }

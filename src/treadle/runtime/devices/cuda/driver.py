@@ -65,12 +65,20 @@ def bindings() -> Any:
 def call(name: str, *args: Any) -> Any:
     """Return the call's one result, or a list of several."""
     try:
-        status, *results = getattr(bindings(), name)(*args)
+        status, *results = (_elapsed_time if name == "cuEventElapsedTime" else getattr(bindings(), name))(*args)
     except RuntimeError as error:  # The bindings are for a later CUDA than the driver, and do not find the function.
         raise CudaError(f"cannot call `{name}`: {error}. {_UPDATE} Or install an earlier `cuda-bindings`.") from error
     if code := int(status):
         raise CudaError(f"`{name}` failed with {status.name} ({code}). {_ADVICE.get(code, '')}".rstrip(), code)
     return results[0] if len(results) == 1 else results
+
+
+def _elapsed_time(start: int, end: int) -> tuple[Any, float]:
+    """Recent bindings ask for a version of this call that drivers before CUDA 12.8 lack."""
+    address = call("cuGetProcAddress", b"cuEventElapsedTime", OLDEST_DRIVER, 0)[0]
+    function = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(int(address))
+    milliseconds = ctypes.c_float()
+    return bindings().CUresult(function(ctypes.byref(milliseconds), start, end)), milliseconds.value
 
 
 def text_of(terminated: bytes | bytearray) -> str:
@@ -100,10 +108,26 @@ class Context:
     def __init__(self, device: object) -> None:
         self.handle = int(call("cuDevicePrimaryCtxRetain", device))
         self._capture_lock = threading.RLock()
+        self._returned: list[int] = []
+        self.returned_size = 0
+        """The bytes that `free_when_idle` has not freed yet."""
 
     def synchronize(self) -> None:
         with self._capture_lock:
+            count = len(self._returned)  # A finaliser may add to it at any time.
             self.call("cuCtxSynchronize")
+            if count:
+                self.returned_size = 0
+                idle = self._returned[:count]
+                del self._returned[:count]
+                for address in idle:
+                    self.call("cuMemFreeAsync", address, LEGACY_STREAM)
+                self.call("cuStreamSynchronize", LEGACY_STREAM)
+
+    def free_when_idle(self, address: int, size: int) -> None:
+        """Free pooled memory after the next wait for all streams."""
+        self._returned.append(address)
+        self.returned_size += size
 
     @contextlib.contextmanager
     def undisturbed(self) -> Iterator[None]:

@@ -9,12 +9,24 @@ from treadle.runtime.devices.cuda.driver import LEGACY_STREAM, OUT_OF_MEMORY, Cu
 from treadle.runtime.memory.regions import Allocation
 from treadle.types.layout import round_up
 
+SHARE_THAT_MAY_WAIT = 1 / 64
+"""Once more memory than this has come back from other libraries, the host waits for the GPU in order to free it."""
+
 
 def allocate(device: CudaBase, size: int, is_zeroed: bool) -> Allocation:
     block = Block(device, size)
     if size and is_zeroed:
         device.driver.call("cuMemsetD8Async", block.address, 0, size, device.stream_handle)
-    return Allocation(device, block.address, size, block)
+    return _Lendable(device, block.address, size, block)
+
+
+class _Lendable(Allocation):
+    __slots__ = ()
+    storage: Block
+
+    def share(self) -> None:
+        super().share()
+        self.storage.lend()
 
 
 class Block:
@@ -25,6 +37,8 @@ class Block:
         self.is_pooled = device.is_mempool_enabled
         # An atomic on a byte works on the whole word around it.
         padded = round_up(max(size, 1), 16)
+        if device.driver.returned_size > SHARE_THAT_MAY_WAIT * device.total_memory:
+            device.driver.synchronize()
         address = self._allocate(padded) if padded <= device.total_memory else 0
         if not address:
             gc.collect()
@@ -36,6 +50,7 @@ class Block:
                 f"{device.total_memory:,} are free: drop the arrays, tapes and graphs that are no longer needed"
             )
         self.address = address
+        self.size = padded
         self._finalizer = when_dropped(self, _free, device, address, self.is_pooled)
 
     def _allocate(self, size: int) -> int:
@@ -48,6 +63,11 @@ class Block:
             if error.code != OUT_OF_MEMORY:
                 raise
             return 0
+
+    def lend(self) -> None:
+        """Another library may use it in streams that Treadle does not know, and that may be gone when it is freed."""
+        if self.is_pooled and self._finalizer.detach():
+            self._finalizer = when_dropped(self, self.device.driver.free_when_idle, self.address, self.size)
 
     def free_in(self, stream: int) -> None:
         """Free a block that only one stream has used, without making the others wait."""
