@@ -26,3 +26,15 @@ def test_array_interface_and_dlpack_with_numpy():
     wp.from_dlpack(capsule)
     with pytest.raises(TypeError, match="not been used"):
         wp.from_dlpack(capsule)
+
+
+def test_what_an_old_numpy_does_not_export():
+    flags = np.array([True, False])
+    shared = wp.from_dlpack(wp.to_dlpack(wp.from_dlpack(flags)))
+    shared[1:].fill_(True)
+    assert shared.dtype is wp.bool and flags.all()
+
+
+def test_python_integers_have_64_bits_on_every_system():
+    assert wp.array([1, 2]).dtype is wp.array([[1], [2]]).dtype is wp.int64
+    assert wp.array([np.int32(1)]).dtype is wp.int32

@@ -21,7 +21,8 @@ def assert_same_with_gradients(function, twin, *inputs):
         return [*outputs, *pull_back(random(*(output.shape for output in outputs)))]
 
     for actual, expected in zip(evaluate(function), evaluate(jax.jit(twin)), strict=True):
-        np.testing.assert_allclose(actual, expected, rtol=2e-5, atol=1e-6, strict=True)
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+        np.testing.assert_allclose(actual, expected, rtol=2e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["bool", "uint16", "bfloat16", "float32"])

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from treadle.interop.foreign import Foreign, check_shareable
 from treadle.interop.torch import guard, is_tensor
 from treadle.runtime.api.array import array
 from treadle.runtime.api.capsules import CUDA, check_device, device_in, from_capsule
 from treadle.runtime.api.exchange import from_gpu_capsule
 from treadle.runtime.devices.device import get_device
+from treadle.types.scalars import dtype_from_numpy
 
 
 def from_dlpack(source: Any, dtype: type | None = None) -> array[Any]:
@@ -24,6 +27,9 @@ def from_dlpack(source: Any, dtype: type | None = None) -> array[Any]:
 
 
 def _from_exporter(source: Any, dtype: type | None) -> array[Any]:
+    # NumPy exports truth values only from version 1.25 on, and read-only arrays from 2.1.
+    if isinstance(source, np.ndarray) and (source.dtype == bool or not source.flags.writeable):
+        return Foreign.of(source, dtype_from_numpy(source.dtype)).as_array(dtype, source.flags.writeable)
     if hasattr(source, "__dlpack__"):
         device_id = source.__dlpack_device__()
         kind, ordinal = device_id

@@ -1,4 +1,4 @@
-"""DLPack capsules. NumPy makes and consumes them, but knows no bfloat16, so that travels relabelled as uint16."""
+"""DLPack capsules. NumPy makes and consumes them, and the types that it may not know are relabelled as unsigned."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.types import scalars
 from treadle.types.scalars import ScalarType, bfloat16, dtype_from_numpy
 
 CPU_DEVICE, CUDA = (1, 0), 2
-_UNSIGNED, _BFLOAT = 1, 4
+_UNSIGNED = 1
+_RELABELLED = {bfloat16: 4, scalars.bool: 6}
+"""DLPack's codes. NumPy has one for truth values from version 1.25 on."""
 _READ_ONLY = 1
 
 
@@ -50,9 +53,9 @@ def to_capsule(host: NDArray[Any], scalar: Any, stream: Any = None, **options: A
     if host.dtype.names is not None:
         raise BufferError("an array of structs cannot be shared by DLPack: use `.numpy()`")
     options = {name: value for name, value in options.items() if value is not None}
-    capsule = (host.view(np.uint16) if scalar is bfloat16 else host).__dlpack__(**options)
-    if scalar is bfloat16:
-        _open(capsule)[0].code = _BFLOAT
+    capsule = (host.view(f"u{host.itemsize}") if scalar in _RELABELLED else host).__dlpack__(**options)
+    if scalar in _RELABELLED:
+        _open(capsule)[0].code = _RELABELLED[scalar]
     return capsule
 
 
@@ -60,10 +63,11 @@ def from_capsule(capsule: Any) -> tuple[NDArray[Any], ScalarType, bool]:
     """Consume a capsule. Return its memory, the type of its scalars, and whether they may be written."""
     tensor, is_writable = _open(capsule)
     check_device(tuple(tensor.device))
-    if is_bfloat := (tensor.code, tensor.bits) == (_BFLOAT, 16):
+    scalar = next((s for s, code in _RELABELLED.items() if (tensor.code, tensor.bits) == (code, 8 * s._size_)), None)
+    if scalar is not None:
         tensor.code = _UNSIGNED
     host = np.from_dlpack(_Offer(capsule))
-    return host, bfloat16 if is_bfloat else dtype_from_numpy(host.dtype), is_writable
+    return host, scalar or dtype_from_numpy(host.dtype), is_writable
 
 
 def device_in(capsule: Any) -> tuple[int, ...]:

@@ -26,10 +26,12 @@ class DataError(ValueError, RuntimeError):
 def infer_dtype(data: Any) -> Any:
     if isinstance(data, np.ndarray):
         return dtype_from_numpy(data.dtype)
-    first = next(_items(data), None) if isinstance(data, list | tuple) else None
+    first = next(_items(data), None) if isinstance(data, list | tuple | int) else None
     if isinstance(first, Composite | Struct | ScalarValue):
         return type(first)
-    return dtype_from_numpy(np.asarray(data).dtype)
+    found = np.asarray(data).dtype
+    # On Windows, NumPy 1 takes Python's integers for 32 bits.
+    return dtype_from_numpy(np.dtype(np.int64) if type(first) is int and found.kind == "i" else found)
 
 
 def as_elements(data: Any, dtype: Any, shape: tuple[int, ...] | None = None) -> NDArray[Any]:
