@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 ON_EMULATED_GPU := $(addprefix tests/,frontend autodiff gradients tiles runtime autograd model) \
 	--seeds 0:3 -k "not (shared_elements and large)"
 
-.PHONY: demo test test-all lint docs bench clean
+.PHONY: demo test test-all test-arm test-windows test-oldest test-newest lint docs bench clean
 
 demo: $(VENV)/has-plot
 	$(BIN)/python -m treadle demo
@@ -17,6 +17,10 @@ demo: $(VENV)/has-plot
 test test-all: %: $(VENV)/has-%
 	$(BIN)/python -m pytest -n auto -rfEs
 	$(BIN)/python -m pytest -n auto -rfEs --device emulated $(ON_EMULATED_GPU)
+
+# The core tests under qemu and under Wine, and with the oldest declared and the newest Python, NumPy and llvmlite.
+test-arm test-windows test-oldest test-newest: test-%:
+	PYTHON=$(PYTHON) scripts/test_on.sh $*
 
 # Examples import the optional packages, which pyright must see.
 lint: $(VENV)/has-lint $(VENV)/has-test-all
