@@ -20,6 +20,7 @@ from treadle.autograd.schedules import segment_length, snapshot_points
 from treadle.runtime.commands.command import Command, Custom, NewGradient, RecordedFunction, Reset
 from treadle.runtime.commands.handlers import Handler, OnTop, active, is_tracing, stack, submit
 from treadle.runtime.commands.traces import Repeat
+from treadle.runtime.devices.cpu.blocks import recycling
 from treadle.runtime.memory.access_sets import AccessSet
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.regions import Allocation, Region
@@ -75,7 +76,8 @@ def _record(snapshots: int, repeat: Repeat, recorder: Handler) -> None:
         return
     step = Checkpoint(repeat, snapshots, recorder)
     try:
-        step.run_first(recorder.below)
+        with recycling():
+            step.run_first(recorder.below)
     except BaseException:
         recorder.recording.invalid = "one of its checkpoints ended with an error"
         raise
@@ -144,8 +146,9 @@ class Checkpoint(Subtrace):
         level = stack.top.level
         end = Snapshot()
         try:
-            for segment in reversed(range(self._segments)):
-                self._transpose_segment(segment, end, sweep, earlier)
+            with recycling():
+                for segment in reversed(range(self._segments)):
+                    self._transpose_segment(segment, end, sweep, earlier)
         finally:
             while self._snapshots:
                 level.submit_all(self._snapshots.pop()[1].restores([end]))

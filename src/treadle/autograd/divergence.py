@@ -60,6 +60,8 @@ class ReplayCheck:
         self._steps: list[list[_Bound]] = []
         self._slots: WeakKeyDictionary[Allocation, tuple[_Slot, int]] = WeakKeyDictionary()
         self._distinct: dict[_Bound, _Bound] = {}
+        self._noted: set[object] = set()
+        """The plans and the places of launches, whose regions need to be noted only once."""
         self._borrowed: set[Allocation] = set()
         """A NumPy array or a tensor lasts, although the buffer that borrows it may not."""
         self._scalars: dict[Signature, Callable[[bytes], object]] = {}
@@ -119,6 +121,10 @@ class ReplayCheck:
         places = tuple([self._place(region, region in reads, region in writes) for region in regions])
         bound = _Bound(subject, details, places)
         self._steps[-1].append(self._distinct.setdefault(bound, bound))
+        if isinstance(command, Launch) and command.plan.is_direct:
+            if (command.plan, places) in self._noted:
+                return
+            self._noted.add((command.plan, places))
         for region in {*regions, *reads, *writes}:
             self.regions.add(region)
         for region in writes:

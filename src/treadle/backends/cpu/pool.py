@@ -10,7 +10,8 @@ import re
 import struct
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
+from itertools import chain
 from pathlib import Path
 from string import Template
 from typing import Any, NamedTuple
@@ -218,25 +219,26 @@ class Pool(Extension):
         return (ctypes.c_int64 * len(words))(*words)
 
     def copying(self, ranges: Sequence[tuple[int, int, int]]) -> Moves:
-        """Return the arguments of a launch that copies some bytes for each `(target, source, size)`, in no order."""
-        words, total = list[int](), 0
-        for target, source, size in ranges:
-            total += size
-            if size <= _PIECE or abs(target - source) < size:
-                words += target, source, size
-                continue
-            for done in range(0, size, _PIECE):
-                words += target + done, source and source + done, min(_PIECE, size - done)
-        units = len(words) // 3 or 1
-        workers = max(1, min(worker_count(), units, total // _PIECE))
-        plan = self.plan(self.library["move"], units, -(-units // (4 * workers)), workers)
-        moves = Moves(struct.pack(f"{3 * units + 2}q", ctypes.addressof(plan), 0, *(words or [0] * 3)))
+        """Return the arguments of a launch that copies some bytes for each `(target, source, size)`, in no order.
+
+        A source of 0 stands for zeros.
+        """
+        words = list(chain.from_iterable(ranges or [(0, 0, 0)]))
+        sizes = words[2::3]
+        if max(sizes) > _PIECE:
+            words = [word for whole in ranges for piece in _pieces(*whole) for word in piece]
+        units = len(words) // 3
+        plan = self._moving_plan(units, max(1, min(worker_count(), units, sum(sizes) // _PIECE)))
+        moves = Moves(struct.pack(f"{len(words) + 2}q", ctypes.addressof(plan), 0, *words))
         moves.plan = plan
         return moves
 
-    def clearing(self, ranges: Sequence[tuple[int, int]]) -> Moves:
-        """Return the arguments of a launch that sets some bytes to zero for each `(target, size)`."""
-        return self.copying([(target, 0, size) for target, size in ranges])
+    @lru_cache(maxsize=256)  # noqa: B019
+    def _moving_plan(self, units: int, workers: int) -> Any:
+        return self.plan(self.library["move"], units, -(-units // (4 * workers)), workers)
 
-    def clear(self, ranges: Sequence[tuple[int, int]]) -> None:
-        self.run(self.clearing(ranges))
+
+def _pieces(target: int, source: int, size: int) -> Sequence[tuple[int, int, int]]:
+    if abs(target - source) < size:
+        return [(target, source, size)]
+    return [(target + done, source and source + done, min(_PIECE, size - done)) for done in range(0, size, _PIECE)]

@@ -199,9 +199,11 @@ class Launch(Command):
     def needs(self, memory: Allocation) -> Iterable[Region]:
         plan = self.plan
         if (adjoint := plan.adjoint_effects) is None:
-            adjoint = plan.adjoint_effects = self.compiled.derivative(plan.read_write).all_active
+            adjoint = self.compiled.derivative(plan.read_write).all_active
+            plan.needed = [k for k in plan.read if adjoint.signature.arrays[k].data in adjoint.roots]
+            plan.adjoint_effects = adjoint
         found: list[Region] = []
-        for k in plan.read:
+        for k in plan.needed:
             buffer = self.buffers[k]
             if buffer._memory is memory:
                 if k in plan.needed_whole:

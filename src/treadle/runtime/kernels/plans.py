@@ -104,8 +104,10 @@ class Plan(ABC):
         self.adjoint_forms: tuple[bytes, ...] = ()
         self.adjoint_effects: MemoryEffects | None = None
         """Those of the all-active adjoint, once they have been asked for."""
+        self.needed: Sequence[int] = ()
+        """The positions of the arguments whose values that may load."""
         self.needed_whole: set[int] = set()
-        """Positions at which that has been found to load every element, whatever the other arguments are."""
+        """Those at which it has been found to load every element, whatever the other arguments are."""
         self._footprints: dict[Hashable, Footprint] = {}
         self._outlines: dict[tuple[int, bool], Outline | None] = {}
 

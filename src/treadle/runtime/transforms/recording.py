@@ -7,7 +7,6 @@ reaches them, so that each adjoint sees memory as its launch left it.
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,14 +27,15 @@ from treadle.runtime.transforms.intervals import Interval
 from treadle.runtime.transforms.snapshots import Arena
 
 _MOST_IDLE_WATCHERS = 16
+_EMPTY = 1 << 64, 0
+"""A range that any other widens."""
 
 
 class LiveRange:
     """The bytes of one allocation that may be needed. It is worked out only once something writes there."""
 
     def __init__(self) -> None:
-        self.low = math.inf
-        self.high = -math.inf
+        self.low, self.high = _EMPTY
         self.settled = 0
         """How many of the allocation's uses it covers."""
         self.saved: Coverage | None = None
@@ -43,16 +43,21 @@ class LiveRange:
 
     def settle(self, memory: Allocation, uses: Sequence[Command]) -> None:
         """Extend it over what the latest steps need."""
-        first, self.settled = self.settled, len(uses)
-        for step in reversed(uses[first:]):
-            for region in step.needs(memory):
+        first = self.settled
+        index = self.settled = len(uses)
+        while index > first:
+            index -= 1
+            for region in uses[index].needs(memory):
                 low = region._address + region._layout.low
                 high = region._address + region._layout.high
                 self.saved = None
                 if high - low == memory.size:
                     self.low, self.high = low, high
                     return
-                self.low, self.high = min(self.low, low), max(self.high, high)
+                if low < self.low:
+                    self.low = low
+                if high > self.high:
+                    self.high = high
 
     def unsaved(self, region: Region, may_forget: bool) -> Sequence[Region]:
         """The parts of a region that must be saved before it is written. From now on they count as saved."""
@@ -63,9 +68,9 @@ class LiveRange:
             return ()
         if not layout.period:
             if low < self.low or self.high < high:
-                region = region._memory.region(int(max(low, self.low)), int(min(high, self.high)))
+                region = region._memory.region(max(low, self.low), min(high, self.high))
             if low <= self.low and self.high <= high and may_forget:
-                self.low, self.high = math.inf, -math.inf
+                self.low, self.high = _EMPTY
                 if self.saved is None:
                     return (region,)
         self.saved = self.saved or Coverage()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from treadle.runtime.commands.command import Command, Move
 from treadle.runtime.commands.handlers import Handler
@@ -82,17 +82,24 @@ class Saver(Handler):
     def __init__(self, snapshots: Sequence[Snapshot], matters: Callable[[Region], bool]) -> None:
         self.snapshots = snapshots
         self._matters = matters
+        self._saved_whole: set[object] = set()
 
     def submit(self, command: Command) -> None:
         if self.must_expand(command):
             self.expand(command)
             return
-        for target in filter(self._matters, command.writes()):
-            is_small = target._layout.high - target._layout.low <= SAVED_WHOLE
-            parts = (target,) if is_small else list(command.footprints(target, False))
-            if 2 * sum(part._layout.size for part in parts) >= target._layout.size:
-                parts = (target,)
-            for snapshot in self.snapshots:
-                for move in snapshot.saves(parts):
-                    self.level.submit(move)
+        for target in command.writes():
+            view = ref(target._memory), target._address, target._layout
+            if view not in self._saved_whole and self._matters(target) and self._save(command, target):
+                self._saved_whole.add(view)
         self.below.submit(command)
+
+    def _save(self, command: Command, target: Region) -> bool:
+        """Return whether all of the target is saved."""
+        layout = target._layout
+        parts = [target] if layout.high - layout.low <= SAVED_WHOLE else list(command.footprints(target, False))
+        is_whole = 2 * sum(part._layout.size for part in parts) >= layout.size
+        for snapshot in self.snapshots:
+            for move in snapshot.saves((target,) if is_whole else parts):
+                self.level.submit(move)
+        return is_whole

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 import weakref
 from collections.abc import Mapping, Sequence
 
@@ -15,6 +14,7 @@ from treadle.backends.cpu.pool import EntryPoint
 from treadle.backends.cpu.target import host, link
 from treadle.ir import ops
 from treadle.ir.core import Program, Value
+from treadle.runtime.devices.cpu.blocks import new_block
 from treadle.runtime.devices.cpu.profiling import name_code
 from treadle.runtime.kernels.cache import machine_code, thread_pool
 
@@ -36,8 +36,8 @@ class CpuCode:
 
 class CpuLog:
     def __init__(self, code: CpuCode, units: int) -> None:
-        self.memory = np.zeros(LOG_HEADER_SIZE + units * code.log_size, np.uint8)
-        self.address = struct.pack("Q", self.memory.ctypes.data)
+        self.memory, address = new_block(LOG_HEADER_SIZE + units * code.log_size, True)
+        self.address = address.to_bytes(8, "little")
         if code.log_has_tables:
             weakref.finalize(self, _free_tables, self.memory).atexit = False
 

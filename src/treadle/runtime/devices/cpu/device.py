@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.runtime.commands.launches import Launch
+from treadle.runtime.devices.cpu.blocks import new_block
 from treadle.runtime.devices.cpu.plans import CpuPlan, CpuWork, make_plan
 from treadle.runtime.devices.device import Device, Stream
 from treadle.runtime.kernels.cache import thread_pool
@@ -28,7 +29,6 @@ from treadle.types.scalars import uint8, uint16, uint32, uint64
 
 _ALIGNMENT = 64
 _MOVED_BY_ONE_THREAD = 1 << 19
-_CLEARED_ONE_BY_ONE = 8
 _pack_move = struct.Struct("5q").pack
 
 
@@ -63,10 +63,9 @@ class CpuDevice(Device):
 
     def allocate(self, size: int, is_zeroed: bool = True) -> Allocation:
         try:
-            padded = (np.zeros if is_zeroed else np.empty)(size + _ALIGNMENT, np.uint8)
+            padded, start = new_block(size + _ALIGNMENT, is_zeroed)
         except (MemoryError, ValueError, OverflowError):
             raise MemoryError(f"cannot allocate {size:,} bytes of memory for an array") from None
-        start = ctypes.addressof(ctypes.c_char.from_buffer(padded))  # type: ignore[arg-type]
         skipped = -start % _ALIGNMENT
         return Allocation(self, start + skipped, size, padded, padded[skipped : skipped + size])
 
@@ -86,32 +85,24 @@ class CpuDevice(Device):
         if not (layout.is_contiguous and source._layout.is_contiguous):
             values = host_elements(source)
             np.copyto(host_elements(target), values.copy() if overlap(target, source) else values)
-        elif layout.high <= _MOVED_BY_ONE_THREAD:
-            self._run(_pack_move(self._small_move[0], 0, target._address, source._address, layout.high))
         else:
-            self._run(thread_pool().copying([(target._address, source._address, layout.high)]))
+            self._run(self._moving(target._address, source._address, layout.high))
 
     def fill(self, targets: Sequence[Region], element: bytes) -> None:
         ranges = []
         for target in targets:
             if target._layout.is_contiguous and not element:
-                ranges.append((target._address, target._layout.high))
+                ranges.append((target._address, 0, target._layout.high))
             else:
                 elements = host_elements(target)
                 np.copyto(elements, np.frombuffer(element or bytes(elements.itemsize), elements.dtype))
-        if len(ranges) > _CLEARED_ONE_BY_ONE or sum([size for _, size in ranges]) > 2 * _MOVED_BY_ONE_THREAD:
-            thread_pool().clear(ranges)
-        else:
-            for address, size in ranges:
-                self._run(_pack_move(self._small_move[0], 0, address, 0, size))
+        if ranges:
+            self._run(self._moving(*ranges[0]) if len(ranges) == 1 else thread_pool().copying(ranges))
 
     def copying(self, target: Region, source: Region, is_replayed: bool) -> list[CpuWork] | None:
         layout = target._layout
         if layout.is_contiguous and source._layout.is_contiguous:
-            move = target._address, source._address, layout.high
-            is_small = layout.high <= _MOVED_BY_ONE_THREAD
-            block = _pack_move(self._small_move[0], 0, *move) if is_small else thread_pool().copying([move])
-            return [(block, None, (target, source))]
+            return [(self._moving(target._address, source._address, layout.high), None, (target, source))]
         if not is_replayed:
             return None
         if not overlap(target, source):
@@ -124,8 +115,8 @@ class CpuDevice(Device):
         cleared = [target for target in targets if target._layout.is_contiguous and not element]
         if len(cleared) < len(targets) and not is_replayed:
             return None
-        ranges = [(target._address, target._layout.high) for target in cleared]
-        works: list[CpuWork] = [(thread_pool().clearing(ranges), None, cleared)] if cleared else []
+        ranges = [(target._address, 0, target._layout.high) for target in cleared]
+        works: list[CpuWork] = [(thread_pool().copying(ranges), None, cleared)] if cleared else []
         for target in targets:
             if element or not target._layout.is_contiguous:
                 layout = target._layout
@@ -150,6 +141,12 @@ class CpuDevice(Device):
         self, planner: Planner, specialisations: Sequence[Specialisation], call: Invocation, forward: Grid | None
     ) -> tuple[Plan, Specialisation]:
         return make_plan(planner, specialisations, call, forward)
+
+    def _moving(self, target: int, source: int, size: int) -> bytes:
+        """The pool's arguments for a copy, or with a `source` of 0 for zeros."""
+        if size <= _MOVED_BY_ONE_THREAD:
+            return _pack_move(self._small_move[0], 0, target, source, size)
+        return thread_pool().copying([(target, source, size)])
 
     @cached_property
     def _run(self) -> Callable[[bytes], object]:

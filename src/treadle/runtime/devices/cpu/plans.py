@@ -37,6 +37,7 @@ class CpuPlan(Plan):
         super().__init__(planner, MemorySpace.host, grid, code.variant.read_write, code.log_size > 0)
         self.code = code
         self.native = native
+        self._units = grid.units
         self._launch = thread_pool().run
         self.native_addresses = thread_pool().library["launch"], ctypes.addressof(native)
         self._address = struct.pack("Q", ctypes.addressof(native))
@@ -50,7 +51,7 @@ class CpuPlan(Plan):
         return (self._without_log if log is None else self._address + log.address) + packed, self, buffers
 
     def new_log(self) -> CpuLog:
-        return CpuLog(self.code, self.grid.units)
+        return CpuLog(self.code, self._units)
 
     def fail(self, report: bytes, buffers: Buffers) -> None:
         failure = Failure.read(report)
