@@ -13,8 +13,8 @@
 ; the function that adds that buffer to the range.
 %Private = type { i64, i64, i64, i64, ptr }
 ; Entry, arguments, units, units in a chunk, workers, phase, phases, chunks in this phase, outcome, the caller's
-; Python state, the first fault of outcomes 1 and 2, the launch's position in its list, a lock for the faults, and
-; whether worker 0 is a delegate of the caller.
+; Python state if it has released the GIL, the first fault of outcomes 1 and 2, the launch's position in its list, a
+; lock for the faults, and whether worker 0 is a delegate of the caller.
 ; Outcomes: 0 none, 1 a fault that lets the launch go on, 2 one that ends it, 3 no memory, 4 a Python exception.
 %Job = type { ptr, ptr, i64, i64, i64, i64, i64, i64, i64, ptr, [2 x %Fault], i64, i64, i64 }
 ; Site, unit, lane, value, size, position, rank.
@@ -46,6 +46,8 @@ declare i64 @llvm.smin.i64(i64, i64)
 declare i64 @llvm.smax.i64(i64, i64)
 declare ptr @PyBytes_AsString(ptr)
 declare ptr @PyBytes_FromStringAndSize(ptr, i64)
+declare ptr @PyTuple_GetItem(ptr, i64)
+declare i64 @PyTuple_Size(ptr)
 declare ptr @PyErr_NoMemory()
 declare i32 @PyErr_CheckSignals()
 declare ptr @PyEval_SaveThread()
@@ -60,47 +62,63 @@ $platform
 
 ; Python's entry: run the launch whose arguments are `bytes`. `none` is None, which is returned unless there is a fault.
 define ptr @launch(ptr %none, ptr %bytes) {
-  %list = alloca [2 x ptr]
-  store [2 x ptr] zeroinitializer, ptr %list
-  store ptr %bytes, ptr %list
-  %result = call ptr @run_list(ptr %none, ptr %list)
+  %result = call ptr @run_list(ptr %none, ptr %bytes, ptr null, i64 1, i1 true)
   ret ptr %result
 }
 
-; The same for several launches: `bytes` holds the address of a bytes object for each, and then null.
-define ptr @launch_all(ptr %none, ptr %bytes) {
-  %list = call ptr @PyBytes_AsString(ptr %bytes)
-  %result = call ptr @run_list(ptr %none, ptr %list)
+; The same for a launch so brief that to release the GIL would add much to it.
+define ptr @launch_briefly(ptr %none, ptr %bytes) {
+  %result = call ptr @run_list(ptr %none, ptr %bytes, ptr null, i64 1, i1 false)
   ret ptr %result
 }
 
-define internal ptr @run_list(ptr %none, ptr %list) {
+; The same for several launches: `blocks` is a tuple of bytes.
+define ptr @launch_all(ptr %none, ptr %blocks) {
+  %count = call i64 @PyTuple_Size(ptr %blocks)
+  %result = call ptr @run_list(ptr %none, ptr null, ptr %blocks, i64 %count, i1 true)
+  ret ptr %result
+}
+
+; Run the `only` launch, or else those of a tuple.
+define internal ptr @run_list(ptr %none, ptr %only, ptr %blocks, i64 %count, i1 %releases_gil) {
 entry:
   %job = alloca %Job
   store %Job zeroinitializer, ptr %job
   %state_at = getelementptr %Job, ptr %job, i32 0, i32 9
+  %outcome_at = getelementptr %Job, ptr %job, i32 0, i32 8
+  %is_single = icmp ne ptr %only, null
+  br i1 %releases_gil, label %release, label %next
+release:
   %state = call ptr @PyEval_SaveThread()
   store ptr %state, ptr %state_at
-  %outcome_at = getelementptr %Job, ptr %job, i32 0, i32 8
   br label %next
 next:
-  %position = phi i64 [0, %entry], [%following, %run]
-  %bytes_at = getelementptr ptr, ptr %list, i64 %position
-  %bytes = load ptr, ptr %bytes_at
+  %position = phi i64 [0, %entry], [0, %release], [%following, %run]
   %outcome = load i64, ptr %outcome_at
-  %is_last = icmp eq ptr %bytes, null
+  %is_last = icmp sge i64 %position, %count
   %has_ended = icmp ugt i64 %outcome, 1
   %stops = or i1 %is_last, %has_ended
-  br i1 %stops, label %done, label %run
+  br i1 %stops, label %stopped, label %choose
+choose:
+  br i1 %is_single, label %run, label %fetch
+fetch:
+  %item = call ptr @PyTuple_GetItem(ptr %blocks, i64 %position)
+  br label %run
 run:
+  %bytes = phi ptr [%only, %choose], [%item, %fetch]
   %position_at = getelementptr %Job, ptr %job, i32 0, i32 11
   store i64 %position, ptr %position_at
   %args = call ptr @PyBytes_AsString(ptr %bytes)
   call void @run_with_stack(ptr %job, ptr %args)
   %following = add i64 %position, 1
   br label %next
+stopped:
+  br i1 %releases_gil, label %acquire, label %done
+acquire:
+  %saved = load ptr, ptr %state_at
+  call void @PyEval_RestoreThread(ptr %saved)
+  br label %done
 done:
-  call void @PyEval_RestoreThread(ptr %state)
   switch i64 %outcome, label %faulted [i64 0, label %fine  i64 3, label %exhausted  i64 4, label %raised]
 fine:
   call void @Py_IncRef(ptr %none)
@@ -551,11 +569,13 @@ entry:
   %outcome_at = getelementptr %Job, ptr %job, i32 0, i32 8
   %outcome = load atomic i64, ptr %outcome_at monotonic, align 8
   %is_calm = icmp ult i64 %outcome, 4
-  %goes_ahead = and i1 %is_wanted, %is_calm
-  br i1 %goes_ahead, label %check, label %done
-check:
   %state_at = getelementptr %Job, ptr %job, i32 0, i32 9
   %state = load ptr, ptr %state_at
+  %has_released = icmp ne ptr %state, null
+  %is_possible = and i1 %is_calm, %has_released
+  %goes_ahead = and i1 %is_wanted, %is_possible
+  br i1 %goes_ahead, label %check, label %done
+check:
   call void @PyEval_RestoreThread(ptr %state)
   %status = call i32 @PyErr_CheckSignals()
   call ptr @PyEval_SaveThread()

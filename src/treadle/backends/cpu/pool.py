@@ -9,9 +9,8 @@ import os
 import re
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
-from itertools import chain
 from pathlib import Path
 from string import Template
 from typing import Any, NamedTuple
@@ -159,7 +158,7 @@ class Pool(Extension):
     """There is one in a process. `run(arguments)` returns None, or the bytes of a `Failure`."""
 
     def __init__(self, text: str, code: bytes) -> None:
-        entries = {"launch": ONE_ARGUMENT, "launch_all": ONE_ARGUMENT}
+        entries = dict.fromkeys(["launch", "launch_briefly", "launch_all"], ONE_ARGUMENT)
         exports = ["move", "ticks", "timings", "forget_threads", "free_blocks", "create_stack_key", *SUPPORT]
         super().__init__(text, code, entries, [*exports, *(f"merge_{name}" for name in _MERGED)])
         if ctypes.PYFUNCTYPE(ctypes.c_int)(self.library["create_stack_key"])():
@@ -174,11 +173,10 @@ class Pool(Extension):
 
     def batch(self, blocks: Sequence[bytes]) -> Callable[[], tuple[int, bytes] | None]:
         """Return a function that runs launches in turn. It returns None, or a failure's position and report."""
-        blocks = list(blocks)
-        addresses = struct.pack(f"{len(blocks) + 1}P", *map(id, blocks), 0)
+        listed = tuple(blocks)
 
         def run() -> tuple[int, bytes] | None:
-            report = self._run_all(addresses) if blocks else None
+            report = self._run_all(listed)
             return None if report is None else (Failure.read(report).position, report)
 
         return run
@@ -218,15 +216,14 @@ class Pool(Extension):
         ]
         return (ctypes.c_int64 * len(words))(*words)
 
-    def copying(self, ranges: Sequence[tuple[int, int, int]]) -> Moves:
-        """Return the arguments of a launch that copies some bytes for each `(target, source, size)`, in no order.
+    def copying(self, words: Sequence[int]) -> Moves:
+        """Return the arguments of a launch that copies ranges of bytes, in no order.
 
-        A source of 0 stands for zeros.
+        Each range is three `words`: its target, its source or else 0 for zeros, and its size.
         """
-        words = list(chain.from_iterable(ranges or [(0, 0, 0)]))
         sizes = words[2::3]
         if max(sizes) > _PIECE:
-            words = [word for whole in ranges for piece in _pieces(*whole) for word in piece]
+            words = [word for whole in zip(words[::3], words[1::3], sizes) for word in _pieces(*whole)]
         units = len(words) // 3
         plan = self._moving_plan(units, max(1, min(worker_count(), units, sum(sizes) // _PIECE)))
         moves = Moves(struct.pack(f"{len(words) + 2}q", ctypes.addressof(plan), 0, *words))
@@ -238,7 +235,7 @@ class Pool(Extension):
         return self.plan(self.library["move"], units, -(-units // (4 * workers)), workers)
 
 
-def _pieces(target: int, source: int, size: int) -> Sequence[tuple[int, int, int]]:
-    if abs(target - source) < size:
-        return [(target, source, size)]
-    return [(target + done, source and source + done, min(_PIECE, size - done)) for done in range(0, size, _PIECE)]
+def _pieces(target: int, source: int, size: int) -> Iterator[int]:
+    step = size if abs(target - source) < size else _PIECE
+    for done in range(0, size, step):
+        yield from (target + done, source and source + done, min(step, size - done))

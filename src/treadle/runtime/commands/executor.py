@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from treadle.passes.accesses import INDIRECT
-from treadle.runtime.commands.command import Command, Copy, Custom, Move
+from treadle.runtime.commands.command import Command, Copy, Custom
 from treadle.runtime.commands.handlers import Control, Level, OnTop
 from treadle.runtime.commands.launches import Launch
 from treadle.runtime.memory.layout import holds_arrays
@@ -31,8 +31,6 @@ class Executor(Level):
         if type(command) is Launch and command.plan.is_direct:
             self.before_launch(command)
             command.plan.run(command.packed, command.log, command.buffers)
-        elif type(command) is Move and not (command.target._memory.watchers or command.source._memory.references):
-            command.device.copy(command.target, command.source)
         elif isinstance(command, Control):
             self.expand(command)
         else:

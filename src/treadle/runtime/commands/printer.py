@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from treadle.runtime.commands.command import Command, Copy, Declared, Fill
+from treadle.runtime.commands.command import Command, Copy, Declared, Fill, Move
 from treadle.runtime.commands.launches import Adjoint, Launch
 from treadle.runtime.commands.traces import Nested, Trace
 from treadle.runtime.memory.regions import Allocation, Region, span
@@ -28,7 +28,7 @@ def show(commands: Iterable[Command]) -> str:
             launch = command.forward if isinstance(command, Adjoint) else command
             details = f" {launch.compiled.name}{list(launch.dim)}" if isinstance(launch, Launch) else ""
             details = f" {command.name!r}" if isinstance(command, Declared) else details
-            kind = type(command).__name__.strip("_").lower()
+            kind = "move" if isinstance(command, Move) else type(command).__name__.strip("_").lower()
             yield f"{indent}{writes}{' = ' if writes else ''}{kind}{details}({reads})"
             for body in _bodies(command):
                 yield f"{indent}  body:"

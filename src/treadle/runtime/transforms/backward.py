@@ -18,7 +18,7 @@ from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.regions import Allocation, Region
 from treadle.runtime.transforms.capture import Capture
 from treadle.runtime.transforms.diagnostics import Diagnosis, refuse_gradients_as_values
-from treadle.runtime.transforms.exclusion import exclusive
+from treadle.runtime.transforms.exclusion import Exclusive
 from treadle.runtime.transforms.gradients import Gradients
 from treadle.runtime.transforms.outputs import Outputs
 from treadle.runtime.transforms.recorder import Subtrace
@@ -94,7 +94,7 @@ class Backward(Control):
         recording.check()
         if is_elsewhere and not recording.has_run:
             raise RuntimeError(f"cannot differentiate this tape: {NOT_RUN}")
-        with exclusive(self), self._undoing_later_writes(is_elsewhere):
+        with Exclusive(self), self._undoing_later_writes() if is_elsewhere else nullcontext():
             self._run(stack.top.level)
 
     def _capture_apart(self, level: Level) -> None:
@@ -106,7 +106,7 @@ class Backward(Control):
             if not recording.has_run:
                 raise RuntimeError(f"cannot differentiate this tape: {NOT_RUN}")
             recording.check()
-            replay.enter_context(self._undoing_later_writes(True))
+            replay.enter_context(self._undoing_later_writes())
             replay.enter_context(recording.muted())
 
         def body() -> None:
@@ -116,12 +116,12 @@ class Backward(Control):
         level.guard(body, lambda: level.submit(Custom("the end of a backward pass", replay.close)))
 
     @contextmanager
-    def _undoing_later_writes(self, is_elsewhere: bool) -> Iterator[None]:
+    def _undoing_later_writes(self) -> Iterator[None]:
         """Within this block, undo what has been overwritten after `steps`."""
         recording = self.recording
-        if is_elsewhere and recording.captured_length is not None:
+        if recording.captured_length is not None:
             del self.steps[recording.captured_length :]
-        later = [step for step in recording.steps[len(self.steps) :] if isinstance(step, Move)] if is_elsewhere else []
+        later = [step for step in recording.steps[len(self.steps) :] if isinstance(step, Move)]
         present = Snapshot()
         with recording.muted():
             if later:
@@ -142,22 +142,29 @@ class Backward(Control):
         refuse_gradients_as_values(recording, self.found.values())
         outputs = Outputs(self.steps, recording.uses)
         seeded = [buffer for buffer, _ in self.seeds]
-        diagnosis = Diagnosis(self.gradients, self.reports_frozen)
-        is_suspect = outputs.may_be_broken
-        if outputs.assignments or len(recording.uses) < len(self.buffers):
-            is_suspect |= diagnosis.find_aliases([*self.buffers, *assigned_by(outputs.assignments)])
-        if is_suspect:
-            diagnosis.start_from(seeded or self.found)
+        diagnosis = self._diagnosis(outputs, seeded)
         if recording.is_nested:
             outputs.written = outputs.may_hold_results = list(self.found)
         seeds = Seeds(level, recording.interval, outputs, seeded)
         with recording.muted():
             set_seeds(level, [(self.found[buffer], seed) for buffer, seed in self.seeds if buffer in self.found])
             with seeds.kept_apart(self.found, self._retained) if self.gradients.are_attached else nullcontext():
-                Sweep(level, self.gradients, seeds.taken, diagnosis if is_suspect else None).run(self.steps)
-        if problems := [problem for problem in diagnosis.problems if problem not in recording.warnings]:
+                Sweep(level, self.gradients, seeds.taken, diagnosis).run(self.steps)
+        if diagnosis and (problems := [p for p in diagnosis.problems if p not in recording.warnings]):
             recording.warnings.update(problems)
             warn_of_gradient(_summary(problems))
+
+    def _diagnosis(self, outputs: Outputs, seeded: Sequence[Buffer]) -> Diagnosis | None:
+        """One is made only if some path may be broken."""
+        may_have_aliases = outputs.assignments or len(self.recording.uses) < len(self.buffers)
+        if not (outputs.may_be_broken or may_have_aliases):
+            return None
+        diagnosis = Diagnosis(self.gradients, self.reports_frozen)
+        has_aliases = may_have_aliases and diagnosis.find_aliases([*self.buffers, *assigned_by(outputs.assignments)])
+        if not (outputs.may_be_broken or has_aliases):
+            return None
+        diagnosis.start_from(seeded or self.found)
+        return diagnosis
 
     @cached_property
     def _retained(self) -> dict[Buffer, None]:

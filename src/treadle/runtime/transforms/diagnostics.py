@@ -164,14 +164,14 @@ class Diagnosis:
 
 def refuse_gradients_as_values(recording: Recording, gradients: Iterable[Buffer]) -> None:
     """A backward pass changes the gradients, so no adjoint can find there what its launch read."""
+    uses = recording.uses
+    if not (used := [grad for grad in gradients if grad._memory in uses]):
+        return
     suspects = AccessSet()
-    memories: dict[Allocation, None] = {}
-    for grad in gradients:
-        if grad._memory in recording.uses:
-            suspects.add(grad)
-            memories[grad._memory] = None
-    for memory in memories:
-        for step in recording.uses[memory]:
+    for grad in used:
+        suspects.add(grad)
+    for memory in dict.fromkeys(grad._memory for grad in used):
+        for step in uses[memory]:
             if any(map(suspects.overlaps, step.needs(memory))):
                 culprit = next((repr(buffer) for buffer in step.reached if suspects.overlaps(buffer)), "an array")
                 raise RuntimeError(

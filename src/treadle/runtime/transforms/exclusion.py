@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol
 
 from treadle.runtime.memory.regions import Allocation
@@ -52,16 +52,19 @@ def _is_free(own: Claim) -> bool:
     return True
 
 
-@contextmanager
-def exclusive(own: Claim) -> Iterator[None]:
-    with _claims_changed:
-        _claims_changed.wait_for(lambda: _is_free(own))
-        _running[own] = threading.get_ident()
-    try:
-        yield
-    finally:
+class Exclusive(AbstractContextManager[None]):
+    def __init__(self, own: Claim) -> None:
+        self._own = own
+
+    def __enter__(self) -> None:
         with _claims_changed:
-            _running.pop(own, None)
+            while not _is_free(self._own):
+                _claims_changed.wait()
+            _running[self._own] = threading.get_ident()
+
+    def __exit__(self, *exception: object) -> None:
+        with _claims_changed:
+            _running.pop(self._own, None)
             _claims_changed.notify_all()
 
 

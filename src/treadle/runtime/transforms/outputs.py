@@ -28,12 +28,16 @@ class Outputs:
         self.may_be_broken = False
         """Whether any step may stop a gradient."""
         self._added_to: list[Buffer] = []
+        known: set[Buffer] = set()
         for step in steps:
             if type(step) is Launch and step.stored is None and step.compiled.has_backward:
                 plan = step.plan
                 for position in plan.written:
-                    self.written.append(output := step.buffers[position])
+                    if (output := step.buffers[position]) in known:
+                        continue
+                    self.written.append(output)
                     if position not in plan.replaced or uses.get(output._memory, _NO_USES)[0] is not step:
+                        known.add(output)
                         self.may_hold_results.append(output)
                         if position in plan.effects.only_added_to:
                             self._added_to.append(output)

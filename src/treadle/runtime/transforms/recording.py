@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from treadle.errors import warn_of_gradient
-from treadle.runtime.commands.command import Command, Custom, Fill, Move
+from treadle.runtime.commands.command import Command, Custom, Fill
 from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import Journal, Level
 from treadle.runtime.commands.launches import Launch
@@ -200,9 +200,7 @@ class Recording:
             level = self.barrier.level
             for region in command.footprints(target, level is EXECUTOR):
                 for part in live.unsaved(region, self.captured_length is None):
-                    move = Move(self._arena.room_for(part), part)
-                    level.submit(move)
-                    self.steps.append(move)
+                    self.steps.append(self._arena.save(part, level))
         elif len(memory.watchers) > _MOST_IDLE_WATCHERS and not self.is_open and self.captured_length is None:
             memory.watchers.discard(self.barrier)
             self._unwatched.add(memory)

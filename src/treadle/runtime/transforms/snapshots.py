@@ -5,11 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from weakref import WeakKeyDictionary, ref
 
-from treadle.runtime.commands.command import Command, Move
-from treadle.runtime.commands.handlers import Handler
-from treadle.runtime.memory.access_sets import Coverage, View
-from treadle.runtime.memory.regions import Allocation, Region
+import numpy as np
 
+from treadle.runtime.commands.command import Command, Move
+from treadle.runtime.commands.executor import EXECUTOR
+from treadle.runtime.commands.handlers import Handler, Level
+from treadle.runtime.devices import CPU
+from treadle.runtime.devices.cpu.plans import CpuWork
+from treadle.runtime.memory.access_sets import Coverage, View
+from treadle.runtime.memory.regions import Allocation, Region, host_region
+
+_START_OF_BYTES = bytes.__basicsize__ - 1
 _LARGEST_SHARED = 1 << 13
 _LARGEST_CHUNK = 1 << 17
 SAVED_WHOLE = 1 << 16
@@ -30,6 +36,15 @@ class Arena:
         self._chunk: Allocation | None = None
         self._used = 0
 
+    def save(self, region: Region, level: Level) -> Move:
+        """Submit a move of some region to here, and return it."""
+        memory = region._memory
+        is_small = region._layout.is_contiguous and region._layout.high <= SAVED_WHOLE
+        if is_small and level is EXECUTOR and memory.device is CPU and not memory.references:
+            return SmallMove(region)
+        level.submit(move := Move(self.room_for(region), region))
+        return move
+
     def room_for(self, region: Region) -> Region:
         dense = region._layout.dense
         size = dense.high + 15 & -16
@@ -42,6 +57,37 @@ class Arena:
             start = 0
         self._used = start + size
         return Region(chunk, chunk.address + start, dense)
+
+
+class SmallMove(Move):
+    """A few contiguous bytes of the host's, saved at once. That is several times quicker than to find them room."""
+
+    __slots__ = ("_content", "_target")
+    device = CPU
+
+    def __init__(self, source: Region) -> None:
+        self.source = source
+        memory = source._memory
+        start = source._address - memory.address
+        self._content = memory.host[start : start + source._layout.high].tobytes()  # type: ignore[index]
+
+    @property
+    def target(self) -> Region:  # type: ignore[override]
+        if not hasattr(self, "_target"):
+            self._target = host_region(np.frombuffer(self._content, np.uint8))
+            self._target._layout = self.source._layout.dense
+        return self._target
+
+    def undoing(self) -> CpuWork | None:
+        """The work that brings the bytes back, unless the executor must note that."""
+        memory = self.source._memory
+        for watcher in memory.watchers:
+            if watcher.level is EXECUTOR:
+                return None
+        if memory.references:
+            return None
+        content = self._content
+        return CPU.moving(self.source._address, id(content) + _START_OF_BYTES, len(content)), None, self
 
 
 class Snapshot:

@@ -19,13 +19,13 @@ from treadle.runtime.memory.access_sets import AccessSet
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.handles import Record, writing
 from treadle.runtime.memory.layout import layout_of
-from treadle.runtime.memory.regions import Allocation, MemorySpace, Region, Work
+from treadle.runtime.memory.regions import Allocation, Region, Work
 from treadle.runtime.transforms.diagnostics import Diagnosis
 from treadle.runtime.transforms.exclusion import suspended
 from treadle.runtime.transforms.gradients import Gradients, on_floats
 from treadle.runtime.transforms.recorder import Subtrace, WasAccessed
 from treadle.runtime.transforms.recording import Recording
-from treadle.runtime.transforms.snapshots import Arena, Saver, Snapshot
+from treadle.runtime.transforms.snapshots import Arena, Saver, SmallMove, Snapshot
 from treadle.runtime.transforms.stored_gradients import with_gradients_of
 
 
@@ -108,8 +108,8 @@ class _Transpose:
         self.earlier = earlier
         self.gradients = sweep.gradients
         others = [step for step in steps if type(step) is not Launch or step.stored]
-        self._saved = {step.source: None for step in others if type(step) is Move}
-        self._others = [step for step in others if type(step) is not Move]
+        self._saved = {step.source: None for step in others if isinstance(step, Move)}
+        self._others = [step for step in others if not isinstance(step, Move)]
         self._bound: dict[Buffer, Buffer] = {}
         records = {pair for step in self._others if isinstance(step, Launch) for pair in _records_of(step)}
         self._patched = {header for header, record in records if self._packed(record) != record.packed}
@@ -149,11 +149,11 @@ class _Transpose:
             if is_direct:  # Most steps need no commands, which would take far longer to make than to run.
                 if type(step) is Launch and not step.compiled.may_set_inputs:
                     buffers = step.buffers if are_attached else tuple(map(self._bind, step.buffers))
-                    if work := adjoint_work(step.plan.adjoint_forms, buffers, step.packed, step.log):
-                        works.append(work)
-                        continue
-                elif type(step) is Move and (restoring := _restoring(step)):
-                    works += restoring
+                    work = adjoint_work(step.plan.adjoint_forms, buffers, step.packed, step.log)
+                else:
+                    work = step.undoing() if type(step) is SmallMove else None
+                if work is not None:
+                    works.append(work)
                     continue
             if works:
                 yield Ready(works)
@@ -165,7 +165,7 @@ class _Transpose:
     def _transposed(self, step: Command, index: int) -> Sequence[Command]:
         if type(step) is Launch:
             return self._adjoint(step, index)
-        if type(step) is Move:
+        if isinstance(step, Move):
             return [Move(step.source, step.target)]
         if isinstance(step, Fill | Assign):
             return self._constant_write(step.writes(), index)
@@ -297,17 +297,6 @@ class _Transpose:
         for buffer, descriptor in zip(record.buffers, record.descriptors):
             packed = packed.replace(descriptor, bytes(self._bind(buffer)))
         return packed
-
-
-def _restoring(save: Move) -> Sequence[Work] | None:
-    """The host's work that undoes a save, unless something must be told of that."""
-    memory = save.source._memory
-    for watcher in memory.watchers:
-        if watcher.level is EXECUTOR:
-            return None
-    if save.device is not MemorySpace.host or save.target._memory.references or memory.references:
-        return None
-    return save.device.copying(save.source, save.target, False)
 
 
 def _records_of(launch: Launch) -> Sequence[tuple[Allocation, Record]]:

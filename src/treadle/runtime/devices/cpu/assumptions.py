@@ -26,6 +26,8 @@ class Assumptions:
         self.effects = effects
         self.work = _work(effects.program.block)
         """An estimate of the instructions that one vector of threads runs."""
+        self.is_straight = not any(inst.op in (ops.LOOP, ops.CALL, ops.PRINT) for inst in effects.program.block.walk())
+        """Whether that is also a bound on its time."""
         sizes = {size for parameter in effects.signature.arrays for size in parameter.shape}
         self.indices: dict[Value, set[Value]] = defaultdict(set)
         """For each size of an array, the indices that are checked against it."""

@@ -86,23 +86,23 @@ class CpuDevice(Device):
             values = host_elements(source)
             np.copyto(host_elements(target), values.copy() if overlap(target, source) else values)
         else:
-            self._run(self._moving(target._address, source._address, layout.high))
+            self._run(self.moving(target._address, source._address, layout.high))
 
     def fill(self, targets: Sequence[Region], element: bytes) -> None:
-        ranges = []
+        words: list[int] = []
         for target in targets:
             if target._layout.is_contiguous and not element:
-                ranges.append((target._address, 0, target._layout.high))
+                words += target._address, 0, target._layout.high
             else:
                 elements = host_elements(target)
                 np.copyto(elements, np.frombuffer(element or bytes(elements.itemsize), elements.dtype))
-        if ranges:
-            self._run(self._moving(*ranges[0]) if len(ranges) == 1 else thread_pool().copying(ranges))
+        if words:
+            self._run(self.moving(*words) if len(words) == 3 else thread_pool().copying(words))
 
     def copying(self, target: Region, source: Region, is_replayed: bool) -> list[CpuWork] | None:
         layout = target._layout
         if layout.is_contiguous and source._layout.is_contiguous:
-            return [(self._moving(target._address, source._address, layout.high), None, (target, source))]
+            return [(self.moving(target._address, source._address, layout.high), None, (target, source))]
         if not is_replayed:
             return None
         if not overlap(target, source):
@@ -115,8 +115,8 @@ class CpuDevice(Device):
         cleared = [target for target in targets if target._layout.is_contiguous and not element]
         if len(cleared) < len(targets) and not is_replayed:
             return None
-        ranges = [(target._address, 0, target._layout.high) for target in cleared]
-        works: list[CpuWork] = [(thread_pool().copying(ranges), None, cleared)] if cleared else []
+        words = [word for target in cleared for word in (target._address, 0, target._layout.high)]
+        works: list[CpuWork] = [(thread_pool().copying(words), None, cleared)] if cleared else []
         for target in targets:
             if element or not target._layout.is_contiguous:
                 layout = target._layout
@@ -142,11 +142,11 @@ class CpuDevice(Device):
     ) -> tuple[Plan, Specialisation]:
         return make_plan(planner, specialisations, call, forward)
 
-    def _moving(self, target: int, source: int, size: int) -> bytes:
+    def moving(self, target: int, source: int, size: int) -> bytes:
         """The pool's arguments for a copy, or with a `source` of 0 for zeros."""
         if size <= _MOVED_BY_ONE_THREAD:
             return _pack_move(self._small_move[0], 0, target, source, size)
-        return thread_pool().copying([(target, source, size)])
+        return thread_pool().copying([target, source, size])
 
     @cached_property
     def _run(self) -> Callable[[bytes], object]:
@@ -155,7 +155,7 @@ class CpuDevice(Device):
     @cached_property
     def _small_move(self) -> tuple[int, object]:
         """The address of the plan that moves one range on one thread, and what keeps it alive."""
-        plan = thread_pool().copying([]).plan
+        plan = thread_pool().copying([0, 0, 0]).plan
         return ctypes.addressof(plan), plan
 
     def _copying_words(self, target: Region, source: Region) -> list[CpuWork]:

@@ -33,13 +33,16 @@ CpuWork = tuple[bytes, "CpuPlan | None", Any]
 
 
 class CpuPlan(Plan):
-    def __init__(self, planner: Planner, grid: Grid, code: CpuCode, native: ctypes.Array[ctypes.c_int64]) -> None:
+    def __init__(
+        self, planner: Planner, grid: Grid, code: CpuCode, native: ctypes.Array[ctypes.c_int64], is_brief: bool
+    ) -> None:
         super().__init__(planner, MemorySpace.host, grid, code.variant.read_write, code.log_size > 0)
         self.code = code
         self.native = native
         self._units = grid.units
-        self._launch = thread_pool().run
-        self.native_addresses = thread_pool().library["launch"], ctypes.addressof(native)
+        pool = thread_pool()
+        self._launch = pool.run
+        self.native_addresses = pool.library["launch_briefly" if is_brief else "launch"], ctypes.addressof(native)
         self._address = struct.pack("Q", ctypes.addressof(native))
         self._without_log = self._address + bytes(8)
 
@@ -89,7 +92,9 @@ def make_plan(
         offsets_32_bit=assumptions.roots_with_32_bit_offsets(call.buffers),
     )
     code = planner.code(variant, CpuCode)
-    return CpuPlan(planner, grid, code, _schedule(code, assumptions, analysis, call.buffers)), analysis.specialisation
+    native = _schedule(code, assumptions, analysis, call.buffers)
+    is_brief = assumptions.is_straight and _total_work(grid, assumptions) < WORK_FOR_A_WORKER
+    return CpuPlan(planner, grid, code, native, is_brief), analysis.specialisation
 
 
 def _analyse(
