@@ -370,3 +370,25 @@ def test_steps_may_give_a_mesh_other_points():
     tape.backward(total)
     assert [frame.grad.numpy()[:, 2].sum() for frame in frames] == [2, 4, 6, 8, 10, 0]
     assert mesh.points.ptr == frames[-1].ptr
+
+
+@pytest.mark.cpu_only("NumPy shares only the host's memory")
+def test_large_arrays_that_steps_drop_are_reused_but_not_those_that_numpy_still_views():
+    size = 20_000
+    x = variable(drawn(size))
+    seen = []
+
+    def step(t):
+        moved = blank(size)
+        assert not moved.numpy().any()
+        wp.launch(shifted, size, [x, moved])
+        wp.copy(x, moved)
+        if t == 2:
+            seen.append((moved.numpy()[5:], moved.numpy()[5:].copy()))
+
+    with wp.Tape() as tape:
+        checkpoint(step, 9)
+    backward_from(tape, x)
+    assert len(seen) == 2
+    for view, values in seen:
+        np.testing.assert_array_equal(view, values)

@@ -73,6 +73,13 @@ def test_floats_arrive_rounded(name):
         assert out.numpy()[0] == np.dtype(name).type(float(value))
 
 
+def test_bools_arrive():
+    store, out = storing(bool), wp.zeros(1, dtype=bool)
+    for value in [True] * WARM + [False, np.True_, wp.bool(False), True]:
+        wp.launch(store, [1], [-3, value, out])
+        assert out.numpy()[0] == bool(value)
+
+
 class Impostor:
     __class__ = wp.array
 

@@ -16,9 +16,9 @@ def test_a_tape_lists_its_commands_with_the_saves_among_them():
         wp.launch(square, 2, [x, y])
         x[1:].zero_()
         wp.launch(add_products, 2, [x, y, loss])
-    assert str(tape).splitlines() == [
+    assert str(tape).replace("%2[0:8]", "%2").splitlines() == [  # On a GPU, small saves share an allocation.
         "%1 = launch square[2](%0)",
-        "%2[0:8] = move(%0[8:16])",
+        "%2 = move(%0[8:16])",
         "%0[8:16] = fill()",
         "%3 = launch add_products[2](%0, %1)",
     ]

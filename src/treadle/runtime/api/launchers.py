@@ -43,9 +43,10 @@ def submit_packed(
             compiled.signature.check_arrays(buffers)
             return
         plan = planned(planner, key, extents, buffers, packed, device)
-    known = launcher.__self__[0] if (launcher := planner.launchers.get(dim)) else ()
-    if plan.is_direct and (forms := with_form_of(plan, compiled, buffers, known)) is not known:
-        planner.launchers[dim] = extension().function("launch", (forms, Launch, _slots(), EXECUTOR.before_launch))
+    if plan.is_direct and not plan.depends_on_values:
+        known = launcher.__self__[0] if (launcher := planner.launchers.get(dim)) else ()
+        if (forms := with_form_of(plan, compiled, buffers, known)) is not known:
+            planner.launchers[dim] = extension().function("launch", (forms, Launch, _slots(), EXECUTOR.before_launch))
     top.submit(Launch(compiled, plan, buffers, packed, arguments))
 
 

@@ -86,10 +86,11 @@ def launch(
     if adjoint:
         return launch_adjoint(compiled, as_extents(dim, "dim"), args, (*adj_inputs, *adj_outputs))
     top = stack.top
+    launchers = (compiled.recorded if top.records else compiled.plain).launchers
     try:
-        launcher = (compiled.recorded if top.records else compiled.plain).launchers[dim]
-    except (KeyError, TypeError):
-        launcher = None
+        launcher = launchers.get(dim)
+    except TypeError:
+        launcher = launchers.get(dim := as_extents(dim, "dim"))
     if launcher is None or not launcher(args, kernel, len(inputs), device, top, top.journal):
         _convert_and_submit(compiled, dim, (kernel, args, len(inputs)), device)
     return None
@@ -97,10 +98,8 @@ def launch(
 
 def _convert_and_submit(compiled: Compiled, dim: Any, arguments: launches.Arguments, device: Device | None) -> None:
     try:
-        hash(dim)
         buffers, packed = compiled.signature.pack(arguments[1])
     except REFUSALS:
-        dim = as_extents(dim, "dim")
         compiled, converted = convert_arguments(compiled, arguments[1])
         buffers, packed = compiled.signature.pack(converted)
     submit_packed(compiled, dim, buffers, packed, arguments, device)

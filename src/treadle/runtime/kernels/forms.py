@@ -54,9 +54,9 @@ def _distances(effects: MemoryEffects, buffers: Buffers) -> Iterator[bytes]:
 
 
 def with_form_of(plan: Plan, compiled: Compiled, buffers: Buffers, forms: tuple[bytes, ...]) -> tuple[bytes, ...]:
-    """Some forms, and before them that of a launch, if it can have one."""
+    """Some forms, and before them that of a launch. Only its arrays can say on which device it runs."""
     is_first = forms and forms[0] is plan.form
-    if is_first or plan.depends_on_values or not any(buffer.size for buffer in buffers):
+    if is_first or not any(buffer.size for buffer in buffers):
         return forms
     form = plan.form = plan.form or _form_of(plan, compiled, buffers)
     return form, *[other for other in forms[: MAX_FORMS - 1] if other is not form]

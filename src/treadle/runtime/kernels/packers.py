@@ -79,7 +79,8 @@ def _how_to_pack(dtype: Any) -> tuple[int, type, Callable[[Any], bytes], int, in
         return _BYTES, object, partial(_bytes_of, dtype), 0, 0
     pack = struct.Struct(dtype.code).pack
     if dtype in (float16, bfloat16) or dtype.kind == "b":
-        return _BYTES, object, lambda value: pack(dtype.to_storage(coerce(value, dtype))), 0, 0
+        kind = _INTEGER if dtype.kind == "b" else _BYTES
+        return kind, bool, lambda value: pack(dtype.to_storage(coerce(value, dtype))), 0, 1
     if dtype in (float32, float64):
         # An array has `__float__`, but must be read on the device. It has no `real`, as numbers do.
         return _FLOAT if dtype is float32 else _DOUBLE, float, lambda value: pack(value.real), 0, 0
