@@ -16,6 +16,7 @@ from treadle.backends.cpu.kernel import Variant, emit_kernel
 from treadle.backends.cpu.pool import SUPPORT, pool_text
 from treadle.backends.cpu.target import Target, compile_text, llvm, named_target
 from treadle.runtime.devices.cpu import code
+from treadle.runtime.kernels.packers import extension_text
 
 ELF, MACH_O, COFF = b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\x64\x86"
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
@@ -62,6 +63,10 @@ def test_the_pool_compiles(target):
     assert compile_text(pool_text(target), target).startswith(TARGETS[target])
 
 
+def test_the_launchers_compile(target):
+    assert compile_text(extension_text(), target).startswith(TARGETS[target])
+
+
 def test_the_pool_calls_nothing_of_another_system(target):
     called = undefined_symbols(pool_text(target), target)
     posix = {name for name in called if re.match("pthread_|clock_|sched_|getpid", name)}
@@ -81,7 +86,8 @@ def test_only_code_for_linux_has_jump_tables(target):
 
 def test_code_for_apple_arm_reaches_all_data_through_the_offset_table():
     target = Target("arm64-apple-darwin", "apple-m1", "+neon")
-    for text in (pool_text(target), module_text(RandomProgram(3).program, Variant(target.width, 1, 0), target)):
+    kernel = module_text(RandomProgram(3).program, Variant(target.width, 1, 0), target)
+    for text in (pool_text(target), extension_text(), kernel):
         assembly = compile_text(text, target, assembly=True)
         assert "@GOTPAGE" in assembly and "@PAGE" not in assembly
 

@@ -12,10 +12,9 @@
 @exception_class = external global i8
 @true = external global i8
 @submit_name = external global i8
+@fail_name = external global i8
 @address_name = external global i8
 @watch_changes = external global i64
-@fail = private constant [5 x i8] c"fail\00"
-@two_objects = private constant [3 x i8] c"OO\00"
 
 declare ptr @PyDict_GetItemWithError(ptr, ptr)
 declare i32 @PyDict_SetItem(ptr, ptr, ptr)
@@ -25,7 +24,6 @@ declare void @PyErr_Restore(ptr, ptr, ptr)
 declare i32 @PyList_Append(ptr, ptr)
 declare ptr @PyList_New(i64)
 declare i32 @PyList_SetItem(ptr, i64, ptr)
-declare ptr @PyObject_CallMethod(ptr, ptr, ptr, ...)
 declare ptr @PyObject_CallMethodObjArgs(ptr, ptr, ...)
 declare ptr @PyObject_GetAttr(ptr, ptr)
 declare i32 @PySet_Add(ptr, ptr)
@@ -490,7 +488,7 @@ run:
   br i1 %is_over, label %done, label %faulted
 faulted:
   %plan = load ptr, ptr %form
-  %outcome = call ptr (ptr, ptr, ptr, ...) @PyObject_CallMethod(ptr %plan, ptr @fail, ptr @two_objects, ptr %report, ptr %buffers)
+  %outcome = call ptr (ptr, ptr, ...) @PyObject_CallMethodObjArgs(ptr %plan, ptr @fail_name, ptr %report, ptr %buffers, ptr null)
   call void @Py_DecRef(ptr %report)
   ret ptr %outcome
 done:

@@ -30,6 +30,7 @@ _OBJECTS = {
     "buffer_class": Buffer,
     "exception_class": Exception,
     "submit_name": "submit",
+    "fail_name": "fail",
     "address_name": "address",
 }
 
@@ -40,12 +41,16 @@ def native(name: str) -> Any:
     return extension().function(name)
 
 
-@cache
-def extension() -> Extension:
+def extension_text() -> str:
     offsets = {name: slot_offset(Buffer, f"_{name}") for name in ("packed", "grad", "layout", "memory")}
     offsets |= {name: slot_offset(Allocation, name) for name in ("watchers", "foreign_writes")}
     source = "".join(Path(__file__).with_name(name).read_text() for name in ("packers.ll", "forms.ll"))
-    text = Template(source).substitute(offsets, type=object.__basicsize__ - 8)
+    return Template(source).substitute(offsets, type=object.__basicsize__ - 8)  # The class ends an object's header.
+
+
+@cache
+def extension() -> Extension:
+    text = extension_text()
     entries = dict.fromkeys(["pack", "launch", "adjoint_work", "plan_for"], MANY_ARGUMENTS)
     objects = {name: id(known) for name, known in _OBJECTS.items()}
     return Extension(text, machine_code(text), entries, (), watch_changes=ctypes.addressof(watch_changes), **objects)
