@@ -74,8 +74,9 @@ def a_failed_check():
 
 
 def on_a_small_thread(name):
-    # Python 3.10 needs more for its own calls, and Linux on Arm allows no less.
-    threading.stack_size((64 if sys.version_info >= (3, 11) and platform.machine() != "aarch64" else 128) * 1024)
+    # Other versions of Python need more for themselves, and Linux on Arm allows no less than 128 KiB.
+    is_frugal = (3, 11) <= sys.version_info < (3, 14) and platform.machine() != "aarch64"
+    threading.stack_size((64 if is_frugal else 128) * 1024)
     with ThreadPoolExecutor(1) as thread:
         thread.submit(globals()[name]).result()
 
