@@ -187,3 +187,46 @@ def test_exported_memory_is_freed_in_a_program_that_never_waits(driver):
     for _ in range(12):
         wp.to_dlpack(wp.empty(size, wp.uint8, gpu))
         assert len(driver.unfreed) - before <= 4
+
+
+def test_a_tensor_whose_interface_names_no_stream_is_awaited_all_the_same(gpu):
+    class Tensor(Foreign):
+        """It offers what PyTorch's do."""
+
+        requires_grad = False
+
+        @property
+        def __cuda_array_interface__(self):
+            if self.requires_grad:
+                raise RuntimeError("Can't get __cuda_array_interface__ on Variable that requires grad.")
+            return {"typestr": "<f4", "shape": (2, 3), "strides": None, "data": (self.array.ptr, False), "version": 2}
+
+        def __dlpack__(self, **options):
+            with wp.ScopedStream(self.stream, sync_enter=False):
+                return self.array.__dlpack__(**options)
+
+    tensor = Tensor(gpu)
+    assert wp.array(tensor).list() == [2] * 6
+    tensor.requires_grad = True
+    with pytest.raises(RuntimeError, match=r"use `wp.from_torch\(tensor\)`"):
+        wp.array(tensor)
+
+
+def test_the_capture_of_another_library_is_refused_and_left_whole(driver):
+    gpu = wp.get_device("cuda:0")
+    x, own = wp.ones(4, device=gpu), gpu.stream
+    handle = int(gpu.driver.call("cuStreamCreateWithPriority", 1, 0))
+    theirs = wp.Stream(gpu, cuda_stream=handle)
+    gpu.driver.call("cuStreamBeginCapture", handle, 2)
+    driver.calls.clear()
+    try:
+        with pytest.raises(RuntimeError, match="another library is capturing"), wp.ScopedStream(theirs):
+            wp.launch(double, 4, [x])
+        with pytest.raises(RuntimeError, match="another library is capturing"):
+            x.__dlpack__(stream=handle)
+        assert not driver.calls["cuStreamWaitEvent"] and gpu.stream is own
+    finally:
+        gpu.driver.call("cuGraphDestroy", gpu.driver.call("cuStreamEndCapture", handle))
+    with wp.ScopedStream(theirs, sync_exit=True):
+        wp.launch(double, 4, [x])
+    assert x.list() == [2] * 4

@@ -366,6 +366,9 @@ class Driver:
         require(mode == 2 and not self.stream(handle).is_blocking)  # Otherwise a free elsewhere would spoil it.
         self.stream(handle).captured = []
 
+    def cuStreamIsCapturing(self, handle: Word, status: Word):
+        put(status, self.stream(handle, may_capture=True).captured is not None, Int)
+
     def cuStreamEndCapture(self, handle: Word, graph: Word):
         stream = self.stream(handle, may_capture=True)
         require(stream.captured is not None)

@@ -76,7 +76,7 @@ class array(Buffer, ArrayBase[DType]):
         retain_grad: bool = False,
     ) -> None:
         dtype = as_type(dtype)
-        is_on_gpu = not isinstance(data, array) and hasattr(data, "__cuda_array_interface__")
+        is_on_gpu = not isinstance(data, array) and exchange.has_cuda_array_interface(data)
         if is_on_gpu and not (hasattr(data, "__array_interface__") and get_device(device).is_cpu):
             data = exchange.borrow(array, data, dtype)
             device = device or data.device

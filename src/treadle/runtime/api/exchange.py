@@ -48,6 +48,18 @@ def cuda_array_interface(array: Any) -> dict[str, Any]:
     }
 
 
+def has_cuda_array_interface(source: Any) -> bool:
+    try:
+        return hasattr(source, "__cuda_array_interface__")
+    except RuntimeError as error:
+        if not getattr(source, "requires_grad", False):
+            raise
+        raise RuntimeError(
+            "an array made from a tensor that requires a gradient would not pass that on: use `wp.from_torch(tensor)`, "
+            "or give `tensor.detach()`"
+        ) from error
+
+
 def borrow(cls: type[Self], source: Any, dtype: Any = Any) -> Self:
     """An array on the memory of an object that has `__cuda_array_interface__`, for the current stream to use."""
     interface = source.__cuda_array_interface__
@@ -71,6 +83,8 @@ def borrow(cls: type[Self], source: Any, dtype: Any = Any) -> Self:
         device = get_device(f"cuda:{device.ordinal_at(address)}")
     if (stream := interface.get("stream")) is not None:
         device.order(device.stream.cuda_stream, stream or _LEGACY_STREAM)
+    elif "stream" not in interface and hasattr(source, "__dlpack__"):
+        source.__dlpack__(stream=device.stream.cuda_stream)  # PyTorch names no stream, but this waits for its own.
     layout = layout_of(dtype, as_extents(shape[:depth] or 1, "shape"), strides[:depth] or None, not is_read_only)
     return cls._on(layout, adopt(address + layout.low, address + layout.high, source, device), address)
 

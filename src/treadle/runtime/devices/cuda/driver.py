@@ -165,12 +165,22 @@ class Context:
 
     def join(self, waiting: int, working: int) -> None:
         """Have the later work of one stream wait for the present work of another."""
+        self.check_not_captured(waiting)
+        self.check_not_captured(working)
         event = self.call("cuEventCreate", WITHOUT_TIMING)
         try:
             self.call("cuEventRecord", event, working)
             self.call("cuStreamWaitEvent", waiting, event, 0)
         finally:
             self.call("cuEventDestroy", event)
+
+    def check_not_captured(self, stream: int) -> None:
+        """A wait that crosses the edge of a capture would spoil that, and fail with an error that says nothing."""
+        if stream != LEGACY_STREAM and int(self.call("cuStreamIsCapturing", stream)):
+            raise CudaError(
+                "Treadle's work cannot join a CUDA graph that another library is capturing, such as PyTorch: "
+                "run it between such graphs, or capture it with `wp.ScopedCapture`"
+            )
 
     def pinned_zeros(self, size: int) -> NDArray[np.uint8]:
         try:

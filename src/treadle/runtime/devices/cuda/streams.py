@@ -87,6 +87,7 @@ class CudaStream(Stream):
 
     def wait_event(self, event: Event, external: bool = False) -> None:
         def wait(stream: int) -> None:
+            self.device.driver.check_not_captured(stream)
             self.device.driver.call("cuStreamWaitEvent", stream, event.cuda_event, 0)
 
         if isinstance(event, CudaEvent):
