@@ -361,3 +361,17 @@ def test_eigenvectors_in_two_dimensions_have_a_gradient_at_equal_values_too(matr
         rebuild()
     np.testing.assert_allclose(found.to_numpy(), np.linalg.eigvalsh(matrix)[::-1], atol=1e-5)
     np.testing.assert_allclose(a.grad.to_numpy(), [[3, 0.5], [0.5, 0]], atol=1e-3)
+
+
+def test_a_tensor_for_a_parameter_that_needs_no_gradient_is_given_none():
+    torch = pytest.importorskip("torch")
+
+    @ti.kernel
+    def dot(fixed: ti.types.ndarray(needs_grad=False), x: ti.types.ndarray(), loss: ti.types.ndarray()):
+        for i in x:
+            loss[0] += fixed[i] * x[i]
+
+    fixed, x, loss = (torch.tensor(values, requires_grad=True) for values in ([2.0, 3.0], [5.0, 7.0], [0.0]))
+    with ti.ad.Tape(loss):
+        dot(fixed, x, loss)
+    assert fixed.grad is None and x.grad.tolist() == [2, 3]

@@ -83,7 +83,7 @@ class Parameter:
             result = Foreign.of(arg, scalar).as_array(key.dtype, arg.flags.writeable)
         elif is_tensor(arg):
             key = self._key(dtype_from_torch(arg.dtype), tuple(arg.shape), None)
-            result = from_torch(arg, key.dtype, _has_gradient(arg))
+            result = from_torch(arg, key.dtype, _has_gradient(arg, may_create=self.array.needs_grad is not False))
         else:
             advice = ": annotate the parameter with `ti.template()`" if isinstance(arg, Field) else ""
             raise TypeError(f"expected an ndarray, a NumPy array or a tensor, not a {type(arg).__name__}{advice}")
@@ -112,8 +112,8 @@ class Parameter:
         return ArrayKey(element, ndim, self.array.boundary == "clamp", self.array.needs_grad is not False)
 
 
-def _has_gradient(tensor: Any) -> bool:
-    if tensor.requires_grad:
+def _has_gradient(tensor: Any, may_create: bool) -> bool:
+    if tensor.requires_grad and may_create:
         return True
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
