@@ -1,5 +1,9 @@
 """JAX arrays as arrays, and kernels as operations of JAX. Expected gradients are JAX's own."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from shared_kernels import restart, simulate, simulate_twin, spin, spin_twin, step
@@ -108,3 +112,52 @@ def test_a_checkpoint_keeps_none_of_the_buffers_of_an_operation_in_its_steps():
     tape.backward(x)
     assert x.grad.list() == [2 * 4 * 6]
     assert {region._memory for region in tape.recording.steps[0].reached} == {x._memory}
+
+
+def on_four_devices():
+    spec, mesh = jax.sharding.PartitionSpec, jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b"))
+    stepped, spun = wp.jax_kernel(step, in_out_argnames=["state"]), wp.jax_kernel(spin, 2)
+
+    def programs(step, spin):
+        def scanned(rate, state):
+            return jax.lax.scan(lambda state, _: (step(rate, state), None), state, length=2)[0]
+
+        def with_a_sharded_number(v, w):
+            return spin(v, w, jax.lax.axis_index("a") + 1.0)[0]
+
+        batched = jax.vmap(step, (None, 0))
+        yield step, (spec(), spec("a")), spec("a"), (2, 4)
+        yield step, (spec("a"), spec("b")), spec(("a", "b")), (4, 4)
+        yield step, (spec(), spec()), spec(), (4, 4)
+        yield scanned, (spec(), spec("b")), spec("b"), (2, 4)
+        yield batched, (spec(), spec("a")), spec("a"), (3, (4, 3))
+        yield lambda *x: jax.lax.psum(step(*x), "a"), (spec("a"), spec()), spec(), (4, 2)
+        yield with_a_sharded_number, (spec(), spec()), spec("a"), ((2, 3), 2)
+
+    own = programs(lambda *x: stepped(*x)[0], spun)
+    twins = programs(lambda rate, state: jnp.sin(state) * rate, lambda *x: spin_twin(jnp, *x))
+    for (function, inputs, outputs, shapes), (twin, *_) in zip(own, twins):
+        for checks in (True, False):
+            shard = jax.shard_map(mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=checks)
+            assert_same_with_gradients(shard(function), shard(twin), *random(*shapes))
+
+
+def test_gradients_under_shard_map():
+    settings = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4", "PYTHONPATH": os.pathsep.join(sys.path)}
+    script = f"import runpy; runpy.run_path({__file__!r})['on_four_devices']()"
+    subprocess.run([sys.executable, "-c", script], env=os.environ | settings | {"JAX_PLATFORMS": "cpu"}, check=True)
+
+
+def test_read_only_memory_can_be_given_to_jax():
+    host = wp.array(np.arange(64, dtype=np.float32)).numpy()
+    host.flags.writeable = False
+    np.testing.assert_array_equal(wp.to_jax(wp.from_dlpack(host)), host)
+
+
+def test_the_default_grid_has_the_axes_of_tid():
+    @wp.kernel
+    def row_sums(table: wp.array2d[float], sums: wp.array[float]):
+        for j in range(table.shape[1]):
+            sums[wp.tid()] += table[wp.tid(), j]
+
+    assert_same_with_gradients(wp.jax_kernel(row_sums), lambda table: table.sum(1), *random((3, 4)))

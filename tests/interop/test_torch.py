@@ -280,3 +280,160 @@ def test_a_compiled_gradient_outlives_the_function():
     total = torch.compile(lambda x: wp.torch_function(add_squares, output_dims=1)(x), backend="aot_eager")(x)
     gc.collect()
     torch.testing.assert_close(torch.autograd.grad(total, x), (2 * x,))
+
+
+def by_dual_tensors(function):
+    def tangent(x):
+        with torch.autograd.forward_ad.dual_level():
+            result = function(torch.autograd.forward_ad.make_dual(x, torch.ones_like(x)))
+            return torch.autograd.forward_ad.unpack_dual(result).tangent
+
+    return tangent
+
+
+TRANSFORMS = {
+    "jvp": lambda f: lambda x: torch.func.jvp(f, (x,), (torch.ones_like(x),))[1],
+    "dual tensors": by_dual_tensors,
+    "jacfwd": lambda f: torch.func.jacfwd(f),
+    "grad": lambda f: torch.func.grad(lambda x: f(x).sum()),
+    "vmap": lambda f: lambda x: torch.func.vmap(f)(torch.stack([x, 2 * x])),
+    "hessian": lambda f: torch.func.hessian(lambda x: f(x).sum()),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transforms_within_and_around_a_compiled_function(name):
+    transform, stepped = TRANSFORMS[name], wp.torch_function(step, in_out_argnames=["state"])
+    x = torch.tensor([1.0, 2.0])
+    expected = transform(lambda x: torch.sin(2 * x) * x + x.cos())(x)
+
+    def function(x):
+        return stepped(x, 2 * x) + x.cos()
+
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(transform(function), backend="aot_eager")(x), expected)
+    torch.compiler.reset()
+    (compiled := torch.compile(function, backend="aot_eager"))(x)
+    torch.testing.assert_close(transform(compiled)(x), expected)
+
+
+@pytest.mark.parametrize("name", ["jvp", "dual tensors"])
+def test_forward_mode_is_refused_by_a_graph_that_was_made_without_it(name):
+    stepped, graphs, x = wp.torch_function(step, in_out_argnames=["state"]), [], torch.tensor([1.0, 2.0])
+    torch.compiler.reset()
+
+    def keep(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compile(lambda x: stepped(x, x), backend=keep)(x)
+    with pytest.raises(RuntimeError, match="forward mode cannot pass through `step`"):
+        TRANSFORMS[name](lambda x: graphs[0](x)[0])(x)
+
+
+def test_the_operators_stay_out_of_cuda_graphs():
+    if not hasattr(torch.Tag, "cudagraph_unsafe"):
+        pytest.skip("PyTorch has the tag from 2.8 on")
+    wp.torch_function(add_squares)
+    for operator in (torch.ops.treadle.forward, torch.ops.treadle.backward):
+        assert torch.Tag.cudagraph_unsafe in operator.default.tags
+
+
+def test_the_default_grid_has_the_axes_of_tid():
+    @wp.kernel
+    def row_squares(table: wp.array2d[float], sums: Floats):
+        i = wp.tid()
+        for j in range(table.shape[1]):
+            sums[i] += table[i, j] ** 2.0
+
+    @wp.kernel
+    def running_sums(table: wp.array2d[float], sums: wp.array2d[float]):
+        i = wp.tid()
+        for j in range(table.shape[1]):
+            for k in range(j + 1):
+                sums[i, j] += table[i, k]
+
+    @wp.kernel
+    def corners(table: wp.array2d[float], product: Floats):
+        product[0] += table[0, 0] * table[2, 3]
+
+    @wp.kernel
+    def first_column(table: wp.array2d[float], sums: Floats):
+        i, _ = wp.tid()
+        sums[i] += table[i, 0]
+
+    [table] = random((3, 4))
+    assert_same_with_gradients(wp.torch_function(row_squares), lambda t: (t * t).sum(1), table)
+    assert_same_with_gradients(wp.torch_function(running_sums), lambda t: t.cumsum(1), table)
+    assert_same_with_gradients(wp.torch_function(corners, output_dims=1), lambda t: t[0, :1] * t[2, 3], table)
+    assert_same_with_gradients(wp.torch_function(first_column, output_dims=3), lambda t: 4 * t[:, 0], table)
+    compiled = torch.compile(wp.torch_function(row_squares), backend="aot_eager", fullgraph=True)
+    assert_same_with_gradients(compiled, lambda t: (t * t).sum(1), table)
+
+
+def test_a_kernel_with_a_generic_number_has_a_default_grid():
+    @wp.kernel
+    def scaled_column(table: wp.array2d[float], factor: wp.Float, sums: Floats):
+        sums[wp.tid()] += table[wp.tid(), 0] * float(factor)
+
+    for factor in (2.0, torch.tensor(2.0)):
+        assert wp.torch_function(scaled_column)(torch.ones(2, 3), factor).tolist() == [2, 2]
+
+
+def test_there_is_no_default_grid_with_more_axes_than_the_first_array():
+    @wp.kernel
+    def outer(x: Floats, table: wp.array2d[float]):
+        i, j = wp.tid()
+        table[i, j] = x[i] * x[j]
+
+    [x] = random(3)
+    with pytest.raises(ValueError, match=r"takes 2 indices from `tid\(\)`.* give the grid in `launch_dims`"):
+        wp.torch_function(outer, output_dims=(3, 3))(x)
+    assert_same_with_gradients(wp.torch_function(outer, launch_dims=(3, 3)), lambda x: torch.outer(x, x), x)
+
+
+def test_the_products_of_torch_autograd_functional():
+    functional, stepped = torch.autograd.functional, wp.torch_function(step, in_out_argnames=["state"])
+    spun = wp.torch_function(spin, 2)
+
+    def returning(x: Floats):
+        return x * 2.0, x * x * x
+
+    def loss(step, spin, pair):
+        return lambda v, w: (step(w, step(spin(v, w, 2.0)[1], w)) ** 2).sum() + pair(w)[1].sum()
+
+    own = loss(stepped, spun, wp.torch_function(returning, 0))
+    twin = loss(lambda rate, state: state.sin() * rate, partial(spin_twin, torch), returning)
+    inputs = tuple(random((4, 3), 4))
+    directions = tuple(x.detach().flip(0) for x in inputs)
+    for product in (functional.hvp, functional.vhp, functional.jvp):
+        expected = product(twin, inputs, directions)
+        torch.testing.assert_close(product(own, inputs, directions), expected, rtol=1e-4, atol=1e-4)
+    for strategy in ("reverse-mode", "forward-mode"):
+        hessian = partial(functional.hessian, inputs=inputs, vectorize=True, outer_jacobian_strategy=strategy)
+        torch.testing.assert_close(hessian(own), hessian(twin), rtol=1e-4, atol=1e-4)
+
+
+def test_a_tangent_has_a_gradient_for_its_direction_and_refuses_any_other():
+    stepped, func = wp.torch_function(step, in_out_argnames=["state"]), torch.func
+    x, v = torch.tensor([1.0, 2.0]), torch.tensor([3.0, 5.0])
+
+    def tangent(x, v):
+        return func.jvp(lambda x: stepped(x, x), (x,), (v,))[1].sum()
+
+    slope = x.cos() * x + x.sin()
+    torch.testing.assert_close(func.grad(tangent, 1)(x, v), slope)
+    torch.testing.assert_close(func.vmap(func.grad(tangent, 1), (None, 0))(x, v.expand(3, 2)), slope.expand(3, 2))
+
+    def batched_curvature(x):
+        [gradient] = torch.autograd.grad(stepped(x, x).sum(), x, create_graph=True)
+        return torch.autograd.grad(gradient, x, torch.eye(2), create_graph=True, is_grads_batched=True)[0].sum()
+
+    for refused in (
+        lambda: func.grad(tangent)(x, v),
+        lambda: func.grad(lambda x: func.vmap(tangent)(x.expand(3, 2), v.expand(3, 2)).sum())(x),
+        lambda: func.jacrev(func.hessian(lambda x: stepped(x, x).sum()))(x),
+        lambda: torch.autograd.grad(batched_curvature(leaf := x.clone().requires_grad_()), leaf),
+    ):
+        with pytest.raises(RuntimeError, match="no third derivatives"):
+            refused()

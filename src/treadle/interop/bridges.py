@@ -35,8 +35,9 @@ def torch_function(
 
     The last `num_outputs` parameters are outputs. They start as zeros, and the call returns them in place of taking
     them: a tensor, or a tuple of several. Those in `in_out_argnames` are passed too, and start as copies. With no
-    outputs, a function returns its arrays itself. The launch has the shape of the first array, and the outputs that of
-    the launch, unless `launch_dims` or `output_dims` is given, here or in the call.
+    outputs, a function returns its arrays itself. The launch has as many of the first array's axes as `tid()` has.
+    An output has that array's shape if it fits, or else the launch's. `launch_dims` and `output_dims`, here or in the
+    call, choose others.
     """
     from treadle.interop.torch_bridge import as_function
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -35,8 +36,9 @@ def to_jax(warp_array: array[Any]) -> Any:
 
     check_shareable(warp_array, "to_jax")
     layout = warp_array._layout
-    if layout.is_contiguous and layout.is_writable and layout.size and warp_array.ptr % _ALIGNMENT == 0:
-        return jax.dlpack.from_dlpack(warp_array)
+    if layout.is_contiguous and layout.size and warp_array.ptr % _ALIGNMENT == 0:
+        with contextlib.suppress(BufferError):  # Only recent versions of JAX and NumPy exchange read-only memory.
+            return jax.dlpack.from_dlpack(warp_array)
     host = warp_array._values().view(dtype_to_jax(scalar_of(warp_array.dtype))).copy()
     return jax.device_put(host, device_to_jax(warp_array.device))
 

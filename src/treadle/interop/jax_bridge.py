@@ -67,7 +67,9 @@ class JaxFunction:
         for k in operation.arrays:
             with operation.naming_errors(operation.inputs[k]):
                 operation.check_array(operation.inputs[k], dtype_from_jax(operands[k].dtype), operands[k].shape)
-        return self._differentiable(Traces(operation, operation.sizes(operands, launch_dims, output_dims)), *operands)
+        traces = Traces(operation, operation.sizes(operands, launch_dims, output_dims))
+        # JAX's own derivative of this cast sums the gradient of an operand that the shards of `shard_map` share.
+        return self._differentiable(traces, *_varying_as(operands, operands))
 
     def _as_operand(self, parameter: Parameter, arg: Any) -> Any:
         """Other values than arrays are operands too, so that a new one needs no new compilation."""
@@ -216,9 +218,20 @@ def _call_back(
         buffers = list(map(np.asarray, outputs))
         run(buffers[0].ndim - rank, buffers, list(map(np.asarray, inputs)))
 
-    return list(
-        buffer_callback(callback, results, has_side_effect=has_side_effect, vmap_method="expand_dims")(*operands)
-    )
+    call = buffer_callback(callback, results, has_side_effect=has_side_effect, vmap_method="expand_dims")
+    return _varying_as(operands, call(*operands))
+
+
+def _varying_as(operands: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+    """Give values the type of a result of the operands: one that differs along each mesh axis where any of those do."""
+    axes = frozenset().union(*map(_varying_axes, operands))
+    vary = partial(jax.lax.pcast, to="varying") if hasattr(jax.lax, "pcast") else jax.lax.pvary
+    return [vary(x, tuple(missing)) if (missing := axes - _varying_axes(x)) else x for x in values]
+
+
+def _varying_axes(value: Any) -> Any:
+    kind = jax.typeof(value)
+    return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
 
 
 def _members(results: Sequence[Any], operands: Sequence[Any], depth: int) -> Iterator[list[list[Any]]]:

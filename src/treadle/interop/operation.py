@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from treadle.interop.foreign import check_scalar, element_shape, outer_shape
 from treadle.interop.pullback import Pullback
+from treadle.ir import ops
 from treadle.runtime.api.array import array
 from treadle.runtime.api.creation import zeros
 from treadle.runtime.api.launching import launch
@@ -27,7 +28,7 @@ from treadle.types.functions import Definition
 from treadle.types.generics import as_type, is_concrete, type_name
 from treadle.types.scalars import ScalarType, float32, float64, int32, int64, is_scalar
 from treadle.types.structs import array_fields
-from treadle.types.values import coerce, describe, to_bytes
+from treadle.types.values import coerce, describe, to_bytes, type_of
 
 Shape = tuple[int, ...]
 Dims = int | Sequence[int] | None
@@ -187,11 +188,11 @@ class Operation:
             )
 
     def sizes(self, args: Sequence[Any], launch_dims: Dims = None, output_dims: OutputDims = None) -> Sizes:
-        """What is not given, here or when the operation was made, follows the launch, and that the first array."""
+        """What is not given, here or when the operation was made, follows the launch or the first array."""
         launch_dims = self.launch_dims if launch_dims is None else launch_dims
         output_dims = self.output_dims if output_dims is None else output_dims
         first = next((outer_shape(args[p.position].shape, p.dtype) for p in self.inputs if p.is_array), None)
-        grid = first if launch_dims is None else _as_shape(launch_dims, "launch_dims")
+        grid = self._default_grid(first, args) if launch_dims is None else _as_shape(launch_dims, "launch_dims")
         if grid is None and self.is_kernel:
             raise ValueError(f"`{self.name}` has no array among its inputs, and so needs `launch_dims`")
         if not isinstance(output_dims, Mapping):
@@ -205,7 +206,8 @@ class Operation:
             ndim = output.type.ndim
             inner = element_shape(output.dtype)
             requested = output_dims.get(output.name)
-            candidates = [grid, first] if requested is None else [_as_shape(requested, "output_dims")]
+            defaults = [first, grid] if launch_dims is None else [grid, first]
+            candidates = defaults if requested is None else [_as_shape(requested, "output_dims")]
             for shape in candidates:
                 if shape is not None and len(shape) >= ndim and shape[ndim:] in ((), inner):
                     return (*shape[:ndim], *inner)
@@ -216,6 +218,22 @@ class Operation:
 
         inputs = tuple(tuple(args[k].shape) for k in self.arrays)
         return Sizes(grid or (), inputs, tuple(map(shape_of, self.outputs)))
+
+    def _default_grid(self, first: Shape | None, args: Sequence[Any]) -> Shape | None:
+        """The first array's leading axes, as many as `tid()` has: along any other, threads would repeat their work."""
+        if first is None or not self.is_kernel:
+            return first
+        types = [p.type if is_concrete(p.type) else _type_of_value(args[p.position]) for p in self.parameters]
+        compiled = self.target.compiled(types)
+        if compiled.cooperates:  # The threads of a block need no index of their own.
+            return first
+        ndim = 1 + max((inst.axis for inst in compiled.lowered.block.walk() if inst.op is ops.TID), default=-1)
+        if ndim > len(first):
+            raise ValueError(
+                f"`{self.name}` takes {ndim} indices from `tid()`, but its first array has {len(first)} dimension(s): "
+                "give the grid in `launch_dims`"
+            )
+        return first[:ndim] or (1,)
 
     def new_outputs(self, sizes: Sizes) -> list[array[Any]]:
         """Return an array of zeros for each output."""
@@ -266,6 +284,11 @@ def frozen(dims: Any) -> Any:
     if isinstance(dims, Mapping):
         return _HashableDims({name: frozen(shape) for name, shape in dims.items()})
     return tuple(dims) if isinstance(dims, Sequence) else dims
+
+
+def _type_of_value(arg: Any) -> Any:
+    """A tensor that is passed by value stands for its number."""
+    return type_of(arg) or type_of(arg.tolist() if hasattr(arg, "tolist") else arg) or float32
 
 
 def _as_shape(dims: Any, name: str) -> Shape:

@@ -167,7 +167,7 @@ class Routine:
             memory = ctypes.c_char.from_buffer(memory)
         address: Address = ctypes.addressof(memory) + _ALIGNMENT - 1 & -_ALIGNMENT
         if batch:
-            address += np.arange(count).reshape(batch) * self.frame_size
+            address += np.arange(count, dtype=np.int64).reshape(batch) * self.frame_size
         if not self._growing_logs:
             return address, memory
         logs = np.add.outer(address, self._growing_logs)

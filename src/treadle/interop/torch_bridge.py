@@ -1,7 +1,8 @@
 """An operation as a function of tensors.
 
 Run eagerly, by `torch_eager`, it keeps what its backward pass needs. Under `torch.compile` it is a custom operator,
-which can keep nothing but tensors, and so records the operation afresh to go backward.
+which can keep nothing but tensors, and so records the operation afresh to go backward. An operator has only that
+rule, so forward mode and the transforms of `torch.func` leave the graph and run eagerly.
 """
 
 from __future__ import annotations
@@ -12,11 +13,12 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+from torch.autograd import forward_ad
 
 from treadle.interop.foreign import element_shape
 from treadle.interop.operation import Dims, Operation, OutputDims, Sizes
 from treadle.interop.torch_calls import Call, check_tensors, device_of, with_contiguous_tensors
-from treadle.interop.torch_eager import run_eagerly
+from treadle.interop.torch_eager import is_transformed, run_eagerly
 from treadle.interop.traces import Traces
 from treadle.pickles import PicklableCode
 from treadle.types.scalars import is_scalar
@@ -43,7 +45,7 @@ class TorchFunction(PicklableCode):
         self.__doc__ = operation.target.__doc__
 
     def __call__(self, /, *args: Any, launch_dims: Dims = None, output_dims: OutputDims = None, **named: Any) -> Any:
-        if self._is_operator and torch.compiler.is_compiling():
+        if self._is_operator and torch.compiler.is_compiling() and not is_transformed():
             results = _trace(self._key, args, named, launch_dims, output_dims)
         else:
             results = run_eagerly(self._operation, args, named, launch_dims, output_dims)
@@ -89,6 +91,11 @@ def _sizes(operation: Operation, args: Sequence[Any], grid: Sequence[int], exten
 
 def _call(key: str, args: Sequence[Any], grid: Sequence[int], extents: Sequence[int]) -> Call:
     operation = _operations[key]
+    if forward_ad._current_level >= 0:  # PyTorch would take the tangents of an operator for zeros.
+        raise RuntimeError(
+            f"forward mode cannot pass through `{operation.name}` in a graph that was exported or compiled without it: "
+            "apply it to the original function"
+        )
     shapes = *grid, *extents, *[arg.shape for arg in args]
     if (traces := operation.known.get(shapes)) is None:
         operation.remember(shapes, traces := Traces(operation, _sizes(operation, args, grid, extents)))
@@ -134,16 +141,15 @@ def _pull_back(context: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
     return None, list(map(gradients.get, range(len(args)))), None, None
 
 
-_SHARED_PARAMETERS = "str key, Tensor[] args, SymInt[] grid, SymInt[] extents"
-_forward = torch.library.custom_op(
-    "treadle::forward", _run_forward, mutates_args=(), schema=f"({_SHARED_PARAMETERS}) -> Tensor[]"
-)
-_backward = torch.library.custom_op(
-    "treadle::backward",
-    _run_backward,
-    mutates_args=(),
-    schema=f"({_SHARED_PARAMETERS}, Tensor[] cotangents, int[] wanted) -> Tensor[]",
-)
+def _operator(name: str, run: Any, parameters: str = "") -> Any:
+    schema = f"(str key, Tensor[] args, SymInt[] grid, SymInt[] extents{parameters}) -> Tensor[]"
+    # With this tag, which PyTorch has from 2.8 on, Inductor leaves an operator out of its CUDA graphs.
+    options = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+    return torch.library.custom_op(f"treadle::{name}", run, mutates_args=(), schema=schema, **options)
+
+
+_forward = _operator("forward", _run_forward)
+_backward = _operator("backward", _run_backward, ", Tensor[] cotangents, int[] wanted")
 _forward.register_fake(_describe_forward)
 _backward.register_fake(_describe_backward)
 _forward.register_autograd(_pull_back, setup_context=_save_for_backward)

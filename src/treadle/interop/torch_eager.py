@@ -51,6 +51,11 @@ def run_eagerly(
     return _start(traces, device, (), with_contiguous_tensors(operation, args))
 
 
+def is_transformed() -> bool:
+    """Whether forward mode or a transform of `torch.func` is at work."""
+    return bool(torch._C._are_functorch_transforms_active()) or forward_ad._current_level >= 0
+
+
 def _start(traces: Traces, device: Any, batch: tuple[int, ...], args: Sequence[Any]) -> tuple[Any, ...]:
     return _Forward.call(Call(traces, device, batch, torch.is_grad_enabled() and any(map(requires_grad, args))), args)
 
@@ -168,14 +173,53 @@ class _Backward(_Derived):
         return tuple(map(torch.add, parts, others)) if others else parts
 
 
-class _Terminal(_Derived):
-    """A derivative that has none of its own. It must say so, or it would pass for a constant."""
+class _Barrier(torch.autograd.Function):  # type: ignore[misc]
+    """The identity. Only a backward pass that needs its input's gradient comes here, and is refused."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: Any) -> Any:
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Any) -> None:
+        pass
 
     @staticmethod
     def backward(context: Any, *derivatives: Any) -> Any:
         raise RuntimeError("an operation from `torch_function` has no third derivatives, and none of its tangents")
 
     jvp = backward
+
+
+class _Terminal(_Derived):
+    """A derivative that is linear in its last group, a direction. It has no derivatives for its other operands."""
+
+    @classmethod
+    def call(cls, task: Any, operands: Sequence[Any]) -> tuple[Any, ...]:
+        count = len(operands) - task.lengths[-1]
+        if (are_plain := _are_plain(operands)) or not any(map(_legacy_level, operands)):  # Or it will be called again.
+            barred = [_is_tensor(x) and (x.requires_grad or not are_plain) for x in operands[:count]]
+            operands = [*(_Barrier.apply(x) if bar else x for x, bar in zip(operands, barred)), *operands[count:]]
+        return super().call(task, operands)
+
+    @staticmethod
+    def backward(context: Any, *weights: Any) -> tuple[Any, ...]:
+        """The transpose, which `torch.autograd.functional.hvp` needs."""
+        task = context.task
+        args, *cotangents, _ = task.split(_saved_args(context))
+        wanted = _flagged(context.needs_input_grad[-len(args) :])
+        if cotangents:
+            directions = _scatter(weights, task.wanted, len(args))
+            found = _terminal(Call.gradient_tangents, task.call, wanted, args, *cotangents, directions)
+        else:
+            seeds = _scatter(weights, task.wanted, max(task.wanted[-1] + 1, len(task.call.traces.operation.outputs)))
+            vjp = _Derivative(Call.gradients, task.call, (len(args), len(seeds)), wanted)
+            found = _Backward.call(vjp, (*args, *seeds)) if wanted else ()
+        return None, *[None] * sum(task.lengths[:-1]), *_scatter(found, wanted, len(args))
+
+    jvp = staticmethod(_Barrier.jvp)
 
 
 def _terminal(method: Callable[..., Any], call: Call, wanted: Positions, *groups: Sequence[Any]) -> Sequence[Any]:
