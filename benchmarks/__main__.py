@@ -3,7 +3,18 @@
 import subprocess
 import sys
 
-NAMES = ("peers", "overheads", "bridges", "arrays", "compile_time", "history", "checkpoint", "tiles", "geometry")
+NAMES = (
+    "peers",
+    "overheads",
+    "bridges",
+    "arrays",
+    "compile_time",
+    "tape",
+    "history",
+    "checkpoint",
+    "tiles",
+    "geometry",
+)
 
 if __name__ == "__main__":
     name, *options = sys.argv[1:] or [None]

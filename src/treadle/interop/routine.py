@@ -20,7 +20,6 @@ from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.launches import Launch
 from treadle.runtime.devices.cpu.plans import CpuPlan, CpuWork
 from treadle.runtime.kernels.cache import thread_pool
-from treadle.runtime.kernels.packers import define
 from treadle.runtime.memory.regions import Allocation, covers, host_region
 from treadle.types.layout import round_up
 
@@ -120,7 +119,8 @@ class Routine:
                 done = start + size
             names[f"pack{row}"] = struct.Struct(layout).pack
             lines.append(f"if report := launch(pack{row}({parts[2:]})): plans[{row}].fail(report, ())")
-        return define("\n    ".join(lines), names)  # type: ignore[no-any-return]
+        exec("\n    ".join(lines), names, defined := dict[str, Any]())
+        return defined.popitem()[1]  # type: ignore[no-any-return]
 
     def run(self, addresses: Sequence[Address], values: Values, batch: Shape = (), keeps_frame: bool = False) -> Frame:
         """Run with each segment at an address. The members of a batch run in turn, and share a frame if they can."""

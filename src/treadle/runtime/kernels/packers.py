@@ -99,12 +99,6 @@ def _bytes_of(dtype: Any, value: Any) -> bytes:
     return bytes(value)
 
 
-def define(source: str, names: dict[str, Any]) -> Any:
-    """Return the one function that `source` defines."""
-    exec(source, dict(names), defined := dict[str, Any]())
-    return defined.popitem()[1]
-
-
 @cache
 def null_buffer(dtype: ArrayType) -> Buffer:
     """What a kernel receives for None."""

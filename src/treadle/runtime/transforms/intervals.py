@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from itertools import pairwise
 from weakref import WeakKeyDictionary
 
@@ -31,8 +32,11 @@ class Interval:
     def __init__(self) -> None:
         self._blocks: list[Block] = [(now(), math.inf)]
         self.clock: Clock | None = None
-        self.assigned: WeakKeyDictionary[Allocation, dict[View, int]] = WeakKeyDictionary()
+
+    @cached_property
+    def assigned(self) -> WeakKeyDictionary[Allocation, dict[View, int]]:
         """When each region of the tape's memory was first replaced, since the end."""
+        return WeakKeyDictionary()
 
     def open(self) -> None:
         self._blocks.append((now(), math.inf))

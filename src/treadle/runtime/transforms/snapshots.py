@@ -11,11 +11,11 @@ from treadle.runtime.commands.command import Command, Move
 from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import Handler, Level
 from treadle.runtime.devices import CPU
+from treadle.runtime.devices.cpu.blocks import address_of
 from treadle.runtime.devices.cpu.plans import CpuWork
 from treadle.runtime.memory.access_sets import Coverage, View
 from treadle.runtime.memory.regions import Allocation, Region, host_region
 
-_START_OF_BYTES = bytes.__basicsize__ - 1
 _LARGEST_SHARED = 1 << 13
 _LARGEST_CHUNK = 1 << 17
 SAVED_WHOLE = 1 << 16
@@ -86,8 +86,7 @@ class SmallMove(Move):
                 return None
         if memory.references:
             return None
-        content = self._content
-        return CPU.moving(self.source._address, id(content) + _START_OF_BYTES, len(content)), None, self
+        return CPU.moving(self.source._address, address_of(self._content), len(self._content)), None, self
 
 
 class Snapshot:

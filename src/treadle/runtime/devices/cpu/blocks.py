@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 Block = NDArray[np.uint8]
 _SMALLEST_RECYCLED = 1 << 16
+_START_OF_BYTES = bytes.__basicsize__ - 1
 
 
 class _Spares(defaultdict[int, list[Block]]):
@@ -36,6 +37,10 @@ def recycling() -> Iterator[None]:
         yield
     finally:
         _recycling.spares = outer
+
+
+def address_of(content: bytes) -> int:
+    return id(content) + _START_OF_BYTES
 
 
 def new_block(size: int, is_zeroed: bool) -> tuple[Block, int]:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.runtime.commands.launches import Launch
-from treadle.runtime.devices.cpu.blocks import new_block
+from treadle.runtime.devices.cpu.blocks import address_of, new_block
 from treadle.runtime.devices.cpu.plans import CpuPlan, CpuWork, make_plan
 from treadle.runtime.devices.device import Device, Stream
 from treadle.runtime.kernels.cache import thread_pool
@@ -93,6 +93,8 @@ class CpuDevice(Device):
         for target in targets:
             if target._layout.is_contiguous and not element:
                 words += target._address, 0, target._layout.high
+            elif target._layout.size == 1:
+                words += target._address, address_of(element), len(element)
             else:
                 elements = host_elements(target)
                 np.copyto(elements, np.frombuffer(element or bytes(elements.itemsize), elements.dtype))
