@@ -21,6 +21,7 @@ from treadle.runtime.commands.command import Command, Custom, NewGradient, Recor
 from treadle.runtime.commands.handlers import Handler, OnTop, active, is_tracing, stack, submit
 from treadle.runtime.commands.traces import Repeat
 from treadle.runtime.devices.cpu.blocks import recycling
+from treadle.runtime.kernels.utility_kernels import assign_where
 from treadle.runtime.memory.access_sets import AccessSet
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.regions import Allocation, Region
@@ -193,12 +194,15 @@ class Checkpoint(Subtrace):
     def _run(self, below: Handler, steps: range, recording: Recording, snapshots: list[Snapshot]) -> None:
         lasting = self._lasting
         saver = Saver(snapshots, lambda target: lasting is None or target._memory in lasting)
-        with OnTop(below, saver, _Checker(self.check), Recorder(recording, self._owner)):
+        recorder = Recorder(recording, self._owner)
+        with OnTop(below, saver, _Checker(self.check, recording), recorder):
             for t in steps:
                 self._draft.time = t
                 self.check.begin(t)
                 self._step(t)
                 self.check.end()
+            recorder.finish()
+        self._draft.mirrors.clear()
 
     def _steps_of(self, segment: int) -> range:
         return self._steps[segment * self._length : (segment + 1) * self._length]
@@ -215,8 +219,12 @@ def _clear_results_of_inner_passes(recording: Recording, sweep: Transposer) -> N
 
 
 class _Checker(Handler):
-    def __init__(self, check: ReplayCheck) -> None:
+    def __init__(self, check: ReplayCheck, recording: Recording) -> None:
         self._check = check
+        self._recording = recording
+
+    def before_sharing(self, buffer: Buffer) -> None:
+        self._recording.mirrors.keep(buffer._memory, [buffer])
 
     def submit(self, command: Command) -> None:
         if self.must_expand(command):
@@ -226,7 +234,8 @@ class _Checker(Handler):
             if not self._check.is_repeating:
                 self.level.submit(command)
             return
-        if not isinstance(command, RecordedFunction):
+        # A write through a view is found only if it changes something, and so may be missing when a step is run again.
+        if not (isinstance(command, RecordedFunction) or getattr(command, "kernel", None) is assign_where):
             self._check.note(command)
         self.below.submit(command)
 

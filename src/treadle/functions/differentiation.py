@@ -123,8 +123,9 @@ def _record(recording: Recording, variables: Sequence[Buffer], run: Callable[[],
     try:
         with OnTop(stack.top, recorder):
             # They count as used, so that a constant which is written to one takes its gradient.
-            recorder.add(Custom("the arguments", reads=variables), ())
+            recorder.add(Custom("the arguments", reads=variables), variables)
             returned = run()
+            recorder.finish()
             results = trees.arrays(returned)
             recorder.add(Custom("the results", reads=results), results)
             return returned

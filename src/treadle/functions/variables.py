@@ -49,7 +49,7 @@ class Variables:
                 raise RuntimeError(
                     f"{subject}, also reaches that memory in another way, and writes to it: pass a clone"
                 )
-            if is_reached and variable._memory not in recording.uses:
+            if is_reached and len(recording.uses[variable._memory]) == 1:
                 fact = f"{subject}, but uses that array only in another way than as this argument"
                 warn_of_gradient(f"{fact}, and so the gradient is zero")
 

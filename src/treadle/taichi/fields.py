@@ -18,6 +18,7 @@ from treadle.runtime.api.array import array
 from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import stack
 from treadle.runtime.memory.layout import dense_strides
+from treadle.runtime.transforms.host_reads import read_from
 from treadle.taichi.matrices import Matrix, MatrixType, shaped, spread
 from treadle.taichi.settings import cfg, kernel_type, lowering, on_reset
 from treadle.types.arrays import MAX_DIMENSIONS
@@ -189,10 +190,9 @@ class DenseField(Field):
     def read(self, position: int, count: int) -> list[Any]:
         """Return `count` scalars, starting `position` scalars into the field's memory."""
         if self._scalars is None or stack.top is not EXECUTOR:
-            scalars = self._span(position, count)._values()
-        else:
-            scalars = self._scalars[position : position + count]
-        numbers: list[Any] = scalars.tolist()
+            span = self._span(position, count)
+            return [read_from(span, number) for number in span._values().tolist()]
+        numbers: list[Any] = self._scalars[position : position + count].tolist()
         return numbers
 
     def write(self, position: int, numbers: list[Any]) -> None:

@@ -13,6 +13,7 @@ from treadle.runtime.api.transfers import clone
 from treadle.runtime.kernels.kernel import Kernel
 from treadle.runtime.memory.layout import layout_of
 from treadle.runtime.memory.regions import overlap
+from treadle.runtime.transforms.host_reads import read_from
 from treadle.types.composites import scalar_of
 from treadle.types.datatypes import NumericType
 from treadle.utils.common import (
@@ -122,7 +123,7 @@ def _reduce(
     elif count:
         refuse_in_capture(name, "out")
     launch(kernel, count, list(map(as_row, inputs)), [result])
-    return result._values()[0] if out is None else out
+    return read_from(result, result._values()[0]) if out is None else out
 
 
 def _with_axis_first(values: array[Any], axis: int) -> array[Any]:

@@ -19,11 +19,12 @@ from treadle.runtime.api.base import ArrayBase, DType, OfDimensions
 from treadle.runtime.api.host_data import arrays_within, as_elements, bfloat16_in_numpy, infer_dtype, layout_as_it_is
 from treadle.runtime.api.indexed import indexedarray
 from treadle.runtime.commands.command import Assign, Custom, Fill, NewGradient
-from treadle.runtime.commands.handlers import active, check_host_read, paused, stack, submit
+from treadle.runtime.commands.handlers import active, check_host_read, handlers, paused, stack, submit
 from treadle.runtime.devices import CPU
 from treadle.runtime.devices.device import Device, DeviceError, DeviceLike, get_device
 from treadle.runtime.memory.borrowing import adopt, indexed
 from treadle.runtime.memory.buffers import Buffer
+from treadle.runtime.memory.exposure import lent_bytes
 from treadle.runtime.memory.layout import (
     Layout,
     as_extents,
@@ -263,25 +264,31 @@ class array(Buffer, ArrayBase[DType]):
         """
         if copy:
             return self._values().copy()
-        if self._memory.host is not None:
-            self._memory.share()
-        return self._values()
+        memory = self._memory
+        if memory.host is None or not self._layout.size:
+            return self._values()
+        check_host_read()
+        memory.share()
+        for handler in handlers():
+            handler.before_sharing(self)
+        return self._values(lent_bytes(memory))
 
-    def _values(self) -> NDArray[Any]:
+    def _values(self, lent: NDArray[Any] | None = None) -> NDArray[Any]:
         """The same, for code that only reads."""
         check_host_read()
         if self._memory.host is not None:
-            host = self._host_view()
+            host = self._host_view(lent)
         else:
             element = numpy_dtype(self.dtype)
             host = contents(self).reshape(-1).view(element.base).reshape(*self.shape, *element.shape)
         return host.view(bfloat16_in_numpy()) if scalar_of(self.dtype) is bfloat16 else host
 
-    def _host_view(self) -> NDArray[Any]:
+    def _host_view(self, lent: NDArray[Any] | None = None) -> NDArray[Any]:
         shape, strides, scalar = self._layout.scalar_axes
         if not self._layout.size:
             return np.empty(shape, scalar)
-        host = np.ndarray(shape, scalar, self._memory.host, self._address - self._memory.address, strides)
+        content = self._memory.host if lent is None else lent
+        host = np.ndarray(shape, scalar, content, self._address - self._memory.address, strides)
         if not self._layout.is_writable:
             host.flags.writeable = False
         return host

@@ -3,20 +3,33 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, get_args
 
+import numpy as np
 from numpy.typing import NDArray
 
+from treadle.errors import CompileError
 from treadle.pickles import Picklable
 from treadle.runtime.api import elements, mapping, reductions, transfers
 from treadle.runtime.devices.device import Device, DeviceLike, get_device
+from treadle.runtime.transforms.host_reads import read_from
 from treadle.types.functions import BUILTINS
 from treadle.types.generics import as_type
 from treadle.types.scalars import is_scalar
 
 DType = TypeVar("DType")
+_REFLECTED: dict[np.ufunc, str] = {
+    np.add: "__radd__",
+    np.subtract: "__rsub__",
+    np.multiply: "__rmul__",
+    np.true_divide: "__rtruediv__",
+    np.floor_divide: "__rfloordiv__",
+    np.remainder: "__rmod__",
+    np.power: "__rpow__",
+}
 
 
 def _operators(name: str) -> tuple[Callable[[Any, Any], Any], ...]:
@@ -81,10 +94,10 @@ class ArrayBase(Picklable, Generic[DType]):
         """Return a copy of the only element, as `list` would. No gradient passes through it."""
         if math.prod(self.shape) != 1:
             raise ValueError(f"only an array of one element is a single value, and this is {self!r}")
-        return elements.as_list(self)[0]
+        return read_from(transfers.data_of(self), elements.as_list(self)[0])
 
     def __float__(self) -> float:
-        return float(self._number())
+        return float(read_from(transfers.data_of(self), self._number()))
 
     def __int__(self) -> int:
         return int(self._number())
@@ -118,6 +131,18 @@ class ArrayBase(Picklable, Generic[DType]):
         if "out" not in options or isinstance(options["out"], ArrayBase):
             raise TypeError(f"`{method}` takes `axis` and `keepdims`, not `{min(options)}`")
         return self._values()
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """NumPy takes an array's elements, but a NumPy scalar on the left of an operator does as a number does."""
+        if method == "__call__" and ufunc in _REFLECTED and isinstance(inputs[0], np.generic) and not options:
+            with contextlib.suppress(CompileError):
+                return getattr(self, _REFLECTED[ufunc])(inputs[0].item())
+
+        def for_numpy(operand: Any) -> Any:
+            return np.asarray(operand) if isinstance(operand, ArrayBase) else operand
+
+        options = {name: tuple(map(for_numpy, x)) if name == "out" else for_numpy(x) for name, x in options.items()}
+        return getattr(ufunc, method)(*map(for_numpy, inputs), **options)
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("sub")

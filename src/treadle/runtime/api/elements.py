@@ -9,6 +9,7 @@ import numpy as np
 
 from treadle.runtime.commands.handlers import check_host_read
 from treadle.runtime.memory.buffers import Buffer
+from treadle.runtime.memory.exposure import expose
 from treadle.runtime.memory.references import described_buffer
 from treadle.runtime.memory.regions import contents
 from treadle.types.arrays import ArrayType, IndexedArrayType
@@ -37,6 +38,7 @@ def as_pointer(array: Any) -> Any:
         raise RuntimeError("only a contiguous array has a pointer to its elements")
     check_host_read()
     array._memory.share()
+    expose(array._memory, array._memory)
     return ctypes.cast(array._address, ctypes.POINTER(_ctype(array.dtype)))
 
 

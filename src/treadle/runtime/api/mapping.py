@@ -166,7 +166,7 @@ def _describe(operand: Any, shape: tuple[int, ...]) -> _Input:
     if (dtype := type_of(operand)) is None:
         raise TypeError(f"`map` takes arrays and values of kernel types, not {describe(operand)}")
     if not isinstance(operand, Buffer | IndexedBuffer):
-        return _Input(dtype, None, type(operand) in (int, float))
+        return _Input(dtype, None, isinstance(operand, int | float | np.number) and not isinstance(operand, bool))
     own = enumerate(operand.shape, len(shape) - len(operand.shape))
     return _Input(dtype, tuple(axis if extent == shape[axis] else None for axis, extent in own), False)
 

@@ -59,6 +59,8 @@ class Tape:
 
     def __exit__(self, *exception: object) -> None:
         for recorder in self._recorders():
+            if not any(exception):
+                recorder.finish()
             remove(recorder)
         self.recording.close()
 

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeGuard, TypeVar
 
 from treadle.runtime.commands.command import Command
+from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.regions import Region
 
 
@@ -61,6 +62,9 @@ class Handler:
     def expand(self, command: Control) -> None:
         with OnTop(self):
             command.expand()
+
+    def before_sharing(self, buffer: Buffer) -> None:
+        """Python is about to get a view, through which it can write without a command."""
 
     def must_expand(self, command: Command) -> TypeGuard[Control]:
         """Whether a handler that wants to see each effect can have a command's now."""

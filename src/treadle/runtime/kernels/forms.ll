@@ -62,17 +62,22 @@ found:
   %pool = call ptr @slot(ptr %form, i64 40)
   %is_on_cpu = icmp ne ptr %pool, null
   %has_journal = icmp ne ptr %journal, @none
-  %may_run = and i1 %is_on_cpu, %has_journal
-  br i1 %may_run, label %choose, label %command
+  %is_native = and i1 %is_on_cpu, %has_journal
+  br i1 %is_native, label %choose, label %command
 choose:
   %length = call i64 @PyTuple_Size(ptr %journal)
   %is_recorded = icmp ne i64 %length, 0
-  %is_seen = or i1 %is_watched, %is_recorded
-  br i1 %is_seen, label %command, label %bare
+  br i1 %is_recorded, label %recorded, label %unrecorded
+recorded:
+  %is_hidden = call i1 @none_is_exposed(ptr %buffers)
+  br label %command
+unrecorded:
+  br i1 %is_watched, label %command, label %bare
 bare:
   %ran = call ptr @run(ptr %form, ptr %block, ptr @none, ptr %buffers)
   br label %ended
 command:
+  %may_run = phi i1 [false, %found], [%is_hidden, %recorded], [true, %unrecorded]
   %launch = call ptr @new_launch(ptr %bound, ptr %form, ptr %buffers, ptr %block, ptr %operands)
   %is_made = icmp ne ptr %launch, null
   br i1 %is_made, label %made_command, label %done
@@ -428,6 +433,26 @@ failed:
   %traceback = load ptr, ptr %traceback_at
   call void @PyErr_Restore(ptr %class, ptr %value, ptr %traceback)
   ret ptr null
+}
+
+; A recorder must compare with its mirror any memory of which Python has a view.
+define internal i1 @none_is_exposed(ptr %buffers) {
+entry:
+  %count = call i64 @PyTuple_Size(ptr %buffers)
+  br label %next
+next:
+  %k = phi i64 [0, %entry], [%following, %check]
+  %is_over = icmp eq i64 %k, %count
+  br i1 %is_over, label %done, label %check
+check:
+  %following = add i64 %k, 1
+  %buffer = call ptr @PyTuple_GetItem(ptr %buffers, i64 %k)
+  %memory = call ptr @slot(ptr %buffer, i64 $memory)
+  %flag = call ptr @slot(ptr %memory, i64 $is_exposed)
+  %is_exposed = icmp eq ptr %flag, @true
+  br i1 %is_exposed, label %done, label %next
+done:
+  ret i1 %is_over
 }
 
 ; What `Recording.note_use` does, which it calls if another library counts its writes. Return 0, or else raise.

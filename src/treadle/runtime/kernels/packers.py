@@ -43,7 +43,7 @@ def native(name: str) -> Any:
 
 def extension_text() -> str:
     offsets = {name: slot_offset(Buffer, f"_{name}") for name in ("packed", "grad", "layout", "memory")}
-    offsets |= {name: slot_offset(Allocation, name) for name in ("watchers", "foreign_writes")}
+    offsets |= {name: slot_offset(Allocation, name) for name in ("watchers", "foreign_writes", "is_exposed")}
     source = "".join(Path(__file__).with_name(name).read_text() for name in ("packers.ll", "forms.ll"))
     return Template(source).substitute(offsets, type=object.__basicsize__ - 8)  # The class ends an object's header.
 

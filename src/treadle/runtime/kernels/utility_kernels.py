@@ -41,3 +41,13 @@ def add_where_nonzero(source: Any, condition: Any, target: Any) -> None:
     index = thread_indices(source)
     if condition[index] != condition.dtype(0):
         target[index] += source[index]
+
+
+def _assign_where(condition: Any, source: Any, target: Any) -> None:
+    index = thread_indices(source)
+    if condition[index] != condition.dtype(0):
+        target[index] = source[index]
+
+
+assign_where = Kernel(_assign_where, "assign_where", enable_backward=False)
+"""It writes constants, as Python does."""

@@ -8,6 +8,7 @@ import os
 import threading
 from weakref import WeakKeyDictionary, WeakSet, ref
 
+from treadle.runtime.memory.exposure import expose
 from treadle.runtime.memory.regions import Allocation, MemorySpace, Region, watch_changes
 
 _lock = threading.RLock()
@@ -86,6 +87,8 @@ def adopt(low: int, high: int, owner: object, device: MemorySpace) -> Allocation
             memory = Allocation(device, low, high - low, None, device.host_view(low, high, owner))
             memory.owners = [owner]
             memory.is_shared = True
+            if memory.host is not None:
+                expose(memory, memory)
             return indexed(memory)
         memory = indexed(overlapping[0])
         if low < memory.address or high > memory.address + memory.size:

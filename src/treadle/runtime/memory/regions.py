@@ -97,6 +97,7 @@ class Allocation:
         "filled_by",
         "foreign_writes",
         "host",
+        "is_exposed",
         "is_shared",
         "owners",
         "references",
@@ -126,6 +127,8 @@ class Allocation:
         """Borrowed blocks that turned out to be parts of this one."""
         self.owners: Sequence[object] = ()
         """What the memory is borrowed from."""
+        self.is_exposed = False
+        """Whether Python may be holding a view of it, or a mirror follows it."""
         self.is_shared = False
         """Whether another library can write to it."""
 

@@ -20,6 +20,7 @@ from treadle.runtime.transforms.capture import Capture
 from treadle.runtime.transforms.diagnostics import Diagnosis, refuse_gradients_as_values
 from treadle.runtime.transforms.exclusion import Exclusive
 from treadle.runtime.transforms.gradients import Gradients
+from treadle.runtime.transforms.host_writes import refresh_mirrors
 from treadle.runtime.transforms.outputs import Outputs
 from treadle.runtime.transforms.recorder import Subtrace
 from treadle.runtime.transforms.recording import Recording
@@ -48,6 +49,8 @@ class Backward(Control):
         self.recording = recording
         self.seeds = seeds
         self.gradients = gradients
+        if not stack.top.is_deferred:
+            recording.mirrors.report()
         self.steps = list(recording.steps)
         self.buffers = buffers_of(self.steps)
         seeded = [buffer for buffer, _ in seeds]
@@ -96,6 +99,7 @@ class Backward(Control):
             raise RuntimeError(f"cannot differentiate this tape: {NOT_RUN}")
         with Exclusive(self), self._undoing_later_writes() if is_elsewhere else nullcontext():
             self._run(stack.top.level)
+        refresh_mirrors()
 
     def _capture_apart(self, level: Level) -> None:
         """Capture the pass of a tape that was recorded outside this graph."""

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 from treadle.passes.accesses import INDIRECT
 from treadle.runtime.commands.command import Assign, Command, Copy, Custom, Fill, RecordedFunction
 from treadle.runtime.commands.launches import Launch
+from treadle.runtime.kernels.utility_kernels import assign_where
 from treadle.runtime.memory.access_sets import AccessSet
 from treadle.runtime.memory.buffers import Buffer, is_real, real_buffers
 from treadle.runtime.memory.regions import Allocation, Region, overlap
@@ -93,7 +94,7 @@ class Diagnosis:
             if self._gradients.are_attached:
                 self._check_stored(launch, in_memory)
         for output in real_buffers(outputs):
-            is_frozen = not launch.compiled.has_backward and self._reports_frozen
+            is_frozen = not launch.compiled.has_backward and self._reports_frozen and launch.kernel is not assign_where
             self._depend(
                 launch,
                 output,

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Protocol
+from weakref import ref
 
 from treadle import config
 from treadle.runtime.commands.command import Assign, Command, Copy, Custom, DerivativeOf, Fill, RecordedFunction
 from treadle.runtime.commands.executor import EXECUTOR
-from treadle.runtime.commands.handlers import Control, Handler, Level, OnTop, Pause, stack, submit
+from treadle.runtime.commands.handlers import Control, Handler, Level, OnTop, Pause, handlers, stack, submit
 from treadle.runtime.commands.launches import Adjoint, Launch
 from treadle.runtime.commands.traces import Call, Repeat
 from treadle.runtime.kernels.utility_kernels import copy_elements
@@ -17,6 +18,8 @@ from treadle.runtime.memory.buffers import Buffer, real_buffers
 from treadle.runtime.memory.regions import Allocation, Region, checksum
 from treadle.runtime.transforms.capture import Capture
 from treadle.runtime.transforms.gradients import Gradients
+from treadle.runtime.transforms.host_reads import Numbers, describe_cut
+from treadle.runtime.transforms.host_writes import refresh_mirrors
 from treadle.runtime.transforms.recording import Recording
 from treadle.runtime.transforms.replays import Replays
 
@@ -74,6 +77,8 @@ class Recorder(Handler):
     def __init__(self, recording: Recording, owner: object) -> None:
         self.recording = recording
         self.owner = owner
+        self._numbers: Numbers | None = None
+        refresh_mirrors()
 
     def link(self, below: Handler) -> None:
         super().link(below)
@@ -91,17 +96,22 @@ class Recorder(Handler):
                 stand_on(recording, self._level)
             if command.plan.moves_arrays and command.stored is None:
                 command.resolve(may_read=not self.is_deferred)
+            self._catch_up(command)
+            cuts = self._cuts(command)
             try:
                 self.below.submit(command)
             except BaseException:
                 recording.note_failure(command)
                 raise
+            refresh_mirrors()
             stored = command.stored
             recording.append(command, command.reached if stored is None else (*command.reached, *stored.headers))
+            for cut in cuts:
+                self.add(cut, ())
             is_debug = config.mode == "debug"
             if is_debug and not self.is_deferred:
                 self.add(_checksums(command), ())
-            is_plain = self.below is recording.level is EXECUTOR and not is_debug
+            is_plain = self.below is recording.level is EXECUTOR and not (is_debug or self._numbers)
             self.journal = recording.journal() if is_plain else None
         elif isinstance(command, RecordedFunction):
             self._function(command)
@@ -115,12 +125,37 @@ class Recorder(Handler):
         else:
             self._other(command)
 
+    def _catch_up(self, command: Command) -> None:
+        if not self.is_deferred:
+            self.recording.mirrors.before(command, _is_store)
+
+    def numbers_for(self, source: Buffer) -> Numbers | None:
+        may_vary = source.grad is not None if isinstance(self.owner, ref) else source._memory in self.recording.uses
+        if self.is_paused or self.is_deferred or not may_vary:
+            return None
+        self.journal = None
+        self._numbers = self._numbers or Numbers()
+        return self._numbers
+
+    def _cuts(self, command: Command) -> Sequence[Command]:
+        """Steps without a derivative, for the numbers in a command that came from arrays."""
+        sources = (
+            self._numbers.sources_of(command, lambda read: read._memory in self.recording.uses) if self._numbers else ()
+        )
+        return [Custom(describe_cut(source), None, [source], command.writes()) for source in sources]
+
+    def finish(self) -> None:
+        """Record what has been written through views to the results since they were last used."""
+        if not self.is_paused:
+            self.recording.mirrors.finish(_is_store)
+
     def _notes_constants(self) -> bool:
         return self.is_paused and self.pauses & (Pause.CONSTANTS | Pause.STEPS) is Pause.CONSTANTS
 
     def _pass_down(self, command: Command) -> None:
         """Which elements a launch sets is known only if it sets them all."""
         self.below.submit(command)
+        refresh_mirrors()
         if command.is_internal or not self._notes_constants():
             return
         recording = self.recording
@@ -144,6 +179,7 @@ class Recorder(Handler):
     def _function(self, function: RecordedFunction) -> None:
         if function.owner is self.owner or (function.owner is None and not self.is_paused):
             function = RecordedFunction(function.backward, function.reached)
+            self._catch_up(function)
             self.below.submit(function)
             self.add(function, function.reached)
         else:
@@ -164,16 +200,26 @@ class Recorder(Handler):
             self.expand(command)
 
     def _other(self, command: Command) -> None:
+        self._catch_up(command)
+        cuts = self._cuts(command)
         self.below.submit(command)
+        refresh_mirrors()
         if isinstance(command, Control | Adjoint):  # A tape has no rule for a backward pass, and so reports its use.
             command = Custom("a backward pass", None, command.reads(), command.writes())
             command.reached = ()
         if isinstance(command, Fill | Assign) or command.reached or command.writes():
             self.add(command, command.reached)
+        for cut in cuts:
+            self.add(cut, ())
 
     def add(self, step: Command, regions: Iterable[Region]) -> None:
         stand_on(self.recording, self._level)
         self.recording.append(step, regions)
+
+
+def _is_store(changed: Buffer) -> bool:
+    """A write to elements that no launch has touched sets an input. Other handlers decide that for themselves."""
+    return any(not isinstance(own, Recorder) or own.recording.has_touched(changed) for own in handlers())
 
 
 def stand_on(recording: Recording, level: Level) -> None:

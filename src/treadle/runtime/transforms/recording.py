@@ -15,13 +15,14 @@ from contextlib import contextmanager
 from treadle.errors import warn_of_gradient
 from treadle.runtime.commands.command import Command, Custom, Fill
 from treadle.runtime.commands.executor import EXECUTOR
-from treadle.runtime.commands.handlers import Journal, Level
+from treadle.runtime.commands.handlers import Journal, Level, stack
 from treadle.runtime.commands.launches import Launch
 from treadle.runtime.kernels.plans import Plan
-from treadle.runtime.memory.access_sets import Coverage, View
+from treadle.runtime.memory.access_sets import AccessSet, Coverage, View
 from treadle.runtime.memory.buffers import Buffer, real_buffers
 from treadle.runtime.memory.regions import Allocation, Region, Watcher, now
 from treadle.runtime.memory.watched import Watched
+from treadle.runtime.transforms import host_writes
 from treadle.runtime.transforms.exclusion import is_in_backward_pass
 from treadle.runtime.transforms.intervals import Interval
 from treadle.runtime.transforms.snapshots import Arena
@@ -85,7 +86,14 @@ class _Barrier(Watcher):
 
     def before_write(self, command: Command, target: Region) -> None:
         if (recording := self._recording()) is not None:
+            if target._memory.is_exposed and self.level is EXECUTOR:
+                host_writes.before_write(command, target)
             recording.before_write(command, target)
+
+    def before_sharing(self, memory: Allocation) -> None:
+        if (recording := self._recording()) is not None and not (self.level and self.level.is_deferred):
+            steps = () if memory in recording.mirrors.kept else recording.uses.get(memory, ())
+            recording.mirrors.keep(memory, [buffer for step in steps for buffer in step.reached])
 
 
 class Recording:
@@ -109,6 +117,10 @@ class Recording:
         self.later_buffers: Sequence[Buffer] = ()
         """The stored buffers of the last replay, if they are not those of the capture."""
         self.barrier = _Barrier(self)
+        self.mirrors = host_writes.Mirrors()
+        self._touched = AccessSet()
+        self._touched_by: dict[Allocation, int] = {}
+        """How many of each allocation's uses that has."""
         self._arena = Arena()
         self.meanwhile: dict[View, tuple[Region, bool]] = {}
         """What was written since it was closed, and whether each was replaced. It counts if it is opened again."""
@@ -128,6 +140,7 @@ class Recording:
         """Save nothing more."""
         for memory in self.uses:
             memory.watchers.discard(self.barrier)
+        self.mirrors.clear()
 
     __del__ = release
 
@@ -183,6 +196,16 @@ class Recording:
 
     def note_failure(self, launch: Launch) -> None:
         self.invalid = f"its launch of {launch.name} did not finish"
+
+    def has_touched(self, region: Region) -> bool:
+        """Whether any step may have read or written any of its elements."""
+        memory = region._memory
+        uses = self.uses.get(memory, [])
+        for step in uses[self._touched_by.get(memory, 0) :]:
+            for part in host_writes.touched_by(step, memory, is_exact=True):
+                self._touched.add(part)
+        self._touched_by[memory] = len(uses)
+        return self._touched.overlaps(region)
 
     # The write barrier
 
@@ -242,6 +265,8 @@ class Recording:
         """Raise if the steps no longer describe what memory holds."""
         if self.invalid:
             raise RuntimeError(f"cannot differentiate this tape: {self.invalid}")
+        if not stack.top.is_deferred:
+            self.mirrors.report()
         if Plan.last_failure > self.interval.start:
             for step in self.steps:
                 if isinstance(step, Launch) and (step.dual or step).plan.failed_at > self.interval.start:

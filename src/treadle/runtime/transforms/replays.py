@@ -15,6 +15,7 @@ from treadle.runtime.commands.traces import Nested
 from treadle.runtime.memory.access_sets import View
 from treadle.runtime.memory.regions import Allocation
 from treadle.runtime.transforms.capture import Capture
+from treadle.runtime.transforms.host_writes import exposed_among, refresh_mirrors
 from treadle.runtime.transforms.recording import Recording
 
 _OTHER_ARRAYS = (
@@ -105,6 +106,9 @@ class Replays:
             return
         recording.has_run = recording.is_followed = False
         recording.barrier.level = None
+        for memory in exposed_among(recording.uses):
+            recording.mirrors.keep(memory)
+        recording.mirrors.report()
         if recording.meanwhile:
             recording.meanwhile = {}
             recording.interval.assigned = WeakKeyDictionary({m: dict(times) for m, times in self._assigned.items()})
@@ -121,6 +125,7 @@ class Replays:
         if (recording := self._recording()) is not None:
             recording.has_run = True
             recording.barrier.level = EXECUTOR
+            refresh_mirrors()
 
     def _follow_references(self, recording: Recording, changed: set[Allocation]) -> None:
         """A mesh or an array of structs holds other arrays now. The graph has no commands that save those."""

@@ -25,6 +25,8 @@ from treadle.runtime.memory.layout import holds_arrays, holds_floats
 from treadle.runtime.memory.regions import Allocation, Region, overlap
 from treadle.runtime.memory.shadows import Shadows
 from treadle.runtime.transforms.capture import Capture
+from treadle.runtime.transforms.host_reads import Numbers, describe_cut
+from treadle.runtime.transforms.host_writes import Mirrors, refresh_mirrors
 from treadle.runtime.transforms.recorder import PRIVATE, Recorder
 from treadle.runtime.transforms.replays import refuse_other_arrays
 from treadle.types.values import describe
@@ -51,6 +53,8 @@ class Tangents(Level):
         self._shadows = Shadows(partial(_clear_shadow, weakref.ref(self), Fill))
         self._gradients = Shadows(partial(_clear_shadow, weakref.ref(self), Reset))
         """Those of the tangents, for a tape around this block."""
+        self._mirrors = Mirrors()
+        self._numbers: Numbers | None = None
         self._accesses = AccessSet()
         self._kept: dict[View, bool] = {}
         """For each write of constants to an input, whether it has always kept the tangent."""
@@ -76,7 +80,12 @@ class Tangents(Level):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        remove(self)
+        try:
+            if not any(exception):
+                self._mirrors.finish(lambda _: True)
+        finally:
+            remove(self)
+            self._mirrors.clear()
 
     def __getitem__(self, primal: Self) -> Self:
         """Return the tangent of any array, as a view that follows later launches."""
@@ -94,6 +103,16 @@ class Tangents(Level):
         for buffer in buffers:
             self._accesses.add(buffer)
 
+    def before_sharing(self, buffer: Buffer) -> None:
+        if self.varies(buffer) and not self.is_deferred:
+            self._mirrors.keep(buffer._memory, [buffer])
+
+    def numbers_for(self, source: Buffer) -> Numbers | None:
+        if self.is_deferred or Pause.TANGENTS in self.pauses or not self.varies(source):
+            return None
+        self._numbers = self._numbers or Numbers()
+        return self._numbers
+
     def varies(self, region: Region) -> bool:
         return region in self._shadows and holds_floats(region._layout.type.dtype)
 
@@ -101,6 +120,10 @@ class Tangents(Level):
         if isinstance(command, Control):
             self._control(command)
             return
+        if not (command.is_internal or self.is_deferred):
+            self._mirrors.before(command, lambda _: True)
+        for source in self._numbers.sources_of(command, self.varies) if self._numbers and not self.pauses else ():
+            warn_of_gradient(f"no tangent passes through {describe_cut(source)}")
         targets = command.writes()
         self.barrier(command, targets)
         if not command.is_internal and any(map(self._is_reinterpreted, targets)):
@@ -117,6 +140,7 @@ class Tangents(Level):
             self._move(command)
         else:
             self._write(command)
+        refresh_mirrors()
 
     def _is_reinterpreted(self, target: Region) -> bool:
         return target in self._shadows and not self.varies(target) and self._accesses.overlaps(target)

@@ -1,0 +1,226 @@
+"""Writes through NumPy views get the right gradient, and numbers that Python passes back are reported."""
+
+import contextlib
+import math
+import pickle
+
+import numpy as np
+import pytest
+
+import treadle as wp
+import treadle.taichi as ti
+from treadle.runtime.transforms import host_writes
+
+pytestmark = pytest.mark.filterwarnings("error::treadle.GradientWarning")
+on_cpu = pytest.mark.cpu_only("only the CPU has views")
+Floats = wp.array[float]
+
+
+@wp.kernel
+def scale(x: Floats, factor: Floats):
+    x[wp.tid()] *= factor[wp.tid()]
+
+
+@wp.kernel
+def scale_by(x: Floats, factor: float):
+    x[wp.tid()] *= factor
+
+
+def variable(*values):
+    return wp.array(values, dtype=float, requires_grad=True)
+
+
+def by_tape(function, x):
+    with wp.Tape() as tape:
+        loss = function(x)
+    tape.backward(loss)
+    return x.grad.list()
+
+
+def by_function(function, x):
+    return wp.value_and_grad(function)(x)[1].list()
+
+
+def by_forward_mode(function, x):
+    return [wp.autograd.jvp(function, [wp.clone(x)], [unit])[0].item() for unit in np.eye(x.size)]
+
+
+@pytest.fixture(params=[by_tape, by_function, by_forward_mode])
+def gradient(request):
+    return request.param
+
+
+@on_cpu
+@pytest.mark.parametrize("has_checkpoint", [False, True])
+@pytest.mark.parametrize("view", ["new", "early", "borrowed"])
+def test_a_control_that_is_set_at_each_step(gradient, view, has_checkpoint):
+    host = np.zeros(1, np.float32)
+    control = wp.array(host, dtype=float, copy=view != "borrowed")
+    host = control.numpy() if view == "early" else host
+
+    def loss(start):
+        x = wp.clone(start)
+
+        def step(t):
+            (control.numpy() if view == "new" else host)[0] = t + 2
+            wp.launch(scale, 1, [x, control])
+
+        if has_checkpoint:
+            wp.autograd.checkpoint(step, 4, 2)
+        else:
+            for t in range(4):
+                step(t)
+        return x
+
+    assert gradient(loss, variable(1)) == [120.0]
+    assert control.list() == [5.0]
+
+
+@on_cpu
+def test_a_boundary_condition_takes_the_gradient_of_what_it_replaces(gradient):
+    def loss(x):
+        y = 3.0 * x.reshape((2, 2)).view(wp.vec2)
+        y.numpy()[0, 1] = 7.0
+        return (2.0 * y).view(float).sum()
+
+    assert gradient(loss, variable(1, 2, 3, 4)) == [6.0, 0.0, 6.0, 6.0]
+
+
+@on_cpu
+@pytest.mark.parametrize("is_large", [False, True])
+def test_rows_that_are_set_before_their_first_use_are_inputs(is_large, monkeypatch):
+    @wp.kernel
+    def apply(x: Floats, controls: Floats, t: int):
+        x[0] *= controls[t]
+
+    if is_large:
+        monkeypatch.setattr(host_writes, "_COMPARED_WHOLE", 0)
+    x, controls = variable(1), variable(0, 0, 0)
+    with wp.Tape() as tape:
+        for t in range(3):
+            controls.numpy()[t] = t + 2
+            wp.launch(apply, 1, [x, controls, t])
+    tape.backward(x)
+    assert controls.grad.list() == [12.0, 8.0, 6.0]
+
+
+@on_cpu
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_writes_after_the_tape_and_between_passes(is_captured):
+    x = variable(1, 1) if is_captured else variable(2, 3)
+    with wp.ScopedCapture() if is_captured else contextlib.nullcontext() as capture, wp.Tape() as tape:
+        loss = (x * x).sum()
+    if is_captured:
+        x.numpy()[:] = 2.0, 3.0
+        wp.capture_launch(capture.graph)
+    for write in (lambda: x.numpy().fill(9.0), lambda: (x.numpy().fill(8.0), x[:1].zero_())):
+        write()
+        before = x.list()
+        tape.backward(loss)
+        assert (x.grad.list(), x.list()) == ([4.0, 6.0], before)
+        tape.zero()
+
+
+@on_cpu
+def test_a_write_to_a_result_at_the_end_of_the_tape():
+    x = variable(1, 2)
+    with wp.Tape() as tape:
+        y = 2.0 * x
+        y.numpy()[0] = 0.0
+    tape.backward(grads={y: wp.ones(2)})
+    assert x.grad.list() == [0.0, 2.0]
+
+
+@on_cpu
+def test_a_numpy_argument_that_is_refilled_between_taichi_calls():
+    ti.init(arch=ti.cpu)
+    x, loss = ti.field(float, (), needs_grad=True), ti.field(float, (), needs_grad=True)
+
+    @ti.kernel
+    def add(weights: ti.types.ndarray()):
+        loss[None] += weights[0] * x[None]
+
+    weights = np.zeros(1, np.float32)
+    with ti.ad.Tape(loss):
+        for weights[0] in (1.0, 2.0, 4.0):
+            add(weights)
+    assert x.grad[None] == 7.0
+    ti.reset()
+
+
+@on_cpu
+def test_only_a_view_that_lives_has_a_cost():
+    x = variable(1)
+    view = x.numpy()[:1]
+    assert x._memory.is_exposed
+    del view
+    with wp.Tape() as tape:
+        x * x
+    assert not x._memory.is_exposed and not tape.recording.mirrors.kept
+    x.numpy()
+    assert x._memory.is_exposed
+    del tape
+    assert not (x._memory.is_exposed or x._memory.watchers)
+
+
+def launched(x, factor):
+    wp.launch(scale_by, 2, [y := wp.clone(x), factor])
+    return y
+
+
+@pytest.mark.parametrize(
+    "feed_back",
+    [
+        lambda x: x / wp.utils.array_sum(x),
+        lambda x: launched(x, 1.0 / (wp.utils.array_sum(x) + 1.0)),
+        lambda x: x / math.sqrt(wp.utils.array_inner(x, x)),
+        lambda x: x * float(x.sum()),
+        lambda x: x * wp.array([2 * x.sum().item()], dtype=float),
+        lambda x: x * wp.full(2, -x.mean().item()),
+    ],
+)
+def test_a_number_that_is_passed_back_is_reported(gradient, feed_back):
+    with pytest.warns(wp.GradientWarning, match="a number that Python has read"):
+        gradient(lambda x: feed_back(x).sum(), variable(3, 4))
+
+
+def test_numbers_that_are_only_looked_at_or_meant_as_constants(gradient):
+    seen = []
+
+    def loss(x):
+        seen.append(f"{wp.utils.array_sum(x):.1f}")
+        seen.append(pickle.loads(pickle.dumps(x.mean().item())))
+        with wp.no_grad():
+            constant = x.sum().item() + 1.0
+        return (launched(x, 5.0) * constant).sum()
+
+    assert gradient(loss, variable(1, 2)) == [20.0, 20.0]
+    assert seen[:2] == ["3.0", 1.5]
+
+
+def test_a_taichi_loss_that_python_divides():
+    ti.init(arch=ti.cpu if wp.get_device().is_cpu else ti.cuda)
+    x, loss = ti.field(float, (), needs_grad=True), ti.field(float, (), needs_grad=True)
+
+    @ti.kernel
+    def square():
+        loss[None] += x[None] ** 2
+
+    x[None] = 3.0
+    with pytest.warns(wp.GradientWarning, match="a number that Python has read"), ti.ad.Tape(loss):
+        square()
+        loss[None] /= 2
+    ti.reset()
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.float64, np.int64])
+def test_a_numpy_scalar_on_the_left(gradient, kind):
+    assert gradient(lambda x: (kind(8) / x - kind(3) * x).sum(), variable(2)) == [-5.0]
+
+
+@on_cpu
+def test_numpy_still_takes_arrays():
+    x = variable(1, 4)
+    total = np.ones(2, np.float32)
+    total += x
+    assert (np.sqrt(x).tolist(), total.tolist(), (np.float32(2) < x).tolist()) == ([1, 2], [2, 5], [False, True])
