@@ -1,6 +1,7 @@
 """A checkpoint gives the gradient of a plain loop, in less memory, or says why it cannot."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import tracemalloc
@@ -272,13 +273,13 @@ def test_a_step_that_does_something_else_is_an_error(difference):
     np.testing.assert_array_equal(x.numpy(), left)
 
 
-@pytest.mark.cpu_only("it writes through NumPy")
+@pytest.mark.cpu_only("it writes through a pointer")
 @pytest.mark.parametrize("noise, column", [(1e-12, 0), (0.1, 0), (0.1, N - 1)])
 def test_a_replay_divergence_counts_only_beyond_rounding(noise, column):
     x, rows = variable(drawn(N)), blank(500, N)
     with wp.Tape() as tape:
         checkpoint(lambda t: wp.launch(note, N, [x, rows, 200]), 1)
-    x.numpy()[column] += noise
+    ctypes.c_double.from_address(x.ptr + 8 * column).value += noise
     with pytest.raises(RuntimeError, match="other values") if noise > 1e-9 else contextlib.nullcontext():
         backward_from(tape, rows)
     np.testing.assert_array_equal(rows.numpy()[200], drawn(N) ** 2)

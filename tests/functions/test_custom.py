@@ -48,7 +48,7 @@ def test_an_update_in_no_grad_is_reported(differentiate):
             wp.launch(square_in_place, 1, [y])
         return y.sum()
 
-    with pytest.warns(wp.GradientWarning, match="updates an array in `no_grad`"):
+    with pytest.warns(wp.GradientWarning, match="`no_grad` has changed in part"):
         differentiate(loss)(doubles([2.0]))
 
 
@@ -142,3 +142,28 @@ def test_finding_the_shapes_has_no_effect_on_other_arrays():
 def test_forward_mode_is_refused():
     with pytest.raises(RuntimeError, match="custom gradient"):
         wp.autograd.jvp(lambda x: solve(doubles([[2.0]]), x), [doubles([1.0])], [[1.0]])
+
+
+def test_python_state_that_moves_on_before_a_replay_is_refused():
+    def function(x):
+        for k in (2.0, 3.0):
+            x = wp.custom_gradient(lambda y: (y * k, lambda adjoint: adjoint * k))(x)  # noqa: B023
+        return x
+
+    assert function(doubles([1.0])).item() == 6.0
+    with pytest.raises(RuntimeError, match="`k` as it was"):
+        wp.jit(function)(doubles([1.0]))
+
+
+def test_what_a_custom_function_overwrites_is_constant(differentiate):
+    def loss(x):
+        scratch = x * x
+
+        @wp.custom_gradient
+        def same(y):
+            scratch.fill_(1.0)
+            return y, lambda adjoint: adjoint
+
+        return same(x) + scratch
+
+    assert differentiate(loss)(doubles([3.0]))[1].item() == 1.0

@@ -1,5 +1,8 @@
 """`jit` gives what the plain function does, for as long as that stays the same."""
 
+import array
+import collections
+import contextvars
 import dataclasses
 import functools
 import pickle
@@ -12,6 +15,7 @@ import pytest
 from functions.programs import Doubles, add_to, close, counted, decay, doubles, square_in_place
 
 import treadle as wp
+import treadle.taichi as ti
 from treadle.functions import executable
 from treadle.runtime.kernels.plans import Planner
 
@@ -115,6 +119,107 @@ def test_each_value_that_python_reads_is_followed(change, route, monkeypatch):
     before = call().item()
     change(settings, monkeypatch)
     assert call().item() == settings(x).item() != before
+
+
+@pytest.mark.parametrize(
+    "make, read, change",
+    [
+        (lambda: collections.UserDict(k=1.0), lambda s: s["k"], lambda s: s.update(k=2.0)),
+        (lambda: array.array("d", [1.0]), lambda s: s[0], lambda s: s.__setitem__(0, 2.0)),
+        (lambda: contextvars.ContextVar("k"), lambda s: s.get(1.0), lambda s: s.set(2.0)),
+        (types.SimpleNamespace, lambda s: s.k if hasattr(s, "k") else 1.0, lambda s: setattr(s, "k", 2.0)),
+        (lambda: np.ones(1 << 14), lambda s: float(s[-1]), lambda s: s.__setitem__(-1, 2.0)),
+        (lambda: np.array([1.0], object), lambda s: s[0], lambda s: s.__setitem__(0, 2.0)),
+    ],
+)
+def test_state_in_the_objects_of_libraries(make, read, change):
+    state = make()
+    function = wp.jit(lambda x: x * read(state))
+    before = function(doubles([1.0])).item()
+    change(state)
+    assert (before, function(doubles([1.0])).item()) == (1.0, 2.0)
+
+
+def test_the_methods_of_a_dataclass_are_followed(monkeypatch):
+    @dataclasses.dataclass
+    class Model:
+        x: Doubles
+
+        def gain(self):
+            return GAIN
+
+        @wp.jit
+        def apply(self):
+            return self.x * self.gain()
+
+    assert Model(doubles([1.0])).apply().item() == 2.0
+    monkeypatch.setitem(globals(), "GAIN", 3.0)
+    assert Model(doubles([1.0])).apply().item() == 3.0
+
+
+def test_a_recorded_launch_is_followed():
+    x, y = doubles([1.0]), doubles([0.0])
+    recorded = wp.launch(decay, 1, [x, 0.5, y], record_cmd=True)
+    function = wp.jit(lambda: recorded.launch())
+    for rate in (0.5, 0.25):
+        recorded.set_param_by_name("rate", rate)
+        function()
+        assert y.item() == 1 - rate
+
+
+@pytest.mark.cpu_only("only the CPU borrows NumPy arrays")
+def test_a_numpy_argument_is_not_borrowed_from_an_earlier_call():
+    @wp.jit
+    def total(values):
+        wp.launch(add_to, 1, [values, found := doubles([0.0])])
+        return found
+
+    total(first := np.ones(1))
+    first[0] = 5.0
+    assert total(np.ones(1)).item() == 1.0
+
+
+@pytest.mark.cpu_only("only the CPU has views")
+def test_a_view_from_outside_shows_what_the_function_has_written():
+    state = doubles([2.0])
+    view = state.numpy()
+
+    @wp.jit
+    def function():
+        wp.launch(square_in_place, 1, [state])
+        return doubles([view[0]])
+
+    assert [function().item() for _ in range(2)] == [4.0, 16.0]
+
+
+def test_taichi_ndarrays_and_random_numbers():
+    def run(transform):
+        ti.init(arch=ti.cpu if wp.get_device().is_cpu else ti.cuda)
+
+        @ti.kernel
+        def jitter(source: ti.types.ndarray(), target: ti.types.ndarray()):
+            for i in source:
+                target[i] = source[i] + ti.random()
+
+        def step(x):
+            jitter(x, y := ti.ndarray(float, 2))
+            return y
+
+        function = transform(step)
+        x = ti.ndarray(float, 2)
+        return [(x := function(x)).to_numpy().tolist() for _ in range(4)]
+
+    assert run(wp.jit) == run(lambda f: f)
+    ti.reset()
+
+
+def test_jit_resumes_after_several_calls_that_set_up_state():
+    scratch = {}
+    function, calls = counted(lambda x: x + scratch.setdefault(len(x), wp.zeros_like(x)))
+    with pytest.warns(RuntimeWarning, match="at every call"):
+        for size in (1, 2, 3, *[3] * 20):
+            function(doubles([1.0] * size))
+    assert len(calls) < 8
 
 
 def test_equal_values_and_unused_attributes_need_no_new_trace():

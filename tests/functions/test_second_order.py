@@ -127,6 +127,74 @@ def test_no_grad_is_constant_at_both_orders(outer):
     assert function(doubles([2.0]))[1][0].item() == 48.0
 
 
+@wp.struct
+class Holder:
+    x: Doubles
+
+
+@wp.kernel
+def weigh_stored(holders: wp.array[Holder], k: Doubles, energy: Doubles):
+    energy[0] += k[0] * holders[0].x[0] * holders[0].x[0]
+
+
+@pytest.mark.parametrize("outer", ["grad", "tape"])
+def test_a_mixed_partial_through_a_stored_array(outer):
+    def slope(x):
+        holders = wp.array([Holder(x)], dtype=Holder)
+
+        def energy(k):
+            wp.launch(weigh_stored, 1, [holders, k, total := doubles([0.0])])
+            return total
+
+        return wp.value_and_grad(energy)(doubles([5.0]))[1]
+
+    assert OUTER[outer](slope, (0,))(doubles([3.0]))[1][0].item() == 6.0
+
+
+@pytest.mark.parametrize("outer", ["grad", "tape"])
+def test_scratch_and_an_array_that_the_function_keeps(outer):
+    scratch, kept = doubles([0.0]), []
+
+    def energy(y):
+        wp.copy(scratch, y * y)
+        kept.append(y * y * y)
+        return (scratch * y).sum()
+
+    def loss(x):
+        return wp.value_and_grad(energy)(x)[1] + wp.value_and_grad(energy)(x)[0] + kept[0]
+
+    assert OUTER[outer](loss, (0,))(doubles([2.0]))[1][0].item() == 36.0
+
+
+def test_a_refilled_numpy_array():
+    def energy(y):
+        stage, weight, total = np.zeros(1), doubles([0.0]), doubles([0.0])
+        for stage[0] in (1.0, 5.0):
+            weight.assign(stage)
+            total = total + weight * y * y
+        return total
+
+    assert wp.value_and_grad(lambda x: wp.value_and_grad(energy)(x)[1])(doubles([1.0]))[1].item() == 12.0
+
+
+def test_a_gradient_in_a_captured_branch_is_reported():
+    def loss(x):
+        y = wp.clone(x)
+        wp.capture_if(wp.ones(1, int), lambda: wp.copy(y, wp.value_and_grad(quartic)(y)[1]))
+        return y
+
+    with pytest.warns(wp.GradientWarning, match="the gradient stops"):
+        wp.jit(wp.value_and_grad(loss))(doubles([1.0]))
+
+
+def test_an_error_inside_makes_the_tape_invalid():
+    x = doubles([1.0], requires_grad=True)
+    with wp.Tape() as tape, pytest.raises(ZeroDivisionError):
+        wp.value_and_grad(lambda y: 1 / 0)(x)
+    with pytest.raises(RuntimeError, match="ended with an error"):
+        tape.backward(x)
+
+
 def test_forward_mode_through_a_gradient():
     [product] = wp.autograd.jvp(lambda x: wp.value_and_grad(quartic)(x)[1], [doubles([1.0, 2.0])], [[1.0, 0.5]])
     assert product.list() == [12.0, 24.0]

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import types
 
 import numpy as np
 import pytest
@@ -105,6 +106,26 @@ def test_a_function_that_overwrites_its_argument(differentiate):
     x = doubles([2.0, 3.0])
     assert differentiate(pinned)(x)[1].list() == [0.0, 6.0]
     assert x.list() == [25.0, 9.0]
+
+
+def test_a_function_that_swaps_the_arrays_in_its_argument():
+    def step(state):
+        wp.launch(decay, 1, [state["x"], -1.0, state["y"]])
+        state["x"], state["y"] = state["y"], state["x"]
+        return state["x"].sum()
+
+    state = {"x": (first := doubles([1.0])), "y": doubles([0.0])}
+    for _ in range(4):
+        assert wp.value_and_grad(step)(state)[1]["x"].item() == 2.0
+    assert state["x"] is first and first.item() == 16.0
+
+
+def test_floats_that_can_have_no_gradient_are_refused():
+    holder = types.SimpleNamespace(x=doubles([1.0]))
+    stored = wp.array([Body(holder.x, None, 1.0)], dtype=Body)
+    for other in (holder, stored):
+        with pytest.raises(TypeError, match="arrays of floats"):
+            wp.value_and_grad(lambda parts: parts[0].sum())([doubles([1.0]), other])
 
 
 def test_a_loss_that_the_function_keeps(differentiate):

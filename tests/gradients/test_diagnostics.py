@@ -1,5 +1,6 @@
 """The warning for a broken gradient path, and what debug mode and `verify_fp` report."""
 
+import ctypes
 import inspect
 
 import numpy as np
@@ -168,15 +169,15 @@ def test_debug_mode_changes_no_bit(monkeypatch):
     assert run() == released
 
 
-def test_debug_mode_notices_a_write_through_numpy(monkeypatch):
+def test_debug_mode_notices_a_write_through_a_pointer(monkeypatch):
     monkeypatch.setattr(wp.config, "mode", "debug")
     x, loss = variable([3, 4]), blank(1)
     with wp.Tape() as tape:
         wp.launch(add_square, 1, [x, loss])
-    x.numpy()[1] = loss.numpy()[0] = 0  # The gradient needs neither.
+    ctypes.memset(x.ptr + 8, 0, 8)  # The gradient does not need that.
     tape.backward(loss)
     assert_grad(x, [6, 0])
-    x.numpy()[0] = 0
+    ctypes.memset(x.ptr, 0, 8)
     with pytest.raises(RuntimeError, match=r"add_square.*`x`.*cannot see"):
         tape.backward(loss)
 

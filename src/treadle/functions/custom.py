@@ -4,25 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy as shallow_copy
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from treadle.functions import trees
+from treadle.functions.guards import Surroundings, first_broken
 from treadle.functions.transformed import Transformed
 from treadle.functions.writes import Writes
 from treadle.runtime.api.creation import zeros_like
 from treadle.runtime.api.transfers import clone, copy
 from treadle.runtime.commands.command import Custom, DerivativeOf
 from treadle.runtime.commands.executor import EXECUTOR
-from treadle.runtime.commands.handlers import OnTop, Pause, active, paused, stack, submit
+from treadle.runtime.commands.handlers import OnTop, Pause, active, is_tracing, paused, stack, submit
 from treadle.runtime.commands.traces import Call
 from treadle.runtime.kernels.utility_kernels import add_elements
-from treadle.runtime.memory.buffers import Buffer, is_real, real_buffers
+from treadle.runtime.memory.buffers import Buffer, IndexedBuffer, is_real, real_buffers
 from treadle.runtime.memory.regions import Allocation, Region
 from treadle.runtime.transforms.capture import Capture
 from treadle.runtime.transforms.gradients import on_floats
 from treadle.runtime.transforms.snapshots import Saver, Snapshot
 from treadle.types.values import describe
+
+_ENOUGH_EXAMPLES = 3
 
 
 @contextmanager
@@ -47,18 +51,19 @@ class CustomGradient(Transformed):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        self._examples: WeakKeyDictionary[Capture, dict[Hashable, tuple[Any, object]]] = WeakKeyDictionary()
+        self._written_outside: WeakSet[Buffer] = WeakSet()
+        self._examples: WeakKeyDictionary[Capture, dict[Hashable, list[tuple[Any, Any]]]] = WeakKeyDictionary()
 
     def __call__(self, *args: Any, **named: Any) -> Any:
         if real_buffers(trees.arrays(named)):
             raise TypeError(f"the arrays of `{self.name}` must be positional arguments, for its pullback to cover them")
-        args, named = trees.map_arrays(lambda leaf: leaf, (args, named))  # The caller may change its containers.
+        args, named = trees.map_leaves(_as_it_is_now, (args, named))
         return self._at_each_replay(args, named) if stack.top.is_deferred else self._now(args, named)
 
     def _now(self, args: Sequence[Any], named: dict[str, Any]) -> Any:
         inputs = trees.arrays((args, named))
         has_grad = stack.top.records and any(leaf.grad is not None for leaf in inputs)
-        with paused(Pause.TAPES | Pause.TANGENTS):
+        with no_grad():
             with Writes(inputs) as writes:
                 returned = self.function(*args, **named)
             if writes.found:
@@ -74,6 +79,7 @@ class CustomGradient(Transformed):
         has_grad = any(leaf.grad is not None for leaf in inputs)
         example = self._example(args, named)
         result = trees.map_arrays(lambda leaf: zeros_like(leaf, requires_grad=has_grad and is_real(leaf)), example)
+        self._refuse_later_changes((args, named))
         targets = trees.arrays(result)
         form = _form(example)
 
@@ -86,24 +92,59 @@ class CustomGradient(Transformed):
             for target, source in zip(targets, trees.arrays(found)):
                 copy(target, source)
 
-        submit(Call(f"`{self.name}`", call, inputs, targets))
+        submit(Call(f"`{self.name}`", call, [*inputs, *self._written_outside], [*targets, *self._written_outside]))
         return result
 
+    def _refuse_later_changes(self, arguments: object) -> None:
+        """A replay calls the function when the Python around it has long gone on."""
+        others = [leaf for leaf in trees.leaves(arguments) if not isinstance(leaf, Buffer)]
+        guards = Surroundings({self.name: self.function, f"an argument of {self.name}": others}).guards
+        guards = [guard for guard in guards if first_broken([guard]) is None]
+
+        def check() -> None:
+            if changed := first_broken(guards):
+                raise RuntimeError(
+                    f"under `jit` or in a graph, `{self.name}` is called at each replay, and so would not find "
+                    f"`{changed}` as it was at the call: pass that value as an argument"
+                )
+
+        active(Capture)[-1].at_finish.append(check)
+
     def _example(self, args: Sequence[Any], named: dict[str, Any]) -> Any:
-        """Only a call tells the shapes of the result. So what has been captured is run, and then undone."""
+        """Only a call tells the shapes of the result. Once a few agree, other numbers are taken not to matter."""
         captures = active(Capture)[::-1]
-        examples = self._examples.setdefault(captures[0], {})
-        key = _form((args, named))
-        if key not in examples:
-            before = Snapshot()
-            try:
-                with OnTop(EXECUTOR, Saver([before], lambda _: True)):
-                    for command in [command for capture in captures for command in capture.trace.commands]:
-                        submit(command)
-                    examples[key] = self._now(args, named), (args, named)
-            finally:
-                EXECUTOR.submit_all(before.restores())
-        return examples[key][0]
+        arrays = _form(trees.arrays((args, named)))
+        calls = self._examples.setdefault(captures[0], {}).setdefault(arrays, [])
+        for arguments, result in calls:
+            if _form(arguments) == _form((args, named)):
+                return result
+        if len(calls) < _ENOUGH_EXAMPLES or len({_form(result) for _, result in calls}) > 1:
+            calls.append(((args, named), self._dry_run(captures, args, named)))
+        return calls[-1][1]
+
+    def _dry_run(self, captures: Sequence[Capture], args: Sequence[Any], named: dict[str, Any]) -> Any:
+        """Run what has been captured and then the function, and undo all that."""
+        before = Snapshot()
+        try:
+            with OnTop(EXECUTOR, Saver([before], lambda _: True)):
+                for command in [command for capture in captures for command in capture.trace.commands]:
+                    submit(command)
+                with Writes(Surroundings({self.name: self.function}).buffers) as writes:
+                    result = self._now(args, named)
+                self._written_outside |= writes.found
+                return result
+        except Exception as error:
+            if not is_tracing():
+                fact = f"to learn the shapes of its result, a capture calls `{self.name}` on what the arrays hold now"
+                raise RuntimeError(f"{fact}, and that has failed: {error}") from error
+            raise
+        finally:
+            EXECUTOR.submit_all(before.restores())
+
+
+def _as_it_is_now(leaf: Any) -> Any:
+    """The caller may change a NumPy array or a vector before the function is called."""
+    return leaf if trees.value_of(leaf) is None or not stack.top.is_deferred else shallow_copy(leaf)
 
 
 def _form(tree: Any) -> Hashable:
@@ -147,6 +188,8 @@ def _pairs(name: str, tree: Any, gradients: Any) -> Iterator[tuple[Any, Any]]:
     """Each array in a tree, with its gradient in another tree of the same form."""
     if gradients is None or not real_buffers(trees.arrays(tree)):
         return
+    if isinstance(tree, IndexedBuffer):
+        raise TypeError(f"{name} cannot take an indexed array: pass its `contiguous()` copy")
     if isinstance(tree, Buffer):
         if not (isinstance(gradients, Buffer) and (gradients.dtype, gradients.shape) == (tree.dtype, tree.shape)):
             culprit = repr(gradients) if isinstance(gradients, Buffer) else describe(gradients)

@@ -11,8 +11,10 @@ from weakref import WeakSet
 import numpy as np
 
 from treadle.functions import trees
+from treadle.functions.guards import buffers_within
 from treadle.functions.second_order import as_one_step
 from treadle.functions.staging import Jitted
+from treadle.functions.substitution import Substitution
 from treadle.functions.transformed import Transformed
 from treadle.functions.variables import Variables
 from treadle.runtime.api.array import array
@@ -23,6 +25,7 @@ from treadle.runtime.commands.launches import Launch
 from treadle.runtime.kernels.duals import Dual
 from treadle.runtime.memory.buffers import Buffer, IndexedBuffer, real_buffers
 from treadle.runtime.memory.layout import holds_floats
+from treadle.runtime.memory.references import reachable_buffers
 from treadle.runtime.memory.regions import Allocation, now
 from treadle.runtime.memory.shadows import Shadows
 from treadle.runtime.transforms.backward import Backward
@@ -70,7 +73,8 @@ class ValueAndGrad(Transformed):
         positions = self._checked_positions(args)
         start = now()
         variables = Variables(self.name)
-        passed = [trees.map_arrays(variables.add, arg) if k in positions else arg for k, arg in enumerate(args)]
+        substitutions = {k: Substitution(args[k], variables.add) for k in positions}
+        passed = [substitutions[k].tree if k in positions else arg for k, arg in enumerate(args)]
         chosen = [trees.map_leaves(_same, passed[k]) for k in positions]  # The function may change its containers.
         with as_one_step(variables.arrays, start) if stack.top.records else nullcontext() as step:
             recording = Recording()
@@ -82,6 +86,9 @@ class ValueAndGrad(Transformed):
             if step:
                 step.set_results(loss, gradients, trees.arrays(returned))
         variables.write_back()
+        for substitution in substitutions.values():
+            if substitution.has_changed():
+                substitution.restore(None, variables.original_of)
         found = tuple(_gradient_tree(tree, gradients) for tree in chosen)
         return returned, found if isinstance(self._argnums, Sequence) else found[0]
 
@@ -93,7 +100,7 @@ class ValueAndGrad(Transformed):
         if len(set(positions)) < len(positions):
             raise ValueError(f"`argnums` is {self._argnums}, which names one argument twice")
         for k in positions:
-            refused = _python_floats(args[k])
+            refused = _undifferentiable(args[k])
             if refused or not any(holds_floats(found.dtype) for found in trees.arrays(args[k])):
                 culprit = describe((refused or trees.arrays(args[k]) or [args[k]])[0])
                 raise TypeError(
@@ -178,17 +185,21 @@ def _same(leaf: Any) -> Any:
     return leaf
 
 
-def _is_python_float(leaf: Any) -> bool:
+def _hides_floats(leaf: Any) -> bool:
+    if isinstance(leaf, Buffer):
+        return bool(real_buffers(reachable_buffers([leaf])))
     if isinstance(leaf, np.ndarray) or hasattr(leaf, "__dlpack__"):
-        return not isinstance(leaf, Buffer)
-    return not isinstance(leaf, Buffer) and (dtype := type_of(leaf)) is not None and holds_floats(dtype)
+        return True
+    if (dtype := type_of(leaf)) is not None:
+        return holds_floats(dtype)
+    return not callable(leaf) and bool(real_buffers(buffers_within(leaf)))
 
 
-def _python_floats(tree: Any) -> list[Any]:
+def _undifferentiable(tree: Any) -> list[Any]:
     """The leaves that one would expect to have a gradient, and that cannot. A struct may hold settings."""
     if (parts := trees.children(tree)) is None:
-        return [tree] if _is_python_float(tree) else []
-    return [] if isinstance(tree, Struct) else [leaf for part in parts.values() for leaf in _python_floats(part)]
+        return [tree] if _hides_floats(tree) else []
+    return [] if isinstance(tree, Struct) else [leaf for part in parts.values() for leaf in _undifferentiable(part)]
 
 
 def _gradient_tree(tree: Any, gradients: dict[Buffer, Buffer]) -> Any:

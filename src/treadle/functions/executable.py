@@ -25,7 +25,7 @@ from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.regions import Allocation
 from treadle.runtime.transforms.leftovers import mirror_leftovers
 
-BYTES_FOR_A_MOVED_COMMAND = 1 << 17
+BYTES_FOR_A_MOVED_COMMAND = 1 << 16
 """To copy so many takes about as long as to move one command."""
 
 
@@ -107,14 +107,30 @@ def _compiled(steps: Sequence[Step], in_place: Collection[Allocation]) -> list[C
     actions: list[Callable[[Placement], None]] = []
     for are_moved, group in itertools.groupby(steps, is_moved):
         commands = [step.command for step in group]
-        actions.append(partial(_run_moved, commands) if are_moved else partial(_run_all, compile_commands(commands)))
+        actions.append(_Moved(commands) if are_moved else partial(_run_all, compile_commands(commands)))
     return actions
 
 
-def _run_moved(commands: Sequence[Command], placement: Placement) -> None:
-    relocate = relocation(placement)
-    for command in commands:
-        EXECUTOR.submit(moved(command, relocate))
+class _Moved:
+    """Commands on the memory of large arguments. Once that is the same twice in a row, they become a batch."""
+
+    def __init__(self, commands: Sequence[Command]) -> None:
+        self._commands = commands
+        self._blocks = {region._memory for command in commands for region in Step(command).regions}
+        self._places: object = None
+        self._batch: Sequence[Callable[[], None]] = ()
+
+    def __call__(self, placement: Placement) -> None:
+        places = [(memory.birth, distance) for block, (memory, distance) in placement.items() if block in self._blocks]
+        relocate = relocation(placement)
+        if places == self._places:
+            self._batch = self._batch or compile_commands(moved(command, relocate) for command in self._commands)
+            _run_all(self._batch, placement)
+            return
+        self._places = places
+        self._batch = ()
+        for command in self._commands:
+            EXECUTOR.submit(moved(command, relocate))
 
 
 def _run_all(actions: Sequence[Callable[[], None]], _: Placement) -> None:

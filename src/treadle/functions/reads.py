@@ -18,7 +18,7 @@ _KINDS = {
     "METHOD": "attributes",
     "FROM": "attributes",
 }
-_COUNTS = (["constant", "+=", "store"], ["constant", "item", "constant", "+=", "store item"])
+_COUNTS = (["one", "+=", "store"], ["constant", "item", "one", "+=", "store item"])
 
 
 class Names(NamedTuple):
@@ -32,7 +32,7 @@ class Names(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
-    """A counter, which the code only increases by a constant, has no bearing on the results and is left out."""
+    """A variable that the code only increases by one has no bearing on the results and is left out."""
     found: dict[str, set[str]] = {field: set() for field in Names._fields}
     for inner in nested(code):
         found["attributes"].update(constant for constant in inner.co_consts if isinstance(constant, str))
@@ -45,7 +45,7 @@ def names_in(code: CodeType) -> Names:
             if instruction.opname == "IMPORT_NAME":
                 found["modules"].add(instruction.argval)
             elif kind := _kind(instruction):
-                if length := _count_in(following, instruction):
+                if kind == "variables" and (length := _count_in(following, instruction)):
                     position += length
                 elif following and _kind(following[0]) == "attributes" and following[0].argval == "append":
                     found["appended"].add(instruction.argval)
@@ -75,7 +75,7 @@ def _count_in(following: Sequence[dis.Instruction], load: dis.Instruction) -> in
 def _role(instruction: dis.Instruction, load: dis.Instruction) -> str:
     name = instruction.opname
     if name in ("LOAD_CONST", "LOAD_SMALL_INT"):
-        return "constant"
+        return "one" if type(instruction.argval) is int and instruction.argval == 1 else "constant"
     if name == "INPLACE_ADD" or (name, instruction.argrepr) == ("BINARY_OP", "+="):
         return "+="
     if name == "BINARY_SUBSCR" or (name, instruction.argrepr) == ("BINARY_OP", "[]"):

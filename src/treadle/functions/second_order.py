@@ -9,18 +9,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
-from treadle.runtime.commands.command import Command, Fill, NewGradient, Reset
+from treadle.runtime.commands.command import Assign, Command, Fill, Move, NewGradient, Reset
 from treadle.runtime.commands.handlers import Control, Handler, Level, OnTop, Pause, handlers, paused, stack
 from treadle.runtime.commands.launches import Launch
 from treadle.runtime.commands.traces import Detached, Trace
 from treadle.runtime.memory.buffers import Buffer, real_buffers
 from treadle.runtime.memory.layout import holds_floats
-from treadle.runtime.memory.regions import Allocation, Region
+from treadle.runtime.memory.regions import Allocation, Region, covers
 from treadle.runtime.memory.shadows import Shadows
 from treadle.runtime.transforms.gradients import PrivateGradients, clear_in_graph
 from treadle.runtime.transforms.recorder import PRIVATE, Recorder, Subtrace, Transposer, WasAccessed
 from treadle.runtime.transforms.recording import Recording
-from treadle.runtime.transforms.snapshots import Saver, Snapshot
+from treadle.runtime.transforms.snapshots import Saver, Snapshot, room_for
 from treadle.runtime.transforms.tangents import Tangents
 from treadle.runtime.transforms.transposition import Sweep
 from treadle.types.values import to_bytes
@@ -39,8 +39,13 @@ def as_one_step(variables: Sequence[Buffer], start: int) -> Iterator[GradientSte
         if isinstance(handler, Recorder) and not handler.is_paused:
             recorders.append(handler)
     step = GradientStep(variables, start)
-    with paused(Pause.STEPS, recorders):
-        yield step
+    try:
+        with paused(Pause.STEPS, recorders):
+            yield step
+    except BaseException:
+        for recorder in recorders:
+            recorder.recording.invalid = f"a call of {_NAME} on it ended with an error"
+        raise
     if any(buffer.grad is not None for buffer in step.reads()):
         for result in step.results:
             result._root.requires_grad = True  # type: ignore[attr-defined]
@@ -64,6 +69,8 @@ class _Log(Handler):
         if isinstance(command, Launch) and command.stored is None:
             command.resolve(may_read=not self.is_deferred)
         self.below.submit(command)
+        if isinstance(command, Assign):  # Its source may be a NumPy array that is refilled.
+            command = Assign(command.target, _copy_of(command.source))
         self.commands.append(Detached(self.pauses, Trace([command])) if self.pauses else command)
 
 
@@ -88,10 +95,9 @@ class GradientStep(Subtrace):
         self.results = [*gradients.values(), *(b for b in real_buffers(returned) if self._is_own(b._memory))]
         reads, writes = self._trace.effects
         self._regions = [*reads, *writes]
-        self._reads = [*self._variables, *(b for b in real_buffers(reads) if not self._is_own(b._memory))]
-        kept = {buffer._memory for buffer in (*self._variables, *self.results)}
-        lasting = [b for b in real_buffers(writes) if b._memory in kept or not self._is_own(b._memory)]
-        self._writes = list(dict.fromkeys([*self.results, *lasting]))
+        inputs = real_buffers(_read_before_replaced(self._trace.commands))
+        self._reads = [*self._variables, *(buffer for buffer in inputs if not self._is_own(buffer._memory))]
+        self._writes = list(dict.fromkeys([*self.results, *real_buffers(writes)]))
         self.reached = list(dict.fromkeys([*self._reads, *self._writes]))
 
     def _is_own(self, memory: Allocation) -> bool:
@@ -142,18 +148,45 @@ class GradientStep(Subtrace):
 
     def _gradients_within(self, sweep: Sweep, constants: Iterable[Buffer]) -> PrivateGradients:
         """Those of the pass around it, and new ones for the function's temporary arrays."""
-        outer = {buffer._memory for buffer in self.reached}
         written = {target._memory for target in self._trace.effects[1]}
         known = {region._memory for region in (*self.regions(), *constants)}
+        outer = {buffer._memory for buffer in self.reached}
         shadows = Shadows(clear_in_graph)
+        whole = {
+            root._memory: (gradient._memory, gradient._address - root._address)
+            for root in {buffer._root for buffer in self._writes}
+            if covers(root, root._memory.whole) and (gradient := sweep.gradient_of(root)) is not None
+        }
+        """All arrays on the memory that the function writes must share one gradient."""
 
         def find(root: Buffer) -> Buffer | None:
             memory = root._memory
             if memory not in known and root._grad is not None:  # It is a tangent.
                 return root._grad
+            if not holds_floats(root.dtype):
+                return None
+            if memory in whole:
+                return root._twin_in(*whole[memory])
             if memory in outer and (gradient := sweep.gradient_of(root)) is not None:
                 return gradient
-            is_temporary = memory in written or memory not in known
-            return shadows.of(root) if is_temporary and holds_floats(root.dtype) else None
+            return shadows.of(root) if memory in written or memory not in known else None
 
         return PrivateGradients(find)
+
+
+def _read_before_replaced(commands: Iterable[Command]) -> Iterator[Region]:
+    replaced: set[Allocation] = set()
+    for command in commands:
+        targets = command.writes()
+        whole = {
+            target._memory for target in targets if command.replaces(target) and covers(target, target._memory.whole)
+        }
+        yield from (region for region in command.reads() if region._memory not in replaced)
+        replaced |= whole
+
+
+def _copy_of(source: Region) -> Region:
+    room = room_for(source)
+    room._memory.references = dict(source._memory.references)
+    Move(room, source).run()
+    return room

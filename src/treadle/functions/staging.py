@@ -10,6 +10,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 from treadle import config
@@ -23,19 +24,21 @@ from treadle.runtime.commands.handlers import stack
 from treadle.runtime.devices.device import Device, chosen
 from treadle.runtime.memory.buffers import Buffer
 
-MAX_TRACES = 32
+MAX_TRACES = 64
 """For one function. The oldest is forgotten."""
 MAX_IMPURE_CALLS = 3
 """In a row. The first calls of a function may set up its state."""
 TRACES_BEFORE_WARNING = 8
 
 
-def jit(fun: Callable[..., Any], fuse: bool = True) -> Callable[..., Any]:
+def jit(fun: Callable[..., Any] | None = None, fuse: bool = True) -> Callable[..., Any]:
     """Return a function that does what `fun` does, with its launches replayed natively in place of its Python.
 
     `fun` is traced again for other shapes or aliasing of its arrays, and for other values of the Python numbers and
     variables that it reads. It must not read an array in Python. Without `fuse`, no launches are merged.
     """
+    if fun is None:
+        return partial(jit, fuse=fuse)
     return fun if isinstance(fun, Jitted) and fun.fuses == fuse else Jitted(fun, fuse)
 
 
@@ -61,7 +64,7 @@ class Jitted(Transformed):
 
     def __call__(self, *args: Any, **named: Any) -> Any:
         """Another transform must see the function's own commands. A second thread does not wait for the first."""
-        if stack.top is not EXECUTOR or self._impure_calls >= MAX_IMPURE_CALLS or not self._lock.acquire(False):
+        if stack.top is not EXECUTOR or not self._lock.acquire(False):
             return self.function(*args, **named)
         try:
             return self._call(args, named)
@@ -71,23 +74,42 @@ class Jitted(Transformed):
     def _call(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
         arrays: list[Buffer] = []
         objects: list[object] = []
-        structure = trees.structure((args, named) if named else args, arrays, objects)
+        try:
+            structure = trees.structure((args, named) if named else args, arrays, objects)
+        except RecursionError:
+            raise ValueError(f"an argument of `{self.name}` is a container or a dataclass that holds itself") from None
         leaves = with_gradients(arrays)
-        key = structure, bool(named), form_of(arrays, leaves), chosen.device, config.mode
+        key = (
+            structure,
+            bool(named),
+            form_of(arrays, leaves),
+            chosen.device,
+            *map(vars(config).get, config._COMPILED_IN),
+        )
         self._calls += 1
         reason: str | None = "the shapes or the Python values of its arguments"
         for traced in self._traces.get(key, ()):
             if (reason := traced.mismatch(leaves)) is None:
                 break
         else:
+            if self._has_given_up():
+                return self.function(*args, **named)
             found = trace(self.function, self.name, Arguments((args, named), leaves, objects), self.fuses)
             if isinstance(found, Impure):
                 self._note_impure(found.reason)
                 return found.result
             self._remember(key, traced := found, reason)
         self._latest = traced
+        self._impure_calls = 0
         self._follow_streams(traced)
         return traced(leaves)
+
+    def _has_given_up(self) -> bool:
+        """It tries again ever more rarely, since the function may only have been setting up its state."""
+        if self._impure_calls < MAX_IMPURE_CALLS or self._impure_calls.bit_count() == 1:
+            return False
+        self._impure_calls += 1
+        return True
 
     def _follow_streams(self, traced: Traced) -> None:
         """The last call may still be using the temporary arrays, in another stream."""
@@ -97,7 +119,6 @@ class Jitted(Transformed):
             self._streams[device] = stream
 
     def _remember(self, key: Hashable, traced: Traced, reason: str | None) -> None:
-        self._impure_calls = 0
         self._trace_count += 1
         self._traces.setdefault(key, []).insert(0, traced)
         self._ages.append((key, traced))
@@ -127,5 +148,7 @@ class Jitted(Transformed):
 
     def _explain_(self) -> str:
         if self._latest is None:
-            raise RuntimeError(f"`{self.name}` has no trace yet: call it first, outside any tape or other transform")
+            raise RuntimeError(
+                f"`{self.name}` has no trace: call it first, outside any other transform, and see if it warns"
+            )
         return describe_trace(self.name, self._latest.executable)

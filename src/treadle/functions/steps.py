@@ -62,8 +62,9 @@ class Step:
                 yield target._memory
 
     def has_other_effects(self) -> bool:
-        """Whether it prints, or can only be there for its checks."""
-        if self.is_opaque or (isinstance(self.command, Launch) and not self.writes):
+        """Whether it prints, or its checks are wanted."""
+        command = self.command
+        if self.is_opaque or (isinstance(command, Launch) and (command.compiled.checks_finite or not self.writes)):
             return True
         return self.effects is not None and any(inst.op is ops.PRINT for inst in self.effects.program.block.walk())
 

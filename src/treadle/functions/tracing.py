@@ -12,6 +12,7 @@ from treadle.runtime.commands.command import Command
 from treadle.runtime.commands.handlers import OnTop, stack
 from treadle.runtime.commands.launches import Adjoint, Launch
 from treadle.runtime.commands.traces import Trace
+from treadle.runtime.memory.access_sets import View
 from treadle.runtime.memory.regions import Allocation, Region, checksum, now
 from treadle.runtime.transforms.capture import Capture
 
@@ -27,7 +28,7 @@ class Tracer(Capture):
         self.references: dict[Allocation, tuple[bytes, ...]] = {}
         """All the memory from outside that the function touches, with the arrays that were stored there at first."""
         self._sites: dict[Launch, Hashable] = {}
-        self._borrowed: list[tuple[Region, int]] = []
+        self._exposed: dict[View, tuple[Region, int]] = {}
         self._outermost: FrameType | None = None
 
     def run(self, function: Callable[[], Any]) -> tuple[Any, Trace]:
@@ -39,8 +40,8 @@ class Tracer(Capture):
                     raise RuntimeError("a function under `jit` must end each `with` block of a tape that it begins")
         finally:
             self._outermost = None
-        if any(checksum(region) != before for region, before in self._borrowed):
-            raise RuntimeError(f"under `jit`, Python cannot change a NumPy array that a launch was given: {_BORROWED}")
+        if any(checksum(region) != before for region, before in self._exposed.values()):
+            raise RuntimeError("under `jit`, Python cannot change a NumPy array that a launch was given: use `assign`")
         return result, self.finish()
 
     def submit(self, command: Command) -> None:
@@ -53,8 +54,8 @@ class Tracer(Capture):
                 raise RuntimeError(
                     f"under `jit`, {command.name} cannot write to a NumPy array or a tensor: {_BORROWED}"
                 )
-            elif memory.owners:
-                self._borrowed.append((region, checksum(region)))
+            if memory.is_exposed and (view := (region._address, region._layout)) not in self._exposed:
+                self._exposed[view] = region, checksum(region)
         if isinstance(command, Launch):
             self._sites[command] = self._site()
         super().submit(command)

@@ -7,6 +7,7 @@ import dataclasses
 import enum
 import numbers
 from collections.abc import Callable, Hashable, Iterator
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,10 @@ from treadle.types.composites import Composite
 from treadle.types.scalars import ScalarValue
 from treadle.types.structs import Struct
 
-_EXACT = {int, bool, str, bytes, type(None), range, frozenset}
+Builder = Callable[[Any], Any]
+
+NUMBERS_AND_TEXT = {int, float, bool, str, bytes, type(None)}
+_EXACT = {int, bool, str, bytes, type(None), range}
 """The types whose equal values cannot be told apart."""
 
 
@@ -28,6 +32,8 @@ def children(node: Any) -> dict[Any, Any] | None:
         return node
     if isinstance(node, Struct | IndexedBuffer):
         return {name: part for name, part in vars(node).items() if name != "_kernel_type_"}
+    if hasattr(type(node), "_wrapper_"):  # A Taichi ndarray.
+        return {(node.shape, node.element_shape): node.array}
     if hasattr(type(node), "__dataclass_fields__"):
         return getattr(node, "__dict__", None) or {f.name: getattr(node, f.name) for f in dataclasses.fields(node)}
     return None
@@ -36,9 +42,31 @@ def children(node: Any) -> dict[Any, Any] | None:
 def with_children(node: Any, parts: dict[Any, Any]) -> Any:
     if isinstance(node, tuple):
         return getattr(type(node), "_make", type(node))(parts.values())
+    if hasattr(type(node), "_wrapper_"):
+        [array] = parts.values()
+        return None if array is None else node._wrapper_()(array)
     made = copy.copy(node)
     set_children(made, parts)
     return made
+
+
+def builder(tree: Any, for_leaf: Callable[[Any], Builder]) -> Builder:
+    """A function that makes trees of the same form. It refers to the leaves only as far as their own builders do."""
+    if isinstance(tree, Buffer) or (parts := children(tree)) is None:
+        return for_leaf(tree)
+    inner = {key: builder(part, for_leaf) for key, part in parts.items()}
+    if type(tree) in (tuple, list):
+        kind = type(tree)
+        return lambda source: kind([build(source) for build in inner.values()])
+    if hasattr(type(tree), "_wrapper_"):
+        wrap = tree._wrapper_()
+        return lambda source: wrap(*[build(source) for build in inner.values()])
+    blank = with_children(tree, dict.fromkeys(parts))
+    return lambda source: with_children(blank, {key: build(source) for key, build in inner.items()})
+
+
+def is_mutable(node: Any) -> bool:
+    return not (isinstance(node, tuple) or hasattr(type(node), "_wrapper_"))
 
 
 def set_children(node: Any, parts: dict[Any, Any]) -> None:
@@ -78,7 +106,7 @@ def arrays(tree: Any) -> list[Any]:
 def structure(tree: Any, found: list[Any], objects: list[object]) -> Hashable:
     """A key that is equal for trees which differ at most in their arrays, which it appends to `found`.
 
-    Leaves that count by identity are appended to `objects`, and the key is valid only while those live.
+    Whatever else guards must follow is appended to `objects`. The key is valid only while those live.
     """
     if isinstance(tree, Buffer):
         found.append(tree)
@@ -86,12 +114,16 @@ def structure(tree: Any, found: list[Any], objects: list[object]) -> Hashable:
     kind = type(tree)
     if kind is tuple or kind is list:
         return kind, *[structure(part, found, objects) for part in tree]
+    if kind not in NUMBERS_AND_TEXT and kind is not dict:
+        objects.append(tree if children(tree) is None else kind)
     if (token := value_of(tree)) is not None:
         return token
     if (parts := children(tree)) is None:
-        objects.append(tree)
-        return id(tree)
-    return kind, *[(key, structure(part, found, objects)) for key, part in parts.items()]
+        return (id(tree.__self__), id(tree.__func__)) if kind is MethodType else id(tree)
+    pairs = [part for pair in parts.items() for part in pair]
+    if isinstance(tree, list | dict):
+        pairs.append(getattr(tree, "__dict__", None))
+    return kind, *[structure(part, found, objects) for part in pairs]
 
 
 def value_of(leaf: Any) -> Hashable | None:

@@ -34,6 +34,9 @@ class Variables:
         self.arrays.append(variable)
         return variable
 
+    def original_of(self, buffer: Buffer) -> Buffer:
+        return self._originals.get(buffer, buffer)
+
     def watched(self) -> Writes:
         self._writes = Writes([*self._originals, *self._originals.values()])
         return self._writes

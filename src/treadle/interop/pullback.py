@@ -12,7 +12,7 @@ from treadle.runtime.commands.command import RecordedFunction
 from treadle.runtime.commands.handlers import paused, submit
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.layout import holds_floats
-from treadle.runtime.memory.regions import Allocation
+from treadle.runtime.memory.regions import Allocation, now
 from treadle.runtime.memory.shadows import Shadows
 from treadle.runtime.transforms.backward import Backward
 from treadle.runtime.transforms.gradients import PrivateGradients
@@ -27,6 +27,7 @@ class Pullback:
 
     def __init__(self, inputs: Sequence[Any], run: Callable[[], list[array[Any]]]) -> None:
         self.inputs = inputs
+        self._start = now()
         with paused(), Tape() as self._tape:
             self.outputs = run()
         self.recording = self._tape.recording
@@ -60,7 +61,8 @@ class Pullback:
             is_varied = root._memory not in constant and holds_floats(root.dtype)
             if root._origin is not None and (is_varied or root._memory in active):
                 raise RuntimeError("an operation cannot differentiate through an array that is stored in another array")
-            if root._memory in constant and (root.grad is not None or root._memory in active):
+            has_gradient = root.grad is not None and (root._memory.birth < self._start or bool(root._memory.owners))
+            if root._memory in constant and (has_gradient or root._memory in active):
                 fact = (
                     f"an operation reads {root!r}, which gets no gradient from it because it is not one of its inputs"
                 )

@@ -12,12 +12,13 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from treadle.functions.guards import Guard, Surroundings, is_library
+from treadle.functions.guards import Guard, Surroundings
+from treadle.functions.libraries import is_library
 from treadle.functions.reads import names_in, nested
 from treadle.functions.transformed import Transformed
 from treadle.runtime.devices.device import Device
@@ -30,7 +31,7 @@ from treadle.types.scalars import ScalarValue
 from treadle.types.structs import Struct
 
 _CONSTANTS = int | float | str | range | None | enum.Enum | np.number | ScalarValue
-_HARMLESS = _CONSTANTS | Kernel | Function | ArrayType | Device
+_HARMLESS = _CONSTANTS | CodeType | Kernel | Function | ArrayType | Device
 _WRAPPERS = Buffer, MethodType, partial, property, staticmethod
 _BUILTINS = re.compile(
     "abs|all|any|bool|dict|divmod|enumerate|float|int|isinstance|len|list|max|min|pow|range|reversed|round|slice|"
@@ -127,7 +128,6 @@ class _PureSurroundings(Surroundings):
         self._has_objects |= not isinstance(value, FunctionType) or bool(vars(value))
         if isinstance(value, FunctionType):
             self._check_code(value)
-            self._watch(subject, partial(getattr, value, "__code__"))
         super()._visit(subject, value)
 
     def _check_code(self, function: FunctionType) -> None:

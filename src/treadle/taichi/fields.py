@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any
 from weakref import WeakSet
 
@@ -269,6 +269,18 @@ class Ndarray(DenseField):
     def __init__(self, dtype: Any, name: str = "", role: str = "primal") -> None:
         super().__init__(dtype, name, role)
         self.grad = self.dual = None
+
+    def _wrapper_(self) -> Callable[[array[Any]], Ndarray]:
+        """A function that makes one like this on another array, as the transforms of whole functions need."""
+        return partial(_ndarray_on, type(self), self.declared, self.shape)
+
+
+def _ndarray_on(cls: type[Ndarray], dtype: Any, shape: tuple[int, ...], elements: array[Any]) -> Ndarray:
+    made = cls(dtype)
+    made.place(shape, elements=elements)
+    if elements.grad is not None:
+        made.grad = _ndarray_on(cls, dtype, shape, elements.grad)
+    return made
 
 
 class ScalarNdarray(Ndarray):

@@ -18,9 +18,11 @@ from treadle.runtime.api.array import array
 from treadle.runtime.api.creation import zeros
 from treadle.runtime.api.launching import launch
 from treadle.runtime.api.transfers import clone, copy
+from treadle.runtime.commands.command import Custom
 from treadle.runtime.commands.executor import EXECUTOR
-from treadle.runtime.commands.handlers import stack
+from treadle.runtime.commands.handlers import stack, submit
 from treadle.runtime.kernels.loaded_parameters import load_parameter
+from treadle.runtime.memory.regions import now
 from treadle.taichi.manual_adjoints import ManualAdjoint
 from treadle.taichi.parameters import ArrayKey, LoadedKey, Parameter
 from treadle.taichi.settings import cfg
@@ -30,6 +32,7 @@ from treadle.taichi.storage import KernelCompilation, LowerAgain
 from treadle.taichi.values import assembled
 from treadle.types.arrays import array_type
 from treadle.types.functions import Definition
+from treadle.types.scalars import uint64
 
 MAX_SEEDS = 65536
 
@@ -75,7 +78,7 @@ class Instance:
         self.templates = static_args
         """Kept alive, because instances are found by their identities."""
         self._spare: list[Arguments] = []
-        self._seeds: dict[tuple[object, ...], int] = {}
+        self._seeds: dict[tuple[object, ...], Any] = {}
         """The seed of the latest call with each list of arguments, until `grad` has used it."""
 
     def run(self, args: Arguments) -> Any:
@@ -86,7 +89,7 @@ class Instance:
             return None
         if self.returns and stack.top.is_deferred:
             raise RuntimeError(
-                f"a graph cannot capture kernel `{self.name}`, which returns a value: store that in a field"
+                f"a graph or `jit` cannot capture kernel `{self.name}`, which returns a value: store that in a field"
             )
         hidden = self._hidden_arrays()
         seed = (self._new_seed(args),) if self.draws else ()
@@ -143,10 +146,10 @@ class Instance:
                 copy(originals[key], copies[key])
         return result
 
-    def _new_seed(self, args: Arguments) -> int:
+    def _new_seed(self, args: Arguments) -> Any:
         if len(self._seeds) >= MAX_SEEDS:
             self._seeds.clear()
-        seed = self._seeds[_identity(args)] = next(cfg.seeds)
+        seed = self._seeds[_identity(args)] = _seed_for_each_replay() if stack.top.is_deferred else next(cfg.seeds)
         return seed
 
     def _hidden_arrays(self) -> Arguments:
@@ -172,6 +175,13 @@ def _lower(
             arguments[name] = compilation.ndarray(name, *static_args[name])
     result, _ = TaichiScope(compilation, definition, builder, in_rule=False).lower_with(arguments)
     return compilation, result
+
+
+def _seed_for_each_replay() -> array[Any]:
+    """No two have one name, so a checkpoint notices that a step which is run again would draw other numbers."""
+    seed: array[Any] = array(dtype=uint64, shape=1, device=cfg.device)
+    submit(Custom(f"draw {now()} of random numbers", lambda: seed.fill_(next(cfg.seeds)), (), [seed]))
+    return seed
 
 
 def _identity(args: Arguments) -> tuple[object, ...]:

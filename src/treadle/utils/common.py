@@ -59,4 +59,6 @@ def as_row(values: array[Any], is_output: bool = False) -> array[Any]:
 def refuse_in_capture(operation: str, argument: str) -> None:
     """Raise during a capture, where `operation` has no number to return to Python."""
     if stack.top.is_deferred:
-        raise NotImplementedError(f"in a graph, `{operation}` cannot return a number: give it `{argument}`")
+        raise NotImplementedError(
+            f"in a graph or under `jit`, `{operation}` cannot return a number: give it `{argument}`"
+        )

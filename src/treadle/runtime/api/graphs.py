@@ -72,7 +72,7 @@ def capture_begin(
     if external:
         raise NotImplementedError("a graph cannot join a CUDA capture that another library has begun")
     if stack.top.is_deferred:
-        raise RuntimeError("a graph is already being captured in this thread")
+        raise RuntimeError("a graph is already being captured in this thread, or `jit` is tracing")
     are_all_tapes = all(isinstance(handler, Recorder) for handler in handlers())
     tapes = [handler for handler in active(Recorder) if are_all_tapes and not handler.is_paused]
     push(Capture())

@@ -95,6 +95,11 @@ def ids_in(buffers: Iterable[Buffer], may_read: bool) -> Iterator[int]:
             yield from np.unique(words[words >> ADDRESS_BITS > 0]).tolist()
 
 
+def is_behind_id(memory: Allocation) -> bool:
+    headers = _holders.get(memory, ()) if _holders else ()
+    return any(buffer._memory is memory for header in headers for buffer in buffers_behind(header))
+
+
 def buffers_behind_ids(among: Iterable[Buffer]) -> list[Buffer]:
     """The buffers that some id leads to, and that share an allocation with one of these."""
     memories = [buffer._memory for buffer in among if buffer._memory in _holders]

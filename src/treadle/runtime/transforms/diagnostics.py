@@ -72,14 +72,16 @@ class Diagnosis:
         elif _is_one_operation(step):
             has_rule = not isinstance(step, Custom) or step.vjp is not None
             inputs = real_buffers(step.reads()) if step.reached or not has_rule else []
-            for output in real_buffers(step.writes()):
+            for output in [target for target in real_buffers(step.writes()) if target._memory in self._needed]:
                 reason = None if has_rule else "it has no derivative"
                 self._depend(step, output, inputs, reason or self._lack(output, "its output"))
 
-    def follow_unseen(self, step: Command) -> None:
-        """A step's own steps will not be shown."""
-        for output in real_buffers(step.writes()):
+    def follow_unseen(self, step: Command) -> list[Buffer]:
+        """A step's own steps will be shown only later. Return the outputs on which the loss depends."""
+        needed = [output for output in real_buffers(step.writes()) if output._memory in self._needed]
+        for output in needed:
             self._depend(step, output, real_buffers(step.reads()), None)
+        return needed
 
     def _follow_launch(self, launch: Launch) -> None:
         effects = launch.plan.effects

@@ -25,6 +25,8 @@ from treadle.runtime.transforms.replays import Replays
 
 IN_PART = "only some of its launches were captured in one graph, or made in one `jvp`: do that for all of them, or none"
 
+_UPDATE = "an array that `no_grad` has changed in part or in place, and that counts as constant as a whole"
+
 PRIVATE = object()
 """The owner of a recording that is transposed only where it was made, with gradients of its own."""
 
@@ -161,12 +163,11 @@ class Recorder(Handler):
         recording = self.recording
         for target in real_buffers(command.writes()):
             if target._memory in recording.uses or target._memory.birth < recording.interval.start:
-                if command.replaces(target):
-                    self.add(Fill([target]), ())
-                elif not command.only_adds_to(target):
-                    self.add(
-                        Custom(f"{command.name}, which updates an array in `no_grad`", None, [target], [target]), ()
-                    )
+                if command.only_adds_to(target):
+                    continue
+                self.add(Fill([target]), ())
+                if not command.replaces(target):
+                    self.add(Custom(_UPDATE, None, [target], [target]), ())
 
     def _as_launch(self, copy: Copy) -> Launch:
         target, source = copy.reached
@@ -262,7 +263,7 @@ class _Deferred(Subtrace):
 
 
 def _checksums(launch: Launch) -> Custom:
-    """Debug mode's check for writes that pass the barrier by, such as those through a NumPy view."""
+    """Debug mode's check for writes that pass the barrier by, such as those through a raw pointer."""
     memories = dict.fromkeys(buffer._memory for buffer in launch.reached)
     sums = [(region, checksum(region)) for memory in memories for region in launch.needs(memory)]
 
@@ -275,7 +276,7 @@ def _checksums(launch: Launch) -> Custom:
                 raise RuntimeError(
                     f"the gradient of {launch.name} needs the values that {culprit} had when it was recorded, but "
                     f"they were changed in a way that a tape cannot see\n{launch.compiled.where}\n"
-                    "Write with `assign` or `fill_`, and not through a NumPy view or a tensor."
+                    "Write with `assign` or `fill_`, and not through a pointer or a tensor."
                 )
 
     return Custom("a checksum", vjp=check)

@@ -191,6 +191,8 @@ class Recording:
         else:
             self.uses[memory] = [step]
             memory.watch(self.barrier)
+            if memory.is_exposed and self.level is EXECUTOR:
+                self.mirrors.keep(memory)
         if memory.foreign_writes is not None:
             self.foreign_writes[step, memory] = memory.foreign_writes()
 

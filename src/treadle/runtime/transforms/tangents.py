@@ -267,7 +267,9 @@ class Tangents(Level):
         self._shadows.may_move = False
         if not launch.compiled.has_backward:
             return
-        if self.below.records or any(recorder.owner is PRIVATE for recorder in active(Recorder)):
+        if any(recorder.owner is PRIVATE for recorder in active(Recorder)):
+            needed = list(launch.reached)
+        elif self.below.records:
             needed = [b for b in launch.reached if b in launch.buffers or b.grad is not None]
         elif any(recorder.owner is not None for recorder in active(Recorder)):
             needed = [buffer for buffer in launch.reached if buffer.grad is not None]

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from functools import cached_property, partial
 from itertools import chain
 
+from treadle.errors import warn_of_gradient
 from treadle.runtime.commands.command import Assign, Command, Copy, Custom, Fill, Move, Ready, RecordedFunction, Reset
 from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import Level, OnTop, stack
@@ -238,15 +239,18 @@ class _Transpose:
             raise RuntimeError("this backward pass cannot be captured with `record_func`: use `custom_gradient`")
         gradients = self.gradients
         diagnosis = self.sweep.diagnosis
-        if diagnosis:
-            diagnosis.follow_unseen(step)
+        losses = diagnosis.follow_unseen(step) if diagnosis else ()
         accessed = AccessSet()
         for target in step.writes():
             if self._was_accessed(index, target):
                 accessed.add(target)
 
         def transpose() -> None:
-            Sweep(stack.top.level, gradients, {}, None).run([step], accessed.overlaps)
+            within = Diagnosis(gradients, reports_frozen=True)
+            within.start_from(losses)
+            Sweep(stack.top.level, gradients, {}, within).run([step], accessed.overlaps)
+            if within.problems:
+                warn_of_gradient(within.problems[-1])
 
         found = list(gradients.of_all(step.reached).values())
         return Call(f"the transpose of {step.name}", transpose, [*step.reads(), *step.writes(), *found], found)
