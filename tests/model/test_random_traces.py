@@ -89,6 +89,7 @@ def test_program_matches_the_model(way, program_seed):
         ("any", 55),  # A checkpoint in an inner tape.
         ("any", 179),  # Forward mode in the steps of a captured checkpoint.
         ("tape-checkpoint-graph", 185),  # A mesh that gets other points after a checkpoint.
+        ("jvp-tape", 880),  # The tangent of a retained gradient, which a copy of constants takes.
         ("any", 494),  # `retain_grad` through forward mode, twice.
         ("tape-checkpoint-checkpoint", 429),  # A stored array that is replaced in a checkpoint.
         ("graph-tape-no_zero", 114),  # Seeds and results in arrays that share memory but are not views of each other.

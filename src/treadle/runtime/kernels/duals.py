@@ -112,7 +112,7 @@ class Dual(Compiled):
             seeds |= {arrays[partner].retained: arrays[k].retained} if kept[k] else {}
         program = Rewriter(copies=moved).run(program)
         program.block.params = self.primal.block.params
-        return tangent_program(program, seeds, slots, propagates)
+        return tangent_program(program, seeds, slots, propagates or any(retained))
 
 
 def _tangent_of(own: ArrayParameter) -> ArrayParameter:
