@@ -33,7 +33,7 @@ def partials(op, seed, *numbers):
     return interpret(program, [seed, *numbers])
 
 
-@pytest.mark.parametrize("op", FLOAT_OPS, ids=str)
+@pytest.mark.parametrize("op", [op for op in FLOAT_OPS if op not in ops.ROUNDING.values()], ids=str)
 def test_partials_match_finite_differences(op):
     rng = random.Random(op.name)
     points = [[rng.uniform(-3, 3) for _ in range(op.arity)] for _ in range(60)]

@@ -7,6 +7,7 @@ like any other.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial as bind
@@ -171,7 +172,7 @@ class _TangentRewriter(Rewriter):
             return builder.apply(ops.SELECT, operands[0], *self.tangents_of(inst.operands[1:]))
         arguments = [Expr(builder, value) for value in (result, *operands)]
         terms = [
-            partial(Expr(builder, tangent), *arguments).cast(result.type)
+            _term(inst.op, partial, Expr(builder, tangent), arguments).cast(result.type)
             for partial, tangent in zip(inst.op.partials, self.tangents_of(inst.operands))
             if partial and tangent is not zero(tangent.type)
         ]
@@ -299,6 +300,20 @@ class _TangentRewriter(Rewriter):
             replaced = replaced_old_value(op, Expr(builder, results[k]), operands[3 + k :])
             found += builder.branch(replaced, bind(emit, ops.EXCHANGE, [k]), bind(emit, ops.LOAD, [k]))
         return found
+
+
+def _term(op: Op, partial: ops.Partial, tangent: Expr, arguments: Sequence[Expr]) -> Expr:
+    """Where an op has levelled off, its zero slope cancels an infinite tangent, as in reverse mode."""
+    term = partial(tangent, *arguments)
+    if op not in ops.SATURATING:
+        return term
+    [value] = term.builder.branch(
+        abs(tangent).apply(ops.EQ, math.inf).value,
+        lambda: [partial(tangent.like(1.0), *arguments).apply(ops.EQ, 0.0).where(0.0, term).value],
+        lambda: [term.value],
+        ops.Hint.RARE,
+    )
+    return term.like(value)
 
 
 def _total(terms: Sequence[Expr], like: Value) -> Value:

@@ -31,7 +31,6 @@ from treadle.passes.finite_checks import check_finite
 from treadle.passes.flow import storage_of
 from treadle.passes.fma import FUSABLE
 from treadle.passes.storage import clear, overwritten_reads
-from treadle.types.scalars import float32
 
 Adjoints = dict[Value, Value]
 """From a primal value to its adjoint so far. One that is missing is zero."""
@@ -279,14 +278,13 @@ class Reverse(LogRewriter):
 
         def body(*params: Value) -> Values:
             found = self.differentiate(block, params, seeds)
-            terms = [found.get(value, zero(value.type)) for value in free]
-            return [term if term.type.bits >= 32 else builder.cast(term, float32) for term in terms]
+            return [found.get(value, zero(value.type)) for value in free]
 
         self.loops.append(inst)
         sums = builder.foreach(inst.space._replace(descending=not inst.space.descending), body)
         self.loops.pop()
         for value, total in zip(free, sums):
-            self.add(adjoints, value, builder.cast(total, value.type))
+            self.add(adjoints, value, total)
 
     def sweep_call(self, inst: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
         wanted = [k for k, operand in enumerate(inst.operands) if operand in self.active]

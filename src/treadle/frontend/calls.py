@@ -24,6 +24,9 @@ from treadle.types.generics import as_type, is_concrete, is_element
 COMPILE_TIME: set[Callable[..., Any]] = set()
 """Python functions that a kernel may call, on arguments that are known at compile time."""
 
+_UNROUNDED = ("add", "sub")
+"""Sums of 16-bit floats keep more digits. Any other builtin rounds what a user gives it, and its result."""
+
 
 @dataclass(frozen=True)
 class GradientOf:
@@ -100,6 +103,9 @@ def _call_function(
     lowered = scope.lower(definition, arguments, scope.in_rule)
     if (definition.gradient or definition.replay) and not scope.in_rule:
         values = call_with_rules(scope, definition, arguments, lowered)
+    elif definition.is_builtin and function.key not in _UNROUNDED:
+        operands = scope.rounded(leaves(tuple(arguments.values())))
+        values = scope.rounded(calls.call(scope.builder, lowered.block, operands))
     else:
         values = calls.call(scope.builder, lowered.block, leaves(tuple(arguments.values())))
     result, outputs = rebuild(lowered.returns, iter(values))

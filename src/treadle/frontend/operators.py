@@ -46,7 +46,8 @@ def binary(scope: Scope, operator: ast.operator, left: Any, right: Any) -> Any:
     if op := _DIRECT.get(type(operator)):
         a, b = typed(left, structure(right)), typed(right, structure(left))
         if isinstance(a, Tree) and is_scalar(a.type) and a.type is structure(b) and a.type.kind in op.kinds:
-            return scalar(scope.builder.apply(op, a.leaves[0], b.leaves[0]))
+            rounded = scope.rounded if op is ops.MUL else list
+            return scalar(*rounded([scope.builder.apply(op, *rounded([*a.leaves, *b.leaves]))]))
     return _by_builtin(scope, *BINARY[type(operator)], left, right)
 
 
@@ -101,6 +102,7 @@ def compare(scope: Scope, operator: ast.cmpop, left: Any, right: Any) -> Value:
     if kind in (ast.Is, ast.IsNot) or not all(is_literal(x) or isinstance(x, Tree) for x in (left, right)):
         return TRUE if _compare_static(kind, left, right) else FALSE
     a, b = _comparable(left, right), _comparable(right, left)
+    a, b = (Tree(side.type, scope.rounded(side.leaves)) for side in (a, b))
     if kind in (ast.Gt, ast.GtE):
         a, b = b, a
     op: Op = _COMPARISONS[kind]

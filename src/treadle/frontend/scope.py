@@ -183,6 +183,10 @@ class Scope(ABC):
             self.variables[name] = Rounded(tree, value) if type(value) is float else tree
         self.variables.pop(set_flag(name), None)
 
+    def rounded(self, values: Sequence[Value]) -> list[Value]:
+        """Round 16-bit floats as a user's operation does. A builtin counts as one operation."""
+        return list(values) if self.definition.is_builtin else self.builder.rounded(values)
+
     def flag(self, name: str) -> Value:
         return self.variables[name].leaves[0]  # type: ignore[no-any-return]
 

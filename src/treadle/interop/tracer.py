@@ -284,6 +284,8 @@ def _nowhere(number: int, size: int) -> Allocation:
 def _is_native(command: Command) -> bool:
     """Whether it needs no Python, and reaches only the memory whose addresses are in its block of arguments."""
     launch = command.forward if isinstance(command, Adjoint) else command
+    if isinstance(launch, Launch) and command.prepare(True) is None:
+        return False
     if isinstance(launch, Launch):
         return launch.plan.is_direct and launch.plan.device is CPU and not launch.moved_references()
     regions = *command.reads(), *command.writes()

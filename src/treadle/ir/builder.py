@@ -76,6 +76,10 @@ class Builder:
     def cast(self, value: Value, dtype: ScalarType) -> Value:
         return self.apply(ops.CAST, value, attr=dtype)
 
+    def rounded(self, values: Values) -> list[Value]:
+        """The values, with no more digits than their types hold."""
+        return [self.apply(ops.ROUNDING[x.type], x) if x.type in ops.ROUNDING else x for x in values]
+
     def nested(self, params: Values = ()) -> AbstractContextManager[Block]:
         """Emit into a new block, for a region that is made afterwards. A block with parameters may run repeatedly."""
         if params:

@@ -71,6 +71,16 @@ def _error_function_partial(d: Expr, x: Expr) -> Expr:
     return d * (2.0 / math.sqrt(math.pi)) * (-x * x).apply(EXP)
 
 
+def _angle_partial(d: Expr, a: Expr, b: Expr, side: Expr) -> Expr:
+    """`d * side / (a * a + b * b)`, scaled by a power of two where the squares would leave the range."""
+    limit, shift = (2.0**330, 2.0**700) if d.type is scalars.float64 else (2.0**40, 2.0**90)
+    size = abs(a) + abs(b)
+    scale = (size > limit).where(1 / shift, (size < 1 / limit).where(shift, d.like(1.0)))
+    squared = (a * scale) * (a * scale) + (b * scale) * (b * scale)
+    slope = side * scale * (1.0 / squared)
+    return (squared.apply(EQ, 0.0) | squared.apply(EQ, math.inf)).where(0.0, d * slope * scale)
+
+
 def _chosen(d: Expr, y: Expr, a: Expr, b: Expr) -> Expr:
     return y.apply(EQ, b).where(d, 0.0)
 
@@ -114,6 +124,10 @@ FLOOR = _float("floor", np.floor, None)
 CEIL = _float("ceil", np.ceil, None)
 TRUNC = _float("trunc", np.trunc, None)
 RINT: Op = _float("rint", np.rint, None)
+ROUND_FLOAT16 = _float("round_float16", scalars.float16.convert, lambda d, y, x: d)
+ROUND_BFLOAT16 = _float("round_bfloat16", scalars.bfloat16.convert, lambda d, y, x: d)
+ROUNDING = {scalars.float16: ROUND_FLOAT16, scalars.bfloat16: ROUND_BFLOAT16}
+"""The nearest number that a 16-bit type holds. A value of that type may have more digits: see `passes.halves`."""
 
 # Elementary functions
 
@@ -138,14 +152,17 @@ ATAN = _float("atan", np.arctan, lambda d, y, x: d / (1.0 + x * x))
 ATAN2 = _float(
     "atan2",
     np.arctan2,
-    lambda d, y, a, b: (a * a + b * b).apply(EQ, 0.0).where(0.0, d / (a * a + b * b) * b),
-    lambda d, y, a, b: (a * a + b * b).apply(EQ, 0.0).where(0.0, -(d / (a * a + b * b)) * a),
+    lambda d, y, a, b: _angle_partial(d, a, b, b),
+    lambda d, y, a, b: _angle_partial(-d, a, b, a),
 )
 SINH = _float("sinh", np.sinh, _unbounded(lambda d, y, x: d * x.apply(COSH)))
 COSH: Op = _float("cosh", np.cosh, _unbounded(lambda d, y, x: d * x.apply(SINH)))
 TANH = _float("tanh", np.tanh, lambda d, y, x: d * (1.0 - y * y))
 ERF = _float("erf", math.erf, lambda d, y, x: _error_function_partial(d, x))
 ERFC = _float("erfc", math.erfc, lambda d, y, x: _error_function_partial(-d, x))
+
+SATURATING = {DIV, EXP, POW, ATAN, ATAN2, TANH, ERF, ERFC}
+"""The ops that level off, and so may bring back into range a value whose tangent has overflowed."""
 
 # Bits and comparisons. The count of a shift lies below the width of its type.
 

@@ -89,7 +89,7 @@ def expect_near(scope: Scope, a: Any, b: Any, tolerance: Any = 1e-6) -> None:
     if any(leaf.type.kind != "f" for leaf in a.leaves) or not is_scalar(structure(limit)):
         raise CompileError(f"`expect_near` takes floats and a tolerance, not {describe((a, b, tolerance))}")
     checks = []
-    for x, y in zip(a.leaves, b.leaves):
+    for x, y in zip(builder.rounded(a.leaves), builder.rounded(b.leaves)):
         distance = abs(Expr(builder, x) - y).cast(float64)
         checks.append(((distance <= builder.cast(limit.leaves[0], float64)) | builder.apply(ops.EQ, x, y)).value)
     _report_unless(scope, reduce(partial(builder.apply, ops.AND), checks, TRUE), "to be near", a, b)
@@ -104,7 +104,7 @@ def _pair(a: Any, b: Any) -> tuple[Tree, Tree]:
 
 
 def _all_equal(builder: Builder, a: Tree, b: Tree) -> Value:
-    equal = [builder.apply(ops.EQ, x, y) for x, y in zip(a.leaves, b.leaves)]
+    equal = [builder.apply(ops.EQ, x, y) for x, y in zip(builder.rounded(a.leaves), builder.rounded(b.leaves))]
     return reduce(partial(builder.apply, ops.AND), equal, TRUE)
 
 

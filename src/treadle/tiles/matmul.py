@@ -91,6 +91,8 @@ def multiply(a: Tile, b: Tile, out: Tile, alpha: float = 1.0, beta: float = 1.0)
 def _finish(out: Tile, i: Expr, j: Expr, product: Expr, beta: float) -> None:
     if beta == 1 and not out.is_dense and not out.T.is_dense:  # The gradient of a broadcast repeats its elements.
         out.store((i, j), [product.cast(out.scalar_type).value], ops.ACCUMULATE)
+    elif beta == 1:  # In the tile's own type, a sum of halves is not rounded.
+        out[i, j] += product.cast(out.scalar_type)
     else:
         out[i, j] = (out[i, j].cast(product.type) * beta + product if beta else product).cast(out.scalar_type)
 

@@ -19,7 +19,7 @@ from treadle.tiles.elementwise import apply, copy, fill, flat, side_by_side, sum
 from treadle.types.composites import scalar_of
 from treadle.types.datatypes import ElementType
 from treadle.types.functions import BUILTINS, intrinsic
-from treadle.types.scalars import ScalarType, bfloat16, float16, float32, int32, int64, is_scalar
+from treadle.types.scalars import ScalarType, float32, int32, int64, is_scalar
 from treadle.types.structs import is_struct
 
 PARTIAL_RESULTS = 32
@@ -120,9 +120,6 @@ def tile_sum(scope: Scope, a: Any, axis: Any = None) -> Any:
     tile = Tile.of(scope, a)
     if not is_struct(tile.dtype):
         _numbers(scope, a, "tile_sum", only_scalars=False)
-    if axis is not None and tile.dtype in (float16, bfloat16):
-        wide = Tile.of(scope, tile_sum.func(scope, copy(tile, tile.like(float32)).tree, axis))
-        return copy(wide, wide.like(tile.dtype)).tree
     if axis is not None:
         return tile_reduce.func(scope, BUILTINS["add"], a, axis)
     chosen = list(summed_leaves(tile.dtype))

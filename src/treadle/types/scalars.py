@@ -236,6 +236,7 @@ handle = uint64
 SIGNED: dict[int, ScalarType] = {8: int8, 16: int16, 32: int32, 64: int64}
 UNSIGNED: dict[int, ScalarType] = {8: uint8, 16: uint16, 32: uint32, 64: uint64}
 FLOATS: tuple[ScalarType, ...] = (float16, bfloat16, float32, float64)
+HALVES: tuple[ScalarType, ...] = (float16, bfloat16)
 SCALARS: tuple[ScalarType, ...] = (bool, *SIGNED.values(), *UNSIGNED.values(), *FLOATS)
 PYTHON_TYPES: dict[Any, ScalarType] = {builtins.bool: bool, int: int32, float: float32}
 

@@ -8,10 +8,10 @@ from typing import Protocol
 
 from treadle.backends.cpu.memory import AccessPattern, Memory
 from treadle.backends.cpu.rows import rows_of
-from treadle.backends.llvm.arithmetic import HALVES
 from treadle.backends.llvm.text import Reg, element_type, literal
 from treadle.ir import ops
 from treadle.ir.core import Inst, Value
+from treadle.types.scalars import HALVES
 
 
 class Deferred(Protocol):

@@ -17,12 +17,11 @@ from treadle.backends.cpu.rows import MAX_ROW, Row, is_long, rows_of
 from treadle.backends.cpu.scattered import Scattered
 from treadle.backends.cpu.shuffles import deinterleave, interleave, to_columns, to_rows
 from treadle.backends.cpu.stack_matrices import StackMatrices
-from treadle.backends.llvm.arithmetic import HALVES
 from treadle.backends.llvm.text import Reg, i64, literal, suffix
 from treadle.ir import ops
 from treadle.ir.core import Inst, Value
 from treadle.types.layout import round_up
-from treadle.types.scalars import ScalarType
+from treadle.types.scalars import HALVES, ScalarType
 
 MAX_STRIDE = 512
 STRIDED = (ops.LOAD, ops.STORE, ops.ACCUMULATE, ops.EXCHANGE)

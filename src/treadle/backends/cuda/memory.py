@@ -11,13 +11,12 @@ from treadle.backends.cpu.lanes import Lanes
 from treadle.backends.cpu.variance import analyse_variance
 from treadle.backends.cuda.target import WARP
 from treadle.backends.cuda.text import GENERIC, GLOBAL, GpuWriter, i32, size_of
-from treadle.backends.llvm.arithmetic import HALVES
 from treadle.backends.llvm.text import Reg, element_type
 from treadle.ir import ops
 from treadle.ir.core import Inst, Program, Value
 from treadle.passes.accesses import INDIRECT, LOCAL, find_accesses
 from treadle.passes.flow import storage_of
-from treadle.types.scalars import ScalarType, uint8
+from treadle.types.scalars import HALVES, ScalarType, uint8
 
 # For floats, signed integers, and everything else
 _VERBS = {

@@ -6,7 +6,7 @@ from treadle.backends.llvm.text import Reg, Writer, element_type, literal
 from treadle.ir import ops
 from treadle.ir.core import Op
 from treadle.types import scalars
-from treadle.types.scalars import ScalarType, bfloat16, float16, float32, float64
+from treadle.types.scalars import HALVES, ScalarType, bfloat16, float16, float32, float64
 
 # For floats, signed integers, and everything else
 _INSTRUCTIONS = {
@@ -32,7 +32,7 @@ _INTRINSICS = {
     ops.ABS: ("fabs",),
     **{op: (op.name,) for op in (ops.COPYSIGN, ops.FLOOR, ops.CEIL, ops.TRUNC, ops.RINT, ops.SQRT)},
 }
-HALVES = (float16, bfloat16)
+_ROUNDS_TO = {op: dtype for dtype, op in ops.ROUNDING.items()}
 
 
 class Arithmetic:
@@ -49,6 +49,8 @@ class Arithmetic:
             return out.select(*args)
         if op is ops.KEEP:
             return x
+        if half := _ROUNDS_TO.get(op):
+            return self.cast(self.cast(x, dtype, half), half, dtype)
         if dtype in HALVES:
             result = self.apply(op, float32, [self.cast(arg, dtype, float32) for arg in args])
             return result if op.result else self.cast(result, float32, dtype)

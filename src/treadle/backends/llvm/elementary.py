@@ -13,10 +13,10 @@ from typing import TypeVar
 
 from treadle.ir import ops
 from treadle.ir.builder import Values
-from treadle.ir.core import Inst, Op, Program
+from treadle.ir.core import Inst, Op, Program, Value
 from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
-from treadle.types.scalars import SIGNED, float32, float64
+from treadle.types.scalars import HALVES, SIGNED, ScalarType, float32, float64
 
 _Choice = TypeVar("_Choice")
 
@@ -38,6 +38,8 @@ class _Expander(Rewriter):
 
     def rewrite(self, inst: Inst, operands: Values) -> Values:
         op = inst.op
+        if op is ops.CAST and inst.target_type in HALVES:
+            operands = [_before_widening(operands[0], inst.target_type)]
         if op not in _EXPANSIONS or operands[0].type.kind != "f" or all(x.constant is not None for x in operands):
             return super().rewrite(inst, operands)
         dtype = operands[0].type
@@ -45,6 +47,13 @@ class _Expander(Rewriter):
         # Reducing an angle is exact only with a fused multiply-add.
         expansion = _EXPANSIONS[op] if self.has_fma or op not in (ops.SIN, ops.COS, ops.TAN) else None
         return ((expansion(*arguments) if expansion else _library(op, *arguments)).cast(dtype).value,)
+
+
+def _before_widening(value: Value, half: ScalarType) -> Value:
+    """What gives the same `half` more quickly. Before autodiff, this would narrow derivatives too."""
+    source = value.made_by(ops.CAST) or value.made_by(ops.ROUNDING[half])
+    is_exact = source and (source.op is not ops.CAST or source.operands[0].type is half)
+    return source.operands[0] if source and is_exact else value
 
 
 def _library(op: Op, x: Expr, *others: Expr) -> Expr:

@@ -22,6 +22,7 @@ from treadle.passes.finite_checks import add_finite_checks
 from treadle.passes.pipeline import optimise
 from treadle.runtime.kernels.compiling import compiling, remembered
 from treadle.runtime.kernels.effects import MemoryEffects
+from treadle.runtime.kernels.half_sums import SummingPlanner
 from treadle.runtime.kernels.plans import Planner
 from treadle.runtime.kernels.signatures import Signature
 
@@ -61,10 +62,10 @@ class Compiled:
         self.signature = signature
         self.effects = MemoryEffects(primal, signature)
         codes: dict[Hashable, object] = {}
-        self.plain = Planner(self.effects, unrecorded, self.forward, codes=codes)
+        self.plain = SummingPlanner(self.effects, unrecorded, self.forward, codes=codes)
         # A hand-written gradient that assigns to an array may count on having its threads run one at a time.
         is_serial = any(inst.op is ops.STORE for rule in self.rules for inst in rule.blocks[2].walk())
-        self.recorded = Planner(self.effects, Pass.RECORDED, self.forward, self._log_for, codes, is_serial)
+        self.recorded = SummingPlanner(self.effects, Pass.RECORDED, self.forward, self._log_for, codes, is_serial)
         self.derived: dict[Hashable, Compiled] = {}
         """Kernels that are made from this one. They refer to it, and so go with it."""
         self._derivatives: dict[frozenset[Value], Derivative] = {}
@@ -132,7 +133,7 @@ class Derivative:
         def make() -> Planner:
             log = self.log if has_log else Log()
             program = self.compiled.adjoint(activity, log)
-            return Planner(
+            return SummingPlanner(
                 MemoryEffects(program, self.compiled.signature), Pass.ADJOINT, lambda _: program, lambda _: log
             )
 

@@ -243,7 +243,7 @@ class Planner:
         if len(self._particular) > MAX_PLANS:
             for table in (self.plans, self.launchers, self._levels, self._particular):
                 table.clear()
-        plan, reached = cast(Processor, device).plan(self, self._levels_for(call, bool(overlaps)), call, forward)
+        plan, reached = self.make_plan(device, self._levels_for(call, bool(overlaps)), call, forward)
         specialisation = max(reached, specialisation or reached)
         self._levels[key] = self._levels[key, overlaps] = specialisation
         facts = effects.facts(specialisation, call)
@@ -256,6 +256,11 @@ class Planner:
         if specialisation <= Specialisation.SHAPES and not may_overlap:
             self.plans[key] = plan
         return plan
+
+    def make_plan(
+        self, device: MemorySpace, specialisations: Sequence[Specialisation], call: Invocation, forward: Grid | None
+    ) -> tuple[Plan, Specialisation]:
+        return cast(Processor, device).plan(self, specialisations, call, forward)
 
     def _levels_for(self, call: Invocation, has_overlap: bool) -> list[Specialisation]:
         effects = self.effects

@@ -1,0 +1,96 @@
+"""Compute with 16-bit floats in float32, so that only arrays hold 16 bits.
+
+A value is rounded where the program says so: by a `round_` op, a conversion or a store. Sums therefore keep their
+digits. This comes before autodiff, and rounding has the derivative 1, so all derivatives are in float32 too.
+"""
+
+from treadle.ir import ops
+from treadle.ir.builder import Builder, Values
+from treadle.ir.calls import called
+from treadle.ir.core import Block, Inst, Program, Value, const
+from treadle.ir.rewriter import Rewriter
+from treadle.types.scalars import HALVES, ScalarType, float32, float64
+
+
+def widen_halves(program: Program) -> Program:
+    blocks = [program.block, *called(program.block)]
+    if not any(result.type in HALVES for block in blocks for inst in block.walk() for result in inst.results):
+        return program
+    widener = _Widener({})
+    builder = widener.builder
+    params = builder.block.params = program.block.params
+    yields = widener.inline(program.block, widener.widened(params))
+    return Program(program.name, builder.finish(widener.narrowed(yields, program.block.yields)))
+
+
+def _wide(dtype: ScalarType) -> ScalarType:
+    return float32 if dtype in HALVES else dtype
+
+
+class _Widener(Rewriter):
+    def __init__(self, functions: dict[Block, Block]) -> None:
+        super().__init__(Builder())
+        self.functions = functions
+        self.wide_tiles: set[Value] = set()
+        """The pointers to the tiles that hold float32 in place of halves, at twice the offsets."""
+
+    def current(self, values: Values) -> list[Value]:
+        return self.widened(super().current(values))
+
+    def widened(self, values: Values) -> list[Value]:
+        return [self.builder.cast(x, float32) if x.type in HALVES else x for x in values]
+
+    def narrowed(self, values: Values, models: Values) -> list[Value]:
+        return [self.builder.cast(x, model.type) if model.type in HALVES else x for x, model in zip(values, models)]
+
+    def rounded(self, value: Value, dtype: ScalarType) -> Value:
+        if dtype not in HALVES:
+            return value
+        conversion = value.made_by(ops.CAST)
+        if value.made_by(ops.ROUNDING[dtype]) or (conversion and conversion.operands[0].type is dtype):
+            return value
+        return self.builder.apply(ops.ROUNDING[dtype], value)
+
+    def rewrite(self, inst: Inst, operands: Values) -> Values:
+        op = inst.op
+        builder = self.builder
+        types = [_wide(result.type) for result in inst.results]
+        if op is ops.CAST:
+            return [self.converted(operands[0], inst.operands[0].type, inst.target_type)]
+        if op in ops.ROUNDING.values() and inst.operands[0].type in HALVES:
+            return [self.rounded(operands[0], inst.operands[0].type)]
+        if op is ops.SHARED and all(dtype in HALVES for _, dtype in inst.storage.fields):
+            self.wide_tiles.update(inst.results)
+            length, pitch, fields = inst.storage
+            return builder.shared(ops.Storage(length, 2 * pitch, tuple((2 * at, float32) for at, _ in fields)))
+        if op in ops.MEMORY and inst.operands[0] in self.wide_tiles:
+            data, grad, offset, *values = operands
+            offsets = tuple(2 * at for at in inst.field_offsets)
+            return builder.effect(op, [data, grad, self.doubled(offset), *values], offsets, types)
+        if op in ops.MEMORY or op in (ops.BITCAST, ops.PRINT, ops.SAVE, ops.RESTORE):
+            return self.widened(super().rewrite(inst, self.narrowed(operands, inst.operands)))
+        if op in (ops.CALL, ops.PRODUCT, ops.CUSTOM, ops.GRADIENT):
+            attr = self.function(inst.function) if op is ops.CALL else inst.attr
+            return builder.append(op, operands, list(map(Value, types)), attr, list(map(self.copy, inst.blocks)))
+        return super().rewrite(inst, operands)
+
+    def converted(self, value: Value, source: ScalarType, target: ScalarType) -> Value:
+        value = self.rounded(value, source)
+        if target in HALVES and value.type is not float32:  # Going through float32 would round twice.
+            value = self.rounded(self.builder.cast(value, float64), target)
+            return self.builder.cast(value, float32)
+        return self.rounded(self.builder.cast(value, _wide(target)), target)
+
+    def doubled(self, offset: Value) -> Value:
+        return self.builder.apply(ops.MUL, offset, const(offset.type, 2))
+
+    def function(self, function: Block) -> Block:
+        if function not in self.functions:
+            self.functions[function] = _Widener(self.functions).copy(function)
+        return self.functions[function]
+
+    def copy(self, block: Block) -> Block:
+        self.builder.forget_memory()
+        with self.builder.nested([Value(_wide(param.type)) for param in block.params]) as copy:
+            copy.yields = self.inline(block, copy.params)
+        return copy
