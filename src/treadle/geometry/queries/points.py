@@ -14,16 +14,19 @@ from treadle.geometry.queries.faces import found_triangle, leaf_triangle
 from treadle.geometry.queries.intrinsics import peek
 from treadle.geometry.queries.signs import is_inside_by_normal, is_inside_by_parity, is_inside_by_rays, winding_number
 from treadle.geometry.queries.traversal import Children, for_both_children, search_tree
-from treadle.geometry.queries.triangles import nearest_on_triangle
+from treadle.geometry.queries.triangles import is_over, nearest_on_triangle, sliding_weights
 from treadle.geometry.records import Box, Coin, MeshRecord
 from treadle.library.definitions import helper
-from treadle.library.linear_algebra import length_sq
-from treadle.library.scalar_math import clamp, isfinite
+from treadle.library.linear_algebra import length, length_sq
+from treadle.library.scalar_math import clamp, isfinite, sqrt
 from treadle.types.functions import builtin
 from treadle.types.generics import ref
 from treadle.types.named import vec3
 from treadle.types.scalars import float32, int32, uint64
 from treadle.types.structs import struct
+
+ROUNDING = 5e-7
+"""A bound on the error of a squared distance to a face, for each unit of that distance and of that to a corner."""
 
 
 @struct
@@ -72,9 +75,14 @@ def may_be_nearer(probe: Probe, node: int32, children: Children) -> tuple[bool, 
 
 @helper
 def keep_nearer(probe: ref[Probe], leaf: int32) -> bool:
-    _, squared = nearest_on_triangle(probe.point, leaf_triangle(probe.mesh, leaf))
+    triangle = leaf_triangle(probe.mesh, leaf)
+    _, squared = nearest_on_triangle(probe.point, triangle)
     if squared < probe.best:
-        probe.best, probe.leaf = squared, leaf
+        # Near a seam, rounding makes the edges of the neighbours as near as the face that the point is over.
+        rounding = ROUNDING * sqrt(squared) * length(probe.point - triangle.a)
+        score = squared if is_over(probe.point, triangle) else squared + rounding
+        if score < probe.best or probe.leaf < 0:
+            probe.best, probe.leaf = min(score, probe.best), leaf
     return False
 
 
@@ -103,7 +111,7 @@ def nearest_point(mesh: MeshRecord, point: vec3, max_dist: float32) -> tuple[Mes
     if leaf < 0:
         return MeshQueryPoint(), leaf
     triangle, face = found_triangle(mesh, leaf)
-    weights, _ = nearest_on_triangle(point, triangle)
+    weights = sliding_weights(point, triangle)
     return MeshQueryPoint(True, 0.0, face, weights[0], weights[1]), leaf
 
 

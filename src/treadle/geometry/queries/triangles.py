@@ -2,12 +2,15 @@
 
 from treadle.geometry.queries.intrinsics import either
 from treadle.library.definitions import helper
-from treadle.library.intrinsics import where
+from treadle.library.intrinsics import stop_gradient, where
 from treadle.library.linear_algebra import cross, dot, length, length_sq, matrix_from_rows
 from treadle.library.scalar_math import atan2, sign
 from treadle.types.named import mat33, vec3, vec3d
 from treadle.types.scalars import float32
 from treadle.types.structs import struct
+
+SEAM = 1e-4
+"""How far beyond an edge a point still counts as over its triangle, in units of the triangle's height there."""
 
 
 @struct
@@ -32,6 +35,39 @@ def nearest_on_edge(offset: vec3, edge: vec3) -> tuple[float32, float32]:
 
 
 @helper
+def projection(point: vec3, triangle: Triangle) -> tuple[float32, float32, float32]:
+    """The weights of `b` and `c` at the nearest point of a triangle's plane, and the number that divides both."""
+    ab, ac = triangle.b - triangle.a, triangle.c - triangle.a
+    normal = cross(ab, ac)
+    across = cross(point - triangle.a, normal)
+    return -dot(across, ac), dot(across, ab), length_sq(normal)
+
+
+@helper
+def is_over(point: vec3, triangle: Triangle) -> bool:
+    """Whether a point lies straight over a triangle or its edges, as far as rounding lets one tell."""
+    part_b, part_c, whole = projection(point, triangle)
+    return min(min(part_b, part_c), whole - part_b - part_c) > -SEAM * whole
+
+
+@helper
+def sliding_weights(point: vec3, triangle: Triangle) -> vec3:
+    """The weights of the nearest point. Straight over an edge or a corner, their derivatives are those within.
+
+    Where a mesh goes on flat from there, those are the only ones. Elsewhere, they are those of one side.
+    """
+    weights, least = nearest_on_triangle(point, triangle)
+    if is_over(point, triangle):
+        part_b, part_c, whole = projection(point, triangle)
+        free = vec3(1.0 - (part_b + part_c) / whole, part_b / whole, part_c / whole)
+        ab, ac = triangle.b - triangle.a, triangle.c - triangle.a
+        gap = length_sq(point - triangle.a - ab * free[1] - ac * free[2])
+        if gap <= least * 1.00001 + SEAM * SEAM * length_sq(ab):  # Otherwise it is a sliver.
+            return stop_gradient(weights) + (free - stop_gradient(free))
+    return weights
+
+
+@helper
 def nearest_on_triangle(point: vec3, triangle: Triangle) -> tuple[vec3, float32]:
     """The weights of the nearest point, and its squared distance. A triangle with no area is just its edges."""
     ab, ac, offset = triangle.b - triangle.a, triangle.c - triangle.a, point - triangle.a
@@ -43,10 +79,7 @@ def nearest_on_triangle(point: vec3, triangle: Triangle) -> tuple[vec3, float32]
     weights = either(to_bc < least, vec3(0.0, 1.0 - on_bc, on_bc), weights)
     least = min(to_bc, least)
 
-    normal = cross(ab, ac)
-    across = cross(offset, normal)
-    whole = length_sq(normal)
-    part_b, part_c = -dot(across, ac), dot(across, ab)
+    part_b, part_c, whole = projection(point, triangle)
     if (part_b > 0.0) & (part_c > 0.0) & (part_b + part_c < whole):
         b, c = part_b / whole, part_c / whole
         inside = length_sq(offset - ab * b - ac * c)
