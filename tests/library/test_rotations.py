@@ -1,6 +1,7 @@
 """Quaternions, transforms and spatial algebra, against the matrices that they stand for."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -112,3 +113,43 @@ def test_spatial_algebra():
     assert_close(wp.spatial_cross(a, b), rate @ np.array(b))
     assert_close(wp.spatial_cross_dual(a, b), -rate.T @ np.array(b))
     assert_close(wp.velocity_at_point(a, wp.vec3d(AXIS)), V + np.cross(P, AXIS))
+
+
+ANGLES = np.array([0, 1e-30, 1e-8, 1e-3, 0.1, 0.24, 0.26, 0.99, 1.01, 3.1])
+
+
+def exponential(vector):
+    """The series of the quaternion, which is analytic in the vector, and so can be given complex steps."""
+    squared = (vector * vector).sum(-1, keepdims=True) / 4
+    sine, cosine = (sum((-squared) ** k / math.factorial(2 * k + odd) for k in range(20)) for odd in (1, 0))
+    return np.concatenate([vector * sine / 2, cosine], -1)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(wp.float32, 2e-5), (wp.float64, 1e-9)])
+def test_rotation_vectors_have_two_derivatives_at_every_angle(dtype, tolerance):
+    vector, weights = wp.types.vector(3, dtype), np.array([0.3, -0.5, 0.7, 0.9])
+    weight = wp.types.quaternion(dtype)(*weights)
+
+    @wp.kernel
+    def there_and_back(x: wp.array[vector], loss: wp.array[dtype], again: wp.array[vector]):
+        i = wp.tid()
+        quat = wp.quat_from_rotation_vector(x[i])
+        again[i] = wp.quat_to_rotation_vector(quat * dtype(1 - 2 * (i % 2)))
+        loss[0] += wp.dot(quat, weight) + again[i][0] * again[i][1]
+
+    def slopes(points):
+        steps = [exponential(points + 1e-40j * unit).imag @ weights / 1e-40 for unit in np.eye(3)]
+        return np.stack(steps, -1) + points[:, [1, 0, 2]] * [1, 1, 0]
+
+    points, way = np.outer(ANGLES, [2 / 3, -1 / 3, 2 / 3]), np.array([0.2, 0.9, -0.4])
+    x, loss = wp.array(points, dtype=vector, requires_grad=True), wp.zeros(1, dtype, requires_grad=True)
+    again = wp.zeros_like(x)
+    with wp.Tape() as tape:
+        wp.launch(there_and_back, len(x), [x, loss, again])
+    np.testing.assert_allclose(again.numpy(), points, rtol=tolerance)
+    tape.backward(loss)
+    np.testing.assert_allclose(x.grad.numpy(), slopes(points), atol=tolerance)
+    ways = wp.full(len(x), vector(*way))
+    [product] = wp.autograd.hvp(lambda: wp.launch(there_and_back, len(x), [x, loss, again]), [x], [ways], loss)
+    expected = (slopes(points + 1e-5 * way) - slopes(points - 1e-5 * way)) / 2e-5
+    np.testing.assert_allclose(product.numpy(), expected, atol=tolerance)

@@ -5,7 +5,8 @@ from typing import Any
 from treadle.ir import ops
 from treadle.library.annotations import AnyVector, C, M, V, VectorLike
 from treadle.library.definitions import helper
-from treadle.library.intrinsics import components, matrix_type, primitive, refuse, vector_type
+from treadle.library.elimination import determinant_by_elimination, inverse_by_elimination
+from treadle.library.intrinsics import components, is_float, matrix_type, primitive, refuse, vector_type
 from treadle.library.operators import divisor
 from treadle.library.scalar_math import sqrt
 from treadle.types.composites import Matrix, Vector, vector
@@ -138,9 +139,11 @@ def cofactor(a: M, row: Static, column: Static) -> Scalar:
 
 @builtin
 def determinant(a: M) -> Scalar:
-    """Return the determinant of a square matrix with up to four rows."""
-    if a.shape[0] != a.shape[1] or len(a) > 4:
-        refuse("cannot take the determinant of {}: it must be square, with up to four rows", a)
+    """Return the determinant of a square matrix. One of integers may have up to four rows."""
+    if a.shape[0] != a.shape[1] or (len(a) > 4 and not is_float(a)):
+        refuse("cannot take the determinant of {}: it must be square, with up to four rows unless it holds floats", a)
+    if len(a) > 4:
+        return determinant_by_elimination(a)
     if len(a) == 1:
         return a[0, 0]
     if len(a) == 2:
@@ -150,7 +153,9 @@ def determinant(a: M) -> Scalar:
 
 @builtin
 def inverse(a: M) -> M:
-    """Return the inverse of a square matrix with two to four rows, or zeros if its determinant is zero."""
+    """Return the inverse of a square matrix, or zeros if that is exactly singular. Past four rows it pivots."""
+    if len(a) > 4 and a.shape[0] == a.shape[1] and is_float(a):
+        return inverse_by_elimination(a)
     if len(a) == 4 and a.dtype == float32:  # Cofactors of this size lose too many digits by cancellation.
         return type(a)(inverse(matrix_type(a.shape, float64)(a)))
     volume = determinant(a)

@@ -1,6 +1,10 @@
 """Quaternions, and rotations by them."""
 
+import math
+from typing import Any
+
 from treadle.library.annotations import Mat33, Mat44, Q, Quat, Vec3
+from treadle.library.definitions import helper
 from treadle.library.intrinsics import quaternion_type, refuse, static, vector_type, where
 from treadle.library.linear_algebra import cross, dot, identity, length, matrix_from_cols, trace
 from treadle.library.scalar_math import atan2, cos, sign, sin, sqrt
@@ -8,6 +12,20 @@ from treadle.types.composites import Quaternion
 from treadle.types.functions import builtin
 from treadle.types.generics import Float, Static, as_type, ref
 from treadle.types.scalars import FLOATS, float32
+
+# The Taylor series of sin(x) / x, cos(x) and atan(x) / x, in the square of x
+SINE = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(9))
+COSINE = tuple((-1) ** k / math.factorial(2 * k) for k in range(9))
+ARCTANGENT = tuple((-1) ** k / (2 * k + 1) for k in range(11))
+
+
+@helper
+def series(x: Float, coefficients: Any) -> Float:
+    """Sum a power series. Floats of up to 32 bits need only its first terms."""
+    total = type(x)(0)
+    for coefficient in reversed(coefficients[: len(coefficients) if type(x).bits == 64 else 6]):
+        total = total * x + coefficient
+    return total
 
 
 @builtin
@@ -100,6 +118,30 @@ def quat_to_axis_angle(quat: Quat) -> tuple[Vec3, Float]:
 @builtin
 def quat_to_axis_angle(quat: Quat, axis: ref[Vec3], angle: ref[Float]) -> None:
     axis, angle = quat_to_axis_angle(quat)
+
+
+@builtin
+def quat_from_rotation_vector(vec: Vec3) -> Quat:
+    """Return the rotation about ``vec`` by its length, in radians. It is smooth at zero."""
+    quat = quaternion_type(vec.dtype)
+    squared = 0.25 * dot(vec, vec)
+    # The derivatives of the quotient lose their digits long before it does, so the series goes far.
+    if squared < 0.25:
+        return quat(vec * (0.5 * series(squared, SINE)), series(squared, COSINE))
+    half_angle = sqrt(squared)
+    return quat(vec * (0.5 * sin(half_angle) / half_angle), cos(half_angle))
+
+
+@builtin
+def quat_to_rotation_vector(quat: Quat) -> Vec3:
+    """Return the axis of a rotation times its angle, from 0 to pi. It is smooth at no rotation."""
+    imaginary, real = quat[:3] * sign(quat.w), abs(quat.w)
+    squared = dot(imaginary, imaginary)
+    if squared < 0.015625 * real * real:
+        return imaginary * (2.0 * series(squared / (real * real), ARCTANGENT) / real)
+    if squared == 0.0:
+        return type(imaginary)()
+    return imaginary * (2.0 * atan2(sqrt(squared), real) / sqrt(squared))
 
 
 @builtin
