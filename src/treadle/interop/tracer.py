@@ -23,13 +23,14 @@ from treadle.runtime.commands.handlers import OnTop
 from treadle.runtime.commands.launches import Adjoint, Launch
 from treadle.runtime.commands.traces import Trace
 from treadle.runtime.devices import CPU
+from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.layout import as_extents, layout_of
 from treadle.runtime.memory.regions import Allocation, now
 from treadle.runtime.transforms.capture import Capture
 from treadle.runtime.transforms.snapshots import room_for
 from treadle.types.composites import scalar_of
 from treadle.types.datatypes import ElementType
-from treadle.types.scalars import is_scalar
+from treadle.types.scalars import HALVES, is_scalar
 from treadle.types.values import from_bytes
 
 Positions = tuple[int, ...]
@@ -116,6 +117,8 @@ class Tracer(Capture):
             pullback.recording.release()
             outputs = self._taken(pullback.outputs)
             needed = {memory: None for step in pullback.recording.steps for memory in _needed_by(step) if memory.size}
+        if any(map(_holds_halves, (buffer for step in pullback.recording.steps for buffer in step.reached))):
+            raise Untraceable  # An adjoint may need accumulators, which Python allocates.
         inputs = [self._inputs[k]._memory for k in self.operation.arrays]
         overwritten = {memory for memory in self._written() if memory.birth < self._start}
         copied = [m for m in needed if m in overwritten or (copies and m in inputs and m.size <= _LARGEST_COPIED)]
@@ -284,13 +287,16 @@ def _nowhere(number: int, size: int) -> Allocation:
 def _is_native(command: Command) -> bool:
     """Whether it needs no Python, and reaches only the memory whose addresses are in its block of arguments."""
     launch = command.forward if isinstance(command, Adjoint) else command
-    if isinstance(launch, Launch) and command.prepare(True) is None:
-        return False
     if isinstance(launch, Launch):
-        return launch.plan.is_direct and launch.plan.device is CPU and not launch.moved_references()
+        is_direct = launch.plan.is_direct and launch.plan.device is CPU and not launch.moved_references()
+        return is_direct and command.prepare(True) is not None
     regions = *command.reads(), *command.writes()
     is_local = all(region._memory.device is CPU for region in regions)
     return isinstance(command, Copy | Fill) and is_local and not command.moved_references()
+
+
+def _holds_halves(buffer: Buffer) -> bool:
+    return any(dtype in HALVES for _, dtype in buffer.dtype._leaves_)
 
 
 def _needed_by(step: Command) -> list[Allocation]:

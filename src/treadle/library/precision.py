@@ -21,3 +21,9 @@ def converted(value: Numbers, dtype: Static) -> Any:
 def widened(value: Numbers) -> Any:
     """Return ``value`` in floats of at least 32 bits."""
     return converted(value, float32) if value.dtype.bits < 32 else value
+
+
+@helper
+def rounded(value: Numbers) -> Any:
+    """Return ``value`` with no more digits than its type holds. Within a builtin, 16-bit floats have more."""
+    return converted(widened(value), value.dtype)

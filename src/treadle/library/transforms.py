@@ -3,6 +3,7 @@
 from treadle.library.annotations import Mat44, Pose, Quat, T, Vec3
 from treadle.library.intrinsics import matrix_type, transform_type, vector_type
 from treadle.library.linear_algebra import length, matrix_from_cols, normalize, transpose
+from treadle.library.precision import rounded
 from treadle.library.rotations import quat_from_matrix, quat_identity, quat_inverse, quat_rotate, quat_to_matrix
 from treadle.types.composites import Transform
 from treadle.types.functions import builtin
@@ -84,7 +85,8 @@ def transform_inverse(xform: T) -> T:
 def transform_compose(position: Vec3, rotation: Quat, scale: Vec3) -> Mat44:
     """Return the matrix that scales along each axis, then rotates, and then translates."""
     mat = matrix_type((4, 4), position.dtype)()
-    mat[:3, :3] = matrix_from_cols(*[axis * size for axis, size in zip(transpose(quat_to_matrix(rotation)), scale)])
+    axes = transpose(rounded(quat_to_matrix(rotation)))
+    mat[:3, :3] = matrix_from_cols(*[axis * size for axis, size in zip(axes, scale)])
     mat[:3, 3] = position
     mat[3, 3] = 1.0
     return mat
