@@ -161,3 +161,4 @@ if _typing.TYPE_CHECKING:
     from treadle.on_demand import *
 else:
     from treadle.on_demand import find as __getattr__
+    from treadle.on_demand import names as __dir__

@@ -18,6 +18,9 @@ verify_cuda: bool = False
 serial: bool = False
 """Run the threads of every launch one at a time and in order."""
 
+interpret: bool = False
+"""Let `breakpoint()` in a kernel stop in Python's debugger. Launches on the CPU then run as with `serial`."""
+
 enable_backward: bool = True
 """Whether the kernels of modules that are made from now on pass gradients on, unless they say otherwise."""
 
@@ -80,7 +83,7 @@ enable_graph_capture_module_load_by_default: bool = True
 enable_mempools_at_init: bool = True
 track_memory: bool = False
 
-_COMPILED_IN = ("mode", "verify_fp", "serial", "deterministic", "enable_backward")
+_COMPILED_IN = ("mode", "verify_fp", "serial", "interpret", "deterministic", "enable_backward")
 _listeners: list[Callable[[], None]] = []
 
 

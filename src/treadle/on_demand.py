@@ -11,11 +11,16 @@ _SUBPACKAGES = ("autograd", "distributed", "geometry", "interop", "optim", "rend
 _GEOMETRY = (
     r"(Bvh|Mesh|HashGrid|MarchingCubes|(tile_)?(bvh|mesh|hash_grid|query)_|closest_point_|intersect_|is_cubql).*"
 )
+_LAZY = {
+    "treadle.geometry": _GEOMETRY,
+    "treadle.tiles": r"(un)?tile(_.*)?|launch_tiled|block_dim",
+    "treadle.geometry.queries.tiled": r"tile_(bvh|mesh|query)_.*|(bvh|mesh)_.*_tiled|(Bvh|Mesh).*Tiled",
+}
 _UNSUPPORTED = {
     r"(GL)?Texture.*|RegisteredGLBuffer": "textures",
     r"fem": "finite elements",
     r"sparse": "sparse matrices",
-    r"address_of|breakpoint": "addresses and breakpoints in kernels",
+    r"address_of": "addresses in kernels",
     r"(?i).*(cuda|mempool|peer_?access|ipc_|allocator).*": "these tools for CUDA",
     r".*paddle": "Paddle's tensors",
     r"(Scoped|get_|set_)?[lL]og(ger|Level)": "loggers",
@@ -24,17 +29,23 @@ _UNSUPPORTED = {
 }
 
 
+def names() -> list[str]:
+    """All of `treadle`'s names. To list the lazy ones, it imports their packages."""
+    found = {*vars(importlib.import_module("treadle")), *_SUBPACKAGES}
+    for package, pattern in _LAZY.items():
+        found.update(name for name in dir(importlib.import_module(package)) if re.fullmatch(pattern, name))
+    return sorted(found)
+
+
 def find(name: str) -> Any:
     if name in _SUBPACKAGES:
         return importlib.import_module(f"treadle.{name}")
     if re.fullmatch(r"Volume|Texture([123]D)?|volume_\w+|texture_sample", name):
         absent = importlib.import_module("treadle.library.absent")
         return getattr(absent, name) if name[0].isupper() else absent.builtin_named(name)
-    if re.fullmatch(_GEOMETRY, name) and hasattr(geometry := importlib.import_module("treadle.geometry"), name):
-        return getattr(geometry, name)
-    if re.fullmatch(r"(un)?tile(_.*)?|launch_tiled|block_dim", name):
-        if hasattr(tiles := importlib.import_module("treadle.tiles"), name):
-            return getattr(tiles, name)
+    for package, pattern in _LAZY.items():
+        if re.fullmatch(pattern, name) and hasattr(module := importlib.import_module(package), name):
+            return getattr(module, name)
     if dtype := composite_named(name):  # Otherwise cloudpickle would make a second class of a type such as `vec5f`.
         return dtype
     for pattern, feature in _UNSUPPORTED.items():

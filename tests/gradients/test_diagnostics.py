@@ -141,6 +141,40 @@ def test_an_infinity_in_a_backward_pass(reported):
         backward_from(tape, out)
 
 
+@pytest.mark.parametrize("dtype", [wp.float32, wp.float64])
+def test_the_operands_are_shown(reported, dtype):
+    @wp.kernel
+    def combine(x: wp.array[dtype]):
+        x[3] = x[0] / x[1] if x[1] == 0.0 else x[0] * x[1] + x[2]
+
+    with reported(r"infinite: -0\.1 / 0\.0 \("):
+        wp.launch(combine, 1, [wp.array([-0.1, 0, 0, 0], dtype=dtype)])
+    with reported(r"infinite: inf is read \("):
+        wp.launch(combine, 1, [wp.array([1, np.inf, 0, 0], dtype=dtype)])
+    large = 2.0 ** (100 if dtype is wp.float32 else 1000)
+    with reported(r"infinite: 1\.\d+e\+30\d? \* -1\.\d+e\+30\d? \+ -2\.625 \("):
+        wp.launch(combine, 1, [wp.array([large, -large, -2.625, 0], dtype=dtype)])
+
+
+def test_verify_fp_says_which_launch_of_the_tape_it_was(monkeypatch):
+    monkeypatch.setattr(wp.config, "verify_fp", True)
+
+    def record(number):
+        with wp.Tape() as tape:
+            for x in (1, 1, 1, number, 1):
+                wp.launch(roots, (1, 1), [variable([[x]]), out := blank(1, 1)])
+                outputs.append(out)
+        return tape
+
+    outputs = []
+    with pytest.raises(FloatingPointError, match=r"(?s)sqrt\(-4\.0\).*launch 4 of the tape: `tape.launches\[3\]`"):
+        record(-4)
+    outputs = []
+    tape = record(0)
+    with pytest.raises(FloatingPointError, match=r"(?s)gradient through sqrt\(0\.0\).*`tape.launches\[3\]`"):
+        backward_from(tape, outputs[3])
+
+
 def test_a_nan_on_the_side_of_a_where_that_is_not_taken_is_not_reported(reported):
     @wp.kernel
     def guarded(x: Reals, out: Reals):

@@ -12,11 +12,15 @@ def test_a_computed_float_is_checked():
     after = """
         program p(x: float32, y: float32):
           %quotient: float32 = div x, y
+          %wide_x: float64 = cast x
+          %bits_x: uint64 = bitcast %wide_x
+          %wide_y: float64 = cast y
+          %bits_y: uint64 = bitcast %wide_y
           %size: float32 = abs %quotient
           %is_finite: bool = lt %size, inf
-          %checked: float32 = check[not_finite] %is_finite, %quotient
+          %checked: uint64 = report[not_finite] %is_finite, %bits_x, %bits_y
           yield %quotient
-        not_finite = report FloatingPointError 'a value is NaN or infinite'
+        not_finite = report FloatingPointError 'a value is NaN or infinite: {number} / {number}'
     """
     assert_becomes(add_finite_checks, before, after)
 
@@ -29,10 +33,11 @@ def test_a_stored_float_is_checked_and_the_integer_beside_it_is_not():
     after = """
         program p(a: pointer, x: float64, n: int32):
           store[0, 8] a, null, 0, x, n
+          %bits: uint64 = bitcast x
           %size: float64 = abs x
           %is_finite: bool = lt %size, inf
-          %checked: float64 = check[not_finite] %is_finite, x
-        not_finite = report FloatingPointError 'a value is NaN or infinite'
+          %checked: uint64 = report[not_finite] %is_finite, %bits, uint64(0)
+        not_finite = report FloatingPointError 'a value is NaN or infinite: {number} is written'
     """
     assert_becomes(add_finite_checks, before, after)
 

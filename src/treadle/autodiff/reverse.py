@@ -27,7 +27,7 @@ from treadle.ir.core import NULL, TRUE, Block, Effect, Inst, Op, Program, Value
 from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
 from treadle.passes.dead_code import remove_dead_code
-from treadle.passes.finite_checks import check_finite
+from treadle.passes.finite_checks import check_finite, spelling
 from treadle.passes.flow import storage_of
 from treadle.passes.fma import FUSABLE
 from treadle.passes.storage import clear, overwritten_reads
@@ -108,7 +108,7 @@ class Reverse(LogRewriter):
         op = inst.op
         if op is ops.CHECK:
             return operands[1:]
-        if op is ops.PRINT:
+        if op in ops.OUTPUT:
             return ()
         if op is ops.KEEP and inst.results[0] in self.log.values:
             return [self.restore(self.log, inst.results[0])]
@@ -169,11 +169,13 @@ class Reverse(LogRewriter):
 
     # Sweeping
 
-    def add(self, adjoints: Adjoints, value: Value, term: Value | None) -> None:
+    def add(self, adjoints: Adjoints, value: Value, term: Value | None, through: Inst | None = None) -> None:
         if term is None or value not in self.active or term is zero(term.type):
             return
-        if self.checks_finite:
-            check_finite(self.builder, term)
+        if self.checks_finite and through and (text := spelling(through)):
+            check_finite(self.builder, term, f"the gradient through {text}", self.current(through.operands))
+        elif self.checks_finite:
+            check_finite(self.builder, term, "a gradient is #", [term])
         if (total := adjoints.get(value)) is None:
             adjoints[value] = term
         elif value.type in FUSABLE and (product := term.made_by(ops.MUL)):
@@ -213,7 +215,7 @@ class Reverse(LogRewriter):
             for operand, partial in zip(inst.operands, op.partials):
                 if partial and operand in self.active:
                     term = partial(Expr(self.builder, seed), *arguments)
-                    self.add(adjoints, operand, term.cast(operand.type).value)
+                    self.add(adjoints, operand, term.cast(operand.type).value, inst)
 
     def check_replay(self, custom: Inst) -> None:
         for inner in custom.blocks[0].walk():

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from treadle.frontend.memory import Element
 from treadle.frontend.objects import OwnSyntax, Tree, captured, describe, known, leaves, rebuild, scalar, zeros
 from treadle.frontend.overloads import Arguments, NoOverload, choose
 from treadle.frontend.rules import call_with_rules, refuse_unsupported
-from treadle.frontend.scope import BY_ADDRESS, Scope, is_by_address
+from treadle.frontend.scope import BY_ADDRESS, TYPES_BY_NAME, Scope, is_by_address
 from treadle.ir import calls, ops
 from treadle.ir.core import FALSE, TRUE, Value
 from treadle.types import composites
@@ -24,6 +25,20 @@ from treadle.types.generics import as_type, is_concrete, is_element
 COMPILE_TIME: set[Callable[..., Any]] = set()
 """Python functions that a kernel may call, on arguments that are known at compile time."""
 
+_NUMPY_NAMES = {
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2")},
+    **dict.fromkeys(["absolute", "fabs"], "abs"),
+    "clip": "clamp",
+    "det": "determinant",
+    "inv": "inverse",
+    "maximum": "max",
+    "minimum": "min",
+    "norm": "length",
+    "power": "pow",
+    "rand": "randf",
+    "random": "randf",
+}
+_OFFERED = ChainMap[str, Any](BUILTINS, TYPES_BY_NAME)
 _UNROUNDED = ("add", "sub")
 """Sums of 16-bit floats keep more digits. Any other builtin rounds what a user gives it, and its result."""
 
@@ -61,8 +76,25 @@ def call(
     # Builtins go by their last name, so `math.sin` is `sin`, and the runtime's `zeros` makes a local array.
     if name in BUILTINS and (not inspect.isfunction(callee) or callee.__module__.startswith("treadle")):
         return _call_function(scope, BUILTINS[name], args, named, origins or {})
-    advice = "A kernel can call builtins, types, and functions that are decorated with `func`."
-    raise CompileError(f"cannot call {describe(callee)} in a kernel", advice)
+    raise CompileError(f"cannot call {describe(callee)} in a kernel", what_to_call(callee))
+
+
+def what_to_call(callee: Any, alias: str = "wp", offered: Container[str] = _OFFERED) -> str:
+    """Advice on a function that a kernel cannot call. `offered` are the names of the module that `alias` stands for."""
+    name = getattr(callee, "__name__", "")
+    module = getattr(callee, "__module__", None) or type(getattr(callee, "__self__", callee)).__module__
+    if not module.startswith(("numpy", "math", "scipy", "torch", "jax")):
+        return "A kernel can call builtins, types, and functions that are decorated with `func`."
+    name = _NUMPY_NAMES.get(name, name)
+    own = f"`{alias}.{name}`" if name in offered else f"a builtin or a `{alias}.func`"
+    return f"A kernel cannot run `{module.split('.')[0]}`. Use {own}, or for a constant `{alias}.static(...)`."
+
+
+def is_plain_builtin(callee: Any) -> bool:
+    """Whether calling it is calling a builtin that is kernel code and changes no argument."""
+    is_own = isinstance(callee, Function) and not callee.is_builtin
+    function = None if is_own else BUILTINS.get(getattr(callee, "__name__", ""))
+    return function is not None and not function.overloads[0].is_intrinsic and not takes_references(function)
 
 
 def takes_references(callee: Any) -> bool:

@@ -28,7 +28,7 @@ def construct(builder: Builder, dtype: ElementType, args: list[Any], named: dict
 
 
 def _converted(builder: Builder, thing: Any, dtype: ScalarType) -> Value:
-    if isinstance(thing, Rounded) and dtype.kind == "f":
+    if isinstance(thing, Rounded) and dtype is not thing.type and (dtype.kind == "f" or type(thing.literal) is int):
         thing = thing.literal
     if is_literal(thing):
         try:

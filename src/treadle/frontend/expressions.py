@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from treadle.errors import CompileError
 from treadle.frontend import operators, places
-from treadle.frontend.calls import call, takes_references
+from treadle.frontend.calls import call, is_plain_builtin, takes_references
+from treadle.frontend.constants import keeping_digits
 from treadle.frontend.memory import ARRAY_TYPES
 from treadle.frontend.objects import Range, ThreadIndex, Tree, captured, describe, known, scalar, structure, typed
 from treadle.frontend.scope import Conflict, Scope, Variables
@@ -64,11 +66,11 @@ class Expressions(Scope):
         value = self.evaluate(chain[-1].left)
         for link in reversed(chain):
             self.focus(link)
-            value = operators.binary(self, link.op, value, self.evaluate(link.right))
+            value = keeping_digits(self, partial(operators.binary, self, link.op), [value, self.evaluate(link.right)])
         return value
 
     def evaluate_UnaryOp(self, node: ast.UnaryOp) -> Any:
-        return operators.unary(self, node.op, self.evaluate(node.operand))
+        return keeping_digits(self, partial(operators.unary, self, node.op), [self.evaluate(node.operand)])
 
     def evaluate_BoolOp(self, node: ast.BoolOp) -> Tree:
         result = self.condition(node.values[0])
@@ -133,6 +135,8 @@ class Expressions(Scope):
             raise CompileError("`**` is not supported in the arguments of a call")
         named = {str(keyword.arg): argument(keyword.value) for keyword in node.keywords}
         self.focus(node)
+        if not named and is_plain_builtin(callee):
+            return keeping_digits(self, lambda *given: call(self, callee, given), args)
         return call(self, callee, args, named, origins)
 
     def condition(self, node: ast.expr) -> Value:

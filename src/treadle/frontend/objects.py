@@ -69,6 +69,10 @@ class Rounded(Tree):
         self.literal = literal
 
 
+class Folded(Rounded):
+    """The result of arithmetic on literals. It takes another type of its kind where its use asks for one."""
+
+
 class OwnSyntax(TransientType, ABC):
     """A type from outside the front end that gives its own meaning to what is done with its values, as tiles do."""
 
@@ -175,6 +179,12 @@ def fits(literal: bool | int | float, dtype: object) -> TypeGuard[ScalarType]:
     return dtype.kind in ("b" if isinstance(literal, bool) else "f" if isinstance(literal, float) else "fiu")
 
 
+def adapts(folded: Folded, dtype: object) -> bool:
+    """Whether it can take another type. An integer stays one, since `1 / 2` is 0."""
+    kinds = "f" if isinstance(folded.literal, float) else "iu"
+    return is_scalar(dtype) and dtype is not folded.type and dtype.kind in kinds
+
+
 def default_type(literal: bool | int | float) -> ScalarType:
     if type(literal) is not int:
         return scalars.PYTHON_TYPES[type(literal)]
@@ -188,6 +198,8 @@ def typed(thing: Any, wanted: Any = None) -> Any:
     """Give literals the `wanted` type or structure if they fit it, and their default types otherwise."""
     if is_literal(thing):
         return scalar(const(wanted if fits(thing, wanted) else default_type(thing), thing))
+    if isinstance(thing, Folded) and adapts(thing, wanted):
+        return scalar(const(wanted, thing.literal))
     if isinstance(thing, tuple):
         parts = wanted if isinstance(wanted, tuple) and len(wanted) == len(thing) else [None] * len(thing)
         return tuple(map(typed, thing, parts))

@@ -6,7 +6,7 @@ from typing import Any
 from treadle.errors import CompileError
 from treadle.frontend.calls import call
 from treadle.frontend.memory import ARRAY_TYPES
-from treadle.frontend.objects import Tree, describe, fits, is_literal, known, scalar, structure, typed
+from treadle.frontend.objects import Folded, Tree, describe, fits, is_literal, known, scalar, structure, typed
 from treadle.frontend.overloads import NoOverload, choose
 from treadle.frontend.scope import Scope
 from treadle.ir import ops
@@ -132,6 +132,8 @@ def _compare_static(kind: type, left: Any, right: Any) -> bool:
 def _comparable(thing: Any, other: Any) -> Tree:
     """A literal takes the other side's type, unless that would wrap it."""
     dtype = structure(other)
+    if isinstance(thing, Folded) and is_scalar(dtype) and dtype.bits == 64:
+        return typed(thing, dtype)  # type: ignore[no-any-return]
     adopts = is_literal(thing) and fits(thing, dtype) and (dtype.kind == "f" or dtype.convert(thing) == thing)
     return typed(thing, dtype if adopts else None)  # type: ignore[no-any-return]
 

@@ -8,7 +8,7 @@ from itertools import chain, repeat
 from typing import Any, TypeVar, get_args, get_origin
 
 from treadle.errors import CompileError
-from treadle.frontend.objects import Tree, captured, default_type, describe, fits, is_literal, known, typed
+from treadle.frontend.objects import Folded, Tree, captured, default_type, describe, fits, is_literal, known, typed
 from treadle.types.composites import scalar_of
 from treadle.types.functions import Definition, Function
 from treadle.types.generics import Bindings, Static, admits, as_type, is_concrete, ref, type_name
@@ -77,6 +77,10 @@ def _match(definition: Definition, bound: Arguments, adapt: bool) -> Arguments |
             )
             options = [dtype for dtype in options if fits(value, dtype) and admits(pattern, dtype, dict(variables))]
             value = typed(value, options[0] if options else None)
+        elif isinstance(value, Folded) and adapt:
+            options = [pattern, variables.get(pattern), common]
+            options = [dtype for dtype in options if is_scalar(dtype) and admits(pattern, dtype, dict(variables))]
+            value = typed(value, options[0] if options else None)
         if isinstance(value, Tree):
             if not admits(pattern, value.type, variables):
                 return None
@@ -117,7 +121,8 @@ def _is_kernel_type(pattern: Any) -> bool:
 def common_scalar(values: list[Any]) -> ScalarType | None:
     """The scalar type that the literals among a builtin's arguments take: that of the others, a float's first."""
     values = [part for value in values for part in (value if isinstance(value, tuple) else [value])]
-    types = [scalar_of(value.type) for value in values if isinstance(value, Tree)]
+    trees = sorted((value for value in values if isinstance(value, Tree)), key=lambda tree: isinstance(tree, Folded))
+    types = [scalar_of(tree.type) for tree in trees]
     scalars = [dtype for dtype in types if is_scalar(dtype)] or [float32 for value in values if type(value) is float]
     return min(scalars, key=lambda dtype: "fiubp".index(dtype.kind), default=None)
 

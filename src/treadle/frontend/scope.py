@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from treadle import config
 from treadle.errors import CompileError
 from treadle.frontend.memory import Element
 from treadle.frontend.objects import (
@@ -180,7 +181,9 @@ class Scope(ABC):
         elif isinstance(old, InMemory):
             raise CompileError(f"cannot assign {describe(value)} to `{name}`, which is a {type_name(old.type)}")
         else:
-            self.variables[name] = Rounded(tree, value) if type(value) is float else tree
+            number = value.literal if isinstance(value, Rounded) else value
+            tree = Tree(tree.type, tree.leaves) if isinstance(tree, Rounded) else tree
+            self.variables[name] = Rounded(tree, number) if type(number) is float else tree
         self.variables.pop(set_flag(name), None)
 
     def rounded(self, values: Sequence[Value]) -> list[Value]:
@@ -201,6 +204,8 @@ class Scope(ABC):
 
     def is_read_after(self, name: str, node: ast.stmt) -> bool:
         """Whether the value that a variable has at the end of the statement `node` might still be wanted."""
+        if config.interpret:  # A debugger may ask for any.
+            return True
         if self._last_reads is None:
             self._last_reads = {}
             for part in ast.walk(self.definition.source.tree):

@@ -35,7 +35,7 @@ from treadle.runtime.memory.regions import Allocation, MemorySpace, Region, over
 from treadle.types.arrays import ArrayType
 from treadle.types.scalars import ScalarType, pointer
 
-_NOT_FUSED = (ops.BUFFER, ops.FRAME, ops.SHARED, ops.FOREACH, ops.PRINT, ops.CUSTOM)
+_NOT_FUSED = (ops.BUFFER, ops.FRAME, ops.SHARED, ops.FOREACH, *ops.OUTPUT, ops.CUSTOM)
 _MAX_INSTRUCTIONS = 400
 """A longer kernel spends its time computing, and would be compiled again for nothing."""
 

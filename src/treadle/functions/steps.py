@@ -66,7 +66,7 @@ class Step:
         command = self.command
         if self.is_opaque or (isinstance(command, Launch) and (command.compiled.checks_finite or not self.writes)):
             return True
-        return self.effects is not None and any(inst.op is ops.PRINT for inst in self.effects.program.block.walk())
+        return self.effects is not None and any(inst.op in ops.OUTPUT for inst in self.effects.program.block.walk())
 
     def moved(self, relocate: Relocate) -> Step:
         return self if self.is_opaque else Step(moved(self.command, relocate), self.site, self.fused)

@@ -83,6 +83,7 @@ class Inst:
 
     axis: int
     buffer: ops.Buffer
+    callback: ops.Callback
     descending: bool
     fault: ops.Fault
     field_offsets: tuple[int, ...]

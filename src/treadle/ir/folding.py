@@ -109,6 +109,7 @@ RULES: dict[Op, Callable[..., Value | None]] = {
     ops.SELECT: _select,
     ops.INDEX: _index,
     ops.SAME: lambda b, x: None if x.constant is None else x,
+    ops.REPORT: lambda b, condition, value, size: size if condition is TRUE else None,
     ops.CHECK: lambda b, condition, value: value if condition is TRUE else None,
 }
 

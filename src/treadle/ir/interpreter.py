@@ -60,10 +60,10 @@ class _Thread:
                 return [ctypes.addressof(self.buffers[result]) for result in inst.results]
             case ops.TID:
                 return [self.index[inst.axis] if inst.axis < len(self.index) else 0]
-            case ops.CHECK:
+            case ops.CHECK | ops.REPORT:
                 if not operands[0]:
-                    raise inst.fault.error(inst.fault.format(operands[1]))
-                return [operands[1]]
+                    raise inst.fault.error(inst.fault.format(*operands[1:]))
+                return operands[-1:]
             case ops.INDEX:
                 offset, index, size, stride = operands
                 if not -size <= index < size:

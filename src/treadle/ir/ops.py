@@ -225,10 +225,25 @@ TID = Op("tid", 0, result=scalars.int32, attribute=int)
 """This thread's index along `axis` of the launch."""
 CHECK = Op("check", 2, partials=[None, lambda d, y, c, x: d], effect=Effect.FAILS, attribute=Fault)
 """`(condition, value)`: pass `value` on, or report `fault`."""
+REPORT = Op("report", 3, effect=Effect.FAILS, attribute=Fault)
+"""`(condition, value, size)`: pass `size` on, or report `fault` with both integers."""
 INDEX = Op("index", 4, result=scalars.int64, effect=Effect.FAILS, attribute=Fault)
 """`(offset, index, size, stride)`: `offset + index * stride`, or `fault`. A negative index wraps."""
 PRINT = Op("print", effect=Effect.WRITES, attribute=str)
 """Print the operands by the C `format`."""
+
+
+class Callback:
+    """A C function that is given the address of some scalars, a word for each. It returns 0 to report `fault`."""
+
+    address: int
+    fault: Fault
+
+
+BREAKPOINT = Op("breakpoint", effect=Effect.WRITES, attribute=Callback)
+"""Call `callback` with the operands."""
+OUTPUT = (PRINT, BREAKPOINT)
+"""The ops that show values to the user, once for each thread of a forward pass."""
 
 PROVED = Fault(IndexError, "index {value} was taken to lie within the size {size}")
 """The `fault` of an `index` that is known to lie in `[0, size)`, so that a back end need neither wrap nor check it."""
@@ -419,8 +434,8 @@ RESTORE = Op("restore", 1, effect=Effect.READS, attribute=Slot)
 """`(frame)`: read `slot`."""
 
 Attribute: TypeAlias = (
-    "Block | Buffer | Fault | Hint | IterationSpace | Op | Product | Rules | ScalarType | Slot | Storage | Table"
-    " | bool | int | str | tuple[int, ...] | None"
+    "Block | Buffer | Callback | Fault | Hint | IterationSpace | Op | Product | Rules | ScalarType | Slot | Storage"
+    " | Table | bool | int | str | tuple[int, ...] | None"
 )
 """What an instruction's `attr` may be."""
 

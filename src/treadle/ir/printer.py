@@ -24,6 +24,7 @@ BLOCK_LABELS = {
 DEFAULT_FAULTS = {
     ops.INDEX: ops.Fault(IndexError, "index {value} is out of bounds for size {size}"),
     ops.CHECK: ops.Fault(AssertionError, "a check failed"),
+    ops.REPORT: ops.Fault(AssertionError, "a check failed for {value} and {size}"),
     ops.SAME: ops.Fault(RuntimeError, "the threads of the block have different values"),
 }
 """What an instruction reports if its text names no fault."""
@@ -91,7 +92,8 @@ class _Printer:
                 self.references[definition] = self.numbered("function")
             else:
                 description = self.describe(definition)
-                self.references[definition] = self.numbered(type(definition).__name__.lower())
+                kind = ops.Fault if isinstance(definition, ops.Fault) else type(definition)
+                self.references[definition] = self.numbered(kind.__name__.lower())
                 self.definitions.append(f"{self.references[definition]} = {description}")
         return self.references[definition]
 
@@ -122,6 +124,8 @@ class _Printer:
                 return [*replay_for, *_flags(replay=replay, gradient=gradient, exact=is_exact)]
             case ops.Storage(length, pitch, fields):
                 return [f"{length} x {pitch}", *(f"{dtype.__name__} at {offset}" for offset, dtype in fields)]
+            case ops.Callback() as callback:
+                return [callback.address]
             case ops.Hint() as hint:
                 return [hint.value]
             case tuple() as numbers:

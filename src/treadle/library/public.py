@@ -11,6 +11,7 @@ from treadle.library.atomics import (
     atomic_sub,
     atomic_xor,
 )
+from treadle.library.breakpoints import breakpoint
 from treadle.library.constructors import matrix, quaternion, transform_expand, transformation, vector
 from treadle.library.decompositions import eig3, qr3, svd2, svd3
 from treadle.library.error_functions import erfcinv, erfinv
@@ -73,6 +74,7 @@ from treadle.library.rotations import (
     quat_between_vectors,
     quat_from_axis_angle,
     quat_from_matrix,
+    quat_from_rotation_vector,
     quat_identity,
     quat_inverse,
     quat_rotate,
@@ -80,6 +82,7 @@ from treadle.library.rotations import (
     quat_slerp,
     quat_to_axis_angle,
     quat_to_matrix,
+    quat_to_rotation_vector,
 )
 from treadle.library.sampling import (
     sample_cdf,

@@ -54,6 +54,8 @@ def bit_or(a: _Scalar | Composite, b: _Scalar | Composite) -> Any:
     """Return ``a | b``."""
 def bit_xor(a: _Scalar | Composite, b: _Scalar | Composite) -> Any:
     """Return ``a ^ b``."""
+def breakpoint() -> None:
+    """Stop this thread in Python's debugger, as Python's own `breakpoint` does. It needs ``config.interpret``."""
 def cast(a: Any, dtype: Any) -> Any:
     """Return the bytes of a value as a value of another type of the same size."""
 def cbrt(x: _Scalar) -> Any:
@@ -88,7 +90,7 @@ def ddot(a: Matrix, b: Matrix) -> Any:
 def degrees(x: _Scalar) -> Any:
     """Convert radians to degrees."""
 def determinant(a: Matrix) -> Any:
-    """Return the determinant of a square matrix with up to four rows."""
+    """Return the determinant of a square matrix. One of integers may have up to four rows."""
 def diag(vec: Vector) -> Any:
     """Return the matrix with ``vec`` on its diagonal and zeros elsewhere."""
 @overload
@@ -139,7 +141,7 @@ def grad(function: Any) -> Any:
 def identity(n: Any, dtype: Any = ...) -> Any:
     """Return the identity matrix with ``n`` rows."""
 def inverse(a: Matrix) -> Any:
-    """Return the inverse of a square matrix with two to four rows, or zeros if its determinant is zero."""
+    """Return the inverse of a square matrix, or zeros if that is exactly singular. Past four rows it pivots."""
 def inverse_approx(a: Matrix) -> Any:
     """Return `inverse`. The name allows a less exact method, but none is used."""
 def invert(a: _Scalar | Composite) -> Any:
@@ -279,6 +281,8 @@ def quat_from_euler(e: Vector, i: _Scalar, j: _Scalar, k: _Scalar) -> Any:
     """Return the rotation about the fixed axis ``i`` by ``e[i]``, then about ``j`` by ``e[j]``, then likewise ``k``."""
 def quat_from_matrix(mat: Matrix) -> Any:
     """Return the unit quaternion of a rotation matrix, or of the upper left block of a 4x4 matrix."""
+def quat_from_rotation_vector(vec: Vector) -> Any:
+    """Return the rotation about ``vec`` by its length, in radians. It is smooth at zero."""
 def quat_identity(dtype: Any = None) -> Any:
     """Return the quaternion that leaves every vector as it is, in float32 unless ``dtype`` is another float type."""
 def quat_inverse(quat: Quaternion) -> Any:
@@ -304,6 +308,8 @@ def quat_to_euler(q: Quaternion, i: _Scalar, j: _Scalar, k: _Scalar) -> Any:
     If ``k`` is ``i``, the last angle is at the index that remains. In gimbal lock the first angle is 0."""
 def quat_to_matrix(quat: Quaternion) -> Any:
     """Return the matrix that rotates as a unit quaternion does."""
+def quat_to_rotation_vector(quat: Quaternion) -> Any:
+    """Return the axis of a rotation times its angle, from 0 to pi. It is smooth at no rotation."""
 def quat_to_rpy(q: Quaternion) -> Any:
     """Return the roll, pitch and yaw of a unit quaternion. Near a pitch of a right angle, prefer `quat_to_euler`."""
 def quat_twist(axis: Vector, q: Quaternion) -> Any:

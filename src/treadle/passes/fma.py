@@ -22,6 +22,9 @@ class _Fuser(Rewriter):
     def __init__(self, program: Program) -> None:
         super().__init__()
         self.uses = count_uses(program.block)
+        for inst in program.block.walk():
+            if inst.op is ops.BREAKPOINT:  # Looking at a product must not change how its sum is rounded.
+                self.uses.subtract(inst.operands)
 
     def rewrite(self, inst: Inst, operands: Values) -> Values:
         if inst.op not in (ops.ADD, ops.SUB) or operands[0].type not in FUSABLE:

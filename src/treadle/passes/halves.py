@@ -67,7 +67,7 @@ class _Widener(Rewriter):
             data, grad, offset, *values = operands
             offsets = tuple(2 * at for at in inst.field_offsets)
             return builder.effect(op, [data, grad, self.doubled(offset), *values], offsets, types)
-        if op in ops.MEMORY or op in (ops.BITCAST, ops.PRINT, ops.SAVE, ops.RESTORE):
+        if op in ops.MEMORY or op in (ops.BITCAST, ops.SAVE, ops.RESTORE, *ops.OUTPUT):
             return self.widened(super().rewrite(inst, self.narrowed(operands, inst.operands)))
         if op in (ops.CALL, ops.PRODUCT, ops.CUSTOM, ops.GRADIENT):
             attr = self.function(inst.function) if op is ops.CALL else inst.attr

@@ -11,7 +11,7 @@ from treadle.passes.flow import links, storage_of
 
 COLLECTIVE = (ops.FOREACH, ops.SHARED, ops.SAME, ops.BARRIER)
 """All the threads of a block must reach these together."""
-_PER_THREAD = {ops.LANE, ops.BUFFER, ops.PRODUCT, ops.CUSTOM, ops.PRINT, ops.ACCUMULATE, *ops.ATOMICS}
+_PER_THREAD = {ops.LANE, ops.BUFFER, ops.PRODUCT, ops.CUSTOM, *ops.OUTPUT, ops.ACCUMULATE, *ops.ATOMICS}
 """These count once for each thread, whatever their operands. A store of one value to one address does not."""
 
 
@@ -90,6 +90,6 @@ def within(inst: Inst) -> Iterator[Inst]:
 
 def memory_of(inst: Inst) -> dict[Value | None, bool]:
     """Whether an instruction writes, for each allocation that it touches. None stands for all else."""
-    accesses = [inner for inner in within(inst) if inner.op in ops.MEMORY or inner.op is ops.PRINT]
+    accesses = [inner for inner in within(inst) if inner.op in ops.MEMORY or inner.op in ops.OUTPUT]
     reads = dict.fromkeys(map(storage_of, accesses), False)
     return reads | {storage_of(inner): True for inner in accesses if inner.op is not ops.LOAD}

@@ -18,6 +18,7 @@ import numpy as np
 
 from treadle.errors import CompileError
 from treadle.frontend import places
+from treadle.frontend.calls import what_to_call
 from treadle.frontend.functions import FunctionScope
 from treadle.frontend.memory import Element
 from treadle.frontend.objects import Tree, describe, known, scalar, structure
@@ -102,7 +103,8 @@ class Expressions(FunctionScope):
         except (CompileError, LowerAgain, RecursionError, Warning):
             raise
         except Exception as error:
-            raise CompileError(f"{type(error).__name__}: {error}") from error
+            advice = what_to_call(function, "ti", vars(functions)) if isinstance(function, np.ufunc) else ""
+            raise CompileError(f"{type(error).__name__}: {error}", advice) from error
 
     def conformed(self, value: Any, dtype: DataType) -> Tree:
         """`value`, cast to one of the compiler's types."""
@@ -372,6 +374,8 @@ class Expressions(FunctionScope):
             return self.python(lambda x: functions.cast(x, callee), *args, **named)
         if isinstance(callee, Tree) or is_number(callee):
             raise CompileError(f"cannot call {describe(callee)}")
+        if callee is builtins.breakpoint:
+            raise CompileError("`breakpoint` can stop only kernels of the Warp dialect", "Use `print`.")
         is_builtin = getattr(callee, "__module__", None) == "builtins"
         return self.python(_IN_KERNELS.get(callee, callee) if is_builtin else callee, *args, **named)
 

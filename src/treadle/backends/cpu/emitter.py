@@ -17,6 +17,7 @@ from treadle.backends.cpu.memory import Memory
 from treadle.backends.llvm.text import Reg, element_type, i64, integers, literal
 from treadle.errors import Position
 from treadle.ir import ops
+from treadle.ir.builder import zero
 from treadle.ir.core import TRUE, Block, Effect, Inst, Value
 from treadle.types.layout import round_up
 from treadle.types.scalars import float64, int32, int64
@@ -165,6 +166,26 @@ class Emitter:
             call(*args)
         out.call("i32", 0, "fflush", Reg("ptr", 0, "null"))
 
+    def emit_breakpoint(self, inst: Inst) -> None:
+        lanes = self.lanes
+        out = self.out
+        words = out.alloca(f"[{len(inst.operands)} x i64]")
+        function = out.convert("inttoptr", i64(inst.callback.address), "ptr")
+
+        def call(*scalars: Reg) -> list[Reg]:
+            for position, scalar in enumerate(scalars):
+                stored = out.convert("zext", scalar, "i8") if scalar.element == "i1" else scalar
+                out.store(stored, out.offset(words, 8 * position))
+            failed = out.binary("icmp eq", out.let("i32", 0, f"call i32 {function.name}({words})"), 0)
+            self.fail_where(failed, Inst(inst.op, (), (), inst.callback.fault, where=inst.where), zero(int32))
+            return []
+
+        args = [lanes.get(value, lanes.width > 1) for value in inst.operands]
+        if lanes.width > 1:
+            lanes.map_lanes(args, [], call)
+        else:
+            call(*args)
+
     # Checks
 
     def fail_where(self, failed: Reg, inst: Inst, value: Value, size: Value | None = None) -> None:
@@ -198,10 +219,12 @@ class Emitter:
         out.start(staying)
 
     def emit_check(self, inst: Inst) -> list[Reg]:
-        condition, value = inst.operands
+        condition, *numbers = inst.operands
         holds = self.lanes.get(condition, not self.variance.uniform(condition))
-        self.fail_where(self.out.binary("xor", holds, -1), inst, value)
-        return [self.lanes.get(value, self.variance[value] is None)]
+        self.fail_where(self.out.binary("xor", holds, -1), inst, *numbers)
+        return [self.lanes.get(numbers[-1], self.variance[inst.results[0]] is None)]
+
+    emit_report = emit_check
 
     def emit_index(self, inst: Inst) -> list[Reg]:
         return self.offsets.emit(inst, lambda failed: self.fail_where(failed, inst, *inst.operands[1:3]))

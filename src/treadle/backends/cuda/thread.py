@@ -15,6 +15,7 @@ from treadle.backends.cuda.target import Gpu
 from treadle.backends.cuda.text import GpuWriter, size_of
 from treadle.backends.llvm.arithmetic import Arithmetic
 from treadle.backends.llvm.text import Reg, constant, element_type
+from treadle.errors import CompileError
 from treadle.ir import ops
 from treadle.ir.core import Block, Inst
 from treadle.ir.matmul import factors, transposed
@@ -81,6 +82,10 @@ class Thread(Emitter):
                 out.write(reg, out.offset(stack_slot, at))
                 at += size_of(reg.element)
             out.call("i32", 0, "vprintf", out.string(inst.format[start:end]), stack_slot)
+
+    def emit_breakpoint(self, inst: Inst) -> None:
+        where = [inst.where] if inst.where else []
+        raise CompileError("`breakpoint` cannot stop a GPU", 'Launch this kernel on the device "cpu".', where)
 
     def print_arguments(self) -> Reg:
         if MAX_PRINTED not in self.call_stack_slots:

@@ -203,7 +203,7 @@ class Planner:
         self.effects = effects
         self.kind = kind
         self.is_recorded = log_for is not None
-        self.is_serial = is_serial or config.serial
+        self.is_serial = is_serial or config.serial or config.interpret
         self.has_blocks = describes_blocks(effects.program.block)
         self.plans: dict[Hashable, Plan] = {}
         """By their `plan_key`, where that is all that they depend on."""

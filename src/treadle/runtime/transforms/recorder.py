@@ -20,7 +20,7 @@ from treadle.runtime.transforms.capture import Capture
 from treadle.runtime.transforms.gradients import Gradients
 from treadle.runtime.transforms.host_reads import Numbers, describe_cut
 from treadle.runtime.transforms.host_writes import refresh_mirrors
-from treadle.runtime.transforms.recording import Recording
+from treadle.runtime.transforms.recording import Recording, name_launch
 from treadle.runtime.transforms.replays import Replays
 
 IN_PART = "only some of its launches were captured in one graph, or made in one `jvp`: do that for all of them, or none"
@@ -102,8 +102,10 @@ class Recorder(Handler):
             cuts = self._cuts(command)
             try:
                 self.below.submit(command)
-            except BaseException:
+            except BaseException as error:
                 recording.note_failure(command)
+                if self.owner is not PRIVATE:
+                    name_launch(error, recording.steps)
                 raise
             refresh_mirrors()
             stored = command.stored
@@ -113,7 +115,7 @@ class Recorder(Handler):
             is_debug = config.mode == "debug"
             if is_debug and not self.is_deferred:
                 self.add(_checksums(command), ())
-            is_plain = self.below is recording.level is EXECUTOR and not (is_debug or self._numbers)
+            is_plain = self.below is recording.level is EXECUTOR and not (is_debug or config.verify_fp or self._numbers)
             self.journal = recording.journal() if is_plain else None
         elif isinstance(command, RecordedFunction):
             self._function(command)

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from treadle.errors import warn_of_gradient
-from treadle.runtime.commands.command import Command, Custom, Fill
+from treadle.runtime.commands.command import Command, Custom, Fill, RecordedFunction
 from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import Journal, Level, stack
 from treadle.runtime.commands.launches import Launch
@@ -299,3 +299,10 @@ class Recording:
                 return
             if any(target._memory is memory and target.grad is not None for target in real_buffers(step.writes())):
                 writer = step
+
+
+def name_launch(error: BaseException, earlier: Sequence[Command]) -> None:
+    """Make an error of `verify_fp` say which launch it came from, given the steps before that."""
+    if isinstance(error, FloatingPointError) and "`tape.launches[" not in str(error):
+        index = sum(isinstance(step, Launch | RecordedFunction) for step in earlier)
+        error.args = (f"{error}\nThis is launch {index + 1} of the tape: `tape.launches[{index}]`.",)

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from functools import cached_property, partial
 from itertools import chain
 
+from treadle import config
 from treadle.errors import warn_of_gradient
 from treadle.runtime.commands.command import Assign, Command, Copy, Custom, Fill, Move, Ready, RecordedFunction, Reset
 from treadle.runtime.commands.executor import EXECUTOR
@@ -25,7 +26,7 @@ from treadle.runtime.transforms.diagnostics import Diagnosis
 from treadle.runtime.transforms.exclusion import suspended
 from treadle.runtime.transforms.gradients import Gradients, on_floats
 from treadle.runtime.transforms.recorder import Subtrace, WasAccessed
-from treadle.runtime.transforms.recording import Recording
+from treadle.runtime.transforms.recording import Recording, name_launch
 from treadle.runtime.transforms.snapshots import Arena, Saver, SmallMove, Snapshot
 from treadle.runtime.transforms.stored_gradients import with_gradients_of
 
@@ -126,14 +127,24 @@ class _Transpose:
             self._submit()
 
     def _submit(self) -> None:
-        level = self.sweep.level
         end = len(self.steps)
         if any(map(needs_python, self._others)):
             for index in reversed([k for k, step in enumerate(self.steps) if needs_python(step)]):
-                level.submit_all(self._commands(index, end))
+                self._submit_between(index, end)
                 self._call(self.steps[index], index)
                 end = index
-        level.submit_all(self._commands(0, end))
+        self._submit_between(0, end)
+
+    def _submit_between(self, start: int, end: int) -> None:
+        if not config.verify_fp or self.sweep.enclosing != [self]:
+            self.sweep.level.submit_all(self._commands(start, end))
+            return
+        for index in reversed(range(start, end)):
+            try:
+                self.sweep.level.submit_all(self._commands(index, index + 1))
+            except FloatingPointError as error:
+                name_launch(error, self.steps[:index])
+                raise
 
     def _commands(self, start: int, end: int) -> Iterator[Command]:
         """The transpose of some steps, as far as it needs no Python."""

@@ -137,7 +137,7 @@ def _schedule(code: CpuCode, assumptions: Assumptions, analysis: _Analysis, buff
     units = grid.units
     work = _total_work(grid, assumptions)
     workers = max(1, min(worker_count(), units, work // WORK_FOR_A_WORKER))
-    keeps_order = dependences.split is Split.NOWHERE or config.serial or config.deterministic
+    keeps_order = dependences.split is Split.NOWHERE or config.serial or config.interpret or config.deterministic
     if keeps_order or (dependences.private and footprints is None):
         workers = 1
     private = []
