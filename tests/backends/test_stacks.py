@@ -1,7 +1,6 @@
 """Kernels that need more stack than their caller has. Each test runs in a process of its own, in case it crashes."""
 
 import os
-import platform
 import signal
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import treadle as wp
+from treadle.backends.cpu.target import host
 
 LENGTH = 16_000
 Big = wp.types.matrix((40, 40), wp.float64)
@@ -74,9 +74,9 @@ def a_failed_check():
 
 
 def on_a_small_thread(name):
-    # Other versions of Python need more for themselves, and Linux on Arm allows no less than 128 KiB.
-    is_frugal = (3, 11) <= sys.version_info < (3, 14) and platform.machine() != "aarch64"
-    threading.stack_size((64 if is_frugal else 128) * 1024)
+    # Compiling takes more stack on Arm, and in other versions of Python.
+    kibibytes = 256 if host().is_arm else 64 if (3, 11) <= sys.version_info < (3, 14) else 128
+    threading.stack_size(kibibytes * 1024)
     with ThreadPoolExecutor(1) as thread:
         thread.submit(globals()[name]).result()
 
