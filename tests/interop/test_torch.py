@@ -303,6 +303,8 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transforms_within_and_around_a_compiled_function(name):
+    if name in ("jacfwd", "hessian") and torch.__version__ < "2.5":
+        pytest.skip("PyTorch 2.4 fails at any graph break within `jacfwd`")
     transform, stepped = TRANSFORMS[name], wp.torch_function(step, in_out_argnames=["state"])
     x = torch.tensor([1.0, 2.0])
     expected = transform(lambda x: torch.sin(2 * x) * x + x.cos())(x)
@@ -327,7 +329,8 @@ def test_forward_mode_is_refused_by_a_graph_that_was_made_without_it(name):
         return graph
 
     torch.compile(lambda x: stepped(x, x), backend=keep)(x)
-    with pytest.raises(RuntimeError, match="forward mode cannot pass through `step`"):
+    refusal = "setup_context" if name == "jvp" and torch.__version__ < "2.5" else "cannot pass through `step`"
+    with pytest.raises(RuntimeError, match=refusal):
         TRANSFORMS[name](lambda x: graphs[0](x)[0])(x)
 
 

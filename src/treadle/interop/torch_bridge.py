@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 from treadle.interop.foreign import element_shape
 from treadle.interop.operation import Dims, Operation, OutputDims, Sizes
 from treadle.interop.torch_calls import Call, check_tensors, device_of, with_contiguous_tensors
-from treadle.interop.torch_eager import is_transformed, run_eagerly
+from treadle.interop.torch_eager import run_eagerly
 from treadle.interop.traces import Traces
 from treadle.pickles import PicklableCode
 from treadle.types.scalars import is_scalar
@@ -45,7 +45,7 @@ class TorchFunction(PicklableCode):
         self.__doc__ = operation.target.__doc__
 
     def __call__(self, /, *args: Any, launch_dims: Dims = None, output_dims: OutputDims = None, **named: Any) -> Any:
-        if self._is_operator and torch.compiler.is_compiling() and not is_transformed():
+        if self._is_operator and torch.compiler.is_compiling() and forward_ad._current_level < 0 and _is_plain():
             results = _trace(self._key, args, named, launch_dims, output_dims)
         else:
             results = run_eagerly(self._operation, args, named, launch_dims, output_dims)
@@ -59,6 +59,12 @@ def as_function(*arguments: Any) -> TorchFunction:
 
 
 # Under `torch.compile`. The operators take the shapes of all the outputs in one list.
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_plain() -> bool:
+    """Whether no transform of `torch.func` is at work. PyTorch compiles again when that changes."""
+    return not torch._C._are_functorch_transforms_active()
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

@@ -51,11 +51,6 @@ def run_eagerly(
     return _start(traces, device, (), with_contiguous_tensors(operation, args))
 
 
-def is_transformed() -> bool:
-    """Whether forward mode or a transform of `torch.func` is at work."""
-    return bool(torch._C._are_functorch_transforms_active()) or forward_ad._current_level >= 0
-
-
 def _start(traces: Traces, device: Any, batch: tuple[int, ...], args: Sequence[Any]) -> tuple[Any, ...]:
     return _Forward.call(Call(traces, device, batch, torch.is_grad_enabled() and any(map(requires_grad, args))), args)
 
