@@ -6,6 +6,7 @@ import sys
 NAMES = (
     "peers",
     "overheads",
+    "functions",
     "bridges",
     "arrays",
     "compile_time",

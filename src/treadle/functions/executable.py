@@ -10,14 +10,15 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from treadle.functions.dead_work import Liveness, remove_dead_work, sink_fills
 from treadle.functions.fusion import fuse
 from treadle.functions.lowering import Lowered
 from treadle.functions.memory_reuse import place_temporaries
-from treadle.functions.stand_ins import clusters, span_of
+from treadle.functions.stand_ins import Twins
 from treadle.functions.steps import Placement, Step, moved, relocation, twin_of
-from treadle.runtime.commands.command import Command, Copy, Move
+from treadle.runtime.commands.command import Command, Copy
 from treadle.runtime.commands.executor import EXECUTOR, compile_commands
 from treadle.runtime.devices.device import Device
 from treadle.runtime.memory.borrowing import indexed
@@ -27,6 +28,13 @@ from treadle.runtime.transforms.leftovers import mirror_leftovers
 
 BYTES_FOR_A_MOVED_COMMAND = 1 << 16
 """To copy so many takes about as long as to move one command."""
+
+
+class _Argument(NamedTuple):
+    own: Buffer
+    writable: Buffer
+    is_written: bool
+    is_pinned: bool
 
 
 class Executable:
@@ -50,47 +58,44 @@ class Executable:
         self.gpus = [device for device in devices if isinstance(device, Device) and device.is_cuda]
         relocate = relocation(placement)
         self._actions = _compiled([step.moved(relocate) for step in steps], self._in_place)
-        self._arguments: list[Buffer] = list(map(relocate, lowered.arguments))  # type: ignore[arg-type]
-        self._is_written = lowered.is_written
-        self._is_pinned = [argument._memory in pinned for argument in lowered.arguments]
-        self._results: list[Buffer] = list(map(relocate, lowered.results))  # type: ignore[arg-type]
-        self._copied_results = clusters(result for result in self._results if result._memory not in self._in_place)
+        self._arguments = [
+            _Argument(
+                own, own._twin_in(own._memory, 0), is_written and own._layout.is_writable, block._memory in pinned
+            )
+            for block, own, is_written in zip(lowered.arguments, map(relocate, lowered.arguments), lowered.is_written)
+        ]
+        self._results = list(map(relocate, lowered.results))
+        self._copied_results = Twins([result for result in self._results if result._memory not in self._in_place])
 
     def __call__(self, arguments: Sequence[Buffer]) -> list[Buffer]:
         """Return the results, in new memory."""
         placement: dict[Allocation, tuple[Allocation, int]] = {}
         written = []
-        for own, argument, is_written, is_pinned in zip(self._arguments, arguments, self._is_written, self._is_pinned):
+        for argument, (own, writable, is_written, is_pinned) in zip(arguments, self._arguments):
             if own._memory in self._in_place:
                 placement[own._memory] = argument._memory, argument._address - own._address
                 continue
-            _copy(own, argument, is_pinned)
-            if is_written and argument._layout.is_writable:
+            _copy(writable, argument, is_pinned)
+            if is_written:
                 written.append((argument, own, is_pinned))
-        for block in self._in_place.difference(placement):
-            placement[block] = _new_memory(block)
+        for block in self._in_place:
+            placement[block] = placement.get(block) or _new_memory(block)
         try:
             for action in self._actions:
                 action(placement)
         finally:
             for transfer in written:
                 _copy(*transfer)
-        copies = {}
-        for cluster in self._copied_results:
-            low, high = span_of(cluster)
-            memory = indexed(cluster[0]._memory.device.allocate(high - low))
-            for result in cluster:
-                copies[result] = result._on(result._layout, memory, memory.address + result._address - low)
-                EXECUTOR.submit(Move(copies[result], result))
-        return [
-            copies[result] if result in copies else twin_of(result, *placement[result._memory])  # type: ignore[misc]
-            for result in self._results
-        ]
+        copies = self._copied_results.make()
+        return [copies[own] if own in copies else twin_of(own, *placement[own._memory]) for own in self._results]
 
 
 def _copy(target: Buffer, source: Buffer, may_have_leftovers: bool) -> None:
     """A tape in the function must warn of the same stale gradients as it would without `jit`."""
-    EXECUTOR.submit(Copy(target if target._layout.is_writable else target._twin_in(target._memory, 0), source))
+    if target._memory.watchers or source._memory.references:
+        EXECUTOR.submit(Copy(target, source))
+    else:
+        target._memory.device.copy(target, source)
     if may_have_leftovers:
         mirror_leftovers(target, source)
 

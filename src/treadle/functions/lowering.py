@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from treadle.functions.stand_ins import clusters, span_of
-from treadle.functions.steps import Step, twin_of
+from treadle.functions.steps import R, Step, twin_of
 from treadle.runtime.commands.command import Reset
 from treadle.runtime.commands.launches import Launch
 from treadle.runtime.memory.borrowing import allocation_at
@@ -45,12 +45,12 @@ class Lowered:
             self._origins[block] = weakref.ref(cluster[0]._memory)
             blocks.update(dict.fromkeys(cluster, block))
 
-        def relocate(region: Region) -> Region:
+        def relocate(region: R) -> R:
             return twin_of(region, blocks.get(region, region._memory), 0)
 
         self.steps = [step.moved(relocate) for step in steps]
-        self.arguments: list[Buffer] = list(map(relocate, stand_ins))  # type: ignore[arg-type]
-        self.results: list[Buffer] = list(map(relocate, results))  # type: ignore[arg-type]
+        self.arguments = list(map(relocate, stand_ins))
+        self.results = list(map(relocate, results))
         self.is_written = [stand_in._memory in written or stand_in._memory in self._addressed for stand_in in stand_ins]
         self.has_opaque_steps = any(step.is_opaque for step in steps)
 

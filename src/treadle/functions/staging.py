@@ -7,6 +7,7 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 import warnings
 from collections.abc import Callable, Hashable
@@ -29,6 +30,7 @@ MAX_TRACES = 64
 MAX_IMPURE_CALLS = 3
 """In a row. The first calls of a function may set up its state."""
 TRACES_BEFORE_WARNING = 8
+_settings = operator.attrgetter(*config._COMPILED_IN)
 
 
 def jit(fun: Callable[..., Any] | None = None, fuse: bool = True) -> Callable[..., Any]:
@@ -84,7 +86,7 @@ class Jitted(Transformed):
             bool(named),
             form_of(arrays, leaves),
             chosen.device,
-            *map(vars(config).get, config._COMPILED_IN),
+            _settings(config),
         )
         self._calls += 1
         reason: str | None = "the shapes or the Python values of its arguments"

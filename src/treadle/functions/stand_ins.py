@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterable, Sequence
-from typing import TypeVar
 
-from treadle.runtime.commands.command import Copy
-from treadle.runtime.commands.executor import EXECUTOR
+from treadle.functions.steps import R
 from treadle.runtime.memory.borrowing import indexed
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.regions import Allocation, Region, span
-
-R = TypeVar("R", bound=Region)
 
 
 def with_gradients(arrays: Iterable[Buffer]) -> list[Buffer]:
@@ -52,15 +48,29 @@ def span_of(cluster: Sequence[Region]) -> tuple[int, int]:
     return span(cluster[0])[0], max(span(region)[1] for region in cluster)
 
 
+class Twins:
+    """Makes arrays in new memory that hold the same values as some others, and overlap in the same way."""
+
+    def __init__(self, originals: Sequence[Buffer]) -> None:
+        self._clusters = [(cluster, *span_of(cluster)) for cluster in clusters(originals)]
+
+    def make(self) -> dict[Buffer, Buffer]:
+        twins = {}
+        for cluster, low, high in self._clusters:
+            device = cluster[0]._memory.device
+            memory = indexed(device.allocate(high - low, False))
+            for original in cluster:
+                twin = twins[original] = original._on(
+                    original._layout, memory, memory.address + original._address - low
+                )
+                device.copy(twin, original)
+                memory.references |= original._memory.references
+        return twins
+
+
 def twins_of(leaves: Sequence[Buffer]) -> dict[Buffer, Buffer]:
-    """Arrays in new memory that hold the same values, overlap in the same way, and have each other as gradients."""
-    twins = {}
-    for cluster in clusters(leaves):
-        low, high = span_of(cluster)
-        memory = indexed(cluster[0]._memory.device.allocate(high - low))
-        for leaf in cluster:
-            twins[leaf] = leaf._on(leaf._layout, memory, memory.address + leaf._address - low)
-            EXECUTOR.submit(Copy(twins[leaf]._twin_in(memory, 0), leaf))
+    """They also have each other as gradients."""
+    twins = Twins(leaves).make()
     for leaf, twin in twins.items():
         twin.grad = twins.get(leaf._grad, leaf._grad)  # type: ignore[arg-type]
         twin._retain_grad = leaf._retain_grad

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol, TypeVar, cast
 
 from treadle.ir import ops
 from treadle.ir.core import Value
@@ -16,7 +17,11 @@ from treadle.runtime.memory.regions import Allocation, Region, covers
 
 Placement = Mapping[Allocation, tuple[Allocation, int]]
 """For some allocations, another one, and the distance from an address in the first to its twin there."""
-Relocate = Callable[[Region], Region]
+R = TypeVar("R", bound=Region)
+
+
+class Relocate(Protocol):
+    def __call__(self, region: R, /) -> R: ...
 
 
 @dataclass(eq=False)
@@ -101,21 +106,21 @@ def _is_opaque(command: Command) -> bool:
 
 
 def relocation(placement: Placement) -> Relocate:
-    def relocate(region: Region) -> Region:
+    def relocate(region: R) -> R:
         memory, distance = placement.get(region._memory) or (region._memory, 0)
         return twin_of(region, memory, distance)
 
     return relocate
 
 
-def twin_of(region: Region, memory: Allocation, distance: int) -> Region:
+def twin_of(region: R, memory: Allocation, distance: int) -> R:
     """A buffer's twin has no gradient."""
     if not isinstance(region, Buffer):
-        return Region(memory, region._address + distance, region._layout)
+        return cast(R, Region(memory, region._address + distance, region._layout))
     return region._on(region._layout, memory, region._address + distance)
 
 
-def moved(command: Command, relocate: Callable[[Region], Region]) -> Command:
+def moved(command: Command, relocate: Relocate) -> Command:
     """The same command on other memory, which overlaps in the same way. It refers to none of the first one's arrays."""
     if isinstance(command, Copy):
         return type(command)(relocate(command.target), relocate(command.source))
@@ -123,9 +128,9 @@ def moved(command: Command, relocate: Callable[[Region], Region]) -> Command:
         return type(command)(list(map(relocate, command.targets)), command.element)
     launch = command.forward if isinstance(command, Adjoint) else command
     assert isinstance(launch, Launch) and isinstance(command, Launch | Adjoint)
-    buffers: list[Buffer] = list(map(relocate, command.buffers))  # type: ignore[arg-type]
+    buffers = list(map(relocate, command.buffers))
     if isinstance(command, Adjoint):
         for buffer, earlier in zip(buffers, command.buffers):
-            buffer._attach(None if earlier._grad is None else relocate(earlier._grad))  # type: ignore[arg-type]
+            buffer._attach(None if earlier._grad is None else relocate(earlier._grad))
     twin = launch.on(buffers)
     return Adjoint(twin, buffers, {}, {}) if isinstance(command, Adjoint) else twin
