@@ -13,7 +13,7 @@ from treadle.runtime.api.manual_adjoints import launch_adjoint
 from treadle.runtime.api.streams import ScopedStream
 from treadle.runtime.commands import launches
 from treadle.runtime.commands.command import Custom
-from treadle.runtime.commands.handlers import active, paused, stack, submit
+from treadle.runtime.commands.handlers import active, stack, submit
 from treadle.runtime.devices.device import Device, DeviceLike, Stream, get_device
 from treadle.runtime.kernels.blocks import Cooperative
 from treadle.runtime.kernels.compiled import Compiled
@@ -23,6 +23,7 @@ from treadle.runtime.kernels.signatures import ArgumentError, check_count
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.layout import as_extents
 from treadle.runtime.memory.references import reachable_buffers
+from treadle.runtime.transforms.recorder import unrecorded
 from treadle.runtime.transforms.tangents import Tangents
 from treadle.types.composites import is_composite
 from treadle.types.generics import is_concrete
@@ -75,7 +76,7 @@ def launch(
             rest = stream.device, None, adjoint, record_tape
             return launch(kernel, dim, inputs, outputs, adj_inputs, adj_outputs, *rest, block_dim=block_dim)
     if not record_tape and (stack.top.records or stack.top.is_deferred):
-        with paused():
+        with unrecorded():
             return launch(
                 kernel, dim, inputs, outputs, adj_inputs, adj_outputs, device, None, adjoint, block_dim=block_dim
             )

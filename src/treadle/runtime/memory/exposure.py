@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.runtime.memory.regions import Allocation, outline
+from treadle.runtime.memory.regions import Allocation
 
 EXPOSED: weakref.WeakKeyDictionary[Allocation, set[weakref.ref[Any]]] = weakref.WeakKeyDictionary()
 """With the reasons, such as views."""
@@ -39,6 +39,6 @@ def _withdraw(reason: Any) -> None:
 
 def lent_bytes(memory: Allocation) -> NDArray[np.uint8]:
     """All of an allocation, as an array that every view of it keeps alive."""
-    lent: NDArray[np.uint8] = outline(memory.address, (memory.size,), (1,), np.uint8, memory.host)
+    lent: NDArray[np.uint8] = np.frombuffer(memoryview(cast(Any, memory.host)), np.uint8)
     expose(memory, lent)
     return lent

@@ -18,7 +18,17 @@ from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import Level
 from treadle.runtime.memory.access_sets import View
 from treadle.runtime.memory.buffers import Buffer, float_views
-from treadle.runtime.memory.regions import Allocation, Region, Watcher, contents, covers, overlap, span, watch_changes
+from treadle.runtime.memory.regions import (
+    Allocation,
+    Region,
+    Watcher,
+    contents,
+    covers,
+    layouts_overlap,
+    overlap,
+    span,
+    watch_changes,
+)
 from treadle.runtime.transforms.gradients import zeros_like
 from treadle.runtime.transforms.intervals import Interval
 
@@ -152,6 +162,7 @@ class Leftovers(Watcher):
             if output._base is not None and (whole := output._root.grad) is not None
         }
         self._last_cleared: set[View] | None = None
+        self._seeded: list[View] = []
         for grad in gradients:
             grad._memory.watchers.add(self)
         watch_changes.count += 1
@@ -183,11 +194,21 @@ class Leftovers(Watcher):
             for view in self._views_by_owner.get(id(memory), ()):
                 by_whole.setdefault(self._wholes.get(view, view), set()).add(view)
             self.made[id(memory)] = [Leftover(*pair) for pair in by_whole.items()]
+            for leftover in self.made[id(memory)]:
+                leftover.is_seeded = any(layouts_overlap(*leftover.whole, *view) for view in self._seeded)
         found = self.made[id(memory)]
         for part in memory.absorbed:
             found += self.within(part)
             self.made[id(part)] = []
         return found
+
+    def mark_seeded(self, gradients: Iterable[Buffer]) -> None:
+        for grad in gradients:
+            if id(grad._memory) in self.made or self.is_renewed:
+                for leftover in self.of(grad):
+                    leftover.is_seeded = not leftover.is_retained
+            else:
+                self._seeded.append((grad._address, grad._layout))
 
     def of(self, grad: Buffer) -> list[Leftover]:
         return [own for own in self.within(grad._memory) if overlap(Region(grad._memory, *own.whole), grad)]
@@ -200,8 +221,7 @@ class Leftovers(Watcher):
             memory.watchers.discard(self)
 
     def before_write(self, command: Command, target: Region) -> None:
-        is_worth_testing = len(self._views) > 1 or self.is_renewed
-        if is_worth_testing and isinstance(command, Fill) and command.views is not self._last_cleared:
+        if isinstance(command, Fill) and command.views is not self._last_cleared:
             self._last_cleared = command.views
             if command.views.issuperset(self._views):
                 self.end([] if self.is_renewed else [cleared._memory for cleared in command.targets])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Protocol
 from weakref import ref
@@ -10,7 +11,7 @@ from weakref import ref
 from treadle import config
 from treadle.runtime.commands.command import Assign, Command, Copy, Custom, DerivativeOf, Fill, RecordedFunction
 from treadle.runtime.commands.executor import EXECUTOR
-from treadle.runtime.commands.handlers import Control, Handler, Level, OnTop, Pause, handlers, stack, submit
+from treadle.runtime.commands.handlers import Control, Handler, Level, OnTop, Pause, handlers, paused, stack, submit
 from treadle.runtime.commands.launches import Adjoint, Launch
 from treadle.runtime.commands.traces import Call, Repeat
 from treadle.runtime.kernels.utility_kernels import copy_elements
@@ -218,6 +219,15 @@ class Recorder(Handler):
     def add(self, step: Command, regions: Iterable[Region]) -> None:
         stand_on(self.recording, self._level)
         self.recording.append(step, regions)
+
+
+def unrecorded() -> AbstractContextManager[None]:
+    """As `paused`, for one launch. If just one tape stands on the executor, the launch can go straight there."""
+    top = stack.top
+    if not isinstance(top, Recorder) or top.journal is None or top.owner is None or top.recording.mirrors.kept:
+        return paused()
+    top.recording.last_graph = slice(0)
+    return OnTop(EXECUTOR)
 
 
 def _is_store(changed: Buffer) -> bool:

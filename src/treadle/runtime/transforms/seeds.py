@@ -281,7 +281,7 @@ class Seeds:
                 leftover.for_this_tape = seed
                 leftover.for_no_seeds = whole
                 leftover.for_others = remains[grad]
-        _mark_seeded(leftovers, (sums - unchanged) | self._seeded_outside)
+        leftovers.mark_seeded((sums - unchanged) | self._seeded_outside)
         memories = [buffer.grad._memory for buffer in outputs]
         leftovers.begin(level.base, memories)
         if isinstance(capture := level.base, Capture):
@@ -300,18 +300,12 @@ class Seeds:
         if leftovers.level is not None and any(leftovers in memory.watchers for memory in memories):
             capture.after_replay.append(Renewal(leftovers, dict.fromkeys(memories)))
             if not self._seeded:
-                capture.after_replay.append(lambda: _mark_seeded(leftovers, self._replay._seeded_outside))
+                capture.after_replay.append(lambda: leftovers.mark_seeded(self._replay._seeded_outside))
 
 
 def _keeps_part(grad: Buffer, writes: Sequence[tuple[Command, Region]]) -> bool:
     """Whether some writes only set parts of a gradient, and leave the rest as it was."""
     return all(isinstance(command, Fill | Copy) and not covers(target, grad) for command, target in writes)
-
-
-def _mark_seeded(leftovers: Leftovers, gradients: Iterable[Buffer]) -> None:
-    for grad in gradients:
-        for leftover in leftovers.of(grad):
-            leftover.is_seeded = not leftover.is_retained
 
 
 def _with_history(outputs: Iterable[Buffer]) -> list[Buffer]:
