@@ -61,12 +61,13 @@ def test_on_its_own_it_has_32_bits():
     def compute(out: wp.array[float], wide: wp.array[wp.float64]):
         out[0] = float(int(LENGTH / STEP))
         out[1] = 1.0 + 1e-9 - 1.0
+        out[2] = float(wp.bit_count(-1))
         wrapped = 65536 * 65536
         wide[0] = wp.float64(wrapped)
         wide[1] = wp.float64(wp.float32(1.0 / 3.0))
 
-    wp.launch(compute, 1, [out := wp.zeros(2), wide := wp.zeros(2, dtype=wp.float64)])
-    assert out.list() == [3, 0]
+    wp.launch(compute, 1, [out := wp.zeros(3), wide := wp.zeros(2, dtype=wp.float64)])
+    assert out.list() == [3, 0, 32]
     assert wide.list() == [0, float(np.float32(1 / 3))]
 
 

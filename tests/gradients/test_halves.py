@@ -49,6 +49,15 @@ def in_an_element(x: Row, weight: Row, total: Row):
 
 
 @wp.kernel
+def in_a_local_array(x: Row, weight: Row, total: Row):
+    own = wp.zeros(shape=2, dtype=x.dtype)
+    own[0] = weight[0]
+    for i in range(len(x)):
+        own[1] += x[i] * own[0]
+    total[0] += own[1]
+
+
+@wp.kernel
 def by_blocks(x: Row, weight: Row, total: Row):
     part = wp.tile_load(x, shape=(2,), offset=(2 * wp.tid(),)) * weight[0]
     wp.tile_atomic_add(total, wp.tile_sum(part))
@@ -71,7 +80,7 @@ def by_products(x: Row, weight: Row, total: Row):
     wp.tile_atomic_add(total, wp.tile_reshape(own, shape=(1,)))
 
 
-LAUNCHES = {by_threads: COUNT, by_atomics: COUNT, in_a_variable: 1, in_an_element: 1}
+LAUNCHES = {by_threads: COUNT, by_atomics: COUNT, in_a_variable: 1, in_an_element: 1, in_a_local_array: 1}
 TILED = {by_blocks: COUNT // 2, in_a_tile: 1, by_products: 1}
 
 
@@ -171,6 +180,30 @@ def test_every_other_operation_rounds(half):
     x, y = wp.array([a, b, half.convert(a * b), 2.0**-13], dtype=half), wp.zeros(4, dtype=half)
     wp.launch(operations, 1, [x, y])
     np.testing.assert_array_equal(numbers(y), [0, a, 1, 0])
+
+
+def test_builtins_and_operators_of_constants_round_as_those_of_variables_do(half):
+    pair = wp.types.vector(2, half)
+
+    @wp.kernel
+    def constants(y: Row):
+        y[0] = wp.length(pair(384.0, 512.0))
+        y[1] = half(1.0) / half(3.0) - half(1.0 / 3.0)
+
+    wp.launch(constants, 1, [y := wp.ones(2, dtype=half)])
+    assert numbers(y) == [640, 0]
+
+
+def test_a_gradient_that_is_retained_beside_one_that_is_summed(half):
+    @wp.kernel
+    def spread(weight: Row, y: Row):
+        y[wp.tid()] = weight[0]
+
+    weight, y = ones(1, half), wp.zeros(COUNT, dtype=half, requires_grad=True, retain_grad=True)
+    with wp.Tape() as tape:
+        wp.launch(spread, COUNT, [weight, y])
+    tape.backward(grads={y: wp.ones_like(y)})
+    assert (numbers(weight.grad), numbers(y.grad)) == ([COUNT], [1] * COUNT)
 
 
 def test_a_weight_of_pytorch(half):

@@ -82,7 +82,8 @@ def test_partials_at_kinks(op, point, expected):
         (ops.RINT, float32, [2.5], 2.0),
         (ops.DIV, float32, [-1.0, 0.0], -math.inf),
         (ops.ADD, float32, [2.0**24, 1.0], 2.0**24),
-        (ops.MUL, float16, [300.0, 300.0], math.inf),
+        (ops.MUL, float16, [30.0, 30.0], 900.0),
+        (ops.MUL, float32, [1e30, 1e30], math.inf),
         (ops.FMA, float64, [1 + 2.0**-30, 1 - 2.0**-30, -1.0], -(2.0**-60)),
     ],
 )

@@ -307,13 +307,8 @@ def _term(op: Op, partial: ops.Partial, tangent: Expr, arguments: Sequence[Expr]
     term = partial(tangent, *arguments)
     if op not in ops.SATURATING:
         return term
-    [value] = term.builder.branch(
-        abs(tangent).apply(ops.EQ, math.inf).value,
-        lambda: [partial(tangent.like(1.0), *arguments).apply(ops.EQ, 0.0).where(0.0, term).value],
-        lambda: [term.value],
-        ops.Hint.RARE,
-    )
-    return term.like(value)
+    is_infinite = abs(tangent).apply(ops.EQ, math.inf)
+    return is_infinite.rarely(lambda: partial(tangent.like(1.0), *arguments).apply(ops.EQ, 0.0).where(0.0, term), term)
 
 
 def _total(terms: Sequence[Expr], like: Value) -> Value:

@@ -135,7 +135,7 @@ class Expressions(Scope):
             raise CompileError("`**` is not supported in the arguments of a call")
         named = {str(keyword.arg): argument(keyword.value) for keyword in node.keywords}
         self.focus(node)
-        if not named and is_plain_builtin(callee):
+        if not named and is_plain_builtin(callee) and callee is not BUILTINS["bit_count"]:  # It counts the type's bits.
             return keeping_digits(self, lambda *given: call(self, callee, given), args)
         return call(self, callee, args, named, origins)
 

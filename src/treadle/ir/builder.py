@@ -41,8 +41,9 @@ class Builder:
             dtype = op.result or operands[-1].type
         numbers = [operand.constant for operand in operands]
         if None not in numbers and (op.fold or op is ops.BITCAST):
-            return const(dtype, folding.evaluate(op, numbers, operands[-1].type, dtype))
-        if (rule := folding.RULES.get(op)) and (simpler := rule(self, *operands)):
+            if not folding.rounds_early(op, numbers, dtype):
+                return const(dtype, folding.evaluate(op, numbers, operands[-1].type, dtype))
+        elif (rule := folding.RULES.get(op)) and (simpler := rule(self, *operands)):
             return simpler
         result = Value(dtype, non_negative=folding.is_non_negative(op, operands, dtype))
         self._computed[key] = self.append(op, operands, (result,), attr)

@@ -49,6 +49,11 @@ class Expr:
         assert isinstance(typed, Expr)
         return self.apply(ops.SELECT, typed.like(a), typed.like(b))
 
+    def rarely(self, special: Callable[[], Expr], usual: Expr) -> Expr:
+        """What `special` emits where this condition holds, which is seldom, and `usual` elsewhere."""
+        [value] = self.builder.branch(self.value, lambda: [special().value], lambda: [usual.value], ops.Hint.RARE)
+        return self.like(value)
+
     def cast(self, dtype: ScalarType) -> Expr:
         return self.apply(ops.CAST, attr=dtype)
 

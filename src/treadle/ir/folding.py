@@ -34,6 +34,13 @@ def evaluate(op: Op, numbers: Sequence[Number], source: ScalarType, result: Scal
         return result.convert(op.fold(*numbers))
 
 
+def rounds_early(op: Op, numbers: Sequence[Number], result: ScalarType) -> bool:
+    """Whether folding would round arithmetic on 16-bit floats, which `passes.halves` is yet to move to float32."""
+    if result not in scalars.HALVES or not op.kinds or op in ops.ROUNDING.values():
+        return False
+    return bool(evaluate(op, numbers, result, result) != evaluate(op, numbers, scalars.float32, scalars.float32))
+
+
 def _add(b: Builder, x: Value, y: Value) -> Value | None:
     if x.constant is not None:
         return b.apply(ops.ADD, y, x)

@@ -73,12 +73,15 @@ def _error_function_partial(d: Expr, x: Expr) -> Expr:
 
 def _angle_partial(d: Expr, a: Expr, b: Expr, side: Expr) -> Expr:
     """`d * side / (a * a + b * b)`, scaled by a power of two where the squares would leave the range."""
-    limit, shift = (2.0**330, 2.0**700) if d.type is scalars.float64 else (2.0**40, 2.0**90)
-    size = abs(a) + abs(b)
-    scale = (size > limit).where(1 / shift, (size < 1 / limit).where(shift, d.like(1.0)))
-    squared = (a * scale) * (a * scale) + (b * scale) * (b * scale)
-    slope = side * scale * (1.0 / squared)
-    return (squared.apply(EQ, 0.0) | squared.apply(EQ, math.inf)).where(0.0, d * slope * scale)
+    limit, shift = (2.0**660, 2.0**700) if d.type is scalars.float64 else (2.0**80, 2.0**90)
+    squared = a * a + b * b
+
+    def rescaled() -> Expr:
+        scale = (squared > 1.0).where(1 / shift, d.like(shift))
+        scaled = (a * scale) * (a * scale) + (b * scale) * (b * scale)
+        return (scaled.apply(EQ, 0.0) | scaled.apply(EQ, math.inf)).where(0.0, d * (side * scale / scaled) * scale)
+
+    return ((squared > limit) | (squared < 1 / limit)).rarely(rescaled, d * (side * (1.0 / squared)))
 
 
 def _chosen(d: Expr, y: Expr, a: Expr, b: Expr) -> Expr:

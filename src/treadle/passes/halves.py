@@ -7,8 +7,9 @@ digits. This comes before autodiff, and rounding has the derivative 1, so all de
 from treadle.ir import ops
 from treadle.ir.builder import Builder, Values
 from treadle.ir.calls import called
-from treadle.ir.core import Block, Inst, Program, Value, const
+from treadle.ir.core import NULL, Block, Inst, Program, Value, const
 from treadle.ir.rewriter import Rewriter
+from treadle.passes.flow import count_uses
 from treadle.types.scalars import HALVES, ScalarType, float32, float64
 
 
@@ -16,11 +17,28 @@ def widen_halves(program: Program) -> Program:
     blocks = [program.block, *called(program.block)]
     if not any(result.type in HALVES for block in blocks for inst in block.walk() for result in inst.results):
         return program
-    widener = _Widener({})
+    widener = _Widener({}, _local_halves(program.block) | _tiles_of_halves(program.block))
     builder = widener.builder
     params = builder.block.params = program.block.params
     yields = widener.inline(program.block, widener.widened(params))
     return Program(program.name, builder.finish(widener.narrowed(yields, program.block.yields)))
+
+
+def _local_halves(block: Block) -> set[Value]:
+    """The pointers to the local arrays that hold only halves, and that only memory ops are given."""
+    uses = count_uses(block)
+    accesses = [inst for inst in block.walk() if inst.op in ops.MEMORY]
+    for inst in accesses:
+        if all(value.type in HALVES for value in (*inst.results, *inst.operands[3:])):
+            uses.subtract(inst.operands[:2])
+    found = {result for inst in block.walk() if inst.op is ops.BUFFER for result in inst.results if not uses[result]}
+    pairs = [inst.operands[:2] for inst in accesses if inst.operands[1] is not NULL]
+    return found if all((data in found) == (grad in found) for data, grad in pairs) else set()
+
+
+def _tiles_of_halves(block: Block) -> set[Value]:
+    tiles = [inst for inst in block.walk() if inst.op is ops.SHARED]
+    return {y for inst in tiles if all(dtype in HALVES for _, dtype in inst.storage.fields) for y in inst.results}
 
 
 def _wide(dtype: ScalarType) -> ScalarType:
@@ -28,11 +46,11 @@ def _wide(dtype: ScalarType) -> ScalarType:
 
 
 class _Widener(Rewriter):
-    def __init__(self, functions: dict[Block, Block]) -> None:
+    def __init__(self, functions: dict[Block, Block], wide_memory: set[Value]) -> None:
         super().__init__(Builder())
         self.functions = functions
-        self.wide_tiles: set[Value] = set()
-        """The pointers to the tiles that hold float32 in place of halves, at twice the offsets."""
+        self.wide_memory = wide_memory
+        """The pointers to the memory that now holds float32 in place of halves, at twice the offsets."""
 
     def current(self, values: Values) -> list[Value]:
         return self.widened(super().current(values))
@@ -59,11 +77,12 @@ class _Widener(Rewriter):
             return [self.converted(operands[0], inst.operands[0].type, inst.target_type)]
         if op in ops.ROUNDING.values() and inst.operands[0].type in HALVES:
             return [self.rounded(operands[0], inst.operands[0].type)]
-        if op is ops.SHARED and all(dtype in HALVES for _, dtype in inst.storage.fields):
-            self.wide_tiles.update(inst.results)
+        if op is ops.BUFFER and inst.results[0] in self.wide_memory:
+            return [builder.apply(op, attr=ops.Buffer(2 * inst.buffer.size))]
+        if op is ops.SHARED and inst.results[0] in self.wide_memory:
             length, pitch, fields = inst.storage
             return builder.shared(ops.Storage(length, 2 * pitch, tuple((2 * at, float32) for at, _ in fields)))
-        if op in ops.MEMORY and inst.operands[0] in self.wide_tiles:
+        if op in ops.MEMORY and inst.operands[0] in self.wide_memory:
             data, grad, offset, *values = operands
             offsets = tuple(2 * at for at in inst.field_offsets)
             return builder.effect(op, [data, grad, self.doubled(offset), *values], offsets, types)
@@ -86,7 +105,7 @@ class _Widener(Rewriter):
 
     def function(self, function: Block) -> Block:
         if function not in self.functions:
-            self.functions[function] = _Widener(self.functions).copy(function)
+            self.functions[function] = _Widener(self.functions, set()).copy(function)
         return self.functions[function]
 
     def copy(self, block: Block) -> Block:

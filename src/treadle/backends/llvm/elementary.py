@@ -61,10 +61,7 @@ def _library(op: Op, x: Expr, *others: Expr) -> Expr:
 
 
 def _unless(rare: Expr, result: Expr, op: Op, *arguments: Expr) -> Expr:
-    [value] = result.builder.branch(
-        rare.value, lambda: [_library(op, *arguments).value], lambda: [result.value], ops.Hint.RARE
-    )
-    return result.like(value)
+    return rare.rarely(lambda: _library(op, *arguments), result)
 
 
 def _by_precision(x: Expr, single: _Choice, double: _Choice) -> _Choice:

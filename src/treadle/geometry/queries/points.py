@@ -17,7 +17,7 @@ from treadle.geometry.queries.traversal import Children, for_both_children, sear
 from treadle.geometry.queries.triangles import is_over, nearest_on_triangle, sliding_weights
 from treadle.geometry.records import Box, Coin, MeshRecord
 from treadle.library.definitions import helper
-from treadle.library.linear_algebra import length, length_sq
+from treadle.library.linear_algebra import length_sq
 from treadle.library.scalar_math import clamp, isfinite, sqrt
 from treadle.types.functions import builtin
 from treadle.types.generics import ref
@@ -79,7 +79,7 @@ def keep_nearer(probe: ref[Probe], leaf: int32) -> bool:
     _, squared = nearest_on_triangle(probe.point, triangle)
     if squared < probe.best:
         # Near a seam, rounding makes the edges of the neighbours as near as the face that the point is over.
-        rounding = ROUNDING * sqrt(squared) * length(probe.point - triangle.a)
+        rounding = ROUNDING * sqrt(squared) * sqrt(length_sq(probe.point - triangle.a))
         score = squared if is_over(probe.point, triangle) else squared + rounding
         if score < probe.best or probe.leaf < 0:
             probe.best, probe.leaf = min(score, probe.best), leaf

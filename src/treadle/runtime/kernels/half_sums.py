@@ -72,7 +72,9 @@ class SummingPlanner(Planner):
         def widen(program: Program) -> Program:
             return widen_sums(program, accumulators, keep_checks=self.kind is not Pass.ADJOINT)
 
-        effects = MemoryEffects(widen(self.effects.program), self.effects.signature.extended(added))
+        signature = self.effects.signature.extended(added)
+        signature.arrays[: -len(added)] = self.effects.signature.arrays  # The program has their `retained` pointers.
+        effects = MemoryEffects(widen(self.effects.program), signature)
         return Planner(effects, self.kind, lambda log: widen(self._program_for(log)), self._log_for, {}, self.is_serial)
 
 
