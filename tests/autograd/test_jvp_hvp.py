@@ -257,9 +257,7 @@ def test_a_decomposition_has_tangents_at_repeated_values():
 
 
 def test_what_cannot_be_followed_is_refused():
-    matrix, x = constant([np.eye(3)], wp.mat33d), variable([1])
-    with pytest.raises(wp.CompileError, match=r"(?s)cannot be differentiated again.*svd3"):
-        hvp(lambda: wp.launch(logarithm, 1, [matrix]), [matrix], [matrix], x)
+    x = variable([1])
     for product in (jvp, hvp):
         with pytest.raises(RuntimeError, match="`record_func` cannot be used inside"):
             product(lambda: wp.Tape().record_func(print, [x]), [x], [x], x)

@@ -210,7 +210,7 @@ def test_every_attribute_is_read_and_nothing_is_folded():
           if[rare] True
             else:
               %8: float64 = libm[sin] x
-          custom[1, replay, exact]
+          custom[replay, exact]
           %9: float64 = product[1, 1, 2] x, x, x
           %10: pointer = buffer[buffer0]
           %11: float64 = restore[slot0] null
@@ -228,7 +228,7 @@ def test_every_attribute_is_read_and_nothing_is_folded():
         ops.Storage(3, 8, ((0, int8), (4, float32))),
         ops.IterationSpace((2, 5), descending=True, threads=True),
         ops.Hint.RARE,
-        ops.Rules(replay=True, gradient=False, replay_for=(1,), is_exact=True),
+        ops.Rules(replay=True, gradient=False, is_exact=True),
         ops.Product(1, 1, 2),
     ]
     assert (buffer.size, slot.type, slot.table.parent) == (64, float64, ops.LOG_ROOT)

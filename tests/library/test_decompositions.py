@@ -150,8 +150,7 @@ def test_gradients_at_repeated_values(name, dtype):
     weights = rng.uniform(-1, 1, result.numpy().shape)
     tape.backward(grads={result: wp.array(weights, dtype=result.dtype)})
     expected = [finite_differences(lambda x, w=w: np.sum(w * twin(x)), a)[0] for a, w in zip(matrices, weights)]
-    # Values alone and vectors alone are exact. Both together are taken at a nearby matrix.
-    tolerance = 1e-6 if dtype is wp.float64 else 1e-5 if name in ("polar", "energy") else 1e-2
+    tolerance = 1e-6 if dtype is wp.float64 else 1e-5 if name in ("polar", "energy") else 1e-3
     np.testing.assert_allclose(A.grad.numpy(), expected, atol=tolerance, rtol=tolerance)
 
 

@@ -27,7 +27,7 @@ def find_active(block: Block, has_gradient: Callable[[Value], bool], inputs: Ite
             sinks += inst.operands
         elif inst.blocks:
             pairs = links(inst)
-        elif op is ops.CALL or op is ops.PRODUCT:
+        elif op in (ops.CALL, ops.PRODUCT, ops.FACTORS):
             hub = Value(float32)  # Every result counts as depending on every operand.
             pairs = [*((operand, hub) for operand in inst.operands), *((hub, result) for result in inst.results)]
         elif op is ops.SAVE:

@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary
 
 from treadle.autodiff.atomics import replaced_old_value
 from treadle.autodiff.matmul import product_tangents
+from treadle.autodiff.spectral.rules import factor_tangents, matrix_of
 from treadle.errors import CompileError
 from treadle.ir import ops
 from treadle.ir.builder import Values, zero
@@ -50,17 +51,6 @@ def tangent_program(
     return remove_dead_code(program)
 
 
-def refuse_second_order(primal: Program, seeds: Iterable[Value]) -> None:
-    """Raise if the adjoint of a program has no derivative that can be trusted."""
-    varied = _find_varied(primal.block, [*seeds, *_own_memory(primal.block)], "fp")
-    for inst in executed(primal.block):
-        if inst.op is ops.CUSTOM and inst.rules.replay_for and not varied.isdisjoint(inst.operands):
-            fact = "the gradient of a singular value or eigenvalue decomposition cannot be differentiated again"
-            raise CompileError(
-                fact, "Use invariants, such as traces and determinants.", [inst.where] if inst.where else []
-            )
-
-
 def _own_memory(block: Block) -> list[Value]:
     """The pointers to local arrays and to tiles."""
     return [result for inst in block.walk() if inst.op in (ops.BUFFER, ops.SHARED) for result in inst.results]
@@ -68,13 +58,13 @@ def _own_memory(block: Block) -> list[Value]:
 
 def _find_varied(block: Block, seeds: Iterable[Carrier], kinds: str) -> set[Carrier]:
     """The values and slots whose tangent may not be zero."""
-    return reachable(seeds, _tangent_flow(block, kinds))
+    return reachable(seeds, tangent_flow(block, kinds))
 
 
 def _dependences_of(function: Block) -> list[tuple[int, int]]:
     """Each pair of positions of a parameter, and of a result to which its tangent may flow."""
     if function not in _dependences:
-        edges = _tangent_flow(function, "f")
+        edges = tangent_flow(function, "f")
         pairs = []
         for source, param in enumerate(function.params):
             if param.type.kind == "f":
@@ -84,7 +74,7 @@ def _dependences_of(function: Block) -> list[tuple[int, int]]:
     return _dependences[function]
 
 
-def _tangent_flow(block: Block, kinds: str) -> dict[Carrier, list[Carrier]]:
+def tangent_flow(block: Block, kinds: str) -> dict[Carrier, list[Carrier]]:
     """From each value and slot, to those of these kinds of scalar whose tangents are computed from its tangent."""
     edges: dict[Carrier, list[Carrier]] = defaultdict(list)
     for inst in executed(block):
@@ -99,6 +89,8 @@ def _tangent_flow(block: Block, kinds: str) -> dict[Carrier, list[Carrier]]:
         elif op is ops.PRODUCT:
             first, *others = inst.results
             pairs = [*((operand, first) for operand in inst.operands), *((first, other) for other in others)]
+        elif op is ops.FACTORS:
+            pairs = [(entry, result) for entry in matrix_of(inst, inst.operands) for result in inst.results]
         elif op is ops.SAVE:
             pairs = [(inst.operands[1], inst.slot)]
         elif op is ops.RESTORE:
@@ -158,6 +150,11 @@ class _TangentRewriter(Rewriter):
         elif op is ops.PRODUCT and inst.results[0] in self.varied:
             found = product_tangents(self.builder, inst.product, operands, self.tangents_of(inst.operands))
             self.tangents.update(zip(inst.results, found))
+        elif op is ops.FACTORS and inst.results[0] in self.varied:
+            tangents = self.tangents_of(matrix_of(inst, inst.operands))
+            self.tangents.update(
+                zip(inst.results, factor_tangents(self.builder, inst.decomposition, results, tangents))
+            )
         elif results and inst.results[0] in self.varied:
             self.tangents[inst.results[0]] = self.derivative(inst, operands, results[0])
         return results
@@ -226,12 +223,10 @@ class _TangentRewriter(Rewriter):
 
     def custom_call(self, inst: Inst) -> Values:
         """A hand-written gradient gives one row of the Jacobian for each unit cotangent."""
-        body, replay, gradient = inst.blocks
+        body, _, gradient = inst.blocks
         if not inst.rules.gradient or inst.rules.is_exact:
             return self.split(inst.results, self.inline_with_tangents(body, inst))
         self.check_rule(inst)
-        if inst.rules.replay and inst.rules.replay_for and not self.varied.isdisjoint(inst.results):
-            body = replay  # Its rule gives the derivative at the nearby point that the replay returns.
         results = self.inline(body)
         outputs = [result for result in inst.results if result.type.kind == "f"]
         tangents = [Expr(self.builder, tangent) for tangent in self.tangents_of(inst.operands)]

@@ -3,6 +3,7 @@
 from treadle.autodiff.activity import find_active
 from treadle.autodiff.log import Log
 from treadle.autodiff.reverse import Adjoints, Reverse
+from treadle.autodiff.spectral.splitting import decomposes, split_close_values
 from treadle.errors import CompileError
 from treadle.ir import ops
 from treadle.ir.builder import Values, zero
@@ -24,6 +25,8 @@ class _Expander(Rewriter):
         if inst.op is not ops.GRADIENT:
             return super().rewrite(inst, operands)
         block = self.copy(inst.blocks[0])
+        if decomposes(block):  # The gradient may be differentiated in its turn.
+            block = split_close_values(Program("function", block), order=2).block
         check_size(self.builder.count)  # Each level of nesting multiplies the code.
         for inner in executed(block):
             if inner.op in ops.MEMORY and inner.op is not ops.LOAD:

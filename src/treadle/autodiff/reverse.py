@@ -20,6 +20,7 @@ from treadle.autodiff.activity import find_active
 from treadle.autodiff.atomics import replaced_old_value
 from treadle.autodiff.log import ForwardPass, Log, LogRewriter
 from treadle.autodiff.matmul import sweep_product
+from treadle.autodiff.spectral.rules import matrix_adjoints, matrix_of
 from treadle.errors import CompileError
 from treadle.ir import ops
 from treadle.ir.builder import Values, zero
@@ -207,6 +208,11 @@ class Reverse(LogRewriter):
             cotangents = [seed or zero(result.type) for seed, result in zip(seeds, inst.results)]
             add = bind(self.add, adjoints)
             sweep_product(self.builder, inst, self.current(inst.operands), cotangents, adjoints, self.active, add)
+        elif seeded and op is ops.FACTORS:
+            cotangents = [seed or zero(result.type) for seed, result in zip(seeds, inst.results)]
+            terms = matrix_adjoints(self.builder, inst.decomposition, self.current(inst.results), cotangents)
+            for entry, share in zip(matrix_of(inst, inst.operands), terms):
+                self.add(adjoints, entry, share)
         elif seeded and op is ops.RESTORE:
             fact = "cannot differentiate `grad` of a function whose loop carries values"
             raise CompileError(fact, positions=[inst.where] if inst.where else [])
@@ -228,6 +234,9 @@ class Reverse(LogRewriter):
         if condition.constant is not None:
             self.differentiate(inst.blocks[0 if condition.constant else 1], (), seeds, adjoints)
             return
+        if inst.hint is ops.Hint.RARE:
+            self.sweep_rare_branch(inst, seeds, adjoints)
+            return
         # The second arm goes first: lanes of one vector ran it last.
         arms = []
         terms = []
@@ -240,6 +249,19 @@ class Reverse(LogRewriter):
             arm.yields = [found.get(value, zero(value.type)) for value in touched]
         for value, term in zip(touched, builder.join(builder.apply(ops.NOT, condition), arms[0], arms[1])):
             self.add(adjoints, value, term)
+
+    def sweep_rare_branch(self, inst: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
+        """Each arm adds to the adjoints itself, so that the usual one does nothing for the sake of the other."""
+        touched = [value for value in Block((), [inst]).free_values() if value in self.active]
+
+        def arm(block: Block) -> Values:
+            found = self.differentiate(block, (), seeds, {x: adjoints[x] for x in touched if x in adjoints})
+            return [found.get(value, zero(value.type)) for value in touched]
+
+        [condition] = self.current(inst.operands)
+        rare, usual = (bind(arm, block) for block in inst.blocks)
+        totals = self.builder.branch(condition, rare, usual, inst.hint)
+        adjoints.update((value, total) for value, total in zip(touched, totals) if total is not zero(total.type))
 
     def sweep_loop(self, loop: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:
         builder = self.builder

@@ -30,9 +30,7 @@ def call_with_rules(scope: Scope, definition: Definition, arguments: Arguments, 
         receivers = _floats(operands)
     refuse_unsupported(replay, gradient)
     results = [Value(value.type) for value in body.yields]
-    items, _ = rebuild(lowered.returns, iter(results))
-    replay_for = tuple(results.index(leaf) for k in definition.replay_for for leaf in leaves(items[k]))
-    rules = ops.Rules(definition.replay is not None, definition.gradient is not None, replay_for)
+    rules = ops.Rules(definition.replay is not None, definition.gradient is not None)
     builder.append(ops.CUSTOM, receivers, results, rules, (body, replay, gradient))
 
     # What a reference still holds of its first value is not a result, and does not pass through the rules.

@@ -84,6 +84,7 @@ class Inst:
     axis: int
     buffer: ops.Buffer
     callback: ops.Callback
+    decomposition: ops.Decomposition
     descending: bool
     fault: ops.Fault
     field_offsets: tuple[int, ...]

@@ -48,6 +48,8 @@ class _Thread:
                 return self.run(inst.blocks[0])
             case ops.CALL:
                 return self.run(inst.function, operands)
+            case ops.FACTORS | ops.BORROW | ops.DOUBT:
+                return operands[-len(inst.results) :]
             case ops.PRODUCT:
                 return _product(inst, operands)
             case ops.LOOP:

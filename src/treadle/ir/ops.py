@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
+from treadle.errors import GradientWarning
 from treadle.ir.core import Block, Effect, Op
 from treadle.types import scalars
 from treadle.types.scalars import Number, ScalarType
@@ -311,8 +312,6 @@ class Product(NamedTuple):
 class Rules(NamedTuple):
     replay: bool
     gradient: bool
-    replay_for: tuple[int, ...] = ()
-    """If not empty, the results for whose sake there is a replay. It is dropped when none of them is used."""
     is_exact: bool = False
     """Whether the gradient is only a quicker way to the body's own derivative, which forward mode may take instead."""
 
@@ -345,6 +344,36 @@ PRODUCT = Op("product", effect=Effect.READS, attribute=Product)
 """`(*a, *b, *addend)`: the matrix `a @ b + addend` with the sizes in `product`, row by row. The addend is optional."""
 GRADIENT = Op("gradient")
 """The partial derivatives, at the operands, of the one value that the block computes from its parameters."""
+
+# Decompositions. These ops only guide derivatives, and give their last operands: see `autodiff.spectral`.
+
+
+class Decomposition(NamedTuple):
+    size: int
+    is_symmetric: bool
+    is_split: bool = False
+    """Whether the code that follows has been given neighbours already."""
+
+
+NO_DERIVATIVE = Fault(
+    GradientWarning,
+    "the derivative is unreliable: two singular values or eigenvalues coincide, or nearly so, and this result depends"
+    " on the choice of their vectors or on their order. Combine the factors in this kernel, as in"
+    " `U * diag(f(sigma)) * transpose(V)`, and store only that",
+    stops=False,
+)
+
+
+def _doubted(d: Expr, y: Expr, condition: Expr, x: Expr) -> Expr:
+    return condition.apply(DOUBT, (~condition | d.apply(EQ, 0.0)).apply(CHECK, d, attr=NO_DERIVATIVE))
+
+
+FACTORS = Op("factors", effect=Effect.READS, attribute=Decomposition)
+"""`(*A, *U, *values, *V)`: the factors, as functions of the matrix `A`, row by row. A symmetric one has no `V`."""
+BORROW = Op("borrow", 2, partials=[lambda d, y, lender, x: d, None])
+"""`(lender, x)`: `x`, with the derivatives of `lender`."""
+DOUBT: Op = Op("doubt", 2, partials=[None, _doubted])
+"""`(condition, x)`: `x`. If the condition holds, any derivative that passes reports `NO_DERIVATIVE`."""
 
 # Blocks. A program with these ops describes one block of threads, and `tid` is the index of that block. What is
 # outside every `foreach` happens once for the block, and all of its threads see the same values there.
@@ -437,8 +466,8 @@ RESTORE = Op("restore", 1, effect=Effect.READS, attribute=Slot)
 """`(frame)`: read `slot`."""
 
 Attribute: TypeAlias = (
-    "Block | Buffer | Callback | Fault | Hint | IterationSpace | Op | Product | Rules | ScalarType | Slot | Storage"
-    " | Table | bool | int | str | tuple[int, ...] | None"
+    "Block | Buffer | Callback | Decomposition | Fault | Hint | IterationSpace | Op | Product | Rules | ScalarType"
+    " | Slot | Storage | Table | bool | int | str | tuple[int, ...] | None"
 )
 """What an instruction's `attr` may be."""
 

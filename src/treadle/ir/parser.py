@@ -292,12 +292,16 @@ class _Parser:
                 shape, flags = _integers_and_flags(line, "descending", "serial", "threads")
                 return ops.IterationSpace(shape, *flags)
             case ops.CUSTOM:
-                replay_for, (replay, gradient, is_exact) = _integers_and_flags(line, "replay", "gradient", "exact")
-                return ops.Rules(replay, gradient, replay_for, is_exact)
+                return ops.Rules(*_integers_and_flags(line, "replay", "gradient", "exact")[1])
+            case ops.FACTORS:
+                sizes, flags = _integers_and_flags(line, "symmetric", "split")
+                if len(sizes) != 1:
+                    line.fail("a decomposition has one size")
+                return ops.Decomposition(sizes[0], *flags)
             case ops.PRODUCT:
-                if len(sizes := line.separated(line.integer)) != len(ops.Product._fields):
+                if len(lengths := line.separated(line.integer)) != len(ops.Product._fields):
                     line.fail("a product has three sizes: rows, inner and columns")
-                return ops.Product(*sizes)
+                return ops.Product(*lengths)
             case ops.SHARED:
                 return _storage(line)
         if op in ops.MEMORY:
@@ -381,6 +385,6 @@ def _infer_signs(inst: Inst) -> None:
             result.non_negative = a.non_negative and b.non_negative
     elif inst.op is ops.LOOP and inst.results:
         inst.results[0].non_negative = True
-    elif not inst.blocks and inst.op not in (ops.CALL, ops.PRODUCT, *ops.MEMORY):
+    elif not inst.blocks and inst.op not in (ops.CALL, ops.PRODUCT, ops.FACTORS, *ops.MEMORY):
         for result in inst.results:
             result.non_negative = is_non_negative(inst.op, inst.operands, result.type)

@@ -120,8 +120,10 @@ class _Printer:
                 return [self.refer(definition)]
             case ops.IterationSpace(shape, descending, serial, threads):
                 return [*shape, *_flags(descending=descending, serial=serial, threads=threads)]
-            case ops.Rules(replay, gradient, replay_for, is_exact):
-                return [*replay_for, *_flags(replay=replay, gradient=gradient, exact=is_exact)]
+            case ops.Rules(replay, gradient, is_exact):
+                return [*_flags(replay=replay, gradient=gradient, exact=is_exact)]
+            case ops.Decomposition(size, is_symmetric, is_split):
+                return [size, *_flags(symmetric=is_symmetric, split=is_split)]
             case ops.Storage(length, pitch, fields):
                 return [f"{length} x {pitch}", *(f"{dtype.__name__} at {offset}" for offset, dtype in fields)]
             case ops.Callback() as callback:

@@ -52,7 +52,7 @@ class Rewriter:
         if op is ops.INLINE:
             return self.inline(inst.blocks[0], operands)
         types = [result.type for result in inst.results]
-        if inst.blocks or op in (ops.CALL, ops.PRODUCT, ops.SHARED):
+        if inst.blocks or op in (ops.CALL, ops.PRODUCT, ops.FACTORS, ops.SHARED):
             blocks = [self.copy(block) for block in inst.blocks]
             return builder.append(op, operands, [Value(dtype) for dtype in types], inst.attr, blocks)
         if op in ops.MEMORY or not types:

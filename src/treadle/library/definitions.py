@@ -1,4 +1,4 @@
-"""Decorators for the functions that serve builtins: helpers, custom gradients and replays."""
+"""Decorators for the functions that serve builtins: helpers and custom gradients."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,16 +23,3 @@ def private_intrinsic(python: Python) -> Function:
 def gradient_of(function: Function) -> Callable[[Python], None]:
     """Give the latest overload of a builtin a custom gradient, as `func_grad` does for a user's function."""
     return lambda python: setattr(function.overloads[-1], "gradient", Definition(python, is_builtin=True))
-
-
-def replay_of(function: Function, if_used: tuple[int, ...] = ()) -> Callable[[Python], None]:
-    """Say what a backward pass computes in place of the latest overload of a builtin, as `func_replay` does.
-
-    With `if_used`, this applies only where one of those items of the result is used.
-    """
-
-    def define(python: Python) -> None:
-        function.overloads[-1].replay = Definition(python, is_builtin=True)
-        function.overloads[-1].replay_for = if_used
-
-    return define

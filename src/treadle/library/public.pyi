@@ -425,9 +425,9 @@ def svd3(A: Matrix) -> tuple[Any, Any, Any]:
     ``U`` and ``V`` are rotations. The singular values decrease in magnitude, and only the last can be negative: it has
     the sign of the determinant.
 
-    Where values are repeated, or nearly so, and the vectors are used, the gradient is taken at a matrix whose values
-    are a little apart: by 1e-4 of their size in float32, and by 5e-9 in float64. It is finite, and for any result that
-    does not depend on the choice of vectors it is the true one, to within 1e-2 in float32 and 1e-6 in float64."""
+    A result that is a smooth function of ``A``, such as ``U * transpose(V)``, has its true first and second derivatives
+    even where values are repeated or zero. Compute it in the same kernel: the vectors of such values have no derivative
+    themselves, and one that reaches them through an array gives a `GradientWarning`."""
 @overload
 def svd3(A: Matrix, U: Matrix, sigma: Vector, V: Matrix) -> None: ...
 def tan(x: _Scalar) -> Any:

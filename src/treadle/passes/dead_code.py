@@ -88,9 +88,6 @@ def _sweep(block: Block, live: set[_Node]) -> None:
                 inst.attr = tuple(compress(inst.field_offsets, kept))
             for arm in inst.blocks:
                 arm.yields = _only(kept, arm.yields)
-        elif inst.op is ops.CUSTOM and inst.rules.replay_for:
-            if live.isdisjoint(inst.results[k] for k in inst.rules.replay_for):
-                inst.attr = inst.rules._replace(replay=False)
         elif inst.op is ops.FETCH_ADD and live.isdisjoint(inst.results):
             inst.op = ops.ACCUMULATE
             inst.results = ()

@@ -215,7 +215,7 @@ class _Splitter(Rewriter):
                     self.finish(block, range(len(block.yields)), outputs, ())
             blocks.append(copy)
         self.builder.where = inst.where
-        self.builder.append(ops.CUSTOM, (), (), inst.rules._replace(replay_for=()), blocks)
+        self.builder.append(ops.CUSTOM, (), (), inst.rules, blocks)
         return ()
 
     def split_gradient(self, inst: Inst) -> Iterable[tuple[Value, Value]]:

@@ -11,7 +11,7 @@ from treadle.passes.flow import links, storage_of
 
 COLLECTIVE = (ops.FOREACH, ops.SHARED, ops.SAME, ops.BARRIER)
 """All the threads of a block must reach these together."""
-_PER_THREAD = {ops.LANE, ops.BUFFER, ops.PRODUCT, ops.CUSTOM, *ops.OUTPUT, ops.ACCUMULATE, *ops.ATOMICS}
+_PER_THREAD = {ops.LANE, ops.BUFFER, ops.PRODUCT, ops.FACTORS, ops.CUSTOM, *ops.OUTPUT, ops.ACCUMULATE, *ops.ATOMICS}
 """These count once for each thread, whatever their operands. A store of one value to one address does not."""
 
 

@@ -22,8 +22,6 @@ class Definition:
         self.source = Source(python, lazily=is_builtin, transformers=transformers)
         self.gradient: Definition | None = None
         self.replay: Definition | None = None
-        self.replay_for: tuple[int, ...] = ()
-        """The items of the result for whose sake there is a replay, if not all."""
         self.dialect: Any = None
         """The front end's class that lowers this function, if it follows other rules than Warp's."""
         self.refusal = ""

@@ -15,6 +15,7 @@ import treadle.library  # noqa: F401  (It defines the builtins.)
 from treadle import config
 from treadle.autodiff.gradients import expand_gradients
 from treadle.autodiff.log import Log, forward_program
+from treadle.autodiff.spectral.rules import without_markers
 from treadle.backends.cpu.kernel import Variant
 from treadle.backends.cpu.pool import ARGUMENTS, Failure
 from treadle.errors import warn_of_gradient
@@ -170,7 +171,7 @@ class _Call:
             if scope.variables[str(position)] is not tree
         }
         program = expand_gradients(optimise(Program(self.name, scope.builder.finish())))
-        self.code = CpuCode(forward_program(program, Log()), Variant(1, 1, 0), offsets)
+        self.code = CpuCode(without_markers(forward_program(program, Log())), Variant(1, 1, 0), offsets)
         self.plan = thread_pool().plan(self.code.address, 1, 1, 1)
         self.launch, self.prefix = thread_pool().run, struct.pack("QQ", ctypes.addressof(self.plan), 0)
         self.buffer_type = ctypes.c_char * self.result_size

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 from collections.abc import Hashable, Mapping
 from functools import cached_property
@@ -11,6 +12,8 @@ from treadle import config
 from treadle.autodiff.gradients import expand_gradients
 from treadle.autodiff.log import Log, forward_program
 from treadle.autodiff.reverse import adjoint_program
+from treadle.autodiff.spectral.rules import without_markers
+from treadle.autodiff.spectral.splitting import decomposes, split_close_values
 from treadle.errors import Position
 from treadle.frontend.objects import Tree
 from treadle.ir import ops
@@ -59,6 +62,7 @@ class Compiled:
     def set_program(self, primal: Program, signature: Signature, unrecorded: Pass) -> None:
         primal.block.params = [*primal.block.params, *(parameter.retained for parameter in signature.arrays)]
         self.primal = primal
+        self.decomposes = decomposes(primal.block)
         self.signature = signature
         self.effects = MemoryEffects(primal, signature)
         codes: dict[Hashable, object] = {}
@@ -76,16 +80,26 @@ class Compiled:
         with compiling():
             return hashlib.sha256(f"{self.has_backward} {show(self.primal)}".encode()).digest()
 
+    def for_order(self, order: int) -> Compiled:
+        """The kernel from which to take so many derivatives. It is another only if it has decompositions."""
+        return remembered(self.derived, order, lambda: self._split(order)) if self.decomposes else self
+
+    def _split(self, order: int) -> Compiled:
+        made = copy.copy(self)
+        made.set_program(split_close_values(self.primal, order), self.signature, Pass.PLAIN)
+        made.primal.block.params = self.primal.block.params
+        return made
+
     def logging(self, log: Log, keeps_rules: bool = False) -> Program:
         """The primal program, leaving some values in a log."""
         return forward_program(self.primal, log, keeps_rules)
 
     def forward(self, log: Log) -> Program:
-        program = self.logging(log)
+        program = without_markers((self.for_order(1) if log.values else self).logging(log))
         return add_finite_checks(program) if self.checks_finite else program
 
     def derivative(self, read_write: frozenset[Value]) -> Derivative:
-        return remembered(self._derivatives, read_write, lambda: self._differentiate(read_write))
+        return remembered(self._derivatives, read_write, lambda: self.for_order(1)._differentiate(read_write))
 
     def _differentiate(self, read_write: frozenset[Value]) -> Derivative:
         accesses = [a for a in self.effects.accesses if a.inst.op in ops.ATOMICS or a.root in read_write]
@@ -106,7 +120,9 @@ class Compiled:
         retained = {parameter.grad: parameter.retained for parameter, kept in zip(arrays, activity.retained) if kept}
         checks_finite = self.checks_finite and not keeps_rules
         propagates &= self.has_backward
-        return adjoint_program(self.primal, log, inactive, retained, checks_finite, propagates, keeps_rules)
+        primal = self.for_order(1).primal
+        program = adjoint_program(primal, log, inactive, retained, checks_finite, propagates, keeps_rules)
+        return program if keeps_rules else without_markers(program, keep_checks=False)
 
     @property
     def full_activity(self) -> Activity:

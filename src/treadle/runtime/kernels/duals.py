@@ -9,8 +9,9 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 
-from treadle.autodiff.forward import Slots, refuse_second_order, tangent_program
+from treadle.autodiff.forward import Slots, tangent_program
 from treadle.autodiff.log import Log
+from treadle.autodiff.spectral.rules import without_markers
 from treadle.autodiff.stored_arrays import match_stored_arrays
 from treadle.errors import CompileError
 from treadle.frontend.functions import parameter_tree
@@ -65,24 +66,33 @@ class Dual(Compiled):
             raise CompileError(fact, "Use `hvp` for second derivatives.", [base.where])
         vars(self).update(vars(base))
         vars(self).pop("fingerprint", None)
-        self.base = base
+        self.unsplit = base
         self.propagates = propagates
         positions = [position for position, is_active in enumerate(active) if is_active]
         self.partners = {position: len(active) + k for k, position in enumerate(positions)}
         """The position of each array that has a tangent, and that of the tangent."""
         self.pairs = [(own, _tangent_of(own)) for own, is_active in zip(base.signature.arrays, active) if is_active]
         self.seeds = {own.data: tangent.data for own, tangent in self.pairs}
-        primal = tangent_program(base.primal, self.seeds, {}, propagates)
+        self.signature = base.signature.extended([tangent for _, tangent in self.pairs])
+        self._derive(base.for_order(1))
+        self.decomposes = base.decomposes
+
+    def _derive(self, base: Compiled) -> None:
+        self.base = base
+        primal = tangent_program(base.primal, self.seeds, {}, self.propagates)
         primal.block.params = [*primal.block.params, *(tangent.grad for _, tangent in self.pairs)]
         # Threads that conflict keep to one order, as on a tape, so that a tangent stays with its value.
-        self.set_program(primal, base.signature.extended([tangent for _, tangent in self.pairs]), Pass.RECORDED)
+        self.set_program(primal, self.signature, Pass.RECORDED)
+
+    def _split(self, order: int) -> Compiled:
+        made = copy.copy(self)
+        made._derive(self.unsplit.for_order(order + 1))
+        return made
 
     def logging(self, log: Log, keeps_rules: bool = False) -> Program:
         return log.program if isinstance(log, _DualLog) else self.primal
 
     def _differentiate(self, read_write: frozenset[Value]) -> Derivative:
-        if self.propagates:
-            refuse_second_order(self.base.primal, self.seeds)
         return Derivative(self, _DualLog(self, self.base.derivative(read_write & set(self.base.effects.roots)).log))
 
     @property
@@ -91,6 +101,8 @@ class Dual(Compiled):
         return Activity((*own, *[True] * len(self.pairs)))
 
     def adjoint(self, activity: Activity, log: Log, propagates: bool = True, keeps_rules: bool = False) -> Program:
+        if self.decomposes:
+            return self.for_order(1).adjoint(activity, log, propagates, keeps_rules)
         arrays = self.signature.arrays
         kept = activity.retained or (False,) * len(arrays)
         partners = self.partners
@@ -112,7 +124,8 @@ class Dual(Compiled):
             seeds |= {arrays[partner].retained: arrays[k].retained} if kept[k] else {}
         program = Rewriter(copies=moved).run(program)
         program.block.params = self.primal.block.params
-        return tangent_program(program, seeds, slots, propagates or any(retained))
+        program = tangent_program(program, seeds, slots, propagates or any(retained))
+        return program if keeps_rules else without_markers(program)
 
 
 def _tangent_of(own: ArrayParameter) -> ArrayParameter:

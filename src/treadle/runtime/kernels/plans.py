@@ -164,9 +164,12 @@ def report_fault(site: Site, value: int, size: int, culprit: str, advice: str = 
     """Debug mode only warns of what does not end a launch."""
     fault, where = site
     message = "\n".join(filter(None, [f"{fault.format(value, size)} ({culprit})", where and str(where), advice]))
-    if fault.stops or config.verify_fp:
+    if issubclass(fault.error, Warning):
+        warn_user(message, fault.error)
+    elif fault.stops or config.verify_fp:
         raise fault.error(message)
-    warn_user(message, RuntimeWarning)
+    else:
+        warn_user(message, RuntimeWarning)
 
 
 class Processor(MemorySpace):
