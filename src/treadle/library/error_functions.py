@@ -1,6 +1,7 @@
 """The inverses of the error functions."""
 
 import math
+from typing import Any
 
 from treadle.frontend.places import adjoint
 from treadle.library.definitions import gradient_of, helper
@@ -29,6 +30,12 @@ def erf_root(x: Float, rest: Float) -> Float:
     return copysign(where(rest > 0.0, z, where(rest == 0.0, type(x)(math.inf), math.nan)), x)
 
 
+@helper
+def root_gradient(root_adj: Float, root: Any) -> Float:
+    """The slope magnifies the root's error, so that has at least 32 bits."""
+    return where(root_adj == 0.0, 0.0, type(root_adj)(widened(root_adj) / erf_slope(root)))
+
+
 @builtin
 def erfinv(x: Float) -> Float:
     """Return the inverse of `erf`: infinite at -1 and 1, and NaN beyond."""
@@ -38,7 +45,7 @@ def erfinv(x: Float) -> Float:
 
 @gradient_of(erfinv)
 def _(x: Float, result_adj: Float) -> None:
-    adjoint[x] += where(result_adj == 0.0, 0.0, result_adj / erf_slope(erfinv(x)))
+    adjoint[x] += root_gradient(result_adj, erfinv(widened(x)))
 
 
 @builtin
@@ -50,4 +57,4 @@ def erfcinv(x: Float) -> Float:
 
 @gradient_of(erfcinv)
 def _(x: Float, result_adj: Float) -> None:
-    adjoint[x] -= where(result_adj == 0.0, 0.0, result_adj / erf_slope(erfcinv(x)))
+    adjoint[x] -= root_gradient(result_adj, erfcinv(widened(x)))
