@@ -8,7 +8,7 @@ import ctypes
 import struct
 from collections.abc import Callable
 from types import FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -52,8 +52,19 @@ def _can_be_shown(value: Any) -> bool:
     return not isinstance(value, Conflict | Range) and not isinstance(structure(value), OwnSyntax)
 
 
+class _RaisedAgain(Exception):
+    """No exception can pass through machine code. So the launch fails with this, which gives the debugger's own."""
+
+    pending: ClassVar[list[BaseException]] = []
+
+    def __new__(cls, message: str) -> Any:
+        return cls.pending.pop()
+
+
 class _Stop(ops.Callback):
     """Each of the `variables` is a pair: whether the thread has assigned it, and its value."""
+
+    fault = ops.Fault(_RaisedAgain, "the debugger has ended the launch")
 
     def __init__(self, definition: Definition, call: Any, variables: dict[str, tuple[Tree, Any]]) -> None:
         self.source = definition.source
@@ -63,12 +74,6 @@ class _Stop(ops.Callback):
         self.types = [leaf.type for leaf in leaves(tuple(variables.values()))]
         self.callback = _Callback(self.run)
         self.address = ctypes.cast(self.callback, ctypes.c_void_p).value or 0
-        self.raised: list[BaseException] = []
-        self.fault = ops.Fault(self.error, "the debugger has ended the launch")  # type: ignore[arg-type]
-
-    def error(self, message: str) -> BaseException:
-        """No exception can pass through machine code, so the launch raises it again."""
-        return self.raised.pop()
 
     def run(self, address: int) -> int:
         try:
@@ -79,7 +84,7 @@ class _Stop(ops.Callback):
             shown = {**self.source.names().maps[0], **shown}
             self.stand_in(list(shown))(*shown.values())
         except BaseException as error:
-            self.raised.append(error)
+            _RaisedAgain.pending.append(error)
             return 0
         return 1
 
