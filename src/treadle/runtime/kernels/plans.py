@@ -26,7 +26,7 @@ from treadle.runtime.kernels.signatures import ArgumentError, Buffers
 from treadle.runtime.memory.layout import Layout
 from treadle.runtime.memory.regions import MemorySpace, Work, part_of
 
-MAX_PLANS = 4096
+MAX_PLANS = 16384
 MAX_FOOTPRINTS = 65536
 
 Footprint = tuple[int, Layout] | None
