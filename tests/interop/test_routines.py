@@ -280,3 +280,10 @@ def test_batches_of_jax_are_not_run_member_by_member(monkeypatch):
     iterated = wp.jax_kernel(iterate, in_out_argnames=["state"])
     for actual, expected in zip(derivatives(lambda *x: iterated(*x)[0]), derivatives(partial(iterate_twin, jax.numpy))):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-6)
+
+
+def test_a_tensor_for_the_grid_may_change_in_place():
+    count, function = torch.tensor(1), wp.torch_function(shift, in_out_argnames=["x"])
+    for expected in ([2, 2, 4, 2], [2, 2, 4, 4]):
+        assert function(2, 2, torch.full((4,), 2.0), launch_dims=[count]).tolist() == expected
+        count += 1

@@ -107,6 +107,18 @@ def test_a_trace_follows_what_the_function_reads(runs):
     assert len(runs) == 6
 
 
+def test_a_trace_follows_the_attributes_of_an_array(runs):
+    weights = wp.ones(1)
+
+    def advance(x: Floats, y: Floats):
+        wp.launch(scale, weights.shape, [x * weights, weights.gain, y])
+
+    function = wp.torch_function(advance)
+    for weights.gain in (2.0, 3.0, 3.0):
+        assert function(torch.ones(1)).item() == weights.gain
+    assert len(runs) == 2
+
+
 @pytest.mark.parametrize("size", [3, 1 << 15])
 def test_arrays_around_a_function_may_change_before_its_backward_pass(runs, size):
     rate, state, [x] = wp.full(size, 2.0), wp.zeros(size), random(size)
@@ -251,6 +263,7 @@ def test_which_functions_count_as_pure():
     impure += [lambda: model.log.append(1), lambda: counts.pop(), lambda: next(numbers), lambda: Model(2.0)]
     impure += [lambda: time.time(), lambda: torch.rand(1), lambda: np.random.rand(), lambda: host.fill(0)]
     impure += [lambda: kept.ptr, lambda: wp.ScopedTimer("step"), lambda: counts_an_item(), torch.no_grad()(simulate)]
+    impure += [lambda: wp.printf("called"), lambda show=wp.print: show(1), lambda: wp.expect_eq(1, 1)]
     assert [guards_of(function) is not None for function in pure + impure] == [True] * len(pure) + [False] * len(impure)
 
 

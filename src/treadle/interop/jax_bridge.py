@@ -59,7 +59,7 @@ class JaxFunction:
         **named: Any,
     ) -> Any:
         operands = list(map(self._as_operand, self.operation.inputs, self.operation.bind(args, named)))
-        return self._compiled(_static(launch_dims), _static(output_dims), *operands)
+        return self._compiled(frozen(launch_dims), frozen(output_dims), *operands)
 
     def _checked(self, launch_dims: Dims, output_dims: OutputDims, *operands: Any) -> Any:
         """JAX calls this once for each set of shapes."""
@@ -172,11 +172,6 @@ class JaxFunction:
             return from_bytes(parameter.type, _as_bytes(parameter, host, 0).tobytes())
 
         return list(map(read, self.operation.inputs, operands))
-
-
-def _static(dims: Any) -> Any:
-    """An integer of NumPy's or JAX's, as a static argument."""
-    return frozen(jax.tree.map(lambda n: n.item() if hasattr(n, "item") else n, dims)) if dims is not None else None
 
 
 def _as_bytes(parameter: Parameter, host: NDArray[Any], depth: int) -> NDArray[np.uint8]:

@@ -280,10 +280,12 @@ class _HashableDims(dict[str, Any]):
 
 
 def frozen(dims: Any) -> Any:
-    """Return `launch_dims` or `output_dims` in a form that can be a key."""
+    """Return `launch_dims` or `output_dims` in a form that can be a key. A tensor could change in place."""
     if isinstance(dims, Mapping):
         return _HashableDims({name: frozen(shape) for name, shape in dims.items()})
-    return tuple(dims) if isinstance(dims, Sequence) else dims
+    if hasattr(dims, "tolist"):
+        return frozen(dims.tolist())
+    return tuple(map(frozen, dims)) if isinstance(dims, Sequence) and not isinstance(dims, str) else dims
 
 
 def _type_of_value(arg: Any) -> Any:

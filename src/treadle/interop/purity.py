@@ -38,7 +38,7 @@ _BUILTINS = re.compile(
     r"sorted|sum|tuple|zip|\w+Error"
 )
 _IMPURE_NAMES = re.compile(
-    r"__\w+|(set|clear|timing|to)_\w+|\w*ptr|alias|distributed|explain|optim|ScopedTimer|taichi|Tape"
+    r"__\w+|(set|clear|expect|timing|to)_\w+|\w*ptr|alias|distributed|explain|optim|printf?|ScopedTimer|taichi|Tape"
 )
 """Attributes, and names of Treadle's, that lead to its settings, to addresses, to output or to `.grad`."""
 _MUTATORS = {
@@ -97,7 +97,11 @@ class _PureSurroundings(Surroundings):
         raise _Impure
 
     def _visit(self, subject: str, value: Any) -> None:
-        if isinstance(value, _HARMLESS) or getattr(value, "__self__", value) is math:
+        if isinstance(value, Buffer | Kernel | Function):  # A program may keep attributes of its own on these.
+            _require(is_library(type(value).__module__))
+            _require(not (isinstance(value, Function) and _IMPURE_NAMES.fullmatch(value.key)))
+            self._holders.append((subject, value, {"__wrapped__"}))
+        if isinstance(value, _HARMLESS) or value is object.__new__ or getattr(value, "__self__", value) is math:
             return
         if isinstance(value, type) and hasattr(value, "_leaves_"):
             self._fields.update(getattr(value, "_fields_", ()) if issubclass(value, Struct) else ())
