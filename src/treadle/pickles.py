@@ -6,6 +6,7 @@ is imported at first use. A change to any fields needs a new `VERSION`, and code
 
 from __future__ import annotations
 
+import copy
 import importlib
 import pickle
 from collections.abc import Callable
@@ -67,8 +68,8 @@ taichi_struct_field = _constructor("taichi", "taichi_struct_field")
 taichi_function = _constructor("taichi", "taichi_function")
 taichi_method = _constructor("taichi", "taichi_method")
 
-FOR_ARRAYS = [dtype, value, device, memory, array, indexedarray]
-"""Those that arrays and values of numbers need, for `torch.serialization.add_safe_globals`. They run no stored code."""
+FOR_ARRAYS = [dtype, value, device, memory, array, indexedarray, bytes]
+"""What arrays and values of numbers need, for `torch.serialization.add_safe_globals`. They run no stored code."""
 
 
 def reduced(name: str, thing: Any) -> Reduced:
@@ -89,6 +90,17 @@ class Picklable:
 
     def __reduce__(self) -> Reduced:
         return reduced(self._pickled_as_, self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """Its fields may lead back to it. Python's own way would then make it twice."""
+        construct, fields, *state = self.__reduce__()
+        fields = copy.deepcopy(fields, memo)
+        if id(self) not in memo:
+            twin = memo[id(self)] = construct(*fields)
+            if state and state[0] is not None:
+                restore = twin.__setstate__ if hasattr(twin, "__setstate__") else vars(twin).update
+                restore(copy.deepcopy(state[0], memo))
+        return memo[id(self)]
 
     def __copy__(self) -> Any:
         twin = object.__new__(type(self))

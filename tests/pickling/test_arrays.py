@@ -140,6 +140,18 @@ def test_a_derivative_that_reaches_a_deep_copy_is_reported():
         copy.deepcopy(x)
 
 
+def test_jit_refuses_to_pickle_values_that_it_does_not_have_yet():
+    with pytest.raises(RuntimeError, match="Python cannot read an array"):
+        wp.jit(lambda x: pickle.loads(pickle.dumps(2.0 * x)))(wp.ones(1))
+
+
+def test_a_gradient_that_leads_back_to_its_array(duplicate):
+    x = floats([1.0])
+    x.grad.owner = x
+    twin = duplicate(x)
+    assert twin.grad.owner is twin
+
+
 def test_what_is_loaded_in_a_capture_starts_each_replay_anew():
     stored = pickle.dumps(wp.ones(1))
     with wp.ScopedCapture() as capture:
@@ -161,7 +173,7 @@ def test_torch_saves_and_loads():
     torch = pytest.importorskip("torch")
     x = wp.array([[1.0, 2.0]], dtype=wp.vec2, requires_grad=True)
     file = io.BytesIO()
-    torch.save({"x": x, "view": x.view(float), "gravity": wp.vec3(1.0), "tensor": torch.ones(1)}, file)
+    torch.save({"x": x, "view": x.view(float), "gravity": wp.vec3(1.0), "others": [torch.ones(1), wp.zeros(0)]}, file)
     file.seek(0)
     with torch.serialization.safe_globals(wp.pickles.FOR_ARRAYS):
         loaded = torch.load(file)

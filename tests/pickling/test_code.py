@@ -164,3 +164,15 @@ def test_joblib_sends_the_kernels_of_a_script_to_its_workers(tmp_path):
     pytest.importorskip("joblib")
     (tmp_path / "script.py").write_text(SCRIPT)
     subprocess.run([sys.executable, tmp_path / "script.py"], check=True)
+
+
+@pytest.mark.parametrize("dtype", [wp.tile[wp.vec2, 4, 2], wp.tile[Any, Any]])
+def test_the_type_of_a_tile_is_stored_by_its_constructor(dtype):
+    assert through_a_pickle(dtype) is dtype
+    assert b"treadle.tiles" not in pickle.dumps(dtype)
+
+
+def test_the_annotation_of_an_ndarray_is_stored_without_its_attributes():
+    annotation = ti.types.ndarray(ti.f64, 2, needs_grad=False, boundary="clamp")
+    assert vars(through_a_pickle(annotation)) == vars(annotation)
+    assert b"boundary" not in pickle.dumps(annotation)

@@ -150,3 +150,13 @@ def test_the_layouts_and_companions_of_fields(duplicate, taichi):
     ti.root.dense(ti.i, 2).place(unplaced)
     ti.root.lazy_grad()
     assert (wide[0, 1, 0, 1, 2], wide.grad.shape, unplaced.shape) == (7.0, wide.snode.shape, (2,))
+
+
+def test_parts_that_lead_back_to_their_mesh(duplicate):
+    mesh = triangle()
+    mesh.points.mesh = mesh
+    mesh.ids = wp.array([mesh.id], dtype=wp.uint64)
+    twin = duplicate(mesh)
+    assert twin.points.mesh is twin
+    ids, view, twin = duplicate((mesh.ids, mesh.ids[:], mesh))
+    assert (twin.ids is ids, view.ptr, ids.list()) == (True, ids.ptr, [twin.id])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import pickle
 import warnings
 from collections.abc import Iterator, Sequence
@@ -13,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import pickles
-from treadle.pickles import Reduced, call
+from treadle.pickles import Picklable, Reduced, call
 from treadle.pickling.common import keep_alive, subclass_of
 from treadle.pickling.values import encoded, load_dtype
 from treadle.runtime.api.array import array
@@ -21,7 +20,7 @@ from treadle.runtime.api.handles import owners
 from treadle.runtime.api.indexed import indexedarray
 from treadle.runtime.commands.command import Assign, Custom
 from treadle.runtime.commands.executor import EXECUTOR
-from treadle.runtime.commands.handlers import stack, submit
+from treadle.runtime.commands.handlers import check_host_read, stack, submit
 from treadle.runtime.devices import CPU
 from treadle.runtime.devices.device import Device, DeviceError, get_device
 from treadle.runtime.memory.borrowing import indexed
@@ -48,13 +47,14 @@ def load_device(alias: str) -> Device:
         return CPU
 
 
-class _Memory:
+class _Memory(Picklable):
     """Stands for an allocation. There is one for each, for as long as a pickler remembers it."""
 
     def __init__(self, allocation: Allocation) -> None:
         self.allocation = allocation
 
     def __reduce__(self) -> Reduced:
+        check_host_read()
         memory = self.allocation
         content = bytes(memory.address % _ALIGNMENT) + (contents(memory.whole).tobytes() if memory.size else b"")
         stored = [buffer for buffer in memory.references.values() if isinstance(buffer, array) and buffer.size]
@@ -152,11 +152,7 @@ def copy_array(values: array[Any], memo: dict[int, Any]) -> array[Any]:
     has_elements = hasattr(values, "_layout") and values.size > 0
     if has_elements and stack.top.is_deferred:
         raise RuntimeError("a graph cannot capture `deepcopy` of an array: use `clone`")
-    construct, fields, *state = save_array(values)
-    twin: array[Any] = construct(*copy.deepcopy(fields, memo))
-    memo[id(values)] = twin
-    if state and state[0]:
-        vars(twin).update(copy.deepcopy(state[0], memo))
+    twin: array[Any] = Picklable.__deepcopy__(values, memo)
     if has_elements and stack.top is not EXECUTOR and is_real(values):
         submit(Custom("`deepcopy` (use `clone`)", None, [values], [twin]))
     return twin

@@ -12,6 +12,7 @@ from treadle import pickles
 from treadle.pickles import Reduced, call
 from treadle.pickling.common import found_at, imported, keep_alive
 from treadle.runtime.api.handles import owners
+from treadle.tiles.core import TileType, tile_type
 from treadle.types import generics
 from treadle.types.arrays import ArrayType, IndexedArrayType, array_type, indexed_array_type
 from treadle.types.composites import Composite, Matrix, Quaternion, Transform, Vector, composite, is_composite
@@ -30,6 +31,8 @@ def encoded(dtype: Any) -> Any:
     """A type as strings and tuples. A struct, and whatever is no type of Treadle's, stays as it is."""
     if isinstance(dtype, ArrayType | IndexedArrayType):
         return dtype.stem, encoded(dtype.dtype), encoded(dtype.ndim)
+    if isinstance(dtype, TileType):
+        return "tile", encoded(dtype.dtype), "Any" if dtype._shape_ is Any else tuple(map(encoded, dtype.shape))
     if is_plain_composite(dtype):
         family = next(name for name, cls in _FAMILIES.items() if cls is dtype.family)
         return family, encoded(dtype.dtype), tuple(map(encoded, dtype._shape_))
@@ -49,6 +52,8 @@ def load_dtype(code: Any) -> Any:
     if not isinstance(code, tuple):
         return _NAMED[code] if isinstance(code, str) else code
     stem, inner, extents = code
+    if stem == "tile":
+        return tile_type(load_dtype(inner), Any if extents == "Any" else tuple(map(load_dtype, extents)))
     if stem in _FAMILIES:
         return composite(_FAMILIES[stem], tuple(map(load_dtype, extents)), load_dtype(inner))
     return (array_type if stem == "array" else indexed_array_type)(load_dtype(inner), load_dtype(extents))

@@ -39,6 +39,9 @@ class ndarray:
         self.needs_grad = needs_grad
         self.boundary = boundary
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.dtype, self.ndim, self.needs_grad, self.boundary)
+
     def __class_getitem__(cls, key: Any) -> ndarray:
         return cls(*key) if isinstance(key, tuple) else cls(key)
 

@@ -20,6 +20,7 @@ from treadle.ir import ops
 from treadle.ir.builder import Builder, Values, zero
 from treadle.ir.core import NULL, TRUE, Op, Value, const
 from treadle.ir.expr import Expr
+from treadle.pickles import Reduced, reduced
 from treadle.types.arrays import MAX_DIMENSIONS
 from treadle.types.datatypes import DataType, ElementType
 from treadle.types.generics import Bindings, admits, as_type, is_concrete, is_element, type_name
@@ -55,6 +56,9 @@ class TileType(OwnSyntax):
 
     def __repr__(self) -> str:
         return self.__name__
+
+    def __reduce__(self) -> Reduced:
+        return reduced("dtype", self)
 
     def _admits_(self, other: DataType, bound: Bindings) -> bool:
         if not isinstance(other, TileType) or not admits(self.dtype, other.dtype, bound):
