@@ -54,6 +54,7 @@ named = _constructor("code", "named")
 kernel = _constructor("code", "kernel")
 func = _constructor("code", "func")
 torch_function = _constructor("objects", "torch_function")
+transformed = _constructor("objects", "transformed")
 optimiser = _constructor("objects", "optimiser")
 mesh = _constructor("objects", "mesh")
 bvh = _constructor("objects", "bvh")
@@ -70,6 +71,10 @@ taichi_method = _constructor("taichi", "taichi_method")
 
 FOR_ARRAYS = [dtype, value, device, memory, array, indexedarray, bytes]
 """What arrays and values of numbers need, for `torch.serialization.add_safe_globals`. They run no stored code."""
+
+
+def __getattr__(name: str) -> Any:
+    raise AttributeError(f"this release of Treadle cannot load a `{name}`: if a later one made the pickle, upgrade")
 
 
 def reduced(name: str, thing: Any) -> Reduced:

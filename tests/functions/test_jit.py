@@ -3,6 +3,7 @@
 import array
 import collections
 import contextvars
+import copy
 import dataclasses
 import functools
 import pickle
@@ -155,6 +156,12 @@ def test_the_methods_of_a_dataclass_are_followed(monkeypatch):
     assert Model(doubles([1.0])).apply().item() == 2.0
     monkeypatch.setitem(globals(), "GAIN", 3.0)
     assert Model(doubles([1.0])).apply().item() == 3.0
+
+
+def test_an_attribute_of_an_array_is_followed():
+    weights = doubles([1.0])
+    function = wp.jit(lambda: weights * weights.gain)
+    assert [function().item() for weights.gain in (2.0, 3.0)] == [2.0, 3.0]
 
 
 def test_a_recorded_launch_is_followed():
@@ -547,3 +554,8 @@ def test_methods_and_pickles():
     assert pickle.loads(pickle.dumps(doubled)) is doubled and doubled.__name__ == "doubled"
     function = pickle.loads(pickle.dumps(wp.jit(wp.value_and_grad(chain))))
     assert function(doubles([0.0]), 0)[1].item() == 1.0
+    owner = Scaled(2.0)
+    owner.quick = wp.jit(owner.apply)
+    twin = copy.deepcopy(owner)
+    twin.scale = 3.0
+    assert twin.quick(doubles([1.0])).item() == 3.0

@@ -36,6 +36,7 @@ _STATEFUL = ("treadle.optim", "treadle.geometry", "treadle.runtime.api.launching
 """Their code reads attributes that users set."""
 _REFLECTION = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
+_KERNEL_INTERNALS = ("__wrapped__", "func", "only", "module")
 _ABSENT = object()
 
 
@@ -130,7 +131,11 @@ class Surroundings:
         self._pending.extend((subject, item) for item in items() if type(item) not in (int, float))
 
     def _visit(self, subject: str, value: Any) -> None:
-        if type(value) in trees.NUMBERS_AND_TEXT or isinstance(value, Kernel | Function) or libraries.is_inert(value):
+        if type(value) in trees.NUMBERS_AND_TEXT or libraries.is_inert(value):
+            return
+        if isinstance(value, Buffer | Kernel | Function):
+            self._follow_additions(subject, value)
+        if isinstance(value, Kernel | Function):
             return
         if isinstance(value, Buffer):
             if hasattr(value, "_layout"):
@@ -153,6 +158,11 @@ class Surroundings:
             self._pending.extend((subject, part) for part in _fixed_parts(value))
             self._visit_items(subject, value)
             self._visit_holder(subject, value)
+
+    def _follow_additions(self, subject: str, value: object) -> None:
+        """A program may keep attributes of its own on an array or a kernel."""
+        slots = (name for kind in type(value).__mro__ for name in _slots(kind))
+        self._holders.append((subject, value, {*slots, *_KERNEL_INTERNALS}))
 
     def _visit_function(self, subject: str, function: FunctionType) -> None:
         module = function.__globals__.get("__name__") or ""

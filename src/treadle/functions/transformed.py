@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
+from treadle.pickles import Picklable
 from treadle.types.values import describe
 
 
-class Transformed:
+class Transformed(Picklable):
     """It stands for a function: under its name, as a method, and in a pickle."""
 
+    _pickled_as_ = "transformed"
     transform: str
     is_staged = True
     """Whether `jit` runs the function's Python only while it traces."""
@@ -37,13 +38,3 @@ class Transformed:
     def options(self) -> tuple[object, ...]:
         """The other arguments of the transform."""
         return ()
-
-    def __reduce__(self) -> str | tuple[object, ...]:
-        """A decorated function has lost its name to this object, which is therefore found by that name."""
-        name = getattr(self, "__qualname__", "")
-        found: object = sys.modules.get(self.__module__)
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        if found is self:
-            return name
-        return getattr(sys.modules["treadle"], self.transform), (self.function, *self.options())

@@ -100,7 +100,7 @@ class _PureSurroundings(Surroundings):
         if isinstance(value, Buffer | Kernel | Function):  # A program may keep attributes of its own on these.
             _require(is_library(type(value).__module__))
             _require(not (isinstance(value, Function) and _IMPURE_NAMES.fullmatch(value.key)))
-            self._holders.append((subject, value, {"__wrapped__"}))
+            self._follow_additions(subject, value)
         if isinstance(value, _HARMLESS) or value is object.__new__ or getattr(value, "__self__", value) is math:
             return
         if isinstance(value, type) and hasattr(value, "_leaves_"):

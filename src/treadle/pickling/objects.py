@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from treadle import optim, pickles
+from treadle import functions, optim, pickles
 from treadle.geometry.bvh import Bvh
 from treadle.geometry.hash_grid import HashGrid
 from treadle.geometry.mesh import Mesh
@@ -65,6 +65,16 @@ def load_hash_grid(cls: type | None, dims: tuple[int, ...], device: Any, dtype: 
     grid = _initialised(HashGrid, cls, *dims, device, load_dtype(dtype))
     grid._handle.publish(**built)
     return grid
+
+
+def save_transformed(function: Any) -> Reduced:
+    return by_name(function, function) or call(
+        pickles.transformed, function.transform, function.function, function.options()
+    )
+
+
+def load_transformed(transform: str, function: Any, options: tuple[Any, ...]) -> Any:
+    return getattr(functions, transform)(function, *options)
 
 
 def save_torch_function(function: Any) -> Reduced:
