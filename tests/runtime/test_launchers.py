@@ -46,6 +46,13 @@ def warmed():
     return x, y
 
 
+@pytest.mark.parametrize("kind", [complex, np.complex64])
+def test_a_complex_number_is_no_float(kind):
+    x, y = warmed()
+    with pytest.raises(TypeError, match="`factor`"):
+        wp.launch(scale, 4, [x, kind(2j), 1], [y])
+
+
 def storing(dtype):
     @wp.kernel
     def store(flag: wp.int8, value: dtype, out: wp.array[dtype]):

@@ -27,7 +27,8 @@ from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.regions import Allocation, Region
 from treadle.runtime.transforms.capture import captured
 from treadle.runtime.transforms.diagnostics import refuse_gradients_as_values
-from treadle.runtime.transforms.recorder import PRIVATE, Recorder, Subtrace, Transposer, WasAccessed
+from treadle.runtime.transforms.host_writes import Mirror
+from treadle.runtime.transforms.recorder import PRIVATE, Recorder, Subtrace, Transposer, WasAccessed, is_store
 from treadle.runtime.transforms.recording import Recording
 from treadle.runtime.transforms.snapshots import Saver, Snapshot
 from treadle.runtime.transforms.transposition import buffers_of
@@ -78,7 +79,7 @@ def _record(snapshots: int, repeat: Repeat, recorder: Handler) -> None:
     step = Checkpoint(repeat, snapshots, recorder)
     try:
         with recycling():
-            step.run_first(recorder.below)
+            step.run_first(recorder)
     except BaseException:
         recorder.recording.invalid = "one of its checkpoints ended with an error"
         raise
@@ -108,9 +109,11 @@ class Checkpoint(Subtrace):
         self._lasting: set[Allocation] | None = None
         """The memory that outlived the first run, once that has ended. Any other is some step's own."""
 
-    def run_first(self, below: Handler) -> None:
-        self._advance(below, self._segments, self._segments, [])
+    def run_first(self, recorder: Recorder) -> None:
         draft = self._draft
+        draft.mirrors.take_over = partial(_report_before_steps, recorder)
+        self._advance(recorder.below, self._segments, self._segments, [])
+        draft.mirrors.take_over = None
         draft.is_noting = False
         self.reached = list(draft.roots)
         self._written = [root for root in self.reached if self.check.writes.overlaps(root)]
@@ -202,10 +205,17 @@ class Checkpoint(Subtrace):
                 self._step(t)
                 self.check.end()
             recorder.finish()
-        self._draft.mirrors.clear()
+        self._draft.mirrors.clear(since=self._draft.interval.start)
+        self._draft.numbers = None
 
     def _steps_of(self, segment: int) -> range:
         return self._steps[segment * self._length : (segment + 1) * self._length]
+
+
+def _report_before_steps(recorder: Recorder, mirror: Mirror, roots: Sequence[Buffer]) -> None:
+    """No step would repeat what a view has written before the steps came to that memory."""
+    with OnTop(recorder):
+        mirror.report_all(roots, is_store)
 
 
 def _clear_results_of_inner_passes(recording: Recording, sweep: Transposer) -> None:

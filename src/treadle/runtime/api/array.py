@@ -304,6 +304,10 @@ class array(Buffer, ArrayBase[DType]):
         return np.array(self.numpy(), dtype) if copy else np.asarray(self.numpy(), dtype)
 
     @property
+    def __array_struct__(self) -> object:
+        return exchange.plain_view(self, "__array_struct__").__array_struct__
+
+    @property
     def __array_interface__(self) -> dict[str, Any]:
         return exchange.array_interface(self)
 

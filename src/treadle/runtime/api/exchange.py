@@ -23,10 +23,16 @@ from treadle.types.scalars import ScalarType, bfloat16, dtype_from_numpy, is_sca
 _LEGACY_STREAM = 1
 
 
-def array_interface(array: Any) -> dict[str, Any]:
+def plain_view(array: Any, protocol: str) -> NDArray[Any]:
+    """NumPy prefers `__array_struct__`, which keeps this view alive, and so tapes know that Python holds one."""
     # The interface would lose bfloat16 and a struct's padding, and outlive a copy from a GPU. `__array__` does not.
     if array.device is not CPU or (host := array.numpy()).dtype.kind == "V":
-        raise AttributeError("__array_interface__")
+        raise AttributeError(protocol)
+    return host  # type: ignore[no-any-return]
+
+
+def array_interface(array: Any) -> dict[str, Any]:
+    host = plain_view(array, "__array_interface__")
     inner = dense_strides(host.shape[array.ndim :], host.itemsize)
     return {**host.__array_interface__, "strides": (*array.strides, *inner)}
 

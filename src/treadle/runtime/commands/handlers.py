@@ -66,6 +66,10 @@ class Handler:
     def before_sharing(self, buffer: Buffer) -> None:
         """Python is about to get a view, through which it can write without a command."""
 
+    def must_see_write(self, changed: Buffer) -> bool:
+        """Whether a write through a view must be submitted as a store. Otherwise only watchers are told."""
+        return True
+
     def must_expand(self, command: Command) -> TypeGuard[Control]:
         """Whether a handler that wants to see each effect can have a command's now."""
         return isinstance(command, Control) and not command.is_for_level and (command.is_static or not self.is_deferred)

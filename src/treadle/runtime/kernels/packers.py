@@ -10,6 +10,8 @@ from pathlib import Path
 from string import Template
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from treadle.backends.cpu.extensions import MANY_ARGUMENTS, Extension, slot_offset
 from treadle.runtime.kernels.cache import machine_code
 from treadle.runtime.memory.buffers import Buffer
@@ -87,10 +89,16 @@ def _how_to_pack(dtype: Any) -> tuple[int, type, Callable[[Any], bytes], int, in
         kind = _INTEGER if dtype.kind == "b" else _BYTES
         return kind, bool, lambda value: pack(dtype.to_storage(coerce(value, dtype))), 0, 1
     if dtype in (float32, float64):
-        # An array has `__float__`, but must be read on the device. It has no `real`, as numbers do.
-        return _FLOAT if dtype is float32 else _DOUBLE, float, lambda value: pack(value.real), 0, 0
+        return _FLOAT if dtype is float32 else _DOUBLE, float, lambda value: pack(_real(value)), 0, 0
     least = -(1 << dtype.bits - 1) if dtype.kind == "i" else 0
     return _INTEGER, int, pack, least, min(least + (1 << dtype.bits), 1 << 63) - 1
+
+
+def _real(value: Any) -> Any:
+    """An array has `__float__`, but must be read on the device. It has no `real`, as numbers do."""
+    if isinstance(value, complex | np.complexfloating):
+        raise TypeError
+    return value.real
 
 
 def _bytes_of(dtype: Any, value: Any) -> bytes:

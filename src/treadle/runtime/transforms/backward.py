@@ -22,7 +22,7 @@ from treadle.runtime.transforms.exclusion import Exclusive
 from treadle.runtime.transforms.gradients import Gradients
 from treadle.runtime.transforms.host_writes import refresh_mirrors
 from treadle.runtime.transforms.outputs import Outputs
-from treadle.runtime.transforms.recorder import Subtrace
+from treadle.runtime.transforms.recorder import Subtrace, is_store
 from treadle.runtime.transforms.recording import Recording
 from treadle.runtime.transforms.seeds import Seeds, set_seeds
 from treadle.runtime.transforms.snapshots import Snapshot
@@ -50,7 +50,7 @@ class Backward(Control):
         self.seeds = seeds
         self.gradients = gradients
         if not stack.top.is_deferred:
-            recording.mirrors.report()
+            recording.mirrors.finish(is_store)
         self.steps = list(recording.steps)
         self.buffers = buffers_of(self.steps)
         seeded = [buffer for buffer, _ in seeds]

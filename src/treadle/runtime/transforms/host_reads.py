@@ -34,9 +34,12 @@ class Numbers:
         self._start = now()
         self._sources: dict[bytes, Buffer] = {}
         """By the value in float32."""
+        self._read: set[Buffer] = set()
+        """The numbers do not keep these alive, since a log may hold them for long."""
 
     def add(self, number: float, source: Buffer) -> None:
         """Nothing shows that `math.sqrt` has been called, so roots count too. 0 and 1 come up too often by chance."""
+        self._read.add(source)
         if math.isfinite(number) and abs(number) not in (0, 1):
             root = math.sqrt(abs(number))
             self._sources |= dict.fromkeys(map(_key, (number, root, 1 / root)), source)
@@ -78,9 +81,12 @@ def _key(number: float) -> bytes:
     return struct.pack("f", number if abs(number) < 1e38 else 0.0)
 
 
+_Origin = tuple[weakref.ref[Numbers], weakref.ref[Buffer]]
+
+
 class _Followed:
     __slots__ = ()
-    origins: list[tuple[weakref.ref[Numbers], Buffer]]
+    origins: list[_Origin]
 
 
 @cache
@@ -98,21 +104,21 @@ def _followed_type(kind: Any) -> Any:
     return type(kind.__name__, (kind, _Followed), members)
 
 
-def _follow(number: Any, origins: list[tuple[weakref.ref[Numbers], Buffer]]) -> Any:
+def _follow(number: Any, origins: list[_Origin]) -> Any:
     origins = [(noted, source) for noted, source in dict.fromkeys(origins) if noted() is not None]
     if not origins or type(number) not in (float, np.float32, np.float64):
         return number
     followed = _followed_type(number.__class__)(number)
     followed.origins = origins[:_FEW]
     for noted, source in followed.origins:
-        noted().add(float(number), source)
+        noted().add(float(number), source())
     return followed
 
 
 def read_from(source: Buffer, number: Any) -> Any:
     """Return what Python should get for a value that it has read from a buffer."""
     found = (handler.numbers_for(source) for handler in handlers() if hasattr(handler, "numbers_for"))
-    return _follow(number, [(weakref.ref(numbers), source) for numbers in found if numbers is not None])
+    return _follow(number, [(weakref.ref(numbers), weakref.ref(source)) for numbers in found if numbers is not None])
 
 
 def describe_cut(source: Buffer) -> str:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -17,19 +18,31 @@ from numpy.typing import NDArray
 
 from treadle.runtime.commands.command import Command, Move
 from treadle.runtime.commands.executor import EXECUTOR
-from treadle.runtime.commands.handlers import stack, submit
+from treadle.runtime.commands.handlers import submit
 from treadle.runtime.commands.launches import Launch
 from treadle.runtime.kernels.effects import Invocation
 from treadle.runtime.kernels.utility_kernels import assign_where
-from treadle.runtime.memory.access_sets import View
+from treadle.runtime.memory.access_sets import Coverage
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.exposure import EXPOSED, expose
 from treadle.runtime.memory.layout import layout_of
-from treadle.runtime.memory.regions import Allocation, Region, Watcher, host_elements, host_region, part_of
+from treadle.runtime.memory.regions import (
+    Allocation,
+    Region,
+    Watcher,
+    host_elements,
+    host_region,
+    opaque_dtype,
+    part_of,
+    span,
+)
 from treadle.types.scalars import pointer, uint8
 
 _COMPARED_WHOLE = 1 << 18
 """Bytes. To compare so few is quicker than to find out which of them a launch touches."""
+_PIECE = 1 << 15
+
+IsStore = Callable[[Buffer], bool]
 
 _mirrors: weakref.WeakValueDictionary[Allocation, Mirror] = weakref.WeakValueDictionary()
 
@@ -53,15 +66,24 @@ class _Barrier(Watcher):
 _BARRIER = _Barrier()
 
 
+class _Writes:
+    """What the commands of one thread have written, or are about to, since a mirror was last brought up to date."""
+
+    def __init__(self) -> None:
+        self.coverage = Coverage()
+        self.parts: list[Region] = []
+
+
 class Mirror:
-    """It lasts while some recording, or forward mode, keeps it."""
+    """It lasts while some recording, or forward mode, keeps it, and holds only the range that they have used."""
 
     def __init__(self, memory: Allocation) -> None:
         self.memory = memory
         self._address = memory.address
-        self._content: NDArray[np.uint8] = np.array(memory.host)
-        self._written: set[View] = set()
-        """What commands have written, or are about to, since it was last brought up to date."""
+        self._content = np.empty(memory.size, np.uint8)
+        self._low = self._high = memory.address
+        self._writes: defaultdict[int, _Writes] = defaultdict(_Writes)
+        self._lock = threading.RLock()
         memory.watch(_BARRIER)
         expose(memory, self)
 
@@ -69,53 +91,97 @@ class Mirror:
         if _mirrors.get(self.memory) in (None, self):
             self.memory.watchers.discard(_BARRIER)
 
+    def cover(self, region: Region) -> None:
+        """Find changes to a region from now on."""
+        low, high = span(region)
+        if low == high or (self._low <= low and high <= self._high):
+            return
+        memory = self.memory
+        with self._lock:
+            if self._content.size != memory.size:  # Borrowed memory has grown.
+                held = self._elements(known := memory.region(self._low, self._high))
+                self._content = np.empty(memory.size, np.uint8)
+                self._address = memory.address
+                self._elements(known)[...] = held
+            if self._low == self._high:
+                self._low = self._high = low
+            for start, stop in ((low, self._low), (self._high, high)):
+                if start < stop:
+                    self._copy(memory.region(start, stop))
+            self._low, self._high = min(low, self._low), max(high, self._high)
+
     def before_write(self, command: Command, target: Region) -> None:
-        for part in list(command.footprints(target, False)):
-            if (part._address, part._layout) not in self._written:
+        for footprint in list(command.footprints(target, True)):
+            writes = self._writes[threading.get_ident()]
+            for part in writes.coverage.add(footprint):
                 self.report(part)
-                self._written.add((part._address, part._layout))
+                with self._lock:
+                    writes.parts.append(part)
         _outdated.mirrors.add(self)
 
     def refresh(self) -> None:
-        """Call this only when no command is under way."""
-        self._follow_commands()
-        self._written.clear()
+        """Call this only when no command of this thread is under way."""
+        with self._lock:
+            for part in self._writes.pop(threading.get_ident(), _Writes()).parts:
+                self._copy(part)
 
-    def report(self, part: Region, is_store: Callable[[Buffer], bool] | None = None) -> None:
+    def report_all(self, roots: Iterable[Buffer] = (), is_store: IsStore | None = None) -> None:
+        """`roots` are the arrays in which a change may be a store."""
+        if self._change(known := self.memory.region(self._low, self._high)):
+            for root in roots:
+                self.report(root, is_store)
+            self.report(known)
+
+    def report(self, part: Region, is_store: IsStore | None = None) -> None:
         """Make commands of the changes to a part. Tapes save what those replace, and a store also takes a gradient."""
-        self._follow_commands()
-        old = self._elements(part)
-        found = host_elements(part)
-        if old.tobytes() == found.tobytes():
+        if (change := self._change(part)) is None:
             return
-        new = found.copy()
-        found[...] = old
+        old, new = change
+        differs = old != new
+        found = host_elements(part)
+        np.copyto(found, old, where=differs)
         try:
-            changed = _around_changes(part, old != new) if is_store and isinstance(part, Buffer) else None
+            changed = _around_changes(part, differs) if is_store and isinstance(part, Buffer) else None
             if changed and is_store and is_store(changed[0]):
                 _store(changed[0], old[changed[1]], new[changed[1]])
             else:
-                self._written.add((part._address, part._layout))
                 EXECUTOR.barrier(Move(part, host_region(new)), [part])
         finally:
-            found[...] = old[...] = new
+            with self._lock:
+                np.copyto(found, new, where=differs)
+                self._copy(part)
 
-    def _follow_commands(self) -> None:
-        memory = self.memory
-        if self._content.size != memory.size:  # Borrowed memory has grown.
-            grown = np.array(memory.host)
-            grown[self._address - memory.address :][: self._content.size] = self._content
-            self._content = grown
-            self._address = memory.address
-        for view in self._written:
-            region = Region(memory, *view)
-            self._elements(region)[...] = host_elements(region)
+    def _change(self, part: Region) -> tuple[NDArray[Any], NDArray[Any]] | None:
+        """The old and the new elements, if they differ by more than what commands of any thread write."""
+        self.cover(part)
+        with self._lock:
+            old = self._elements(part)
+            if _are_equal(old, host_elements(part)):
+                return None
+            present = np.empty_like(self._content)
+            new = self._elements(part, present)
+            new[...] = host_elements(part)
+            for written in [region for writes in list(self._writes.values()) for region in writes.parts]:
+                self._copy(written)
+                self._elements(written, present)[...] = self._elements(written)
+            return None if _are_equal(old, new) else (old.copy(), new.copy())
 
-    def _elements(self, part: Region) -> NDArray[Any]:
-        found = host_elements(part)
-        if not found.size:
-            return found
-        return np.ndarray(found.shape, found.dtype, self._content, part._address - self._address, found.strides)
+    def _copy(self, part: Region) -> None:
+        self._elements(part)[...] = host_elements(part)
+
+    def _elements(self, part: Region, content: NDArray[np.uint8] | None = None) -> NDArray[Any]:
+        layout = part._layout
+        offset = part._address - self._address if layout.size else 0
+        content = self._content if content is None else content
+        return np.ndarray(layout.shape, opaque_dtype(layout.item_size), content, offset, layout.strides)
+
+
+def _are_equal(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    """Pieces stay in the cache, and need no new pages."""
+    if a.nbytes <= _PIECE:
+        return a.tobytes() == b.tobytes()
+    rows = max(1, len(a) * _PIECE // a.nbytes)
+    return all(a[k : k + rows].tobytes() == b[k : k + rows].tobytes() for k in range(0, len(a), rows))
 
 
 def _around_changes(part: Buffer, differs: NDArray[np.bool_]) -> tuple[Buffer, tuple[slice, ...]]:
@@ -135,11 +201,7 @@ def _store(target: Buffer, old: NDArray[Any], new: NDArray[Any]) -> None:
             buffers = _constant(differs, uint8, view), _constant(values, dtype, view), view
             compiled = assign_where.compiled_for(buffers)
             arguments = assign_where, buffers, 2
-            submit(
-                Launch.planned(
-                    compiled, view.shape, buffers, b"", view._memory.device, stack.top.records, True, arguments
-                )
-            )
+            submit(Launch.planned(compiled, view.shape, buffers, b"", view._memory.device, True, True, arguments))
 
 
 def _constant(values: NDArray[Any], dtype: Any, like: Buffer) -> Buffer:
@@ -171,39 +233,51 @@ class Mirrors:
 
     def __init__(self) -> None:
         self.kept: dict[Allocation, Mirror] = {}
-        self._roots: dict[Buffer, None] = {}
+        self._roots: dict[Allocation, dict[Buffer, None]] = {}
+        self.take_over: Callable[[Mirror, Sequence[Buffer]], None] | None = None
+        """Is told of a mirror that others have kept, whose changes so far are not for this one to report."""
 
-    def keep(self, memory: Allocation, buffers: Iterable[Buffer] = ()) -> None:
-        """`buffers` say what it holds. PyTorch counts its writes, which is far cheaper."""
+    def keep(self, memory: Allocation, regions: Sequence[Region]) -> None:
+        """Follow those of some regions that lie in an allocation."""
+        own = [region for region in regions if region._memory is memory]
+        if (mirror := self._mirror_of(memory, own)) is not None:
+            for region in own:
+                mirror.cover(region)
+
+    def _mirror_of(self, memory: Allocation, regions: Sequence[Region]) -> Mirror | None:
+        """PyTorch counts its writes, which is far cheaper."""
         if memory.host is not None and memory.foreign_writes is None:
+            roots = [b._root for b in regions if isinstance(b, Buffer) and b._layout.is_writable]
             if memory not in self.kept:
+                if self.take_over and (mirror := _mirrors.get(memory)):
+                    self.take_over(mirror, roots)
                 self.kept[memory] = _mirrors.get(memory) or _mirrors.setdefault(memory, Mirror(memory))
-            self._roots |= {b._root: None for b in buffers if b._memory is memory and b._layout.is_writable}
+            self._roots.setdefault(memory, {}).update(dict.fromkeys(roots))
+        return self.kept.get(memory)
 
-    def clear(self) -> None:
-        self.kept = {}
-        self._roots = {}
+    def clear(self, since: float = 0) -> None:
+        """Let go of the memory that was allocated after some time."""
+        self.kept = {memory: mirror for memory, mirror in self.kept.items() if memory.birth < since}
+        self._roots = {memory: self._roots[memory] for memory in self.kept}
 
-    def before(self, command: Command, is_store: Callable[[Buffer], bool]) -> None:
+    def before(self, command: Command, is_store: IsStore) -> None:
         """Submit what has been written to the memory that a command is about to touch."""
-        for memory in {b._memory: None for b in command.reached if b._memory.is_exposed and b._layout.is_writable}:
-            self.keep(memory, command.reached)
-            if (mirror := self.kept.get(memory)) is not None:
+        for memory in {b._memory: None for b in command.reached if b._memory.is_exposed}:
+            if (mirror := self._mirror_of(memory, [b for b in command.reached if b._memory is memory])) is not None:
                 refresh_mirrors()
                 for part in touched_by(command, memory):
                     mirror.report(part, is_store if part._layout.is_writable else None)
 
-    def finish(self, is_store: Callable[[Buffer], bool]) -> None:
+    def finish(self, is_store: IsStore) -> None:
         """Submit all the rest."""
         refresh_mirrors()
-        for root in list(self._roots):
-            if (mirror := self.kept.get(root._memory)) is not None:
-                mirror.report(root, is_store)
+        for memory, mirror in list(self.kept.items()):
+            mirror.report_all(list(self._roots[memory]), is_store)
 
     def report(self) -> None:
         """Have tapes save what has been overwritten anywhere."""
-        for memory, mirror in list(self.kept.items()):
-            mirror.report(memory.whole)
+        for mirror in list(self.kept.values()):
+            mirror.report_all()
         refresh_mirrors()
 
 

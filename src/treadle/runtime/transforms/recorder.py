@@ -14,7 +14,7 @@ from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import Control, Handler, Level, OnTop, Pause, handlers, paused, stack, submit
 from treadle.runtime.commands.launches import Adjoint, Launch
 from treadle.runtime.commands.traces import Call, Repeat
-from treadle.runtime.kernels.utility_kernels import copy_elements
+from treadle.runtime.kernels.utility_kernels import assign_where, copy_elements
 from treadle.runtime.memory.buffers import Buffer, real_buffers
 from treadle.runtime.memory.regions import Allocation, Region, checksum
 from treadle.runtime.transforms.capture import Capture
@@ -80,7 +80,6 @@ class Recorder(Handler):
     def __init__(self, recording: Recording, owner: object) -> None:
         self.recording = recording
         self.owner = owner
-        self._numbers: Numbers | None = None
         refresh_mirrors()
 
     def link(self, below: Handler) -> None:
@@ -93,7 +92,7 @@ class Recorder(Handler):
             self.recording.level = self.recording.barrier.level = self._level
 
     def submit(self, command: Command) -> None:
-        if type(command) is Launch and not self.is_paused:
+        if type(command) is Launch and (not self.is_paused or self._is_earlier_store(command)):
             recording = self.recording
             if recording.level is not self._level:
                 stand_on(recording, self._level)
@@ -116,8 +115,9 @@ class Recorder(Handler):
             is_debug = config.mode == "debug"
             if is_debug and not self.is_deferred:
                 self.add(_checksums(command), ())
-            is_plain = self.below is recording.level is EXECUTOR and not (is_debug or config.verify_fp or self._numbers)
-            self.journal = recording.journal() if is_plain else None
+            is_plain = self.below is recording.level is EXECUTOR and not self.is_paused
+            is_checked = is_debug or config.verify_fp or recording.numbers is not None
+            self.journal = recording.journal() if is_plain and not is_checked else None
         elif isinstance(command, RecordedFunction):
             self._function(command)
         elif isinstance(command, Control) and not command.is_for_level:
@@ -132,33 +132,42 @@ class Recorder(Handler):
 
     def _catch_up(self, command: Command) -> None:
         if not self.is_deferred:
-            self.recording.mirrors.before(command, _is_store)
+            self.recording.mirrors.before(command, is_store)
+
+    def _is_earlier_store(self, launch: Launch) -> bool:
+        """A write through a view is found only later, and that may be during a pause."""
+        return launch.kernel is assign_where and Pause.STEPS not in self.pauses
+
+    def must_see_write(self, changed: Buffer) -> bool:
+        return self.recording.has_touched(changed)
 
     def numbers_for(self, source: Buffer) -> Numbers | None:
         may_vary = source.grad is not None if isinstance(self.owner, ref) else source._memory in self.recording.uses
         if self.is_paused or self.is_deferred or not may_vary:
             return None
         self.journal = None
-        self._numbers = self._numbers or Numbers()
-        return self._numbers
+        self.recording.numbers = self.recording.numbers or Numbers()
+        return self.recording.numbers
 
     def _cuts(self, command: Command) -> Sequence[Command]:
         """Steps without a derivative, for the numbers in a command that came from arrays."""
-        sources = (
-            self._numbers.sources_of(command, lambda read: read._memory in self.recording.uses) if self._numbers else ()
-        )
+        numbers = self.recording.numbers
+        sources = numbers.sources_of(command, lambda read: read._memory in self.recording.uses) if numbers else ()
         return [Custom(describe_cut(source), None, [source], command.writes()) for source in sources]
 
     def finish(self) -> None:
         """Record what has been written through views to the results since they were last used."""
         if not self.is_paused:
-            self.recording.mirrors.finish(_is_store)
+            self.recording.mirrors.finish(is_store)
 
     def _notes_constants(self) -> bool:
         return self.is_paused and self.pauses & (Pause.CONSTANTS | Pause.STEPS) is Pause.CONSTANTS
 
     def _pass_down(self, command: Command) -> None:
         """Which elements a launch sets is known only if it sets them all."""
+        kept = self.recording.mirrors.kept
+        if kept and not command.is_internal and any(target._memory in kept for target in command.writes()):
+            self._catch_up(command)
         self.below.submit(command)
         refresh_mirrors()
         if command.is_internal or not self._notes_constants():
@@ -230,9 +239,9 @@ def unrecorded() -> AbstractContextManager[None]:
     return OnTop(EXECUTOR)
 
 
-def _is_store(changed: Buffer) -> bool:
-    """A write to elements that no launch has touched sets an input. Other handlers decide that for themselves."""
-    return any(not isinstance(own, Recorder) or own.recording.has_touched(changed) for own in handlers())
+def is_store(changed: Buffer) -> bool:
+    """A write to elements that no launch has touched sets an input."""
+    return any(handler.must_see_write(changed) for handler in handlers())
 
 
 def stand_on(recording: Recording, level: Level) -> None:

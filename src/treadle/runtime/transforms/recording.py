@@ -24,6 +24,7 @@ from treadle.runtime.memory.regions import Allocation, Region, Watcher, now
 from treadle.runtime.memory.watched import Watched
 from treadle.runtime.transforms import host_writes
 from treadle.runtime.transforms.exclusion import is_in_backward_pass
+from treadle.runtime.transforms.host_reads import Numbers
 from treadle.runtime.transforms.intervals import Interval
 from treadle.runtime.transforms.snapshots import Arena
 
@@ -92,6 +93,7 @@ class _Barrier(Watcher):
 
     def before_sharing(self, memory: Allocation) -> None:
         if (recording := self._recording()) is not None and not (self.level and self.level.is_deferred):
+            host_writes.refresh_mirrors()
             steps = () if memory in recording.mirrors.kept else recording.uses.get(memory, ())
             recording.mirrors.keep(memory, [buffer for step in steps for buffer in step.reached])
 
@@ -118,6 +120,7 @@ class Recording:
         """The stored buffers of the last replay, if they are not those of the capture."""
         self.barrier = _Barrier(self)
         self.mirrors = host_writes.Mirrors()
+        self.numbers: Numbers | None = None
         self._touched = AccessSet()
         self._touched_by: dict[Allocation, int] = {}
         """How many of each allocation's uses that has."""
@@ -181,6 +184,8 @@ class Recording:
         self.steps.append(step)
         for region in regions:
             self.note_use(step, region._memory)
+            if region._memory.is_exposed and self.level is EXECUTOR and type(step) is not Launch:
+                self.mirrors.keep(region._memory, [region])
 
     def journal(self) -> Journal:
         return self.steps, self.uses, self.barrier, self.note_use, self.note_failure
@@ -191,8 +196,6 @@ class Recording:
         else:
             self.uses[memory] = [step]
             memory.watch(self.barrier)
-            if memory.is_exposed and self.level is EXECUTOR:
-                self.mirrors.keep(memory)
         if memory.foreign_writes is not None:
             self.foreign_writes[step, memory] = memory.foreign_writes()
 

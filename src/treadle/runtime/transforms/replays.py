@@ -107,7 +107,7 @@ class Replays:
         recording.has_run = recording.is_followed = False
         recording.barrier.level = None
         for memory in exposed_among(recording.uses):
-            recording.mirrors.keep(memory)
+            recording.mirrors.keep(memory, [memory.whole])
         recording.mirrors.report()
         if recording.meanwhile:
             recording.meanwhile = {}

@@ -27,7 +27,7 @@ from treadle.runtime.memory.shadows import Shadows
 from treadle.runtime.transforms.capture import Capture
 from treadle.runtime.transforms.host_reads import Numbers, describe_cut
 from treadle.runtime.transforms.host_writes import Mirrors, refresh_mirrors
-from treadle.runtime.transforms.recorder import PRIVATE, Recorder
+from treadle.runtime.transforms.recorder import PRIVATE, Recorder, is_store
 from treadle.runtime.transforms.replays import refuse_other_arrays
 from treadle.types.values import describe
 
@@ -82,7 +82,7 @@ class Tangents(Level):
     def __exit__(self, *exception: object) -> None:
         try:
             if not any(exception):
-                self._mirrors.finish(lambda _: True)
+                self._mirrors.finish(is_store)
         finally:
             remove(self)
             self._mirrors.clear()
@@ -107,6 +107,9 @@ class Tangents(Level):
         if self.varies(buffer) and not self.is_deferred:
             self._mirrors.keep(buffer._memory, [buffer])
 
+    def must_see_write(self, changed: Buffer) -> bool:
+        return self._accesses.overlaps(changed)
+
     def numbers_for(self, source: Buffer) -> Numbers | None:
         if self.is_deferred or Pause.TANGENTS in self.pauses or not self.varies(source):
             return None
@@ -121,7 +124,7 @@ class Tangents(Level):
             self._control(command)
             return
         if not (command.is_internal or self.is_deferred):
-            self._mirrors.before(command, lambda _: True)
+            self._mirrors.before(command, is_store)
         for source in self._numbers.sources_of(command, self.varies) if self._numbers and not self.pauses else ():
             warn_of_gradient(f"no tangent passes through {describe_cut(source)}")
         targets = command.writes()
