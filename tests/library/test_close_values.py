@@ -279,7 +279,32 @@ def quartic(A: wp.mat33d):
     return wp.float64(0.25) * wp.ddot(B, B)
 
 
+@wp.func
+def by_inverse_root(A: Any):
+    Q, d = wp.eig3(wp.transpose(A) * A)
+    return A * Q * wp.inverse(wp.diag(type(d)(wp.sqrt(d[0]), wp.sqrt(d[1]), wp.sqrt(d[2])))) * wp.transpose(Q)
+
+
+@wp.func
+def large(U: wp.mat33, sigma: wp.vec3, V: wp.mat33):
+    B = U * wp.diag(sigma) * wp.transpose(V)
+    B = B * wp.transpose(B) * B + B
+    return B * wp.transpose(B) * B + B
+
+
+@wp.func
+def four_calls(U: wp.mat33, s: wp.vec3, V: wp.mat33):
+    return large(U, s / 2.0, V) + large(U, s / 3.0, V) + large(U, s / 4.0, V) + large(U, s / 5.0, V)
+
+
+@wp.func
+def by_many_calls(A: wp.mat33):
+    U, s, V = wp.svd3(A)
+    return four_calls(U, s / 2.0, V) + four_calls(U, s / 3.0, V) + four_calls(U, s / 4.0, V) + four_calls(U, s / 5.0, V)
+
+
 SHAPES = {
+    "inverse root": (by_inverse_root, rotation_of),
     "custom gradient": (with_a_custom_gradient, cubed_twin),
     "branch": (in_a_branch, cubed_twin),
     "dynamic indices": (by_dynamic_indices, cubed_twin),
@@ -335,6 +360,18 @@ def test_results_may_be_stored_in_a_loop_overwritten_and_read_back():
     np.testing.assert_allclose(pulled_back(powers, at_rest(), WEIGHTS)[0], expected, atol=1e-5)
 
 
+def test_large_functions_stay_calls():
+    @wp.kernel
+    def calls(x: wp.array[wp.mat33], y: wp.array[wp.mat33]):
+        y[0] = by_many_calls(x[0])
+
+    def twin(A):
+        return sum(cubed_twin(cubed_twin(A / (j * k))) for j in range(2, 6) for k in range(2, 6))
+
+    expected = gradient(twin, np.eye(3)[None], WEIGHTS[:1], 4e-3)
+    np.testing.assert_allclose(pulled_back(calls, at_rest(), WEIGHTS[:1]), expected, atol=1e-5)
+
+
 def test_choices_are_made_at_the_exact_values(capfd):
     @wp.kernel
     def clamped(x: wp.array[wp.mat33d], y: wp.array[wp.mat33d]):
@@ -368,9 +405,10 @@ def test_a_logarithm_of_two_small_values():
         np.testing.assert_allclose(derivative[:, 1:, 1:] * A[:, 1:2, 1:2], block, atol=1e-6)
 
 
-def test_half_precision():
-    found, tangent, _ = derivatives(cubed3, np.eye(3)[None], WEIGHTS[:1], WEIGHTS[:1], wp.float16)
-    np.testing.assert_allclose([found, tangent], [3 * WEIGHTS[:1] + T(WEIGHTS[:1])] * 2, atol=1e-2)
+@pytest.mark.parametrize("dtype", [wp.float16, wp.bfloat16])
+def test_half_precision(dtype):
+    found, tangent, _ = derivatives(cubed3, np.eye(3)[None], WEIGHTS[:1], WEIGHTS[:1], dtype)
+    np.testing.assert_allclose([found, tangent], [3 * WEIGHTS[:1] + T(WEIGHTS[:1])] * 2, atol=10 * dtype.epsilon)
 
 
 # Results that are not smooth
@@ -394,7 +432,14 @@ def values_read_back(x: wp.array[wp.mat33], y: wp.array[wp.mat33]):
     y[0] = U * y[0] * wp.transpose(V)
 
 
-@pytest.mark.parametrize("kernel", [left_vectors, anisotropic, values_read_back])
+@wp.kernel
+def polar_by_hand(x: wp.array[wp.mat33], y: wp.array[wp.mat33]):
+    V, _ = wp.eig3(wp.transpose(x[0]) * x[0])
+    B = x[0] * V
+    y[0] = wp.matrix_from_cols(wp.normalize(B[:, 0]), wp.normalize(B[:, 1]), wp.normalize(B[:, 2])) * wp.transpose(V)
+
+
+@pytest.mark.parametrize("kernel", [left_vectors, anisotropic, values_read_back, polar_by_hand])
 def test_a_derivative_that_cannot_be_recovered_is_reported(kernel):
     x, y = at_rest(), at_rest()
     with pytest.warns(wp.GradientWarning, match=f"(?s)coincide.*`{kernel.key}`.*y\\[0\\] ="):
@@ -448,6 +493,13 @@ def test_close_vectors_keep_their_own_large_derivative(gap):
         np.testing.assert_allclose(derivative[0, 0, 1] * gap, (WEIGHTS[0, 0, 1] + WEIGHTS[0, 1, 0]) / 2, rtol=1e-8)
 
 
+def test_vectors_that_meet_a_relative_of_their_matrix_keep_their_own_derivative():
+    for gap in (1e-2, 1e-4):
+        x = wp.array([np.diag([1 + gap, 1, 0.5])], dtype=wp.mat33, requires_grad=True)
+        expected = gradient(rotation_of, x.numpy().astype(float), WEIGHTS[:1], 4e-3)
+        np.testing.assert_allclose(pulled_back(polar_by_hand, x, WEIGHTS[:1]), expected, atol=3e-3)
+
+
 # With other features
 
 
@@ -479,6 +531,12 @@ def test_second_derivatives_by_each_route():
 
     [curvature] = jvp(lambda x: jvp(total, [x], [direction]), [x], [direction])
     np.testing.assert_allclose(curvature.numpy(), (expected * WEIGHTS[0]).sum(), atol=1e-6)
+
+
+def test_no_value_on_the_way_is_infinite(monkeypatch):
+    monkeypatch.setattr(wp.config, "verify_fp", True)
+    found, *_ = derivatives(neo_hookean, np.eye(3)[None], WEIGHTS[:1], WEIGHTS[:1], wp.float32)
+    np.testing.assert_allclose(found, gradient(neo_hookean_twin, np.eye(3)[None], WEIGHTS[:1], 4e-3), atol=1e-5)
 
 
 def test_in_a_kernel_with_tiles():

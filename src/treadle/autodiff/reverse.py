@@ -260,7 +260,9 @@ class Reverse(LogRewriter):
 
         [condition] = self.current(inst.operands)
         rare, usual = (bind(arm, block) for block in inst.blocks)
+        checks_finite, self.checks_finite = self.checks_finite, False  # The branch is the compiler's own.
         totals = self.builder.branch(condition, rare, usual, inst.hint)
+        self.checks_finite = checks_finite
         adjoints.update((value, total) for value, total in zip(touched, totals) if total is not zero(total.type))
 
     def sweep_loop(self, loop: Inst, seeds: list[Value | None], adjoints: Adjoints) -> None:

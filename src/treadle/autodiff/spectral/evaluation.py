@@ -5,17 +5,24 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial as bind
+from weakref import WeakKeyDictionary
 
 from treadle.autodiff.spectral.neighbours import Nearby
 from treadle.ir import ops
 from treadle.ir.builder import Builder, Values
-from treadle.ir.core import Block, Inst, Value
+from treadle.ir.core import Block, Inst, Program, Value
 from treadle.ir.expr import Expr
 from treadle.ir.matmul import in_rows
 from treadle.ir.rewriter import Rewriter
+from treadle.passes.dead_code import remove_dead_code
 from treadle.types.scalars import ScalarType, float64
 
+PASSING = (ops.CAST, ops.CHECK, *ops.ROUNDING.values())
+"""Neighbours are neither rounded nor checked, so these give their last operand."""
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 _PARTIAL_FUNCTIONS = (ops.SQRT, ops.LOG, ops.LOG2, ops.LOG10, ops.POW, ops.ASIN, ops.ACOS)
+
+_extended: WeakKeyDictionary[Block, Block] = WeakKeyDictionary()
 
 
 def widened(builder: Builder, value: Value) -> Value:
@@ -24,18 +31,25 @@ def widened(builder: Builder, value: Value) -> Value:
 
 def unmoved(builder: Builder, value: Value) -> Nearby:
     wide = widened(builder, value)
-    return Nearby(wide, wide, wide, builder.apply(ops.ABS, wide) if wide.type is float64 else wide)
+    return Nearby(wide, wide, wide, wide, builder.apply(ops.ABS, wide) if wide.type is float64 else wide)
 
 
 class Evaluator(Rewriter):
     """`copies` holds the thread's own values. What is within a region is copied again, to make the same choices."""
 
-    def __init__(self, builder: Builder, copies: Mapping[Value, Value]) -> None:
+    def __init__(self, builder: Builder, copies: Mapping[Value, Value], partners: Values) -> None:
         super().__init__(builder, copies)
+        self.disturbances = {value: 0.7 + 0.6 * (k * _GOLDEN_RATIO % 1.0) for k, value in enumerate(partners)}
         self.nearby: dict[Value, Nearby] = {}
 
     def at(self, value: Value) -> Nearby:
-        return self.nearby.get(value) or unmoved(self.builder, self.copies.get(value, value))
+        if value in self.nearby:
+            return self.nearby[value]
+        own = unmoved(self.builder, self.copies.get(value, value))
+        if value in self.disturbances:
+            disturbed = (Expr(self.builder, own.probe) * self.disturbances[value]).value
+            return own._replace(probe=disturbed, control=disturbed)
+        return own
 
     def follow(self, inst: Inst) -> None:
         """Evaluate an instruction that the thread has evaluated."""
@@ -57,11 +71,13 @@ class Evaluator(Rewriter):
 
             return self.split(inst.results, self.builder.loop(operands[0], initial, body, inst.descending))
         if inst.op is ops.CALL:
-            arguments = self.split(inst.function.params, [*operands, *self.listed(inst.operands)])
-            return self.split(inst.results, self.inline_both(inst.function, arguments))
-        results = operands[1:] if inst.op is ops.CHECK else super().rewrite(inst, operands)
-        self.extend(inst, operands, results)
-        return results
+            function = _with_neighbours(inst.function)
+            results = [Value(value.type) for value in function.yields]
+            self.builder.append(ops.CALL, [*operands, *self.listed(inst.operands)], results, function)
+            return self.split(inst.results, results)
+        own = operands[1:] if inst.op is ops.CHECK else super().rewrite(inst, operands)
+        self.extend(inst, operands, own)
+        return own
 
     # Regions pass their own values, and then what stands nearby for each float.
 
@@ -92,42 +108,60 @@ class Evaluator(Rewriter):
         """`own` holds the thread's result and operands."""
         *points, sizes = zip(*([Expr(self.builder, part) for part in self.at(value)] for value in inst.operands))
         function = _frozen(inst, own)
-        above, below, probe = (function(*point) for point in points)
+        above, below, probe, control = (function(*point) for point in points)
         if inst.op in (ops.ADD, ops.SUB):
             size = sizes[0] + sizes[1]
         elif inst.op in (ops.NEG, ops.ABS, ops.COPYSIGN):
             size = sizes[0]
-        elif inst.op in (ops.MUL, ops.FMA, ops.SELECT, ops.MIN, ops.MAX, ops.CAST, ops.CHECK, ops.BORROW, ops.DOUBT):
+        elif inst.op in (ops.MUL, ops.FMA, ops.SELECT, ops.MIN, ops.MAX, ops.BORROW, ops.DOUBT, *PASSING):
             size = function(*sizes)
         else:
             size = abs(probe)
             for partial, operand, bound in zip(inst.op.partials, inst.operands, sizes):
                 if partial and operand in self.nearby:
                     size += abs(partial(bound, probe, *points[2])) + abs(partial(bound, above, *points[0]))
-        return Nearby(above.value, below.value, probe.value, size.value)
+        return Nearby(above.value, below.value, probe.value, control.value, size.value)
 
     def extend_custom(self, inst: Inst) -> None:
         """A function with rules of its own is called as a whole."""
         inputs = _floats(Block((), [inst]).free_values())
         nearby = [self.at(value) for value in inputs]
         found = []
-        for point in range(3):
+        for point in range(len(Nearby._fields) - 1):
             arguments = {value: parts[point] for value, parts in zip(inputs, nearby)}
             widener = _Widener(self.builder, self.copies | arguments)
             found.append(widener.rewrite(inst, widener.current(inst.operands)))
-        for result, (above, below, probe) in zip(inst.results, zip(*found)):
+        for result, (above, below, probe, control) in zip(inst.results, zip(*found)):
             if result.type.kind == "f":
                 size = abs(Expr(self.builder, probe))
                 for parts in nearby:
                     size += parts.size
-                self.nearby[result] = Nearby(above, below, probe, size.value)
+                self.nearby[result] = Nearby(above, below, probe, control, size.value)
+
+
+def _with_neighbours(function: Block) -> Block:
+    """A function that passes values as a region does. Its callers share it, as they did the first."""
+    if function not in _extended:
+        params = [Value(param.type) for param in function.params]
+        params += [Value(float64) for _ in _floats(params) for _ in Nearby._fields]
+        evaluator = Evaluator(Builder(params), {}, ())
+        arguments = evaluator.split(function.params, params)
+        # Tangents of the checks would double the function, and no caller could remove them.
+        for param in _floats(function.params):
+            above, below, *checks = evaluator.nearby[param]
+            evaluator.nearby[param] = Nearby(
+                above, below, *(Expr(evaluator.builder, x).detached().value for x in checks)
+            )
+        block = evaluator.builder.finish(evaluator.inline_both(function, arguments))
+        _extended[function] = remove_dead_code(Program("function_nearby", block)).block
+    return _extended[function]
 
 
 def _frozen(inst: Inst, own: Sequence[Expr]) -> Callable[..., Expr]:
     """The smooth piece of an op on which the thread's own operands lie."""
     op = inst.op
     result, *operands = own
-    if op in (ops.CAST, ops.CHECK):
+    if op in PASSING:
         return lambda *point: point[-1]
     if op in (ops.MIN, ops.MAX):
         return lambda a, b: result.apply(ops.EQ, operands[1]).where(b, a)
@@ -159,8 +193,8 @@ class _Widener(Rewriter):
             return super().rewrite(inst, [self.builder.cast(operands[0], inst.operands[0].type)])
         if inst.op is ops.CAST:
             return [self.builder.cast(operands[0], _wide(inst.target_type))]
-        if inst.op is ops.CHECK:
-            return operands[1:]
+        if inst.op in PASSING:
+            return operands[-1:]
         if inst.op in (ops.CUSTOM, ops.PRODUCT):
             results = [Value(_wide(result.type)) for result in inst.results]
             return self.builder.append(inst.op, operands, results, inst.attr, list(map(self.copy, inst.blocks)))

@@ -39,6 +39,8 @@ class Nearby(NamedTuple):
     below: Value
     probe: Value
     """Its value for another choice of the vectors of close values, to which a smooth function is indifferent."""
+    control: Value
+    """Its value for the thread's own choice. In both, what meets the vectors is disturbed: see `Uses.partners`."""
     size: Value
     """A bound on its terms, by which to judge the probe."""
 
@@ -72,6 +74,7 @@ class Usage(NamedTuple):
     has_kink: bool
     has_unit: bool
     """It does not scale with the matrix. `exp` rounds as if a value were one, however small that is."""
+    has_partners: bool
 
 
 class Neighbourhood:
@@ -113,12 +116,13 @@ class Neighbourhood:
 
         gaps, turned = self._probe(near, [left, right], at.values, largest, scales, steps)
         probes = flattened(shape, turned[0], at.values, turned[1])
+        controls = flattened(shape, left, at.values, right) if self.usage.has_partners else probes
         ones = [[largest.like(1.0)] * shape.size] * shape.size
         sizes = flattened(shape, ones, scales, ones)
         own = self._multiplied(left, at.values, right)
         return (
-            [Nearby(above, below, probe, largest.value) for above, below, probe in zip(*matrices, own)],
-            [Nearby(above, below, x.value, size.value) for above, below, x, size in zip(*neighbours, probes, sizes)],
+            [Nearby(above, below, probe, probe, largest.value) for above, below, probe in zip(*matrices, own)],
+            list(map(Nearby, *neighbours, *([x.value for x in part] for part in (probes, controls, sizes)))),
             gaps,
         )
 

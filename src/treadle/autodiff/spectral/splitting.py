@@ -28,6 +28,7 @@ from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.flow import count_uses
 from treadle.types.scalars import float64
 
+_UNDERFLOW = 1e-30
 _IMPURE = {
     *ops.MEMORY,
     *ops.OUTPUT,
@@ -77,7 +78,7 @@ class _Splitter(Rewriter):
 
     def rewrite(self, inst: Inst, operands: Values) -> Values:
         if is_unsplit(inst):
-            return self.decomposition(inst, self.leave(inst.operands))
+            return self.decomposition(inst, self.leave(inst.operands, is_read_back=True))
         used = Block((), [inst]).free_values() if inst.blocks else inst.operands
         is_moved = not self.moved.isdisjoint(used)
         if not (is_moved or any(map(decomposes, inst.blocks))):
@@ -145,7 +146,7 @@ class _Splitter(Rewriter):
         lent = [*leaving, *finished]
 
         def rare() -> Values:
-            evaluator = Evaluator(builder, self.copies)
+            evaluator = Evaluator(builder, self.copies, self.uses.partners)
             evaluator.nearby = {value: self.recalled(value, known, gaps) for value, known in inputs.items()}
             whole = gaps
             where = builder.where
@@ -181,10 +182,15 @@ class _Splitter(Rewriter):
 
     def borrowed(self, value: Value, nearby: Nearby, gaps: Gaps, is_read_back: bool) -> Value:
         own = Expr(self.builder, self.copies[value])
-        above, below, probe, size = map(own.like, nearby)
+        above, below, probe, control, size = map(own.like, nearby)
         close, lost = own.like(gaps.close), own.like(gaps.lost)
         mean = 0.5 * above + 0.5 * below
-        is_rough = (abs(probe - mean) > size * gaps.tolerance) & close.apply(ops.NE, 0)
+        error = abs(probe - mean)
+        if self.uses.partners:
+            rounding = size * (16.0 * self.uses.epsilon) + _UNDERFLOW
+            drift = abs(own.cast(float64) - mean) - rounding
+            error = abs(probe - control).apply(ops.MAX, drift)
+        is_rough = (error > size * gaps.tolerance) & close.apply(ops.NE, 0)
         # What comes back from memory has not moved, and may meet what has.
         is_mixed = is_read_back and self.has_vectors
         parted = self.uses.parted(value, counts_values=is_mixed or self.order > 1)

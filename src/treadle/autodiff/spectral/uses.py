@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from itertools import combinations
 
 from treadle.autodiff.forward import tangent_flow
+from treadle.autodiff.spectral.evaluation import PASSING
 from treadle.autodiff.spectral.neighbours import Usage, pair_bit
 from treadle.autodiff.spectral.rules import Factors
 from treadle.ir import ops
@@ -16,8 +18,8 @@ from treadle.passes.flow import Carrier, count_uses, links, reachable, storage_o
 
 _POLES = {ops.DIV: 1, ops.SQRT: 0, ops.CBRT: 0, ops.LOG: 0, ops.LOG2: 0, ops.LOG10: 0, ops.POW: 0}
 """The operand at whose zero each op is singular."""
-_KEEPS_ZERO = (ops.MUL, ops.DIV, ops.NEG, ops.ABS, ops.CAST, ops.SELECT, ops.MIN, ops.COPYSIGN, ops.CHECK, ops.POW)
-_LINEAR = {ops.ADD, ops.SUB, ops.NEG, ops.CAST, ops.SELECT, ops.CHECK, ops.LOOP, ops.FACTORS, *ops.MEMORY}
+_KEEPS_ZERO = (ops.MUL, ops.DIV, ops.NEG, ops.ABS, *PASSING, ops.SELECT, ops.MIN, ops.COPYSIGN, ops.POW)
+_LINEAR = {ops.ADD, ops.SUB, ops.NEG, *PASSING, ops.SELECT, ops.LOOP, ops.FACTORS, *ops.MEMORY}
 _KINKS = (ops.MIN, ops.MAX, ops.ABS, ops.COPYSIGN, ops.LT, ops.LE)
 _HOMOGENEOUS = {*_KEEPS_ZERO, *_KINKS, *ops.MEMORY, *_POLES, ops.EQ, ops.NE, *ops.OUTPUT}
 _SMALL = 1e-2
@@ -46,6 +48,7 @@ class Uses:
         self.from_values = [reachable(column, edges) for column in values]
         self.turning = set[Carrier]().union(*self.from_vectors)
         self.dependent = self.turning.union(*self.from_values)
+        self.epsilon = max(value.type.epsilon for value in self.dependent)
         self.instructions = _instructions(block)
         products = (inst for inst in self.instructions if not _is_linear(inst, self.turning))
         self.nonlinear = reachable((result for inst in products for result in inst.results), edges)
@@ -57,8 +60,23 @@ class Uses:
         feeding = reachable((operand for inst in curved for operand in inst.operands), sources)
         self.finished = self.nonlinear.intersection(*self.from_vectors) - feeding
         """What is made of all the vectors, and from there on only scaled and added. It needs neighbours no further."""
+        self.partners = self._partners(edges)
         self.scalings = _scalings(block)
         self.read_back = _read_back(block)
+
+    def _partners(self, edges: Mapping[Carrier, list[Carrier]]) -> list[Value]:
+        """The floats with derivatives of their own that meet vectors, as `A` does in `A * eig3(transpose(A) * A)[0]`.
+
+        They may be tied to the matrix, and yet cannot move with it.
+        """
+        loads = (inst for inst in self.instructions if inst.op in ops.MEMORY or inst.op is ops.FACTORS)
+        varied = reachable((result for inst in loads for result in inst.results if result.type.kind == "f"), edges)
+        varied -= self.dependent.union(*(inst.operands for inst in self.factors))
+        linear = self.turning - self.nonlinear
+        meetings = (
+            inst for inst in self.instructions if inst.op not in ops.MEMORY and not linear.isdisjoint(inst.operands)
+        )
+        return list(dict.fromkeys(operand for inst in meetings for operand in inst.operands if operand in varied))
 
     def has_vectors(self, inst: Inst) -> bool:
         factors = self.factors[inst]
@@ -76,20 +94,18 @@ class Uses:
             has_pole=is_bare or any(_has_pole(user, scaled) for user in users),
             has_kink=any(user.op in _KINKS for user in users),
             has_unit=any(user.op not in _HOMOGENEOUS for user in scalars),
+            has_partners=bool(self.partners),
         )
 
     def parted(self, value: Value, counts_values: bool) -> int:
         """The mask of the pairs of columns at whose meeting a float is plainly not smooth.
 
-        One that is linear in a vector turns with it. One that depends on just one of two values has a kink.
+        One that is linear in a vector turns with it. One that depends on just one of two columns has a kink.
         """
-        if value in self.nonlinear:
-            return 0
-        vectors, values = ([value in column for column in part] for part in (self.from_vectors, self.from_values))
-        pairs = combinations(range(len(values)), 2)
-        return sum(
-            pair_bit(i, j) for i, j in pairs if vectors[i] or vectors[j] or (counts_values and values[i] != values[j])
-        )
+        turns = [value in column and value not in self.nonlinear for column in self.from_vectors]
+        used = [value in a or value in b for a, b in zip(self.from_vectors, self.from_values)]
+        pairs = combinations(range(len(used)), 2)
+        return sum(pair_bit(i, j) for i, j in pairs if turns[i] or turns[j] or (counts_values and used[i] != used[j]))
 
 
 def _with_rules(block: Block) -> list[Inst]:
