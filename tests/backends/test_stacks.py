@@ -74,9 +74,9 @@ def a_failed_check():
 
 
 def on_a_small_thread(name):
-    # Compiling takes more stack on Arm, and in other versions of Python.
-    kibibytes = 256 if host().is_arm else 64 if (3, 11) <= sys.version_info < (3, 14) else 128
-    threading.stack_size(kibibytes * 1024)
+    # Other versions of Python need more for themselves, and Linux on Arm allows no less than 128 KiB.
+    is_frugal = (3, 11) <= sys.version_info < (3, 14) and not host().is_arm
+    threading.stack_size((64 if is_frugal else 128) * 1024)
     with ThreadPoolExecutor(1) as thread:
         thread.submit(globals()[name]).result()
 

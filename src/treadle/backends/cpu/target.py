@@ -8,9 +8,9 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 # The IR has been simplified already, and LLVM's full pipeline would double the compile time for no gain.
@@ -130,7 +130,30 @@ def compile_text(text: str, target: Target, assembly: bool = False) -> Any:
         for name in PASSES:
             getattr(passes, f"add_{name}_pass")()
         passes.run(module, llvm().create_pass_builder(machine, llvm().create_pipeline_tuning_options(speed_level=2)))
-        return machine.emit_assembly(module) if assembly else machine.emit_object(module)
+        emit = partial(machine.emit_assembly if assembly else machine.emit_object, module)
+        may_lack_stack = target.is_arm and threading.current_thread() is not threading.main_thread()
+        return _on_a_large_stack(emit) if may_lack_stack else emit()
+
+
+def _on_a_large_stack(function: Callable[[], Any]) -> Any:
+    """On Arm, LLVM takes 500 KiB of stack to emit code, and on a smaller one it overwrites what lies beyond."""
+    outcome: list[Any] = []
+
+    def run() -> None:
+        try:
+            outcome.append(function())
+        except BaseException as error:
+            outcome.append(error)
+
+    usual = threading.stack_size(8 << 20)
+    try:
+        (thread := threading.Thread(target=run)).start()
+    finally:
+        threading.stack_size(usual)
+    thread.join()
+    if isinstance(outcome[0], BaseException):
+        raise outcome[0]
+    return outcome[0]
 
 
 def text_size(code: bytes) -> int:
