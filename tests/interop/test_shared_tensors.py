@@ -132,3 +132,31 @@ def test_a_change_of_a_result_before_its_use_is_reported():
         wp.launch(add_products, 2, [x, y, loss])
     with pytest.warns(wp.GradientWarning, match="PyTorch changed a result of kernel `square`"):
         tape.backward(loss)
+
+
+def step_of_a_fused_optimiser(t, x):
+    t.grad.fill_(1)
+    torch.optim.Adam([t], lr=1, fused=True).step()
+    t.grad.zero_()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda t, x: t.data.mul_(10),
+        step_of_a_fused_optimiser,
+        lambda t, x: torch.from_dlpack(x).mul_(10),
+        lambda t, x: x.numpy().fill(7),
+    ],
+    ids=["data", "fused", "dlpack", "numpy"],
+)
+def test_a_change_that_pytorch_does_not_count_leaves_the_gradient_right(change):
+    t = tensor([1.0, 2.0]).requires_grad_()
+    x, loss = wp.from_torch(t), blank(1)
+    with wp.Tape() as tape:
+        wp.launch(add_products, 2, [x, x, loss])
+    change(t, x)
+    changed = t.tolist()
+    tape.backward(loss)
+    assert_grad(x, [2, 4])
+    assert t.tolist() == changed != [1, 2]

@@ -84,11 +84,12 @@ class Mirror:
         self._low = self._high = memory.address
         self._writes: defaultdict[int, _Writes] = defaultdict(_Writes)
         self._lock = threading.RLock()
+        self._counted = memory.foreign_writes() if memory.foreign_writes else 0
         memory.watch(_BARRIER)
         expose(memory, self)
 
     def __del__(self) -> None:
-        if _mirrors.get(self.memory) in (None, self):
+        if _mirrors is not None and _mirrors.get(self.memory) in (None, self):  # At exit, globals may have gone.
             self.memory.watchers.discard(_BARRIER)
 
     def cover(self, region: Region) -> None:
@@ -136,6 +137,8 @@ class Mirror:
         """Make commands of the changes to a part. Tapes save what those replace, and a store also takes a gradient."""
         if (change := self._change(part)) is None:
             return
+        if (count := self.memory.foreign_writes) and count() != self._counted:
+            is_store = None  # It may be arithmetic of PyTorch's, which tapes report.
         old, new = change
         differs = old != new
         found = host_elements(part)
@@ -245,8 +248,8 @@ class Mirrors:
                 mirror.cover(region)
 
     def _mirror_of(self, memory: Allocation, regions: Sequence[Region]) -> Mirror | None:
-        """PyTorch counts its writes, which is far cheaper."""
-        if memory.host is not None and memory.foreign_writes is None:
+        """PyTorch does not count writes through `.data`, or by fused optimisers."""
+        if memory.host is not None:
             roots = [b._root for b in regions if isinstance(b, Buffer) and b._layout.is_writable]
             if memory not in self.kept:
                 if self.take_over and (mirror := _mirrors.get(memory)):
