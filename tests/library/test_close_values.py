@@ -439,13 +439,49 @@ def polar_by_hand(x: wp.array[wp.mat33], y: wp.array[wp.mat33]):
     y[0] = wp.matrix_from_cols(wp.normalize(B[:, 0]), wp.normalize(B[:, 1]), wp.normalize(B[:, 2])) * wp.transpose(V)
 
 
-@pytest.mark.parametrize("kernel", [left_vectors, anisotropic, values_read_back, polar_by_hand])
+@wp.kernel
+def values_of_another(x: wp.array[wp.mat33], y: wp.array[wp.mat33]):
+    U, sigma, V = wp.svd3(x[0])
+    y[0] = U * wp.diag(sigma + wp.svd3(2.0 * x[0])[1]) * wp.transpose(V)
+
+
+@wp.kernel
+def values_exchanged(x: wp.array[wp.mat33], y: wp.array[wp.mat33]):
+    U, sigma, V = wp.svd3(x[0])
+    Q, d = wp.eig3(wp.transpose(x[0]) * x[0])
+    y[0] = U * wp.diag(d) * wp.transpose(V) + Q * wp.diag(sigma) * wp.transpose(Q)
+
+
+@pytest.mark.parametrize(
+    "kernel", [left_vectors, anisotropic, values_read_back, polar_by_hand, values_of_another, values_exchanged]
+)
 def test_a_derivative_that_cannot_be_recovered_is_reported(kernel):
     x, y = at_rest(), at_rest()
     with pytest.warns(wp.GradientWarning, match=f"(?s)coincide.*`{kernel.key}`.*y\\[0\\] ="):
         pulled_back(kernel, x, WEIGHTS[:1])
     with pytest.warns(wp.GradientWarning, match=f"`{kernel.key}`"):
         jvp(lambda: wp.launch(kernel, 1, [x, y]), [x], [WEIGHTS[:1]], [y])
+
+
+def test_vectors_may_meet_a_symmetric_function_of_other_values():
+    @wp.kernel
+    def scaled(x: wp.array[wp.mat33], y: wp.array[wp.mat33]):
+        U, sigma, V = wp.svd3(x[0])
+        y[0] = wp.length_sq(wp.svd3(wp.transpose(x[0]))[1]) * U * wp.diag(sigma) * wp.transpose(V)
+
+    expected = 3 * WEIGHTS[0] + 2 * np.trace(WEIGHTS[0]) * np.eye(3)
+    np.testing.assert_allclose(pulled_back(scaled, at_rest(), WEIGHTS[:1])[0], expected, atol=1e-4)
+
+
+def test_a_matrix_may_be_decomposed_twice():
+    @wp.kernel
+    def cubed(x: wp.array[wp.mat33], y: wp.array[wp.mat33]):
+        A = x[0]
+        U, sigma, V = wp.svd3(A)
+        again = wp.svd3(A)[1]
+        y[0] = U * wp.diag(wp.cw_mul(sigma, wp.cw_mul(again, again))) * wp.transpose(V)
+
+    np.testing.assert_allclose(pulled_back(cubed, at_rest(), WEIGHTS[:1])[0], 2 * WEIGHTS[0] + WEIGHTS[0].T, atol=1e-4)
 
 
 def test_nothing_is_reported_of_factors_that_the_loss_does_not_use():

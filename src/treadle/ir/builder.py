@@ -70,6 +70,14 @@ class Builder:
             self._computed.update((keys[field], (result,)) for field, result in zip(missing, results))
         return [self._computed[keys[field]][0] for field in zip(offsets, types)]
 
+    def factors(self, shape: ops.Decomposition, operands: Values) -> Values:
+        """Emit `factors`. A matrix is decomposed once, so that its values and vectors move together."""
+        count = shape.size**2
+        key = (ops.FACTORS, shape, *operands[:count])
+        if key not in self._computed:
+            self._computed[key] = self.append(ops.FACTORS, operands, [Value(x.type) for x in operands[count:]], shape)
+        return self._computed[key]
+
     def forget_memory(self) -> None:
         """Keep later loads from reusing earlier ones."""
         self._memory_version += 1

@@ -51,6 +51,8 @@ class Rewriter:
             return builder.foreach(inst.space, lambda *params: self.inline(inst.blocks[0], params))
         if op is ops.INLINE:
             return self.inline(inst.blocks[0], operands)
+        if op is ops.FACTORS and not inst.decomposition.is_split:
+            return builder.factors(inst.decomposition, operands)
         types = [result.type for result in inst.results]
         if inst.blocks or op in (ops.CALL, ops.PRODUCT, ops.FACTORS, ops.SHARED):
             blocks = [self.copy(block) for block in inst.blocks]

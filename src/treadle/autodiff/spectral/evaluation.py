@@ -43,13 +43,11 @@ class Evaluator(Rewriter):
         self.nearby: dict[Value, Nearby] = {}
 
     def at(self, value: Value) -> Nearby:
-        if value in self.nearby:
-            return self.nearby[value]
-        own = unmoved(self.builder, self.copies.get(value, value))
-        if value in self.disturbances:
-            disturbed = (Expr(self.builder, own.probe) * self.disturbances[value]).value
-            return own._replace(probe=disturbed, control=disturbed)
-        return own
+        found = self.nearby.get(value) or unmoved(self.builder, self.copies.get(value, value))
+        if factor := self.disturbances.get(value):
+            probe, control = ((Expr(self.builder, part) * factor).value for part in (found.probe, found.control))
+            return found._replace(probe=probe, control=control)
+        return found
 
     def follow(self, inst: Inst) -> None:
         """Evaluate an instruction that the thread has evaluated."""

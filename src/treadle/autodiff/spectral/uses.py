@@ -67,16 +67,21 @@ class Uses:
     def _partners(self, edges: Mapping[Carrier, list[Carrier]]) -> list[Value]:
         """The floats with derivatives of their own that meet vectors, as `A` does in `A * eig3(transpose(A) * A)[0]`.
 
-        They may be tied to the matrix, and yet cannot move with it.
+        They may be tied to the matrix, and yet cannot move with it. The values of another decomposition are such too.
         """
         loads = (inst for inst in self.instructions if inst.op in ops.MEMORY or inst.op is ops.FACTORS)
         varied = reachable((result for inst in loads for result in inst.results if result.type.kind == "f"), edges)
-        varied -= self.dependent.union(*(inst.operands for inst in self.factors))
-        linear = self.turning - self.nonlinear
-        meetings = (
-            inst for inst in self.instructions if inst.op not in ops.MEMORY and not linear.isdisjoint(inst.operands)
-        )
-        return list(dict.fromkeys(operand for inst in meetings for operand in inst.operands if operand in varied))
+        varied -= self.turning.union(*(inst.operands for inst in self.factors))
+        # Values whose own vectors are unused do not move at first order, wherever they meet those that do.
+        still = reachable((y for inst in self.factors if not self.has_vectors(inst) for y in inst.results), edges)
+        partners = []
+        for source, factors in self.factors.items():
+            own = reachable(source.results, edges) if self.has_vectors(source) else set()
+            linear = reachable(entries([*factors.left, *factors.right]), edges) - self.nonlinear
+            for meeting, foreign in ((linear, varied - own), (own, (varied & still) - own)):
+                users = (inst for inst in self.instructions if not meeting.isdisjoint(inst.operands))
+                partners += [x for inst in users if inst.op not in ops.MEMORY for x in inst.operands if x in foreign]
+        return list(dict.fromkeys(partners))
 
     def has_vectors(self, inst: Inst) -> bool:
         factors = self.factors[inst]
