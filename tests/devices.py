@@ -16,7 +16,9 @@ SUITE = "autodiff autograd frontend geometry gradients library model optim runti
 
 def pytest_addoption(parser):
     parser.addoption("--device", action="append", help="cpu (the default), emulated, cuda:0 and so on")
-    parser.addoption("--all-kernels", action="store_true", help="assemble every test kernel's PTX, and not a sample")
+    parser.addoption(
+        "--all-kernels", action="store_true", help="compile every test kernel for every target, not a sample"
+    )
 
 
 def pytest_configure(config):

@@ -108,7 +108,8 @@ def test_a_kernel_is_vector_code_that_needs_no_compiler_support_library(target, 
 
 @pytest.mark.cpu_only("it is about the code for CPUs")
 @pytest.mark.parametrize("script", WITH_KERNELS, ids=lambda script: script.stem)
-def test_every_kernel_of_an_example_would_link_everywhere(script, tmp_path, monkeypatch):
+def test_every_kernel_of_an_example_would_link_everywhere(script, tmp_path, monkeypatch, request):
+    """Without `--all-kernels`, the examples share out the targets."""
     if "import torch" in script.read_text("utf-8"):
         pytest.importorskip("torch")
     emitted, sources = {}, script.read_text("utf-8")
@@ -122,7 +123,8 @@ def test_every_kernel_of_an_example_would_link_everywhere(script, tmp_path, monk
     monkeypatch.setattr(sys, "argv", [str(script), "--iterations", "1", "--output", str(tmp_path / "picture.png")])
     runpy.run_path(str(script), run_name="__main__")
     assert any(variant.is_adjoint for _, variant, _ in emitted.values())
-    for target in (*LEVELS, *PLATFORMS):
+    targets = [*LEVELS, *PLATFORMS]
+    for target in targets if request.config.getoption("all_kernels") else targets[WITH_KERNELS.index(script) % 3 :: 3]:
         needed = set()
         for program, variant, rest in emitted.values():
             resized = dataclasses.replace(variant, width=target.width if variant.width > 1 else 1, skew=0)

@@ -474,6 +474,11 @@ def test_a_failed_check_names_the_line_and_the_next_call_works(both_sizes):
     assert function(doubles([3.0]), wp.array([0], dtype=int)).item() == 9.0
 
 
+def test_tracing_needs_no_collection_of_garbage(monkeypatch):
+    monkeypatch.setattr("gc.collect", None)
+    assert wp.jit(wp.value_and_grad(lambda x: chain(x[0], 3)))([doubles([0.0])])[0].item() > 0.5
+
+
 def test_threads():
     function = wp.jit(lambda x: wp.sin(x * x).sum())
     device = wp.get_device()

@@ -36,6 +36,10 @@ def test_values_and_types(stored):
     assert (stored["code"][1], stored["code"][2].ndim) == (wp.sin, 2)
 
 
+def test_a_transformed_function(stored):
+    assert stored["code"][3](wp.zeros(1))[1].item() == 1.0
+
+
 def test_geometry(stored):
     @wp.kernel
     def near(tree: wp.uint64, grid: wp.uint64, found: wp.array2d[int]):

@@ -65,7 +65,7 @@ def everything():
         "arrays": (x, x[wp.array([1, 1], dtype=int)], wp.array([scene]), scene, optimiser),
         "values": (wp.float64(0.1), wp.quat_identity(), wp.types.matrix((2, 3), wp.int8), wp.array3d[wp.vec2]),
         "geometry": (mesh, wp.Bvh(points, points), grid),
-        "code": (measure, wp.sin, wp.array(dtype=wp.Float, ndim=2)),
+        "code": (measure, wp.sin, wp.array(dtype=wp.Float, ndim=2), wp.jit(wp.value_and_grad(wp.sin))),
         "taichi": (add_energy.__get__(2.0), energy, energy.grad, particles, Particle([1.0, 2.0])),
     }
 

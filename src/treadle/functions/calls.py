@@ -142,7 +142,8 @@ class _Attempt:
         for position, leaf in enumerate(arguments.leaves):
             if (stand_in := self._stand_ins.get(leaf)) is not None:
                 self._positions.setdefault(stand_in._memory, {})[stand_in] = position
-        self._passed = Substitution(arguments.tree, lambda leaf: self._stand_ins.get(leaf, leaf))
+        stand_ins = self._stand_ins  # A cycle through `self` would keep the trace's memory alive.
+        self._passed = Substitution(arguments.tree, lambda leaf: stand_ins.get(leaf, leaf))
         self._before = Surroundings(roots)
         random_state = global_random_state()
         self._tracer = Tracer()
