@@ -99,7 +99,7 @@ CPU_ONLY = {
         "test_arrays::test_data_is_copied_unless_it_is_borrowed",
         "test_checkpoints::test_a_numpy_array_is_not_written_a_second_time",
         "test_checkpoints::test_a_step_that_does_something_else_is_an_error*they left other values",
-        "test_diagnostics::test_debug_mode_notices_a_write_through_numpy",
+        "test_diagnostics::test_debug_mode_notices_a_write_through_a_pointer",
         "test_errors::test_a_wrong_argument*read-only",
         "test_overwritten_memory::test_offsets_past_two_gibibytes",
         "test_tangents::test_tangent_outlives_the_arrays_that_borrow_memory",

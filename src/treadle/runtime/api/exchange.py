@@ -28,6 +28,8 @@ def plain_view(array: Any, protocol: str) -> NDArray[Any]:
     # The interface would lose bfloat16 and a struct's padding, and outlive a copy from a GPU. `__array__` does not.
     if array.device is not CPU or (host := array.numpy()).dtype.kind == "V":
         raise AttributeError(protocol)
+    if protocol == "__array_struct__" and not host.size:  # It would lose the strides.
+        raise AttributeError(protocol)
     return host  # type: ignore[no-any-return]
 
 
