@@ -34,6 +34,7 @@ from treadle.runtime.transforms.gradients import PrivateGradients, clear_in_grap
 from treadle.runtime.transforms.recorder import PRIVATE, Recorder
 from treadle.runtime.transforms.recording import Recording
 from treadle.runtime.transforms.replays import refuse_other_arrays
+from treadle.runtime.transforms.transposition import buffers_of
 from treadle.types.composites import scalar_of
 from treadle.types.scalars import is_scalar
 from treadle.types.structs import Struct
@@ -159,7 +160,12 @@ def _passive_memory(steps: Sequence[Command], variables: Sequence[Buffer], loss:
 
     Memory that is not listed is active, such as what the steps of a checkpoint allocate when they run again.
     """
-    flows = [_flow(step) for step in steps if not step.is_internal]
+    known: dict[object, tuple[set[Allocation], set[Allocation]]] = {}
+    flows = []
+    for step in steps:
+        if not step.is_internal:
+            key = (step.plan, *step.reached) if type(step) is Launch else step
+            flows.append(known.get(key) or known.setdefault(key, _flow(step)))
     varied = {variable._memory for variable in variables}
     for sources, targets in flows:
         if not varied.isdisjoint(sources):
@@ -169,7 +175,7 @@ def _passive_memory(steps: Sequence[Command], variables: Sequence[Buffer], loss:
         if not useful.isdisjoint(targets):
             useful |= sources
     needed = {buffer._memory for step in filter(_needs_all_gradients, steps) for buffer in step.reached}
-    return {buffer._memory for step in steps for buffer in step.reached} - (varied & useful) - needed
+    return {buffer._memory for buffer in buffers_of(steps)} - (varied & useful) - needed
 
 
 def _needs_all_gradients(step: Command) -> bool:

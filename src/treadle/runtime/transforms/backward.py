@@ -160,12 +160,13 @@ class Backward(Control):
 
     def _diagnosis(self, outputs: Outputs, seeded: Sequence[Buffer]) -> Diagnosis | None:
         """One is made only if some path may be broken."""
+        may_be_broken = outputs.may_be_broken or (self.gradients.are_attached and outputs.lack_gradients())
         may_have_aliases = outputs.assignments or len(self.recording.uses) < len(self.buffers)
-        if not (outputs.may_be_broken or may_have_aliases):
+        if not (may_be_broken or may_have_aliases):
             return None
         diagnosis = Diagnosis(self.gradients, self.reports_frozen)
         has_aliases = may_have_aliases and diagnosis.find_aliases([*self.buffers, *assigned_by(outputs.assignments)])
-        if not (outputs.may_be_broken or has_aliases):
+        if not (may_be_broken or has_aliases):
             return None
         diagnosis.start_from(seeded or self.found)
         return diagnosis

@@ -26,7 +26,7 @@ class Outputs:
         self.assignments: list[Command] = []
         """The writes from Python."""
         self.may_be_broken = False
-        """Whether any step may stop a gradient."""
+        """Whether any step may stop a gradient, even though its outputs have one."""
         self._added_to: list[Buffer] = []
         known: set[Buffer] = set()
         for step in steps:
@@ -46,7 +46,9 @@ class Outputs:
         self._stores = self._stores_among(steps) if self.assignments else []
         self.written += self._stores
         self.may_hold_results += self._stores
-        self.may_be_broken |= any(holds_floats(output.dtype) for output in self.written if output._grad is None)
+
+    def lack_gradients(self) -> bool:
+        return any(holds_floats(output.dtype) for output in self.written if output._grad is None)
 
     def _add(self, step: Command) -> None:
         if isinstance(step, Fill | Assign):
@@ -56,7 +58,9 @@ class Outputs:
             self.written += written
             self.may_hold_results += written
             self._added_to += written
-            self.may_be_broken |= bool(step.reached) or isinstance(step, Custom | Subtrace)
+            self.may_be_broken |= isinstance(step, Subtrace) or bool(
+                step.writes() and (step.reached or isinstance(step, Custom))
+            )
 
     def _stores_among(self, steps: Sequence[Command]) -> list[Buffer]:
         """The targets of writes from Python that replace what a step was given, unless they are outputs anyway."""
