@@ -2,6 +2,9 @@
 
 import typing as _typing
 
+from treadle import installation as _installation
+
+# isort: split
 from treadle import build, config, pickles, types
 from treadle.aliases import alias
 from treadle.build import clear_kernel_cache, clear_lto_cache

@@ -25,7 +25,10 @@ enable_backward: bool = True
 """Whether the kernels of modules that are made from now on pass gradients on, unless they say otherwise."""
 
 kernel_cache_dir: str | None = None
-"""Where machine code is kept between runs. The variable ``TREADLE_CACHE_PATH`` does the same."""
+"""Where compiled code is kept between runs. The variable ``TREADLE_CACHE_PATH`` does the same."""
+
+cache_kernels: bool = True
+"""If it is false, each kernel goes through the whole compiler, and only LLVM's work is taken from the disk cache."""
 
 legacy_scalar_return_types: bool = False
 """Whether components and the results of builtins come back to Python as plain numbers, whatever their type."""
@@ -54,7 +57,6 @@ quiet: bool = False
 verbose: bool = False
 verbose_warnings: bool = False
 print_launches: bool = False
-cache_kernels: bool = True
 verify_autograd_array_access: bool = False
 launch_array_access_mode: LaunchArrayAccessMode = LaunchArrayAccessMode.RELAXED
 optimization_level: int | None = None

@@ -6,13 +6,14 @@ from pathlib import Path
 import pytest
 
 import treadle as wp
-from treadle.runtime.kernels import cache
+from treadle.runtime.kernels import cache, packers
 
 
 @pytest.fixture
 def compilations(tmp_path, monkeypatch):
     """Start from an empty cache, and list the modules that LLVM is asked to compile."""
     cache.thread_pool()
+    packers.extension()
     monkeypatch.setattr(wp.config, "kernel_cache_dir", str(tmp_path))
     texts, compile_text = [], cache.compile_text
     monkeypatch.setattr(cache, "compile_text", lambda text, target: texts.append(text) or compile_text(text, target))

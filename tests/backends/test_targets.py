@@ -120,6 +120,7 @@ def test_every_kernel_of_an_example_would_link_everywhere(script, tmp_path, monk
         return emit_kernel(program, variant, target, *rest)
 
     monkeypatch.setattr(code, "emit_kernel", note)
+    monkeypatch.setattr("treadle.config.cache_kernels", False)
     monkeypatch.setattr(sys, "argv", [str(script), "--iterations", "1", "--output", str(tmp_path / "picture.png")])
     runpy.run_path(str(script), run_name="__main__")
     assert any(variant.is_adjoint for _, variant, _ in emitted.values())

@@ -115,6 +115,7 @@ def test_what_must_be_inlined_is_refused(define, first, level, result):
 
 def test_copies_that_were_put_off_are_made(define, monkeypatch):
     monkeypatch.setattr(calls, "MIN_DEFERRED_SIZE", 8)
+    monkeypatch.setattr(wp.config, "cache_kernels", False)
     run = define(LOADS, PASSES_AN_ARRAY, 4, KERNEL.format("f4(x[1], x) + f4(x[2], x)"))
     x, y = wp.array([3.0, 9.0, -0.5], dtype=float, requires_grad=True), wp.zeros(1, requires_grad=True)
     with wp.Tape() as tape:

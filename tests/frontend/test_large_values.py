@@ -100,6 +100,7 @@ def test_the_code_of_a_chain_does_not_grow_with_the_cube_of_its_size():
 
 def test_matrices_that_outgrow_the_stack_are_refused(monkeypatch):
     monkeypatch.setattr(stack_matrices, "MAX_BYTES", 5000)
+    monkeypatch.setattr(wp.config, "cache_kernels", False)
     with pytest.raises(wp.CompileError, match="bytes of stack") as caught:
         wp.map(lambda x: x @ x @ x @ x, wp.zeros(2, Square))
     assert caught.value.positions

@@ -8,7 +8,7 @@ from typing import Any
 from treadle.errors import CompileError
 from treadle.frontend.buffers import check_local_memory, local_element
 from treadle.frontend.memory import Element
-from treadle.frontend.objects import OwnSyntax, Tree, describe, leaves, rebuild, structure
+from treadle.frontend.objects import Fixed, OwnSyntax, Tree, describe, leaves, rebuild, structure
 from treadle.frontend.scope import (
     RESULT,
     RETURNED,
@@ -29,7 +29,7 @@ from treadle.ir.rewriter import Rewriter
 from treadle.types.arrays import ArrayType
 from treadle.types.composites import is_composite
 from treadle.types.datatypes import D, DataType, StoredType
-from treadle.types.functions import Definition
+from treadle.types.functions import Definition, Function
 from treadle.types.generics import type_name
 from treadle.types.structs import array_fields
 
@@ -65,7 +65,7 @@ def lower_function(
 ) -> Lowered:
     shapes = structure(tuple(arguments.values()))
     key = (definition, shapes, in_rule, adjoints)
-    cache = _builtins_lowered if definition.is_builtin else compilation.lowered
+    cache = _builtins_lowered if definition.is_builtin and not _holds_users_code(shapes) else compilation.lowered
     if key in cache:
         return cache[key]
     if (definition, key) in compilation.stack:
@@ -73,6 +73,8 @@ def lower_function(
             f"`{definition.name}` calls itself, and recursion is not supported in kernels", "Use a loop."
         )
 
+    if compilation.inputs and not definition.is_builtin:
+        compilation.inputs.enter(definition)
     in_memory: list[NeedsMemory] = []
     unrolled = compilation.unrolled
     compilation.stack.append((definition, key))
@@ -93,6 +95,16 @@ def lower_function(
     finally:
         compilation.stack.pop()
     return cache[key]
+
+
+def _holds_users_code(shapes: tuple[Any, ...]) -> bool:
+    """What a function of the user's means can change, so a builtin that is given one is lowered for each kernel."""
+    for shape in shapes:
+        if type(shape) is Fixed and isinstance(shape.content, Function) and not shape.content.is_builtin:
+            return True
+        if type(shape) is tuple and _holds_users_code(shape):
+            return True
+    return False
 
 
 def _enter(

@@ -227,6 +227,8 @@ def _adjoint_place(scope: Scope, node: ast.expr) -> Any:
 
 def _attribute(scope: Scope, base: Any, name: str) -> Any:
     if not isinstance(base, Place):
+        if scope.compilation.inputs:
+            scope.compilation.inputs.take_attribute(base, name)
         return _attribute_static(base, name)
     dtype = base.type
     if isinstance(dtype, ARRAY_TYPES):

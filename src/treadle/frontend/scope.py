@@ -6,7 +6,7 @@ import ast
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle import config
 from treadle.errors import CompileError
@@ -31,6 +31,9 @@ from treadle.types.arrays import ArrayType, IndexedArrayType
 from treadle.types.datatypes import DataType, ElementType, StoredType
 from treadle.types.functions import BUILTINS, Definition
 from treadle.types.generics import type_name
+
+if TYPE_CHECKING:
+    from treadle.frontend.inputs import Inputs
 
 Variables = dict[str, Any]
 
@@ -101,6 +104,8 @@ class Compilation:
     """The user's functions that were called."""
     unrolled: int = 0
     block_dim: int | None = None
+    inputs: Inputs | None = None
+    """It must be told of all that is taken from Python, if the IR is to be kept on disk."""
 
 
 class Scope(ABC):
@@ -162,7 +167,7 @@ class Scope(ABC):
         return value
 
     def read_outer(self, name: str) -> Any:
-        if name in self.definition.source.code.co_varnames:
+        if name in self.definition.source.local_names:
             raise CompileError(f"`{name}` is read before it is assigned")
         if name in self.names:
             return captured(self.names[name])

@@ -1,17 +1,25 @@
 """`static(expression)`: Python, evaluated while the kernel is compiled."""
 
+from __future__ import annotations
+
 import ast
-from typing import Any, NoReturn, get_args
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NoReturn, get_args
 
 from treadle.errors import CompileError
 from treadle.frontend.objects import NotConstant, Tree, captured, known
-from treadle.frontend.scope import Scope
 from treadle.types.datatypes import DataType
 from treadle.types.generics import admits
-from treadle.types.source import names_in
+from treadle.types.source import Source, names_in
+
+if TYPE_CHECKING:
+    from treadle.frontend.scope import Scope
+
+Outcome = tuple[Any, Exception | None]
+"""What an expression gave, or else what it raised."""
 
 
-class _RunTimeValue:
+class RunTimeValue:
     """Stands for a variable whose value is not known. Its type and its length are."""
 
     def __init__(self, dtype: DataType) -> None:
@@ -29,11 +37,11 @@ class _RunTimeValue:
 
 
 def _type(value: Any) -> Any:
-    return value.type if isinstance(value, _RunTimeValue) else type(value)
+    return value.type if isinstance(value, RunTimeValue) else type(value)
 
 
 def _isinstance(value: Any, wanted: Any) -> bool:
-    if not isinstance(value, _RunTimeValue):
+    if not isinstance(value, RunTimeValue):
         return isinstance(value, wanted)
     options = wanted if isinstance(wanted, tuple) else get_args(wanted) or (wanted,)
     return any(admits(option, value.type, {}) for option in options)
@@ -43,22 +51,33 @@ _ASK_THE_TYPE = {"type": (type, _type), "isinstance": (isinstance, _isinstance)}
 
 
 def evaluate_static(scope: Scope, call: ast.Call) -> Any:
-    source = scope.definition.source
-    mentioned = names_in(call.args[0])
-    names = {name: scope.names[name] for name in mentioned if name in scope.names}
-    names |= {name: _in_python(scope.read(name)) for name in mentioned if name in scope.variables}
-    unknown = sorted(name for name, value in names.items() if isinstance(value, _RunTimeValue))
-    if unknown:
+    node = call.args[0]
+    variables = {name: _in_python(scope.read(name)) for name in sorted(names_in(node)) if name in scope.variables}
+    if inputs := scope.compilation.inputs:
+        result, error = inputs.evaluate(scope.definition, node, variables)
+    else:
+        result, error = outcome_of(scope.definition.source, node, variables)
+    if error is None and not isinstance(result, RunTimeValue):
+        return captured(result)
+    if unknown := _unknown(variables):
+        raise NotConstant(f"`{unknown[0]}` must be known at compile time to be used in a static expression")
+    raise CompileError(f"a static expression raised {type(error).__name__}: {error}")
+
+
+def outcome_of(source: Source, node: ast.expr, variables: Mapping[str, Any]) -> Outcome:
+    """Evaluate an expression, given those of the kernel's variables that it names."""
+    around = source.names()
+    names = {name: around[name] for name in names_in(node) if name in around} | dict(variables)
+    if _unknown(variables):
         names |= {name: own for name, (python, own) in _ASK_THE_TYPE.items() if names.get(name) is python}
     try:
-        result = source.evaluate(call.args[0], names)
+        return source.evaluate(node, names), None
     except Exception as error:
-        if not unknown:
-            raise CompileError(f"a static expression raised {type(error).__name__}: {error}") from None
-    else:
-        if not isinstance(result, _RunTimeValue):
-            return captured(result)
-    raise NotConstant(f"`{unknown[0]}` must be known at compile time to be used in a static expression")
+        return None, error
+
+
+def _unknown(variables: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in variables.items() if isinstance(value, RunTimeValue)]
 
 
 def _in_python(thing: Any) -> Any:
@@ -68,4 +87,4 @@ def _in_python(thing: Any) -> Any:
         return known(thing)
     except NotConstant:
         assert isinstance(thing, Tree)
-        return _RunTimeValue(thing.type)
+        return RunTimeValue(thing.type)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from types import FunctionType
 from typing import Any, ClassVar
 
 from treadle.pickles import PicklableCode
@@ -34,6 +35,13 @@ class Definition:
         return inspect.signature(self.python)
 
     @cached_property
+    def parameter_names(self) -> list[str]:
+        code = self.source.code
+        has_others = code.co_kwonlyargcount or code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+        is_simple = type(self.python) is FunctionType and not has_others and not vars(self.python)
+        return list(code.co_varnames[: code.co_argcount] if is_simple else self.signature.parameters)
+
+    @cached_property
     def annotations(self) -> dict[str, Any]:
         written = self.python.__annotations__
         return {name: evaluate_annotation(text, self.source.annotation_names) for name, text in written.items()}
@@ -47,7 +55,7 @@ class Definition:
 
     @property
     def parameter_annotations(self) -> list[Any]:
-        return [self.annotations.get(name, Any) for name in self.signature.parameters]
+        return [self.annotations.get(name, Any) for name in self.parameter_names]
 
 
 class Function(PicklableCode):

@@ -1,6 +1,5 @@
 """Telling that a function which is defined again means what it did before, so that its code can be used again."""
 
-import ast
 import enum
 from collections.abc import Hashable, Iterator
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -42,31 +41,19 @@ def _outer(definition: Definition) -> Iterator[Any]:
     """The values of the dotted names that a function reads from around it."""
     source = definition.source
     names = definition.source.names()
-    own = {*source.code.co_varnames, *source.code.co_cellvars}
     # An operator may mean a function of the user's that has a builtin's name.
     yield from (
         value
         for name in sorted(source.python.__globals__.keys() & BUILTINS)
         if isinstance(value := names[name], Function)
     )
-    pending: list[ast.AST] = list(source.tree.body)
-    while pending:
-        node = pending.pop()
-        root: Any = node
-        path: list[str] = []
-        while isinstance(root, ast.Attribute):
-            path.insert(0, root.attr)
-            root = root.value
-        if not isinstance(root, ast.Name):
-            if node not in source.static_values:
-                pending += ast.iter_child_nodes(node)
-        elif root.id not in own:
-            if root.id not in names and root.id not in BUILTINS:
-                raise _MayChange
-            value = names.get(root.id)
-            for attribute in path:
-                value = getattr(value, attribute, value)
-            yield value
+    for root, *attributes in source.dotted_names():
+        if root not in names and root not in BUILTINS:
+            raise _MayChange
+        value = names.get(root)
+        for attribute in attributes:
+            value = getattr(value, attribute, value)
+        yield value
 
 
 def _of_value(value: Any, seen: list[Definition]) -> Any:

@@ -5,20 +5,27 @@ from __future__ import annotations
 import ast
 import builtins
 import contextlib
+import hashlib
 import linecache
 import os
 import re
 import sys
 import time
+from bisect import bisect, bisect_left
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from functools import cached_property, lru_cache
 from types import CodeType, NoneType
 from typing import Any, TypeGuard, Union, get_args, get_origin
 
 from treadle.errors import CompileError, Position
 
+Span = tuple[int, int, int, int]
+"""The first line and column of some syntax, and the last."""
+
 _IMPORT_TIME = time.time()
+_FIRST_WORD = re.compile(r"([ \t]*)[@\w]")
+_digests: dict[str, tuple[list[str], bytes]] = {}
 
 
 class Source:
@@ -31,7 +38,7 @@ class Source:
         self.file = self.code.co_filename
         self.may_have_changed = False
         self.defining_locals: dict[str, Any] = {}
-        self.static_values: dict[ast.AST, Any] = {}
+        self.static_values: dict[ast.Call, Any] = {}
         if lazily:
             return
         self._read_now()
@@ -52,15 +59,16 @@ class Source:
     def _as_written(self) -> ast.FunctionDef:
         name = self.code.co_name
         where = [Position(self.file, self.code.co_firstlineno, name)]
-        text = "".join(self.lines)
         if name == "<lambda>":
-            candidates = _lambdas(text, self.code)
+            candidates = _lambdas("".join(self.lines), self.code)
             if len(candidates) > 1:
                 raise CompileError("cannot tell this lambda from another on its line", "Use `def`.", where)
             tree = candidates[0] if candidates else None
         else:
-            tree = _definitions(text).get((name, self.code.co_firstlineno))
-        if tree is None or (self.may_have_changed and not self._was_compiled_from(text, tree)):
+            key = name, self.code.co_firstlineno
+            tree = _parsed_alone(_lines_of_definition(self.lines, key[1]), *key)
+            tree = tree or _definitions("".join(self.lines)).get(key)
+        if tree is None or (self.may_have_changed and not self._was_compiled_from("".join(self.lines), tree)):
             # Python gives the text of `python -c` for all code that is called "<string>", that from `exec` too.
             if not self.lines or self.file == "<string>":
                 advice = "Python keeps no source for code from `exec` or standard input: put the function in a file."
@@ -69,6 +77,18 @@ class Source:
             raise CompileError(fact, "Import the module again.", where)
         return tree
 
+    def origin(self) -> tuple[Any, ...]:
+        """What determines the syntax and its positions. Finding it mostly needs no parsing."""
+        known = _digests.get(self.file)
+        if known is None or known[0] is not self.lines:
+            text = "".join(self.lines).encode(errors="surrogatepass")
+            known = _digests[self.file] = self.lines, hashlib.sha256(text).digest()
+        if self.may_have_changed or not self.lines:
+            self._as_written()  # It raises if the text is not that of the code.
+        is_special = self.transformers or self.code.co_name == "<lambda>"
+        syntax = ast.dump(self.tree, include_attributes=True) if is_special else None
+        return self.file, known[1], self.code.co_name, self.code.co_firstlineno, syntax
+
     def names(self) -> ChainMap[str, Any]:
         """The variables around the function, as they are now."""
         cells = {}
@@ -76,6 +96,26 @@ class Source:
             with contextlib.suppress(ValueError):
                 cells[name] = cell.cell_contents
         return ChainMap(cells, self.python.__globals__, vars(builtins))
+
+    @property
+    def local_names(self) -> tuple[str, ...]:
+        return self.code.co_varnames + self.code.co_cellvars
+
+    def dotted_names(self, is_skipped: Callable[[ast.Call], bool] = lambda _: False) -> list[tuple[str, ...]]:
+        """Those that the body reads from around it, but for the arguments of some calls and of `static_values`."""
+        own = set(self.local_names)
+        found: dict[tuple[str, ...], None] = {}
+        pending: list[Any] = list(self.tree.body)
+        while pending:
+            node = pending.pop()
+            if path := dotted_name(node):
+                if path[0] not in own:
+                    found[path] = None
+            elif type(node) is ast.Call and (node in self.static_values or is_skipped(node)):
+                pending += [] if node in self.static_values else [node.func]
+            elif type(node) is not ast.Constant:
+                pending += ast.iter_child_nodes(node)
+        return list(found)
 
     def annotation_names(self) -> Mapping[str, Any]:
         return self.names().new_child(self.defining_locals)
@@ -100,37 +140,73 @@ class Source:
     def _evaluate_static_expressions(self) -> None:
         """Evaluate each `static(...)` that needs no local variable now, while a factory's variables are as meant."""
         names = self.names()
-        mentioned = (*self.code.co_names, *self.code.co_freevars)
-        aliases = {name for name in mentioned if name == "static" or _is_static(names.get(name))}
-        if not aliases:
+        mentioned = {*self.code.co_names, *self.code.co_freevars}
+        around = (name for name in among(names, mentioned) if _is_static(names[name]))
+        if not (aliases := frozenset(mentioned & {"static"}).union(around)):
             return
         try:
-            pending: list[ast.AST] = [*reversed(self.tree.body)]
+            tree = self.tree
         except CompileError:
             return
-        namespace = dict(names)
-        own = {*self.code.co_varnames, *self.code.co_cellvars}
-        while pending:
-            node = pending.pop()
-            if _calls_one_of(node, aliases) and own.isdisjoint(names_in(node)):
-                with contextlib.suppress(Exception):  # It is tried again, and reported, when the kernel is compiled.
-                    self.static_values[node] = self.evaluate(node.args[0], namespace)
-            else:
-                pending += reversed(list(ast.iter_child_nodes(node)))
+        lines = None if self.transformers else self.lines[tree.lineno - 1 : tree.end_lineno]
+        namespace = {name: value for scope in reversed(names.maps) for name, value in scope.items()}
+        for call in _static_calls(tree, aliases, set(self.local_names), lines):
+            with contextlib.suppress(Exception):  # It is tried again, and reported, when the kernel is compiled.
+                self.static_values[call] = self.evaluate(call.args[0], namespace)
 
     def evaluate(self, node: ast.expr, names: dict[str, Any]) -> Any:
         return eval(compile(ast.Expression(node), self.file, "eval"), names)
+
+    def expression_at(self, span: Span) -> ast.expr:
+        first, start, last, end = span
+        lines = [line.encode() for line in self.lines[first - 1 : last]]
+        lines[-1] = lines[-1][:end]
+        text = b"".join(lines)[start:].decode()
+        return ast.parse("\n" * (first - 1) + f"({text})", mode="eval").body
+
+
+def among(names: ChainMap[str, Any], wanted: Set[str]) -> list[str]:
+    return sorted({name for scope in names.maps for name in scope.keys() & wanted})
+
+
+def dotted_name(node: ast.AST) -> tuple[str, ...]:
+    """The parts of `a.b.c`, or none for any other syntax."""
+    attributes = []
+    while type(node) is ast.Attribute:
+        attributes.append(node.attr)
+        node = node.value
+    return (node.id, *reversed(attributes)) if type(node) is ast.Name else ()
 
 
 def names_in(node: ast.AST) -> set[str]:
     return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
 
 
+def _static_calls(
+    tree: ast.FunctionDef, aliases: Set[str], own: Set[str], lines: list[str] | None
+) -> Iterator[ast.Call]:
+    """The outermost that name no local variable. The function's `lines` tell which parts need no search."""
+    marked = [n for n, line in enumerate(lines or (), tree.lineno) if not line.isascii() or _has_one_of(line, aliases)]
+    pending: list[Any] = [*reversed(tree.body)]
+    while pending:
+        node = pending.pop()
+        if lines and hasattr(node, "lineno") and bisect_left(marked, node.lineno) == bisect(marked, node.end_lineno):
+            continue
+        if _calls_one_of(node, aliases) and own.isdisjoint(names_in(node)):
+            yield node
+        else:
+            pending += reversed(list(ast.iter_child_nodes(node)))
+
+
+def _has_one_of(line: str, words: Set[str]) -> bool:
+    return any(map(line.__contains__, words))
+
+
 def _is_static(thing: Any) -> bool:
     return callable(thing) and getattr(thing, "__name__", None) == "static"
 
 
-def _calls_one_of(node: ast.AST, names: set[str]) -> TypeGuard[ast.Call]:
+def _calls_one_of(node: ast.AST, names: Set[str]) -> TypeGuard[ast.Call]:
     if not isinstance(node, ast.Call) or len(node.args) != 1:
         return False
     return getattr(node.func, "attr", getattr(node.func, "id", None)) in names
@@ -168,6 +244,38 @@ def _copied(node: Any) -> Any:
     return ast.copy_location(type(node)(**{name: _copied(part) for name, part in ast.iter_fields(node)}), node)
 
 
+def _lines_of_definition(lines: list[str], first: int) -> str:
+    """The text up to the next statement that is not indented more, as far as that can be told without parsing."""
+    if not (heading := _FIRST_WORD.match("".join(lines[first - 1 : first]))):
+        return ""
+    indent = heading[1]
+    deeper, openings = (f"{indent} ", f"{indent}\t"), (f"{indent}def ", f"{indent}def\t")
+    has_begun = False
+    for end in range(first - 1, len(lines)):
+        line = lines[end]
+        if not has_begun:
+            has_begun = line.startswith(openings)
+        elif not line.startswith(deeper) and (word := _FIRST_WORD.match(line)):
+            return "".join(lines[first - 1 : end]) if indent.startswith(word[1]) else ""
+    return "".join(lines[first - 1 :])
+
+
+@lru_cache(maxsize=1024)
+def _parsed_alone(text: str, name: str, first: int) -> ast.FunctionDef | None:
+    """A large file takes long to parse, and most of it is seldom needed. A cut in the wrong place is a syntax error."""
+    is_nested = text[:1].isspace()
+    try:
+        found: Any = ast.parse("\n" * (first - 1 - is_nested) + "if 1:\n" * is_nested + text)
+        found = found.body[0].body[0] if is_nested else found.body[0]
+    except (SyntaxError, IndexError):
+        return None
+    return found if isinstance(found, ast.FunctionDef) and (found.name, _first_line(found)) == (name, first) else None
+
+
+def _first_line(node: ast.FunctionDef) -> int:
+    return min([node.lineno, *(part.lineno for part in node.decorator_list)])
+
+
 @lru_cache(maxsize=64)
 def _parsed(text: str) -> ast.Module:
     try:
@@ -184,7 +292,7 @@ def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
     while pending:
         node = pending.pop()
         if isinstance(node, ast.FunctionDef):
-            found[node.name, min([node.lineno, *(part.lineno for part in node.decorator_list)])] = node
+            found[node.name, _first_line(node)] = node
         for field in ("body", "orelse", "handlers", "finalbody", "cases"):
             pending += getattr(node, field, ())
     return found

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from treadle.frontend.functions import parameter_tree
-from treadle.frontend.objects import Tree
+from treadle.frontend.objects import Tree, leaves
 from treadle.ir.core import Block, Program
 from treadle.passes.blocks import Blocks, Cut, block_program
 from treadle.runtime.kernels.compiled import Compiled
@@ -80,13 +80,17 @@ def checked_block_dim(block_dim: Any) -> int:
     return size
 
 
+def block_parameters(blocks: Blocks | None) -> dict[str, Tree]:
+    """The parameter that follows a kernel's own, if its blocks need the size of the launch."""
+    return {"$dim": parameter_tree("dim", _extents_type(blocks))} if blocks and blocks.cut is Cut.ACROSS_ROWS else {}
+
+
 def for_blocks(program: Program, parameters: dict[str, Tree], blocks: Blocks) -> Program:
-    """Return the program of a block. Where it needs the size of the launch, that is added to `parameters`."""
-    if blocks.cut is not Cut.ACROSS_ROWS:
-        return block_program(program, blocks, ())
-    extents = parameters["$dim"] = parameter_tree("dim", _extents_type(blocks))
-    extended = Block([*program.block.params, *extents.leaves], program.block.body)
-    return block_program(Program(program.name, extended), blocks, extents.leaves)
+    """Return the program of a block, and add the `block_parameters`."""
+    parameters |= (added := block_parameters(blocks))
+    extents = leaves(tuple(added.values()))
+    extended = Block([*program.block.params, *extents], program.block.body)
+    return block_program(Program(program.name, extended), blocks, extents)
 
 
 def _extents_type(blocks: Blocks) -> Any:

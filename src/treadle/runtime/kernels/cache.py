@@ -1,7 +1,15 @@
-"""Machine code, kept on disk between runs.
+"""What the compiler makes, kept on disk between runs. A cache that is damaged or cannot be written only costs time.
 
-The key is a hash of the whole LLVM module, the target and LLVM's version, so nothing that shapes the code can be left
-out of it. A cache that is damaged or cannot be written only costs time.
+Each stage has a key of its own, so a run takes up the work after the last stage that it finds.
+
+| Stage | Its key | In |
+|---|---|---|
+| the front end | all that it took from Python | `lowering.py` |
+| the passes | the IR | `compiled.py` |
+| the emitter | the IR and the variant | `devices/cpu/code.py` |
+| LLVM | its text, the target and its version | here |
+
+The first three also depend on Treadle's own files and on its settings.
 """
 
 from __future__ import annotations
@@ -13,46 +21,80 @@ import threading
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 from treadle import config
 from treadle.backends.cpu.pool import Pool, pool_text
 from treadle.backends.cpu.target import PASSES, Target, compile_text, host, llvm
+from treadle.installation import STAMP
 
 _SUFFIX = ".treadle"
 _pool_lock = threading.RLock()
 
 
-def cache_directory() -> Path:
+def cache_directory() -> str:
     if chosen := config.kernel_cache_dir or os.environ.get("TREADLE_CACHE_PATH"):
-        return Path(chosen)
+        return chosen
     parent = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/.cache")
-    return Path(parent, "treadle")
+    return os.path.join(parent, "treadle")
 
 
-def machine_code(text: str, target: Target | None = None, assembly: bool = False) -> bytes:
-    target = target or host()
-    options = f"{target} {target.function_attributes}{assembly} {llvm().llvm_version_info} {PASSES}"
-    key = hashlib.sha256(f"{options}\n{text}".encode()).digest()
-    path = cache_directory() / f"{key.hex()}{_SUFFIX}"
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:32] == hashlib.sha256(key + stored[32:]).digest():
-            return stored[32:]
-    code: bytes = compile_text(text, target, True).encode() if assembly else compile_text(text, target)
+def read(key: bytes) -> bytes | None:
+    try:
+        with open(_path(key), "rb", buffering=0) as file:
+            stored = file.read()
+    except OSError:
+        return None
+    content = stored[32:]
+    return content if stored[:32] == hashlib.sha256(key + content).digest() else None
+
+
+def write(key: bytes, content: bytes) -> None:
+    path = Path(_path(key))
     draft = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}{_SUFFIX}")
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            draft.write_bytes(hashlib.sha256(key + code).digest() + code)
+            draft.write_bytes(hashlib.sha256(key + content).digest() + content)
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def _path(key: bytes) -> str:
+    return os.path.join(cache_directory(), key.hex() + _SUFFIX)
+
+
+def key_for(stage: str, digest: bytes) -> bytes | None:
+    """The key of what one of Treadle's own stages makes of something, unless it is not to be kept."""
+    if not config.cache_kernels:
+        return None
+    settings = [getattr(config, name) for name in (*config._COMPILED_IN, "legacy_scalar_return_types")]
+    return hashlib.sha256(_installed() + f"{stage} {settings}".encode() + digest).digest()
+
+
+@cache
+def _installed() -> bytes:
+    return hashlib.sha256(f"{STAMP} {np.__version__}".encode(errors="surrogatepass")).digest()
+
+
+def describe_target(target: Target) -> str:
+    return f"{target} {target.function_attributes} {llvm().llvm_version_info} {PASSES}"
+
+
+def machine_code(text: str, target: Target | None = None, assembly: bool = False) -> bytes:
+    target = target or host()
+    key = hashlib.sha256(f"{describe_target(target)} {assembly}\n{text}".encode()).digest()
+    if (code := read(key)) is None:
+        code = compile_text(text, target, True).encode() if assembly else compile_text(text, target)
+        write(key, code)
     return code
 
 
 def clear_kernel_cache() -> None:
-    """Delete the machine code on disk. Other files in the cache's folder stay."""
+    """Delete the compiled code on disk. Other files in the cache's folder stay."""
     with contextlib.suppress(OSError):
-        for path in cache_directory().glob(f"*{_SUFFIX}"):
+        for path in Path(cache_directory()).glob(f"*{_SUFFIX}"):
             path.unlink(missing_ok=True)
 
 

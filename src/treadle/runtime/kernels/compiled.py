@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import hashlib
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
@@ -18,11 +19,13 @@ from treadle.errors import Position
 from treadle.frontend.objects import Tree
 from treadle.ir import ops
 from treadle.ir.core import Program, Value
+from treadle.ir.encoding import LazyProgram, Unencodable, decode, encode_program
 from treadle.ir.printer import show
 from treadle.passes.blocks import Blocks
 from treadle.passes.dependences import Pass
 from treadle.passes.finite_checks import add_finite_checks
 from treadle.passes.pipeline import optimise
+from treadle.runtime.kernels import cache
 from treadle.runtime.kernels.compiling import compiling, remembered
 from treadle.runtime.kernels.effects import MemoryEffects
 from treadle.runtime.kernels.half_sums import SummingPlanner
@@ -40,6 +43,8 @@ class Activity(NamedTuple):
 class Compiled:
     blocks: Blocks | None = None
     """Those of its launches, if it is a kernel with tiles."""
+    _digest: bytes | None
+    """Stands for the primal program in keys of the disk cache, which is quicker than to encode that."""
 
     def __init__(
         self, lowered: Program, parameters: Mapping[str, Tree], where: Position, has_backward: bool, is_debug: bool
@@ -54,14 +59,15 @@ class Compiled:
         self.checks_finite = is_debug or config.verify_fp
         self.lowered = lowered
         signature = Signature(self.name, list(parameters), list(parameters.values()))
-        primal = expand_gradients(optimise(lowered))
-        primal.block.params = lowered.block.params
+        primal, digest = _optimised(lowered)
         self.rules = [inst for inst in primal.block.walk() if inst.op is ops.CUSTOM]
         self.set_program(primal, signature, Pass.PLAIN)
+        self._digest = digest
 
     def set_program(self, primal: Program, signature: Signature, unrecorded: Pass) -> None:
         primal.block.params = [*primal.block.params, *(parameter.retained for parameter in signature.arrays)]
         self.primal = primal
+        self._digest = None
         self.decomposes = decomposes(primal.block)
         self.signature = signature
         self.effects = MemoryEffects(primal, signature)
@@ -95,6 +101,12 @@ class Compiled:
         return forward_program(self.primal, log, keeps_rules)
 
     def forward(self, log: Log) -> Program:
+        if log.values or self._digest is None:
+            return self._forward(log)
+        digest = self._digest + f"forward {self.checks_finite}".encode()
+        return LazyProgram(self.name, self.primal.block.params, digest, lambda: self._forward(log).block)
+
+    def _forward(self, log: Log) -> Program:
         program = without_markers((self.for_order(1) if log.values else self).logging(log))
         return add_finite_checks(program) if self.checks_finite else program
 
@@ -127,6 +139,25 @@ class Compiled:
     @property
     def full_activity(self) -> Activity:
         return Activity((True,) * len(self.signature.arrays))
+
+
+def _optimised(lowered: Program) -> tuple[Program, bytes | None]:
+    """Return the primal program, and the key under which it is on disk."""
+    key = None
+    with suppress(Unencodable):
+        digest = (
+            lowered.digest if isinstance(lowered, LazyProgram) else hashlib.sha256(encode_program(lowered)).digest()
+        )
+        key = cache.key_for("passes", digest)
+    params = lowered.params if isinstance(lowered, LazyProgram) else lowered.block.params
+    if key and (stored := cache.read(key)):
+        return Program(lowered.name, decode(stored, params)), key
+    primal = expand_gradients(optimise(lowered))
+    primal.block.params = params
+    if key:
+        with suppress(Unencodable):
+            cache.write(key, encode_program(primal))
+    return primal, key
 
 
 class Derivative:

@@ -12,14 +12,13 @@ from weakref import WeakSet, WeakValueDictionary
 
 from treadle import config
 from treadle.errors import CompileError, Position
-from treadle.frontend.functions import lower_kernel
 from treadle.frontend.objects import NeedsBlocks, captured
-from treadle.frontend.scope import Compilation
 from treadle.library.intrinsics import wait_for_block
 from treadle.pickles import PicklableCode
-from treadle.runtime.kernels.blocks import Blocks, Cooperative, for_blocks
+from treadle.runtime.kernels.blocks import Blocks, Cooperative
 from treadle.runtime.kernels.compiled import Compiled
 from treadle.runtime.kernels.compiling import remembered
+from treadle.runtime.kernels.lowering import lower
 from treadle.runtime.kernels.modules import Module, get_module
 from treadle.runtime.kernels.signatures import ArgumentError, check_count
 from treadle.types.arrays import ArrayType
@@ -65,7 +64,7 @@ class Kernel(PicklableCode):
         else:
             self.module = get_module(module or func.__module__ or "")
         self.options = dict(options or {}) | ({} if enable_backward is None else {"enable_backward": enable_backward})
-        self.names = list(self.definition.signature.parameters)
+        self.names = self.definition.parameter_names
         self.types = [self._parameter_type(name) for name in self.names]
         self.is_generic = not all(map(is_concrete, self.types))
         self.overloads: dict[tuple[Any, ...], Kernel] = {}
@@ -144,14 +143,9 @@ class Kernel(PicklableCode):
         return remembered(self._compiled, tuple(types), make)
 
     def _compile(self, types: Sequence[Any], blocks: Blocks | None) -> Compiled:
-        compilation = Compilation(is_debug=self.option("mode") == "debug", used=self.functions_used)
-        compilation.block_dim = blocks.block_dim if blocks else None
-        program, trees = lower_kernel(compilation, self.definition, types)
-        where = self.definition.source.position(self.definition.source.tree)
-        parameters = dict(zip(self.names, trees))
-        if blocks:
-            program = for_blocks(program, parameters, blocks)
-        return Compiled(program, parameters, where, self.option("enable_backward"), compilation.is_debug)
+        is_debug = self.option("mode") == "debug"
+        program, parameters, where = lower(self.definition, types, blocks, is_debug, self.functions_used)
+        return Compiled(program, parameters, where, self.option("enable_backward"), is_debug)
 
     def __call__(self, *args: Any, **named: Any) -> Any:
         raise TypeError(f"`{self.__name__}` is a kernel, and cannot be called: use `launch`")
