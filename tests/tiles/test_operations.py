@@ -196,6 +196,46 @@ def test_cholesky_reads_one_triangle_and_solves(fill_mode, columns):
     check_gradient(launching(solve, (5, 5), (5, columns)), twin, variable(5, 5), variable(5), variable(5, columns))
 
 
+@pytest.mark.parametrize(
+    ("n", "fill_mode", "columns"),
+    [(1, "lower", 1), (8, "upper", 2), (19, "lower", 3), (33, "upper", 1), (18, "lower", 4)],
+)
+def test_solvers_across_panels_and_padding_ignore_nans_in_the_other_triangle(n, fill_mode, columns):
+    @wp.kernel
+    def solve(a: Matrix, b: Matrix, factor: Matrix, x: Matrix):
+        t = wp.tile_cholesky(wp.tile_load(a, (n, n)), fill_mode)
+        wp.tile_store(factor, t)
+        wp.tile_store(x, wp.tile_cholesky_solve(t, wp.tile_load(b, (n, columns)), fill_mode))
+
+    rng = np.random.default_rng(n)
+    root, rhs, seed = rng.normal(size=(n, n)), *rng.normal(size=(2, n, columns))
+    whole = root @ root.T + n * np.eye(n)
+    turned = np.transpose if fill_mode == "upper" else np.asarray
+    a = wp.array(turned(np.where(np.tri(n), whole, np.nan)).copy(), dtype=wp.float64, requires_grad=True)
+    b = wp.array(rhs, dtype=wp.float64, requires_grad=True)
+    with wp.Tape() as tape:
+        factor, x = launching(solve, (n, n), (n, columns))(a, b)
+    tape.backward(grads={x: wp.array(seed, dtype=wp.float64)})
+
+    solution, b_grad = np.linalg.solve(whole, rhs), np.linalg.solve(whole, seed)
+    change = -b_grad @ solution.T
+    a_grad = np.tril(change) + np.tril(change.T, -1)
+    expected = turned(np.linalg.cholesky(whole)), solution, turned(a_grad), b_grad
+    for found, wanted in zip((factor, x, a.grad, b.grad), expected):
+        np.testing.assert_allclose(found.numpy(), wanted, atol=1e-12)
+
+
+@pytest.mark.parametrize("rows", [11, 14])
+def test_a_product_of_a_mapped_transpose_whose_rows_are_no_whole_patches(rows):
+    @wp.kernel
+    def weighted(a: Matrix, d: Row, b: Matrix, c: Matrix):
+        scaled = wp.tile_transpose(wp.tile_load(b, (4, 4))) * wp.tile_broadcast(wp.tile_load(d, 4), (4, 4))
+        wp.tile_store(c, wp.tile_load(a, (rows, 4)) @ scaled)
+
+    inputs = variable(rows, 4), variable(4, seed=2), variable(4, 4, seed=3)
+    check_gradient(launching(weighted, (rows, 4)), lambda a, d, b: a @ (b.T * d), *inputs)
+
+
 def test_a_solve_in_place_through_a_transposed_alias():
     @wp.kernel
     def solve(a: Matrix, b: Matrix, x: Matrix, row: Row):

@@ -12,6 +12,7 @@ from treadle import config
 from treadle.errors import CompileError
 from treadle.frontend.memory import Element
 from treadle.frontend.objects import (
+    OwnSyntax,
     Rounded,
     Tree,
     UndefinedName,
@@ -285,4 +286,6 @@ def placeholder(like: Any) -> Any:
     """A value of the same structure, for threads that will not read it."""
     if isinstance(like, Conflict):
         return like
+    if isinstance(structure(like), OwnSyntax):  # A tile's strides should still be known where the paths join.
+        return Tree(like.type, [zero(leaf.type) if leaf.constant is None else leaf for leaf in like.leaves])
     return rebuild(structure(like), (zero(leaf.type) for leaf in leaves(like)))

@@ -17,6 +17,7 @@ from treadle.ir.calls import inline_all_calls
 from treadle.ir.core import Inst, Program, Value
 from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
+from treadle.passes.collapse import collapse_foreach
 from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.fission import split_threads
 from treadle.passes.lockstep import split_branches
@@ -52,7 +53,7 @@ def block_program(program: Program, blocks: Blocks, extents: Sequence[Value]) ->
     program = sink(remove_dead_code(mapper.run(program)))
     program, private = split_branches(program, mapper.private)
     program = split_threads(program, blocks.block_dim, private, mapper.absent)
-    return fuse_foreach(remove_dead_code(program))
+    return fuse_foreach(collapse_foreach(remove_dead_code(program)))
 
 
 class _ThreadMapper(Rewriter):

@@ -23,7 +23,6 @@ from treadle.ir.core import const
 from treadle.ir.expr import Expr
 from treadle.library.random import pcg_hash
 from treadle.tiles.core import Tile, block_size, constant_shape, element_type, foreach, option, same
-from treadle.tiles.elementwise import side_by_side
 from treadle.types.composites import Matrix, Quaternion, Vector, is_composite, matrix, scalar_of, vector
 from treadle.types.datatypes import ElementType
 from treadle.types.functions import BUILTINS, intrinsic
@@ -36,9 +35,8 @@ def _filled(scope: Scope, shape: Any, dtype: ElementType, storage: Any, element:
     block_size(scope)
     option(storage, "storage", "register", "shared")
     result = Tile.new(scope.builder, dtype, constant_shape(shape))
-    [rows] = side_by_side(result)
-    steps = [math.prod(rows.shape[axis + 1 :]) for axis in range(len(rows.shape))]
-    foreach(scope.builder, rows.shape, lambda *at: rows.store(at, element(sum(map(operator.mul, at, steps)))))
+    steps = [math.prod(result.shape[axis + 1 :]) for axis in range(len(result.shape))]
+    foreach(scope.builder, result.shape, lambda *at: result.store(at, element(sum(map(operator.mul, at, steps)))))
     return result.tree
 
 

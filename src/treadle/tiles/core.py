@@ -111,6 +111,11 @@ class Tile:
         if (size := math.prod(shape) * dtype._size_) > MAX_TILE_BYTES:
             fact = f"a tile may take {MAX_TILE_BYTES:,} bytes, but a {tile_type(dtype, shape)} takes {size:,}"
             raise CompileError(fact, "Use smaller tiles, and more blocks or a loop.")
+        return Tile.scratch(builder, dtype, shape)
+
+    @staticmethod
+    def scratch(builder: Builder, dtype: ElementType, shape: Shape) -> Tile:
+        """The same for an operation's own use, which may be larger than a user's tile."""
         data, _ = builder.shared(ops.Storage(math.prod(shape), dtype._size_, tuple(dtype._leaves_)))
         return Tile(builder, dtype, shape, data, zero(int64), dense_strides(dtype, shape))
 
@@ -159,6 +164,16 @@ class Tile:
         pairs = zip(self.shape, self.strides, dense_strides(self.dtype, self.shape))
         return all(extent == 1 or stride is dense for extent, stride, dense in pairs)
 
+    @property
+    def is_transposed(self) -> bool:
+        """Whether it is a matrix in which neighbours in a column, and not those in a row, are known to be adjacent."""
+        are_adjacent = [stride.constant == self.dtype._size_ for stride in self.strides]
+        return are_adjacent == [True, False] and min(self.shape) > 1
+
+    def corner(self, shape: Shape) -> Tile:
+        """The view of the first elements along each axis."""
+        return replace(self, shape=shape)
+
     def reshaped(self, shape: Shape) -> Tile:
         """For a tile that is dense."""
         absent = self.absent if shape[-1] == self.shape[-1] else zero(int64)
@@ -166,6 +181,10 @@ class Tile:
 
     def like(self, dtype: ElementType | None = None) -> Tile:
         return replace(Tile.new(self.builder, dtype or self.dtype, self.shape), absent=self.absent)
+
+    def twin(self) -> Tile:
+        """A scratch tile of the same type."""
+        return Tile.scratch(self.builder, self.dtype, self.shape)
 
     def offset_of(self, indices: Indices) -> Value:
         """The byte offset of an element. Constants are added last, so that accesses to neighbours share the rest."""
@@ -208,6 +227,14 @@ class Tile:
 
     def __setitem__(self, indices: Any, value: Expr) -> None:
         self.store(indices if isinstance(indices, tuple) else [indices], [value.value])
+
+    def adjacent(self, indices: Indices, count: int) -> list[Expr]:
+        """An element and those after it in memory, in one access, so that a back end can transpose in registers."""
+        fields = [k * self.dtype._size_ for k in range(count)]
+        return [Expr(self.builder, x) for x in self.access(ops.LOAD, indices, fields, (), [self.scalar_type] * count)]
+
+    def store_adjacent(self, indices: Indices, values: Sequence[Expr]) -> None:
+        self.access(ops.STORE, indices, [k * self.dtype._size_ for k in range(len(values))], [x.value for x in values])
 
 
 def foreach(builder: Builder, shape: Shape, body: Callable[..., Values | None]) -> Values:

@@ -38,25 +38,17 @@ def fill(builder: Builder, dtype: ElementType, shape: Shape, element: Callable[.
     return result
 
 
-def side_by_side(*tiles: Tile) -> tuple[Tile, ...]:
-    """Tiles of one shape, in the shape that is best for a loop over them: as one row, if their own are ragged."""
-    if tiles[0].shape[-1] % LANES and all(tile.is_dense and tile.absent.constant == 0 for tile in tiles):
-        return tuple(tile.reshaped((tile.size,)) for tile in tiles)
-    return tiles
-
-
 def update(target: Tile, function: Callable[..., Tree], *sources: Tile) -> Tile:
     """Set each element of `target` to a function of the elements of `sources` at the same position."""
     builder = target.builder
-    tiles = side_by_side(target, *sources)
 
     def body(*at: Expr) -> None:
         def compute() -> Sequence[Value]:
-            return function(*(source.load(at) for source in tiles[1:])).leaves
+            return function(*(source.load(at) for source in sources)).leaves
 
-        tiles[0].store(at, builder.branch(tiles[0].is_present(at[-1]), compute, lambda: zeros(target.dtype).leaves))
+        target.store(at, builder.branch(target.is_present(at[-1]), compute, lambda: zeros(target.dtype).leaves))
 
-    foreach(builder, tiles[0].shape, body)
+    foreach(builder, target.shape, body)
     return target
 
 
@@ -73,8 +65,9 @@ def mapped(function: Callable[..., Any], *sources: Tile) -> Tile:
     body = Block(block.params, block.body, result.leaves)
     absent = reduce(partial(builder.apply, ops.MAX), dict.fromkeys(source.absent for source in sources))
     target = replace(sources[0].like(result.type), absent=absent)
+    by_rows = [copy(tile) if tile.is_transposed and _has_groups_of_rows(tile) else tile for tile in sources]
     return update(
-        target, lambda *elements: Tree(result.type, Rewriter(builder).inline(body, leaves(elements))), *sources
+        target, lambda *elements: Tree(result.type, Rewriter(builder).inline(body, leaves(elements))), *by_rows
     )
 
 
@@ -91,26 +84,23 @@ def copy(source: Tile, target: Tile | None = None) -> Tile:
         return ()
 
     def down_columns(group: Expr, column: Expr) -> None:
-        """Neighbours in a column are read together, which lets a back end transpose them in registers."""
         first = group * TRANSPOSED_AT_ONCE
-        offsets = [k * source.dtype._size_ for k in range(TRANSPOSED_AT_ONCE)]
-        types = [source.scalar_type] * TRANSPOSED_AT_ONCE
-        for k, value in enumerate(source.access(ops.LOAD, (first, column), offsets, (), types)):
-            into.store((first + k, column), [builder.cast(value, into.scalar_type)])
+        for k, value in enumerate(source.adjacent((first, column), TRANSPOSED_AT_ONCE)):
+            into[first + k, column] = value.cast(into.scalar_type)
 
-    rows, *others = source.shape
-    if (
-        len(others) == 1
-        and others[0] >= TRANSPOSED_AT_ONCE
-        and rows % TRANSPOSED_AT_ONCE == 0
-        and is_scalar(source.dtype)
-    ):
+    if _has_groups_of_rows(source):
         is_transposed = Expr(builder, source.strides[0]).apply(ops.EQ, source.dtype._size_).value
-        shape = (rows // TRANSPOSED_AT_ONCE, others[0])
+        shape = (source.shape[0] // TRANSPOSED_AT_ONCE, source.shape[1])
         builder.branch(is_transposed, lambda: foreach(builder, shape, down_columns), plainly)
     else:
         plainly()
     return into
+
+
+def _has_groups_of_rows(tile: Tile) -> bool:
+    if len(tile.shape) != 2 or not is_scalar(tile.dtype):
+        return False
+    return tile.shape[0] % TRANSPOSED_AT_ONCE == 0 and tile.shape[1] >= TRANSPOSED_AT_ONCE
 
 
 def flat(tile: Tile) -> Tile:

@@ -15,7 +15,7 @@ from treadle.ir import ops
 from treadle.ir.builder import Builder, Values, zero
 from treadle.ir.core import Block, Value, const
 from treadle.ir.expr import Expr
-from treadle.tiles.core import MEANINGS, Tile, foreach, is_tile, option, repeat, require_shape, when
+from treadle.tiles.core import MEANINGS, Tile, foreach, is_tile, option, repeat, require_shape
 from treadle.tiles.elementwise import LANES, copy, unaliased, update
 from treadle.types.functions import intrinsic
 from treadle.types.scalars import ScalarType, float32, float64, is_scalar
@@ -38,7 +38,7 @@ def with_gradient(builder: Builder, body: Callable[[], Any], gradient: Callable[
 
 def snapshot(tile: Tile) -> Tile:
     """A copy for a gradient to read, whatever becomes of the tile. Only a backward pass makes it."""
-    return copy(replace(tile, has_gradient=False), replace(tile.like(), has_gradient=False))
+    return copy(replace(tile, has_gradient=False), replace(tile.twin(), has_gradient=False))
 
 
 def float_matrix(scope: Scope, thing: Any, role: str, ndims: tuple[int, ...] = (2,)) -> Tile:
@@ -66,26 +66,33 @@ def multiply(a: Tile, b: Tile, out: Tile, alpha: float = 1.0, beta: float = 1.0)
     if b.dtype is not dtype or (n > 1 and b.strides[1].constant != dtype._size_):
         b = copy(b, b.like(dtype))
     runs = 2 if n % (2 * LANES) == 0 else 1
-    height = min(m, SUMS_AT_ONCE // runs) if n >= LANES // 2 else 1
     unrolled = UNROLLED if depth % UNROLLED == 0 else 1
 
-    def patch(group: Expr, column: Expr) -> None:
-        rows = [group * height + k for k in range(height)]
+    def patch(top: int, height: int, group: Expr, column: Expr) -> None:
+        rows = [group * height + (top + k) for k in range(height)]
         columns = [column + k * n // runs for k in range(runs)]
-        read = [row.apply(ops.MIN, m - 1) if m % height else row for row in rows]
 
         def step(number: Expr, *totals: Value) -> Values:
             for k in (number * unrolled + offset for offset in range(unrolled)):
-                terms = [a[i, k] * b[k, j] for i in read for j in columns]
+                terms = [a[i, k] * b[k, j] for i in rows for j in columns]
                 totals = tuple((term + total).value for term, total in zip(terms, totals))
             return totals
 
         totals = repeat(builder, depth // unrolled, step, [zero(dtype)] * (height * runs))
         for (i, j), total in zip(((i, j) for i in rows for j in columns), totals):
-            finish = partial(_finish, out, i, j, Expr(builder, total) * alpha, beta)
-            when(i < m, finish) if m % height else finish()
+            _finish(out, i, j, Expr(builder, total) * alpha, beta)
 
-    foreach(builder, (-(-m // height), n // runs), patch)
+    height = _patch_height(m, SUMS_AT_ONCE // runs if n >= LANES // 2 else 1)
+    groups, rest = divmod(m, height)
+    foreach(builder, (groups, n // runs), partial(patch, 0, height))
+    if rest:
+        foreach(builder, (1, n // runs), partial(patch, m - rest, rest))
+
+
+def _patch_height(rows: int, most: int) -> int:
+    """Rows that are left over need code of their own, so a divisor is better unless it is small."""
+    heights = range(min(rows, most), most // 2, -1)
+    return next((height for height in heights if rows % height == 0), min(rows, most))
 
 
 def _finish(out: Tile, i: Expr, j: Expr, product: Expr, beta: float) -> None:

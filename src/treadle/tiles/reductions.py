@@ -14,12 +14,12 @@ from treadle.ir import ops
 from treadle.ir.builder import Values, zero
 from treadle.ir.core import Op, Value
 from treadle.ir.expr import Expr
-from treadle.tiles.core import Tile, constant_axis, dense_strides, either, foreach, repeat, require_shape, when
-from treadle.tiles.elementwise import apply, copy, fill, flat, side_by_side, summed_leaves, update
+from treadle.tiles.core import Tile, constant_axis, either, foreach, repeat, require_shape, when
+from treadle.tiles.elementwise import apply, copy, fill, flat, summed_leaves, update
 from treadle.types.composites import scalar_of
 from treadle.types.datatypes import ElementType
 from treadle.types.functions import BUILTINS, intrinsic
-from treadle.types.scalars import ScalarType, float32, int32, int64, is_scalar
+from treadle.types.scalars import ScalarType, float32, int32, is_scalar
 from treadle.types.structs import is_struct
 
 PARTIAL_RESULTS = 32
@@ -43,7 +43,6 @@ def _present(tile: Tile) -> Expr:
 def sums(terms: Callable[..., Values], *tiles: Tile) -> list[Value]:
     """Add up what a function gives for the elements at each position. Small types are summed in 32 bits."""
     builder = tiles[0].builder
-    tiles = side_by_side(*tiles)
     types: list[ScalarType] = []
 
     def body(*at: Expr) -> Values:
@@ -109,6 +108,8 @@ def tile_reduce(scope: Scope, op: Any, a: Any, axis: Any = None) -> Any:
             raise CompileError(f"to reduce a {tile.type}, a function must return an element, not {describe(result)}")
         return result  # type: ignore[no-any-return]
 
+    if axis is None and op is BUILTINS["add"] and getattr(scalar_of(tile.dtype), "kind", "b") != "b":
+        return tile_sum.func(scope, a)
     if axis is None:
         return _fold(tile, combine).tree
     return _fold_along(tile, constant_axis(axis, len(tile.shape)), combine).tree
@@ -185,8 +186,7 @@ def scan(tile: Tile, op: Op, shift: int = 0) -> Tile:
     builder = tile.builder
     source = flat(tile)
     passes = (tile.size - 1).bit_length()
-    data, _ = builder.shared(ops.Storage(2 * tile.size, tile.dtype._size_, tuple(tile.dtype._leaves_)))
-    pair = Tile(builder, tile.dtype, (2, tile.size), data, zero(int64), dense_strides(tile.dtype, (2, tile.size)))
+    pair = Tile.scratch(builder, tile.dtype, (2, tile.size))
     foreach(builder, source.shape, lambda k: pair.store((0, k), source.load([k]).leaves))
 
     def step(number: Expr, k: Expr) -> None:
