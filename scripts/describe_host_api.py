@@ -36,7 +36,13 @@ SECTIONS = {
     "Settings": r"config",
 }
 """The title for the names of `treadle` that some modules define."""
-PACKAGES = {"Derivatives": "autograd", "Optimisers": "optim", "Whole arrays": "utils"}
+PACKAGES = {
+    "Derivatives": "autograd",
+    "Optimisers": "optim",
+    "Sparse matrices": "sparse",
+    "Linear solvers": "optim.linear",
+    "Whole arrays": "utils",
+}
 KERNEL_SIDE = re.compile(r"treadle(\.library\..*|\.geometry\.queries\..*)?")
 INTERNAL_BASES = {"MemorySpace", "Picklable", "PicklableCode", "Processor"}
 INTERNAL_MEMBERS = {
@@ -72,7 +78,8 @@ def names_by_section() -> dict[str, dict[str, Any]]:
                 sections[section_of(value)][f"{prefix}.{name}"] = value
     for title, name in PACKAGES.items():
         package = import_module(f"treadle.{name}")
-        sections[title] = {f"wp.{name}.{member}": getattr(package, member) for member in package.__all__}
+        exported = {f"wp.{name}.{member}": getattr(package, member) for member in package.__all__}
+        sections[title] = {path: value for path, value in exported.items() if is_for_host(value)}
     return sections
 
 

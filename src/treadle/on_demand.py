@@ -7,7 +7,7 @@ from typing import Any
 from treadle.errors import UnsupportedError
 from treadle.types.composites import composite_named
 
-_SUBPACKAGES = ("autograd", "distributed", "geometry", "interop", "optim", "render", "taichi", "utils")
+_SUBPACKAGES = ("autograd", "distributed", "geometry", "interop", "optim", "render", "sparse", "taichi", "utils")
 _GEOMETRY = (
     r"(Bvh|Mesh|HashGrid|MarchingCubes|(tile_)?(bvh|mesh|hash_grid|query)_|closest_point_|intersect_|is_cubql).*"
 )
@@ -19,7 +19,6 @@ _LAZY = {
 _UNSUPPORTED = {
     r"(GL)?Texture.*|RegisteredGLBuffer": "textures",
     r"fem": "finite elements",
-    r"sparse": "sparse matrices",
     r"address_of": "addresses in kernels",
     r"(?i).*(cuda|mempool|peer_?access|ipc_|allocator).*": "these tools for CUDA",
     r".*paddle": "Paddle's tensors",

@@ -76,7 +76,7 @@ def test_what_is_missing_says_so():
         with pytest.raises(NotImplementedError, match="not supported by Treadle"):
             use()
     with pytest.raises(ImportError, match="not supported by Treadle"):
-        importlib.import_module("treadle.sparse")
+        importlib.import_module("treadle.fem")
     assert not hasattr(wp, "no_such_name")
 
 

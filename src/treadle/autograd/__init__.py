@@ -5,5 +5,16 @@ from treadle.autograd.checks import gradcheck, gradcheck_tape
 from treadle.autograd.jacobians import jacobian, jacobian_fd
 from treadle.autograd.jvp_hvp import hvp, jvp
 from treadle.autograd.plots import jacobian_plot
+from treadle.solvers.roots import root
 
-__all__ = ["checkpoint", "gradcheck", "gradcheck_tape", "hvp", "jacobian", "jacobian_fd", "jacobian_plot", "jvp"]
+__all__ = [
+    "checkpoint",
+    "gradcheck",
+    "gradcheck_tape",
+    "hvp",
+    "jacobian",
+    "jacobian_fd",
+    "jacobian_plot",
+    "jvp",
+    "root",
+]

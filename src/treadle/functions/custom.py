@@ -79,7 +79,8 @@ class CustomGradient(Transformed):
         has_grad = any(leaf.grad is not None for leaf in inputs)
         example = self._example(args, named)
         result = trees.map_arrays(lambda leaf: zeros_like(leaf, requires_grad=has_grad and is_real(leaf)), example)
-        self._refuse_later_changes((args, named))
+        others = [leaf for leaf in trees.leaves((args, named)) if not isinstance(leaf, Buffer)]
+        refuse_later_changes(f"`{self.name}`", {self.name: self.function, f"an argument of {self.name}": others})
         targets = trees.arrays(result)
         form = _form(example)
 
@@ -94,21 +95,6 @@ class CustomGradient(Transformed):
 
         submit(Call(f"`{self.name}`", call, [*inputs, *self._written_outside], [*targets, *self._written_outside]))
         return result
-
-    def _refuse_later_changes(self, arguments: object) -> None:
-        """A replay calls the function when the Python around it has long gone on."""
-        others = [leaf for leaf in trees.leaves(arguments) if not isinstance(leaf, Buffer)]
-        guards = Surroundings({self.name: self.function, f"an argument of {self.name}": others}).guards
-        guards = [guard for guard in guards if first_broken([guard]) is None]
-
-        def check() -> None:
-            if changed := first_broken(guards):
-                raise RuntimeError(
-                    f"under `jit` or in a graph, `{self.name}` is called at each replay, and so would not find "
-                    f"`{changed}` as it was at the call: pass that value as an argument"
-                )
-
-        active(Capture)[-1].at_finish.append(check)
 
     def _example(self, args: Sequence[Any], named: dict[str, Any]) -> Any:
         """Only a call tells the shapes of the result. Once a few agree, other numbers are taken not to matter."""
@@ -140,6 +126,20 @@ class CustomGradient(Transformed):
             raise
         finally:
             EXECUTOR.submit_all(before.restores())
+
+
+def refuse_later_changes(name: str, roots: dict[str, object]) -> None:
+    """A replay calls a function when the Python around it has long gone on."""
+    guards = [guard for guard in Surroundings(roots).guards if first_broken([guard]) is None]
+
+    def check() -> None:
+        if changed := first_broken(guards):
+            raise RuntimeError(
+                f"under `jit` or in a graph, {name} is called at each replay, and so would not find "
+                f"`{changed}` as it was at the call: pass that value as an argument"
+            )
+
+    active(Capture)[-1].at_finish.append(check)
 
 
 def _as_it_is_now(leaf: Any) -> Any:

@@ -13,6 +13,7 @@ from treadle.pickles import Reduced, call
 from treadle.pickling.code import by_name
 from treadle.pickling.common import attributes_of, subclass_of
 from treadle.pickling.values import encoded, load_dtype
+from treadle.sparse import bsr_matrix_t
 
 _OWN = ("device", "groups", "_handle", "_original")
 _OF_MESH = (*_OWN, "_indices", "_tree", "_corners", "_coins", "_moments")
@@ -29,6 +30,14 @@ def save_optimiser(optimiser: Any) -> Reduced:
 
 def load_optimiser(cls: Any) -> Any:
     return object.__new__(getattr(optim, cls) if isinstance(cls, str) else cls)
+
+
+def save_bsr_matrix(matrix: Any) -> Reduced:
+    return call(pickles.bsr_matrix, encoded(matrix._fields_["values"].type.dtype), dict(vars(matrix)))
+
+
+def load_bsr_matrix(block_type: Any, fields: dict[str, Any]) -> Any:
+    return bsr_matrix_t(load_dtype(block_type))(**fields)
 
 
 def _initialised(base: Any, cls: type | None, *args: Any, **named: Any) -> Any:
