@@ -160,7 +160,7 @@ from treadle.library.constructors import matrix, quaternion, transformation, vec
 __version__ = "0.1.0"
 
 if _typing.TYPE_CHECKING:
-    from treadle import autograd, distributed, geometry, optim, sparse, render, utils
+    from treadle import autograd, distributed, geometry, optim, render, sparse, utils
     from treadle.on_demand import *
 else:
     from treadle.on_demand import find as __getattr__

@@ -180,6 +180,7 @@ from treadle import distributed as distributed
 from treadle import geometry as geometry
 from treadle import optim as optim
 from treadle import render as render
+from treadle import sparse as sparse
 from treadle import utils as utils
 from treadle.on_demand import *
 __version__: str
