@@ -1,5 +1,8 @@
 import gc
+import os
+import signal
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -260,6 +263,69 @@ def test_branches_and_loops(is_captured):
         flag.fill_(chosen)
         wp.capture_launch(graph) if is_captured else program()
         assert out.list() == [wanted]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "holds"),
+    [
+        (wp.bool, True, True),
+        (wp.int8, 0, False),
+        (wp.int64, -(2**63), True),
+        (wp.float16, -0.0, False),
+        (float, np.nan, True),
+    ],
+)
+def test_a_replayed_branch_looks_at_one_number_of_any_type(dtype, value, holds):
+    condition, out = wp.array([value, 1], dtype), wp.zeros(1, int)
+    wp.capture_launch(captured(wp.capture_if, condition, lambda: out.fill_(1), lambda: out.fill_(2)))
+    assert out.list() == [1 if holds else 2]
+
+
+def test_a_replayed_branch_saves_what_an_earlier_tape_needs():
+    cubes, flag = Cubes(), wp.zeros(1, int)
+    graph = captured(wp.capture_if, flag, cubes.x.zero_, cubes.x.grad.zero_)
+    for chosen in (0, 1):
+        tape = cubes.record()
+        flag.fill_(chosen)
+        wp.capture_launch(graph)
+        tape.backward(cubes.loss)
+        cubes.check(X)
+        tape.zero()
+        cubes.loss.zero_()
+
+
+def test_a_failure_in_a_replayed_loop_names_its_kernel_and_ends_the_loop():
+    @wp.kernel
+    def mark(at: wp.array[int], marks: wp.array[int]):
+        marks[at[0]] = 1
+
+    at, marks = wp.ones(1, int), wp.zeros(3, int)
+    graph = captured(wp.capture_while, at, lambda: (wp.launch(mark, 1, [at, marks]), wp.launch(add, 1, [at, 1])))
+    with pytest.raises(IndexError, match=r"index 3 .* `marks`.*mark"):
+        wp.capture_launch(graph)
+        wp.synchronize()
+    assert marks.list() == [0, 1, 1]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+def test_ctrl_c_ends_an_endless_replayed_loop():
+    graph = captured(wp.capture_while, wp.ones(1, int, device="cpu"), lambda: None)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
+            wp.capture_launch(graph)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+@pytest.mark.parametrize("count", [0, 3, 5_000])
+def test_a_fill_with_a_value_sets_just_its_elements(count, is_captured):
+    points = wp.zeros(count + 2, wp.vec3)
+    arguments = points[1 : count + 1].fill_, wp.vec3(1.0, 2.0, 3.0)
+    wp.capture_launch(captured(*arguments)) if is_captured else arguments[0](arguments[1])
+    assert points.numpy().tolist() == [[0, 0, 0], *[[1, 2, 3]] * count, [0, 0, 0]]
 
 
 def test_a_branch_that_overwrites_between_a_tape_and_its_backward_pass():

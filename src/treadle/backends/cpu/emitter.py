@@ -164,13 +164,14 @@ class Emitter:
             lanes.map_lanes(args, [], call)
         else:
             call(*args)
-        out.call("i32", 0, "fflush", Reg("ptr", 0, "null"))
+        out.call("void", 0, "treadle_printed")
 
     def emit_breakpoint(self, inst: Inst) -> None:
         lanes = self.lanes
         out = self.out
         words = out.alloca(f"[{len(inst.operands)} x i64]")
         function = out.convert("inttoptr", i64(inst.callback.address), "ptr")
+        out.call("i32", 0, "fflush", Reg("ptr", 0, "null"))
 
         def call(*scalars: Reg) -> list[Reg]:
             for position, scalar in enumerate(scalars):

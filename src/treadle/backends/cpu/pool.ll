@@ -17,6 +17,8 @@
 ; lock for the faults, and whether worker 0 is a delegate of the caller.
 ; Outcomes: 0 none, 1 a fault that lets the launch go on, 2 one that ends it, 3 no memory, 4 a Python exception.
 %Job = type { ptr, ptr, i64, i64, i64, i64, i64, i64, i64, ptr, [2 x %Fault], i64, i64, i64 }
+; Null, the address and the size of a number, the bits of it that count, and how far to go if those are all zero, or not.
+%Jump = type { ptr, ptr, i64, i64, i64, i64 }
 ; Site, unit, lane, value, size, position, rank.
 %Fault = type { i64, i64, i64, i64, i64, i64, i64 }
 ; One thread's part in a job: the job, the thread's number, work until it next polls, its list of scratch blocks.
@@ -37,6 +39,7 @@ attributes #0 = { noinline optnone }
 
 declare ptr @calloc(i64, i64)
 declare void @free(ptr)
+declare i32 @fflush(ptr)
 declare ptr @memcpy(ptr, ptr, i64)
 declare ptr @memmove(ptr, ptr, i64)
 declare ptr @memset(ptr, i32, i64)
@@ -79,11 +82,13 @@ define ptr @launch_all(ptr %none, ptr %blocks) {
   ret ptr %result
 }
 
-; Run the `only` launch, or else those of a tuple.
+; Run the `only` launch, or else those of a tuple. Among those, a block without a plan is a `%Jump`.
 define internal ptr @run_list(ptr %none, ptr %only, ptr %blocks, i64 %count, i1 %releases_gil) {
 entry:
   %job = alloca %Job
   store %Job zeroinitializer, ptr %job
+  %polled = alloca i64
+  store i64 0, ptr %polled
   %state_at = getelementptr %Job, ptr %job, i32 0, i32 9
   %outcome_at = getelementptr %Job, ptr %job, i32 0, i32 8
   %is_single = icmp ne ptr %only, null
@@ -93,7 +98,7 @@ release:
   store ptr %state, ptr %state_at
   br label %next
 next:
-  %position = phi i64 [0, %entry], [0, %release], [%following, %run]
+  %position = phi i64 [0, %entry], [0, %release], [%following, %launch], [%destination, %jump]
   %outcome = load i64, ptr %outcome_at
   %is_last = icmp sge i64 %position, %count
   %has_ended = icmp ugt i64 %outcome, 1
@@ -109,10 +114,19 @@ run:
   %position_at = getelementptr %Job, ptr %job, i32 0, i32 11
   store i64 %position, ptr %position_at
   %args = call ptr @PyBytes_AsString(ptr %bytes)
+  %plan = load ptr, ptr %args
+  %is_jump = icmp eq ptr %plan, null
+  br i1 %is_jump, label %jump, label %launch
+launch:
   call void @run_with_stack(ptr %job, ptr %args)
   %following = add i64 %position, 1
   br label %next
+jump:
+  %distance = call i64 @jump_distance(ptr %job, ptr %args, ptr %polled)
+  %destination = add i64 %position, %distance
+  br label %next
 stopped:
+  call void @flush_output()
   br i1 %releases_gil, label %acquire, label %done
 acquire:
   %saved = load ptr, ptr %state_at
@@ -133,6 +147,37 @@ exhausted:
   br label %raised
 raised:
   ret ptr null
+}
+
+; `polled` holds the ticks at which a loop last looked for Ctrl-C, or 0 before its first jump.
+define internal i64 @jump_distance(ptr %job, ptr %args, ptr %polled) #0 {
+entry:
+  %number = alloca i64
+  %now = call i64 @ticks()
+  %last = load i64, ptr %polled
+  %elapsed = sub i64 %now, %last
+  %is_due = icmp ugt i64 %elapsed, $ticks_of_a_long_launch
+  br i1 %is_due, label %poll, label %decide
+poll:
+  store i64 %now, ptr %polled
+  %has_waited = icmp ne i64 %last, 0
+  call void @flush_output()
+  call void @check_signals(ptr %job, i1 %has_waited)
+  br label %decide
+decide:
+  %jump = load %Jump, ptr %args
+  %address = extractvalue %Jump %jump, 1
+  %size = extractvalue %Jump %jump, 2
+  %mask = extractvalue %Jump %jump, 3
+  %if_zero = extractvalue %Jump %jump, 4
+  %otherwise = extractvalue %Jump %jump, 5
+  store i64 0, ptr %number
+  call ptr @memcpy(ptr %number, ptr %address, i64 %size)
+  %bits = load i64, ptr %number
+  %tested = and i64 %bits, %mask
+  %is_zero = icmp eq i64 %tested, 0
+  %distance = select i1 %is_zero, i64 %if_zero, i64 %otherwise
+  ret i64 %distance
 }
 
 define internal void @run_plan(ptr %job, ptr %args) {

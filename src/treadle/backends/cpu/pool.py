@@ -26,7 +26,8 @@ EXTENTS = 8
 """Where the extents of a launch start among the words of its plan."""
 ARGUMENTS = 16
 """Where a kernel's own arguments start, after the addresses of the plan and of the log."""
-SUPPORT = ["treadle_poll", "treadle_fail", "treadle_grow", *(["printf"] if sys.platform == "win32" else [])]
+SUPPORT = ["treadle_poll", "treadle_fail", "treadle_grow", "treadle_printed"]
+SUPPORT += ["printf"] if sys.platform == "win32" else []
 _PIECE = 1 << 18
 _PACE_WORDS = 7
 _WORKER_STACK = 16 << 20
@@ -89,6 +90,12 @@ class Moves(bytes):
     """The arguments of a launch that clears or copies memory. They keep their plan alive."""
 
     plan: Any
+
+
+def jump(address: int, dtype: ScalarType, if_zero: int, otherwise: int) -> bytes:
+    """A block for a batch, which goes on at one of two distances from it, as a number in memory decides."""
+    mask = (1 << 8 * dtype._size_ - (dtype.kind == "f")) - 1
+    return struct.pack("4Q2q", 0, address, dtype._size_, mask, if_zero, otherwise)
 
 
 def pool_text(target: Target) -> str:

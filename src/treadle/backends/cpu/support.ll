@@ -1,11 +1,36 @@
 ; What kernels call at run time, and the kernel that moves bytes. The types are those of pool.ll.
 
+; How often kernels have printed, and how often they had when the C library's buffers were last flushed.
+@prints = internal global i64 0, align 128
+@flushed = internal global i64 0
+
+; A flush for each line would take longer than most kernels. One comes when launches end, and at each poll.
+define void @treadle_printed() #0 {
+  atomicrmw add ptr @prints, i64 1 release
+  ret void
+}
+
+define internal void @flush_output() {
+entry:
+  %prints = load atomic i64, ptr @prints acquire, align 8
+  %flushed = load atomic i64, ptr @flushed acquire, align 8
+  %is_empty = icmp eq i64 %prints, %flushed
+  br i1 %is_empty, label %done, label %flush
+flush:
+  call i32 @fflush(ptr null)
+  store atomic i64 %prints, ptr @flushed release, align 8
+  br label %done
+done:
+  ret void
+}
+
 ; Return how much more work to do before the next poll, or 0 if the launch has ended.
 define i64 @treadle_poll(ptr %worker) #0 {
   %job = load ptr, ptr %worker
   %number_at = getelementptr %Worker, ptr %worker, i32 0, i32 1
   %number = load i64, ptr %number_at
   %is_caller = icmp eq i64 %number, 0
+  call void @flush_output()
   call void @poll_signals(ptr %job, i1 %is_caller)
   %outcome_at = getelementptr %Job, ptr %job, i32 0, i32 8
   %outcome = load atomic i64, ptr %outcome_at monotonic, align 8

@@ -55,6 +55,10 @@ class Command:
         """Return the same effect as work for a device's batch, unless it needs Python."""
         return None
 
+    def prepare_with_jumps(self) -> Prepared | None:
+        """The same for a branch or a loop of a replay, which may leave out any of its `writes`."""
+        return None
+
     def moved_references(self) -> Sequence[tuple[Region, References, bool]]:
         """The arguments of `note_written` for each region in which it may store descriptors, or overwrite some."""
         return ()

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
+from typing import cast
 
 from treadle.passes.accesses import INDIRECT
-from treadle.runtime.commands.command import Command, Copy, Custom
+from treadle.runtime.commands.command import Command, Copy, Custom, NewGradient
 from treadle.runtime.commands.handlers import Control, Level, OnTop
 from treadle.runtime.commands.launches import Launch
 from treadle.runtime.memory.layout import holds_arrays
@@ -90,6 +91,8 @@ class _Batch:
     def __init__(self, device: MemorySpace) -> None:
         self.device = device
         self.works: list[Work] = []
+        self.has_jumps = False
+        self._commands: list[Command] = []
         self._targets: dict[Allocation, dict[object, tuple[Command, Region]]] = {}
         self._watched = Watched(self._targets)
         self._movers: list[Command] = []
@@ -98,24 +101,32 @@ class _Batch:
 
     def add(self, command: Command, works: Sequence[Work]) -> None:
         self.works += works
+        self._commands.append(command)
         for target in command.writes():
             # A launch's own footprint would not cover those of the others with the same key.
             writer = command if command.replaces(target) or command.is_internal else _ANY_WRITE
             key = target._address, target._layout, type(writer)
             self._targets.setdefault(target._memory, {}).setdefault(key, (writer, target))
-        if command.moved_references() or (
-            isinstance(command, Copy) and holds_arrays(command.target._layout.type.dtype)
-        ):
+        if _may_move_references(command):
             self._movers.append(command)
-        if isinstance(command, Launch) and INDIRECT in command.plan.effects.written:
-            self._indirect.append(command)
+        if _writes_stored_arrays(command):
+            self._indirect.append(cast(Launch, command))
 
     def finish(self) -> Action:
         self._run_works = self.device.batch(self.works) if self.works else lambda: None
         return self.run
 
+    @cached_property
+    def _without_jumps(self) -> list[Action]:
+        return compile_commands(self._commands, may_jump=False)
+
     def run(self) -> None:
-        for watcher, memories in self._watched.by(EXECUTOR):
+        watched = self._watched.by(EXECUTOR)
+        if watched and self.has_jumps:  # A watcher must hear only of the writes that do happen.
+            for action in self._without_jumps:
+                action()
+            return
+        for watcher, memories in watched:
             for memory in memories:
                 for writer, target in self._targets[memory].values():
                     if watcher.level is EXECUTOR and watcher in memory.watchers:
@@ -130,12 +141,35 @@ class _Batch:
                 note_written(*written)
 
 
-def compile_commands(commands: Iterable[Command]) -> list[Action]:
+def _may_move_references(command: Command) -> bool:
+    copies_arrays = isinstance(command, Copy) and holds_arrays(command.target._layout.type.dtype)
+    return copies_arrays or bool(command.moved_references())
+
+
+def _writes_stored_arrays(command: Command) -> bool:
+    return isinstance(command, Launch) and INDIRECT in command.plan.effects.written
+
+
+def works_alone(commands: Iterable[Command], device: MemorySpace) -> list[Work] | None:
+    """The work of some commands of a replay, if it is all for one device and needs no Python before or after it."""
+    works: list[Work] = []
+    for command in commands:
+        if _may_move_references(command) or _writes_stored_arrays(command) or isinstance(command, NewGradient):
+            return None
+        prepared = command.prepare_with_jumps() or command.prepare(True)
+        if prepared is None or (prepared[1] and prepared[0] is not device):
+            return None
+        works += prepared[1]
+    return works
+
+
+def compile_commands(commands: Iterable[Command], may_jump: bool = True) -> list[Action]:
     """Return functions that run some commands again and again. Python runs only between batches."""
     actions: list[Action] = []
     batch: _Batch | None = None
     for command in commands:
-        prepared = command.prepare(True)
+        with_jumps = command.prepare_with_jumps() if may_jump else None
+        prepared = with_jumps or command.prepare(True)
         if batch is not None and (prepared is None or (prepared[1] and prepared[0] is not batch.device)):
             actions.append(batch.finish())
             batch = None
@@ -144,4 +178,5 @@ def compile_commands(commands: Iterable[Command]) -> list[Action]:
         elif prepared[1]:
             batch = batch or _Batch(prepared[0])
             batch.add(command, prepared[1])
+            batch.has_jumps |= with_jumps is not None
     return actions if batch is None else [*actions, batch.finish()]

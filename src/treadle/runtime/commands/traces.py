@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import cast
 
+from treadle import config
 from treadle.runtime.commands.command import Command, Custom, Declared, NewGradient, Prepared
-from treadle.runtime.commands.executor import EXECUTOR, Action, compile_commands
+from treadle.runtime.commands.executor import EXECUTOR, Action, compile_commands, works_alone
 from treadle.runtime.commands.handlers import Control, Handler, Pause, paused, stack, submit
 from treadle.runtime.commands.launches import Launch
 from treadle.runtime.memory.buffers import Buffer
-from treadle.runtime.memory.regions import Region, contents
+from treadle.runtime.memory.regions import Region, Work, contents
 
 OPAQUE = "a graph that holds a tape or forward mode"
 
@@ -141,6 +143,21 @@ class _Conditional(Nested):
     def reads(self) -> Sequence[Region]:
         return [self.condition, *super().reads()]
 
+    def prepare_with_jumps(self) -> Prepared | None:
+        device = self.condition._memory.device
+        # A batch reports a NaN only at its end, which a loop that waits for convergence would never reach.
+        if config.verify_fp or config.mode == "debug" or self.jump(1, 1) is None:
+            return None
+        bodies = [works_alone(_inlined(body.commands), device) for body in self.bodies]
+        return None if None in bodies else (device, self.linked(cast("list[list[Work]]", bodies)))
+
+    def jump(self, if_zero: int, otherwise: int) -> Work | None:
+        return self.condition._memory.device.jumping(self.condition, if_zero, otherwise)
+
+    def linked(self, bodies: Sequence[Sequence[Work]]) -> list[Work]:
+        """The work of the bodies, with jumps around it."""
+        raise NotImplementedError
+
 
 def holds(condition: Buffer) -> bool:
     """Whether the one element of a buffer is not zero."""
@@ -153,6 +170,11 @@ class If(_Conditional):
     def expand(self) -> None:
         self.bodies[0 if holds(self.condition) else 1].replay()
 
+    def linked(self, bodies: Sequence[Sequence[Work]]) -> list[Work]:
+        then, otherwise = bodies
+        past = len(otherwise) + 1
+        return [self.jump(len(then) + 2, 1), *then, self.jump(past, past), *otherwise]
+
 
 class While(_Conditional):
     name = "while"
@@ -160,6 +182,10 @@ class While(_Conditional):
     def expand(self) -> None:
         while holds(self.condition):
             self.bodies[0].replay()
+
+    def linked(self, bodies: Sequence[Sequence[Work]]) -> list[Work]:
+        [body] = bodies
+        return [self.jump(len(body) + 2, 1), *body, self.jump(1, -len(body))]
 
 
 class Repeat(Nested):

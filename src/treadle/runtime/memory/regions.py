@@ -59,6 +59,10 @@ class MemorySpace(ABC):
     def filling(self, targets: Sequence[Region], element: bytes, is_replayed: bool) -> list[Work] | None:
         """Prepare a `fill` in the same way."""
 
+    def jumping(self, condition: Region, if_zero: int, otherwise: int) -> Work | None:
+        """Prepare a step after which a batch goes on so many steps further, as a number decides, if it can."""
+        return None
+
     @abstractmethod
     def batch(self, works: Sequence[Work]) -> Callable[[], None]:
         """Return a function that runs prepared steps in turn, with no Python between them."""

@@ -13,6 +13,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.backends.cpu.pool import jump
 from treadle.runtime.commands.launches import Launch
 from treadle.runtime.devices.cpu.blocks import address_of, new_block
 from treadle.runtime.devices.cpu.plans import CpuPlan, CpuWork, make_plan
@@ -25,10 +26,11 @@ from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.layout import layout_of
 from treadle.runtime.memory.regions import Allocation, Region, host_elements, host_region, overlap
 from treadle.types.composites import vector
-from treadle.types.scalars import uint8, uint16, uint32, uint64
+from treadle.types.scalars import ScalarType, uint8, uint16, uint32, uint64
 
 _ALIGNMENT = 64
 _MOVED_BY_ONE_THREAD = 1 << 19
+_RUN_BYTES, _MAX_RUNS = 1 << 14, 1 << 10
 _pack_move = struct.Struct("5q").pack
 
 
@@ -95,6 +97,8 @@ class CpuDevice(Device):
                 words += target._address, 0, target._layout.high
             elif target._layout.size == 1:
                 words += target._address, address_of(element), len(element)
+            elif target._layout.is_contiguous and target._layout.high > 2 * _RUN_BYTES:
+                self.batch(self._repeating(target, element))()
             else:
                 elements = host_elements(target)
                 np.copyto(elements, np.frombuffer(element or bytes(elements.itemsize), elements.dtype))
@@ -120,12 +124,18 @@ class CpuDevice(Device):
         words = [word for target in cleared for word in (target._address, 0, target._layout.high)]
         works: list[CpuWork] = [(thread_pool().copying(words), None, cleared)] if cleared else []
         for target in targets:
-            if element or not target._layout.is_contiguous:
+            if element and target._layout.is_contiguous:
+                works += self._repeating(target, element)
+            elif not target._layout.is_contiguous:
                 layout = target._layout
                 repeated = host_region(np.frombuffer(element or bytes(layout.item_size), np.uint8))
                 repeated._layout = layout_of(layout.type.dtype, layout.shape, [0] * len(layout.shape))
                 works += self._copying_words(target, repeated)
         return works
+
+    def jumping(self, condition: Region, if_zero: int, otherwise: int) -> CpuWork:
+        dtype = cast(ScalarType, condition._layout.type.dtype)
+        return jump(condition._address, dtype, if_zero, otherwise), None, (condition,)
 
     def batch(self, works: Sequence[CpuWork]) -> Callable[[], None]:
         run_all = thread_pool().batch([work[0] for work in works])
@@ -159,6 +169,16 @@ class CpuDevice(Device):
         """The address of the plan that moves one range on one thread, and what keeps it alive."""
         plan = thread_pool().copying([0, 0, 0]).plan
         return ctypes.addressof(plan), plan
+
+    def _repeating(self, target: Region, element: bytes) -> list[CpuWork]:
+        """Fill contiguous memory with copies of a run of elements, which is short enough to stay in the cache."""
+        if not (size := target._layout.high):
+            return []
+        count = -(-min(size, max(_RUN_BYTES, size // _MAX_RUNS)) // len(element))
+        run = host_region(np.frombuffer(element * count, np.uint8))
+        step = count * len(element)
+        ranges = ((target._address + at, run._address, min(step, size - at)) for at in range(0, size, step))
+        return [(thread_pool().copying([word for words in ranges for word in words]), None, (target, run))]
 
     def _copying_words(self, target: Region, source: Region) -> list[CpuWork]:
         if not target._layout.size:
