@@ -156,3 +156,17 @@ def test_arrays_of_one_size_share_a_check_but_not_the_blame(sizes, culprit):
     index = wp.array([0] * 19 + [4], dtype=int)
     with pytest.raises(IndexError, match=f"`{culprit}`"):
         wp.launch(either, 20, [*map(wp.ones, sizes), index], [wp.zeros(20)])
+
+
+def test_a_store_at_a_counter_prefetches_what_follows():
+    @wp.kernel
+    def distribute(bins: wp.array[wp.uint32], counters: wp.array[wp.uint32], out: wp.array[int]):
+        for k in range(len(bins)):
+            place = counters[bins[k]]
+            counters[bins[k]] = place + wp.uint32(1)
+            out[place] = k
+
+    out = wp.zeros(4, dtype=int)
+    wp.launch(distribute, 1, [wp.array([1, 0, 1, 0], dtype=wp.uint32), wp.array([0, 2], dtype=wp.uint32), out])
+    assert out.list() == [1, 3, 0, 2]
+    assert "llvm.prefetch" in wp.explain(distribute, "llvm")

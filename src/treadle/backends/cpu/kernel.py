@@ -143,6 +143,7 @@ class _Kernel(Emitter):
         super().__init__(lanes, frames, variant.is_adjoint)
         self.variant = variant
         self.memory.offsets_32_bit = variant.offsets_32_bit
+        self.memory.read_write = variant.read_write
         self.extents: list[Reg] = []
 
     def load_arguments(self, params: Sequence[Value], offsets: Mapping[Value, int]) -> None:

@@ -60,6 +60,7 @@ class Memory:
         self.patterns: dict[Inst, AccessPattern] = {}
         self.offsets = Offsets(lanes)
         self.offsets_32_bit: Collection[Value] = ()
+        self.read_write: Collection[Value] = ()
         self.matrices = StackMatrices(lanes)
         self.scattered = Scattered(self)
         self.prefetches = True
@@ -136,6 +137,7 @@ class Memory:
                 elements = [row.element for row in rows_of(inst, 1) if inst.results]
                 old = lanes.map_lanes([address, *values], elements, one_lane)
             case AccessPattern.ATOMIC | AccessPattern.SCALAR:
+                self.prefetch_after_cursor(inst, address)
                 old = one_lane(address, *values)
             case AccessPattern.REDUCED:
                 old = self.add_across_lanes(inst, address, values)
@@ -187,6 +189,14 @@ class Memory:
                 self.atomically(inst, row, pointer, values) if is_atomic else self.update_at(inst, row, pointer, new)
             )
         return old
+
+    def prefetch_after_cursor(self, inst: Inst, address: Reg) -> None:
+        """A counting sort stores where one of many counters says, and no processor can follow so many streams."""
+        step = inst.operands[2].made_by(ops.INDEX)
+        counter = step and step.operands[1].made_by(ops.LOAD)
+        if inst.op is ops.STORE and counter and counter.operands[0] in self.read_write:
+            hints = [literal("i32", 0, hint) for hint in (1, 2, 1)]
+            self.out.call("void", 0, "llvm.prefetch.p0", self.pointer(address, CACHE_LINE), *hints)
 
     def atomically(self, inst: Inst, row: Row, pointer: Reg, values: Sequence[Reg]) -> Reg:
         out = self.out
