@@ -23,7 +23,7 @@ def nested_scales():
 
 MESHES = {
     "torus": torus(30, 12),
-    **{f"{count} triangles": soup(count, seed=count) for count in (1, 2, 3, 65, 600)},
+    **{f"{count} triangles": soup(count, seed=count) for count in (1, 2, 3, 6, 65, 600)},
     "degenerate": with_degenerate_faces(),
     "all the same": (soup(1)[0], np.tile([0, 1, 2], (100, 1))),
     "nested scales": nested_scales(),
@@ -71,6 +71,15 @@ def test_nearest_and_furthest_points(points, faces):
         np.testing.assert_allclose(distance[found], each.min(axis=1)[found], atol=2e-6)
         np.testing.assert_allclose(distance[found], each[found, face[found]], atol=2e-6)
         np.testing.assert_allclose(far_distance[far_found], furthest[far_found], atol=2e-6)
+
+
+def test_a_refit_follows_indices_that_are_strided():
+    points, faces = soup(65, seed=1)
+    indices = wp.zeros((faces.size, 2), dtype=int)[:, 1]
+    mesh = wp.Mesh(vec3s(points), indices)
+    indices.assign(faces.ravel())
+    mesh.refit()
+    np.testing.assert_allclose(extremes(mesh, QUERIES, 9.0)[0][1], distances(QUERIES, points[faces]).min(1), atol=2e-6)
 
 
 @pytest.mark.parametrize(("scale", "shift"), [(1e-6, 0.0), (1e6, 0.0), (1.0, 300.0)])

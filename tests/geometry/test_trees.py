@@ -5,6 +5,7 @@ import pytest
 from geometry.brute_force import ints, vec3s
 
 import treadle as wp
+from treadle.geometry.builders import trees
 
 rng = np.random.default_rng(0)
 # On a lattice, so that many boxes and rays only touch, and the arithmetic is exact.
@@ -120,3 +121,14 @@ def test_a_block_deals_out_each_item_once():
     wp.launch_tiled(mark_together, len(STARTS), [bvh.id, vec3s(STARTS)], [marks], block_dim=32)
     assert marks.numpy().sum(axis=1).max() > 64
     np.testing.assert_array_equal(marks.numpy(), expected_marks(*boxes(2000))[0])
+
+
+@pytest.mark.parametrize("count", [2, 9, 64, 700, 1025])
+def test_a_tree_is_the_same_however_its_build_is_divided(count, monkeypatch):
+    lowers, uppers = map(vec3s, boxes(count))
+    groups = ints(np.arange(count) % 3)
+    expected = [wp.Bvh(lowers, uppers, groups=own)._tree.items.list() for own in (None, groups)]
+    monkeypatch.setattr(trees, "CACHED_HEIGHT", 2)
+    for most in (trees.MAX_PACKED, 0):
+        monkeypatch.setattr(trees, "MAX_PACKED", most)
+        assert [wp.Bvh(lowers, uppers, groups=own)._tree.items.list() for own in (None, groups)] == expected

@@ -5,18 +5,18 @@ from __future__ import annotations
 import enum
 from typing import Any
 
-from treadle.geometry.builders.trees import arrange, fit_parents
+from treadle.geometry.builders.trees import arrange, fitting_parents, run
 from treadle.geometry.checks import GeometryError, checked_row
-from treadle.geometry.kernels.common import building
 from treadle.geometry.kernels.trees import find_centres, fit_leaves
 from treadle.geometry.records import BVH, SPAN_DEPTH, Box, BvhRecord, TreeRecord
 from treadle.runtime.api.array import array
-from treadle.runtime.api.creation import empty, zeros
+from treadle.runtime.api.creation import zeros
 from treadle.runtime.api.handles import Identified
 from treadle.runtime.api.launching import launch
 from treadle.runtime.devices.device import Device
 from treadle.types.named import vec2i, vec3
 from treadle.types.scalars import int32
+from treadle.utils.common import building, scratch
 
 MAX_ITEMS = 1 << SPAN_DEPTH - 1
 
@@ -50,24 +50,24 @@ class Bvh(Identified):
         self.uppers = uppers
         self.groups = groups
         self.device = lowers.device
-        self._tree = empty_tree(count, groups is not None, self.device)
+        self._tree = empty_tree(count, 2 * count, groups is not None, self.device)
+        self._leaves = self._tree.boxes[count : 2 * count]
+        self._steps = fitting_parents(self._tree.boxes, count)
         self.rebuild()
         self._take_id(BVH, BvhRecord, self.device, [self._tree.boxes])
         self._handle.publish(tree=self._tree)
 
     def refit(self) -> None:
         """Follow changes to `lowers` and `uppers`. If boxes have moved far, queries are faster after a `rebuild`."""
-        tree = self._tree
-        count = len(self._tree.items)
         with building():
-            launch(fit_leaves, count, [*self._bounds(), tree.items], [tree.boxes[count : 2 * count]])
-            fit_parents(tree.boxes)
+            launch(fit_leaves, len(self._leaves), [*self._bounds(), self._tree.items], [self._leaves])
+            run(self._steps)
 
     def rebuild(self, constructor: BvhConstructor | str | None = None) -> None:
         """Arrange the tree anew for what `lowers`, `uppers` and `groups` hold now."""
         check_method(constructor)
         with building():
-            centres = empty(len(self._tree.items), vec3, self.device)
+            centres = scratch(self._leaves.shape, vec3, self.device)
             launch(find_centres, len(centres), self._bounds(), [centres])
             arrange_tree(self._tree, centres, self.groups)
         self.refit()
@@ -91,13 +91,13 @@ def check_method(constructor: BvhConstructor | str | None, leaf_size: int | None
         raise GeometryError(f"the size of a leaf must be at least 1, not {leaf_size}")
 
 
-def empty_tree(count: int, has_groups: bool, device: Device) -> TreeRecord:
-    """Allocate a tree for `count` items."""
+def empty_tree(count: int, nodes: int, has_groups: bool, device: Device) -> TreeRecord:
+    """Allocate a tree for `count` items, with room for so many `nodes`."""
     if count > MAX_ITEMS:
         raise GeometryError(f"a tree can hold {MAX_ITEMS:,} items, not {count:,}")
     tree = TreeRecord()
     with building():
-        tree.boxes = zeros(2 * max(count, 1), Box, device)
+        tree.boxes = zeros(max(nodes, 2), Box, device)
         tree.items = zeros(count, int32, device)
         if has_groups:
             tree.group_ids = zeros(count, int32, device)

@@ -8,7 +8,6 @@ from typing import Any
 
 from treadle.geometry.builders.grids import shape_of_starts, sort_into_cells
 from treadle.geometry.checks import GeometryError, check_array
-from treadle.geometry.kernels.common import building
 from treadle.geometry.records import HASH_GRID, GridRecord
 from treadle.runtime.api.array import array
 from treadle.runtime.api.creation import zeros
@@ -18,6 +17,7 @@ from treadle.types.composites import vector
 from treadle.types.generics import as_type, type_name
 from treadle.types.named import vec3i
 from treadle.types.scalars import float16, float32, float64, int32
+from treadle.utils.common import building
 
 MAX_CELLS = 2**30
 

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 
 from treadle.geometry import cube_cases
-from treadle.geometry.builders.sorting import sums_before
 from treadle.geometry.checks import GeometryError, check_array
-from treadle.geometry.kernels.common import building
 from treadle.geometry.kernels.surfaces import classify, connect, place_vertices
 from treadle.runtime.api.array import array
 from treadle.runtime.api.creation import empty
@@ -18,6 +16,8 @@ from treadle.runtime.api.launching import launch
 from treadle.runtime.commands.handlers import stack
 from treadle.types.named import vec3, vec4i
 from treadle.types.scalars import float32, int32, uint8
+from treadle.utils.common import building
+from treadle.utils.scans import scan
 
 MAX_NODES = 2**30
 Surface = tuple[array[Any], array[Any]]
@@ -124,12 +124,14 @@ def _crossed_edges(field: array[Any], threshold: float) -> Surface:
     case_edges: array[Any] = array(edges[list(cube_cases.CASE_EDGES)], vec4i, device=device)
     cases, *counts = (empty(field.shape, dtype, device) for dtype in (uint8, int32, int32))
     launch(classify, field.shape, [field, threshold, case_starts], [cases, *counts])
-    firsts = list(map(sums_before, counts))
+    firsts = [table.flatten() for table in counts]
+    for row in firsts:
+        scan(row, row, inclusive=False)
     # The last node owns nothing, so what comes before it is all.
-    vertex_count, index_count = (int(first.flatten()[-1:]._values()[0]) for first in firsts)
+    vertex_count, index_count = (int(first[-1:]._values()[0]) for first in firsts)
     if min(vertex_count, index_count) < 0:
         raise GeometryError("the surface has more triangles than int32 can index")
     crossed = empty(vertex_count, vec4i, device)
     indices = empty(index_count, int32, device)
-    launch(connect, field.shape, [cases, *firsts, case_starts, case_edges], [crossed, indices])
+    launch(connect, field.shape, [cases, *counts, case_starts, case_edges], [crossed, indices])
     return crossed, indices

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from treadle.geometry.builders.meshes import summarise
-from treadle.geometry.builders.trees import fit_parents
+from treadle.geometry.builders.meshes import Fitter, quads_of
 from treadle.geometry.bvh import BvhConstructor, arrange_tree, check_method, empty_tree
 from treadle.geometry.checks import GeometryError, check_array, checked_row
-from treadle.geometry.kernels.common import building
-from treadle.geometry.kernels.meshes import COINS, MOMENTS, find_face_centres, fit_faces
-from treadle.geometry.records import MESH, Coin, MeshArrays, MeshRecord, Moments
+from treadle.geometry.kernels.meshes import find_face_centres
+from treadle.geometry.records import MESH, MeshArrays, MeshRecord
 from treadle.runtime.api.array import array
-from treadle.runtime.api.creation import empty, zeros
 from treadle.runtime.api.handles import Identified
 from treadle.runtime.api.launching import launch
 from treadle.runtime.devices.device import Device
-from treadle.types.named import vec3, vec4i
+from treadle.types.named import vec3, vec3i
 from treadle.types.scalars import int32
+from treadle.utils.common import building, scratch
 
 
 class Mesh(Identified):
@@ -53,19 +51,17 @@ class Mesh(Identified):
                 f"`indices` must have one dimension and three entries for each face, but is {indices!r}"
             )
         count = indices.size // 3
-        self._tree = empty_tree(count, groups is not None, self.device)
+        self._tree = empty_tree(count, 8 * quads_of(count), groups is not None, self.device)
         with building():
-            self._corners = zeros(count, vec4i, self.device)
-            self._coins = zeros(2 * count, Coin, self.device)
-            self._moments = zeros(2 * count, Moments, self.device) if support_winding_number else None
-            centres = empty(count, vec3, self.device)
-            launch(find_face_centres, count, [row, indices], [centres])
+            fitter = self._fitter = Fitter(self._tree, support_winding_number)
+            centres = scratch((count,), vec3, self.device)
+            launch(find_face_centres, count, [row, self._faces()], [centres])
             arrange_tree(self._tree, centres, groups)
         self._fit(row)
-        searched = [x for x in (self._tree.boxes, self._coins, self._moments) if x is not None]
+        searched = [x for x in (self._tree.boxes, fitter.coins, fitter.moments) if x is not None]
         self._take_id(MESH, MeshRecord, self.device, searched)
         arrays = {"points": row, "velocities": self._checked_velocities(velocities, row.size), "indices": indices}
-        built = {"tree": self._tree, "corners": self._corners, "coins": self._coins, "moments": self._moments}
+        built = {"tree": self._tree, "corners": fitter.corners, "coins": fitter.coins, "moments": fitter.moments}
         self._handle.publish({"points": points, "velocities": velocities}, **arrays, **built)
 
     @property
@@ -101,16 +97,12 @@ class Mesh(Identified):
         self._fit(_checked_points(self.points))
 
     def _fit(self, points: array[Any]) -> None:
-        tree = self._tree
-        count = len(self._corners)
         with building():
-            launch(
-                fit_faces, count, [points, self._indices, tree.items], [self._corners, tree.boxes[count : 2 * count]]
-            )
-            fit_parents(tree.boxes)
-            for summary, values in ((COINS, self._coins), (MOMENTS, self._moments)):
-                if values is not None:
-                    summarise(summary, points, self._corners, tree.boxes, values)
+            self._fitter.fit(points, self._faces())
+
+    def _faces(self) -> array[Any]:
+        indices: array[Any] = self._indices.contiguous()
+        return indices._view((len(indices) // 3,), None, dtype=vec3i)
 
     def _checked_velocities(self, velocities: array[Any] | None, size: int) -> array[Any] | None:
         if velocities is None:

@@ -16,8 +16,8 @@ from treadle.pickling.values import encoded, load_dtype
 from treadle.sparse import bsr_matrix_t
 
 _OWN = ("device", "groups", "_handle", "_original")
-_OF_MESH = (*_OWN, "_indices", "_tree", "_corners", "_coins", "_moments")
-_OF_BVH = (*_OWN, "_tree", "lowers", "uppers")
+_OF_MESH = (*_OWN, "_indices", "_tree", "_fitter")
+_OF_BVH = (*_OWN, "_tree", "_leaves", "_steps", "lowers", "uppers")
 _OF_GRID = (*_OWN, "dtype", "_dims", "_storage")
 _BUILT_GRID = ("cells_per_unit", "order", "cells", "starts", "shift", "groups")
 _TORCH_OPTIONS = ("num_outputs", "in_out_argnames", "launch_dims", "output_dims", "block_dim")
@@ -47,7 +47,7 @@ def _initialised(base: Any, cls: type | None, *args: Any, **named: Any) -> Any:
 
 
 def save_mesh(mesh: Mesh) -> Reduced:
-    fields = mesh.points, mesh.indices, mesh.velocities, mesh._moments is not None, mesh.groups
+    fields = mesh.points, mesh.indices, mesh.velocities, mesh._fitter.moments is not None, mesh.groups
     return *call(pickles.mesh, subclass_of(mesh, Mesh), *fields), attributes_of(mesh, _OF_MESH)
 
 

@@ -1,16 +1,21 @@
-"""`ti.algorithms`: sorting and scanning fields. These run in NumPy, and pass on no gradient."""
+"""`ti.algorithms`: sorting and scanning fields, by the launches of `treadle.utils`."""
 
 from typing import Any
 
 import numpy as np
 
+from treadle.runtime.api.array import array
+from treadle.runtime.api.transfers import clone, copy
+from treadle.utils import array_scan, radix_sort_pairs
+
 
 def parallel_sort(keys: Any, values: Any = None) -> None:
     """Sort a field of keys in place, and a field of values along with it."""
-    order = np.argsort(keys.to_numpy(), kind="stable")
-    keys.from_numpy(keys.to_numpy()[order])
-    if values is not None:
-        values.from_numpy(values.to_numpy()[order])
+    count = len(keys.array)
+    order: array[Any] = array(np.arange(count, dtype=np.int32), device=keys.array.device)
+    radix_sort_pairs(keys.array, order, count)
+    if values is not None and values is not keys:
+        copy(values.array, clone(values.array)[order])
 
 
 class PrefixSumExecutor:
@@ -20,6 +25,5 @@ class PrefixSumExecutor:
         self.length = length
 
     def run(self, input_arr: Any) -> None:
-        values = input_arr.to_numpy()
-        values[: self.length] = np.cumsum(values[: self.length])
-        input_arr.from_numpy(values)
+        elements = input_arr.array[: self.length]
+        array_scan(elements, elements)

@@ -14,7 +14,8 @@ from treadle.utils.colouring import (
     graph_coloring_get_groups,
 )
 from treadle.utils.reductions import array_inner, array_sum
-from treadle.utils.scans import array_scan, runlength_encode
+from treadle.utils.runs import runlength_encode
+from treadle.utils.scans import array_scan
 from treadle.utils.sorting import radix_sort_pairs, segmented_sort_pairs
 
 __all__ = [

@@ -4,21 +4,68 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from itertools import accumulate
 from typing import Any
 
 from treadle.runtime.api.array import array
-from treadle.runtime.commands.handlers import stack
+from treadle.runtime.commands.executor import EXECUTOR
+from treadle.runtime.commands.handlers import Pause, paused, stack
+from treadle.runtime.devices.device import Device
+from treadle.runtime.kernels.compiled import Compiled
 from treadle.runtime.kernels.kernel import Kernel
+from treadle.runtime.memory.layout import layout_of
 from treadle.types.composites import scalar_of
 from treadle.types.datatypes import ElementType
 from treadle.types.generics import type_name
-from treadle.types.scalars import is_scalar
+from treadle.types.layout import round_up
+from treadle.types.scalars import is_scalar, uint8
 from treadle.types.values import describe
+
+ALIGNMENT = 64
 
 
 def own_kernel(python: Callable[..., None]) -> Kernel:
     """A kernel that propagates gradients, whatever a program sets for its own."""
     return Kernel(python, enable_backward=True)
+
+
+class _Unvectorised(Kernel):
+    def compiled(self, *args: Any) -> Compiled:
+        compiled = super().compiled(*args)
+        compiled.plain.is_serial = True
+        return compiled
+
+
+def build_kernel(python: Callable[..., None], kind: type[Kernel] = Kernel) -> Kernel:
+    """A kernel of a sort or a build: never in debug mode, and with no adjoint."""
+    return kind(python, options={"mode": "release"}, enable_backward=False)
+
+
+def run_kernel(python: Callable[..., None]) -> Kernel:
+    """A kernel whose threads each move a run of elements, one by one, for which SIMD lanes are no help."""
+    return build_kernel(python, _Unvectorised)
+
+
+def building() -> AbstractContextManager[None]:
+    """A build has no derivative. Tapes only save what it overwrites, and graphs capture it."""
+    return nullcontext() if stack.top is EXECUTOR else paused(Pause.TAPES | Pause.TANGENTS)
+
+
+def scratch(shape: tuple[int, ...], dtype: ElementType, device: Device) -> array[Any]:
+    """An array, each element of which is stored before it is loaded. Only a handler might look at it sooner."""
+    return array._blank(layout_of(dtype, shape), device, requires_grad=False, is_filled=stack.top is EXECUTOR)
+
+
+def scratches(device: Device, *parts: tuple[tuple[int, ...], ElementType]) -> list[array[Any]]:
+    """Such arrays of some shapes and types, in one block.
+
+    The C library keeps one large block for the next call. Several it would give back, and each page then costs a fault.
+    """
+    layouts = [layout_of(dtype, shape) for shape, dtype in parts]
+    *starts, size = accumulate([round_up(layout.high, ALIGNMENT) for layout in layouts], initial=0)
+    memory = scratch((size // ALIGNMENT, ALIGNMENT), uint8, device)._memory
+    return [array._on(layout, memory, memory.address + start) for layout, start in zip(layouts, starts)]
 
 
 def check_arrays(**named: object) -> None:

@@ -1,46 +1,70 @@
-"""Operations that go through an array from its first element to its last."""
+"""Prefix sums. Each thread adds up a short run, the totals are scanned in the same way, and each run starts from one.
+
+A run is loaded as one vector or matrix, so the CPU transposes the runs of a vector of threads in its registers.
+"""
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
+from treadle.library.definitions import helper
+from treadle.library.intrinsics import tid
+from treadle.library.precision import converted
 from treadle.runtime.api.array import array
-from treadle.runtime.api.creation import empty
 from treadle.runtime.api.launching import launch
-from treadle.runtime.api.transfers import clone
+from treadle.runtime.api.transfers import clone, copy
+from treadle.runtime.commands.executor import EXECUTOR
+from treadle.runtime.commands.handlers import stack
+from treadle.runtime.memory.layout import layout_of
 from treadle.runtime.memory.regions import overlap
-from treadle.types.scalars import int32, is_scalar
-from treadle.utils.common import (
-    as_row,
-    check_arrays,
-    check_dtype,
-    check_numeric,
-    checked_count,
-    own_kernel,
-    refuse_in_capture,
-)
+from treadle.types.composites import is_composite, matrix, scalar_of, vector, with_scalar
+from treadle.types.scalars import HALVES, float32, int32
+from treadle.utils.common import as_row, check_arrays, check_dtype, check_numeric, own_kernel
+
+RUN_SCALARS = 32
+SHORTEST_RUN = 4
+SERIAL_ON_CPU, SERIAL_ON_GPU = 1 << 15, 1 << 7
+"""One thread scans up to this many elements, sooner than more launches would."""
 
 
-@own_kernel
-def running_sums(values: Any, inclusive: bool, sums: Any) -> None:
-    """Compute a prefix sum, in one thread."""
-    total = values.dtype(0)
-    for i in range(values.shape[0]):
+@helper
+def scan_from(first: int32, total: Any, values: Any, inclusive: bool, sums: Any) -> None:
+    """Scan to the end, from the element `first`, before which the sum is `total`."""
+    for i in range(first, len(values)):
         before = total
-        total = total + values[i]
-        sums[i] = total if inclusive else before
+        total = total + converted(values[i], total.dtype)
+        sums[i] = converted(total if inclusive else before, values[i].dtype)
 
 
 @own_kernel
-def find_runs(values: Any, run_values: Any, run_lengths: Any, run_count: Any) -> None:
-    """Run-length encode, in one thread."""
-    runs, start = 0, 0
-    for i in range(values.shape[0]):
-        if i + 1 == values.shape[0] or values[i + 1] != values[i]:
-            run_values[runs] = values[i]
-            run_lengths[runs] = i + 1 - start
-            runs, start = runs + 1, i + 1
-    run_count[0] = runs
+def scan_all(values: Any, inclusive: bool, sums: Any) -> None:
+    """Scan an array in one thread."""
+    scan_from(0, values.dtype(0), values, inclusive, sums)
+
+
+@own_kernel
+def add_up_runs(runs: Any, totals: Any) -> None:
+    """Sum each run."""
+    totals[tid()] = sum(converted(runs[tid()], totals.dtype(0).dtype))
+
+
+@own_kernel
+def scan_runs(runs: Any, starts: Any, inclusive: bool, sums: Any) -> None:
+    """Scan each run, from the sum of all before it."""
+    total = starts[tid()]
+    run = converted(runs[tid()], total.dtype)
+    for k, term in enumerate(run):
+        before = total
+        total = total + term
+        run[k] = total if inclusive else before
+    sums[tid()] = sums.dtype(run)
+
+
+@own_kernel
+def scan_rest(runs: Any, starts: Any, values: Any, inclusive: bool, sums: Any) -> None:
+    """Scan what follows the last whole run, in one thread."""
+    scan_from(len(runs) * len(runs.dtype()), starts[len(runs)], values, inclusive, sums)
 
 
 def array_scan(in_array: array[Any], out_array: array[Any], inclusive: bool = True) -> None:
@@ -54,32 +78,45 @@ def array_scan(in_array: array[Any], out_array: array[Any], inclusive: bool = Tr
     target = as_row(out_array, is_output=True)
     if overlap(source, target) and (source.ptr, source.strides) != (target.ptr, target.strides):
         source = clone(source)
-    launch(running_sums, 1, [source, inclusive], [target])
+    scan(source, target, inclusive)
 
 
-def runlength_encode(
-    values: array[Any],
-    run_values: array[Any],
-    run_lengths: array[Any],
-    run_count: array[Any] | None = None,
-    value_count: int | None = None,
-) -> Any:
-    """Find the value and the length of each run of equal neighbours among the first `value_count` integers, or all.
+def scan(values: array[Any], sums: array[Any], inclusive: bool) -> None:
+    """The arrays have one dimension, and are the same or do not overlap."""
+    if len(values) <= (SERIAL_ON_CPU if values.device.is_cpu else SERIAL_ON_GPU):
+        launch(scan_all, 1, [values, inclusive], [sums])
+    elif sums.is_contiguous:
+        _scan_in_runs(values.contiguous(), sums, inclusive)
+    else:
+        dense = clone(values, requires_grad=_may_need_gradient(values))
+        _scan_in_runs(dense, dense, inclusive)
+        copy(sums, dense)
 
-    The number of runs is returned, or else is stored in `run_count`, which is returned.
-    """
-    counter = empty(1, int32, getattr(values, "device", None)) if run_count is None else run_count
-    check_arrays(values=values, run_values=run_values, run_lengths=run_lengths, run_count=counter)
-    if not is_scalar(values.dtype) or values.dtype.kind not in "iu":
-        raise RuntimeError(f"`values` must hold integers, but is {values!r}")
-    check_dtype("run_values", run_values, values.dtype)
-    check_dtype("run_lengths", run_lengths, int32)
-    check_dtype("run_count", counter, int32)
-    count = checked_count(value_count, values.size)
-    if min(run_values.size, run_lengths.size) < count:
-        raise RuntimeError(f"`run_values` and `run_lengths` must each have room for {count} runs")
-    if run_count is None and count:
-        refuse_in_capture("runlength_encode", "run_count")
-    outputs = [as_row(output, is_output=True) for output in (run_values, run_lengths, counter)]
-    launch(find_runs, 1, [as_row(values)[:count]], outputs)
-    return counter.list()[0] if run_count is None else run_count
+
+def _scan_in_runs(values: array[Any], sums: array[Any], inclusive: bool) -> None:
+    term, run, total = _types(values.dtype)
+    if term is not values.dtype:
+        values, sums = (row._view(row.shape, None, dtype=term) for row in (values, sums))
+    count = len(values) // run._shape_[0]
+    runs, summed_runs = (row._view((count,), None, dtype=run) for row in (values, sums))
+    starts = array._blank(layout_of(total, (count + 1,)), values.device, _may_need_gradient(values))
+    launch(add_up_runs, count, [runs], [starts])
+    scan(starts, starts, inclusive=False)
+    launch(scan_runs, count, [runs, starts, inclusive], [summed_runs])
+    launch(scan_rest, 1, [runs, starts, values, inclusive], [sums])
+
+
+@cache
+def _types(dtype: Any) -> tuple[Any, Any, Any]:
+    """Those of a term, of a run of terms, and of their total."""
+    scalar = scalar_of(dtype)
+    size = dtype._size_ // scalar._size_
+    length = max(RUN_SCALARS // size, SHORTEST_RUN)
+    is_flat = not is_composite(dtype)
+    term, run = (dtype, vector(length, scalar)) if is_flat else (vector(size, scalar), matrix((length, size), scalar))
+    return term, run, with_scalar(term, float32) if scalar in HALVES else term
+
+
+def _may_need_gradient(values: array[Any]) -> bool:
+    """The user's arrays may get their gradients after the recording."""
+    return scalar_of(values.dtype).kind == "f" and stack.top is not EXECUTOR

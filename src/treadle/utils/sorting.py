@@ -1,30 +1,40 @@
-"""Stable sorts of keys with their values. NumPy finds the order, and launches apply it, so gradients follow."""
+"""Stable sorts of keys with their values. A radix sort finds the order, and launches apply it, so gradients follow."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from treadle.library.public import tid
 from treadle.runtime.api.array import array
-from treadle.runtime.api.creation import empty
+from treadle.runtime.api.creation import zeros
 from treadle.runtime.api.launching import launch
 from treadle.runtime.api.transfers import clone
-from treadle.runtime.commands.command import Custom
-from treadle.runtime.commands.handlers import submit
-from treadle.types.scalars import int32, is_scalar
-from treadle.utils.common import as_row, check_arrays, check_dtype, checked_count, own_kernel
+from treadle.runtime.commands.executor import EXECUTOR
+from treadle.runtime.commands.handlers import stack
+from treadle.runtime.memory.layout import layout_of
+from treadle.runtime.memory.regions import overlap
+from treadle.types.scalars import int32, is_scalar, uint8, uint16, uint32, uint64
+from treadle.utils.common import (
+    as_row,
+    building,
+    check_arrays,
+    check_dtype,
+    checked_count,
+)
+from treadle.utils.kernels.sorting import (
+    check_segments,
+    gather,
+    mark_segments,
+    pair_up,
+    restore_gaps,
+    take_high_words,
+    take_numbers,
+    unpair,
+)
+from treadle.utils.radix import MAX_RANKED, Sorter
+from treadle.utils.scans import scan
 
-
-@own_kernel
-def gather(source: Any, order: Any, target: Any) -> None:
-    """Set `target[i]` to `source[order[i]]`."""
-    i = tid()
-    target[i] = source[order[i]]
+_UNSIGNED = {dtype._size_: dtype for dtype in (uint8, uint16, uint32, uint64)}
 
 
 def radix_sort_pairs(
@@ -39,7 +49,15 @@ def radix_sort_pairs(
     end = width if end_bit is None else end_bit
     if not 0 <= begin_bit <= end <= width:
         raise RuntimeError(f"the bits from {begin_bit} up to {end} are not among those of a {width}-bit key")
-    _reorder(keys, values, lambda: _order_of_bits(_ordered_bits(keys), begin_bit, end))
+    if _can_carry(keys, values):
+        items = _as_unsigned(values)
+        pairs = _sorted(keys, items, begin_bit, end).pairs
+        if_clear, if_set = _flips(keys)
+        launch(unpair, len(keys), [pairs, if_set, if_clear], [_as_unsigned(keys), items])
+    else:
+        with building():
+            pairs = _sorted(keys, None, begin_bit, end).pairs
+        _reorder(keys, values, pairs)
 
 
 def segmented_sort_pairs(
@@ -61,7 +79,17 @@ def segmented_sort_pairs(
         ends = _bounds("segment_end_indices", segment_end_indices)
     if len(starts) != len(ends):
         raise RuntimeError(f"there are {len(starts)} starts of segments, but {len(ends)} ends")
-    _reorder(keys, values, lambda: _order_in_segments(keys, starts._values(), ends._values()), starts, ends)
+    with building():
+        bounds = [starts.to(keys.device), ends.to(keys.device)]
+        numbers = zeros(len(keys) + 1, int32, keys.device)
+        launch(mark_segments, len(starts), bounds, [numbers])
+        scan(numbers, numbers, inclusive=True)
+        launch(check_segments, len(starts), [*bounds, numbers])
+        sorter = _sorted(keys, None, 0, 8 * keys.dtype._size_)
+        launch(take_numbers, len(keys), [numbers], [sorter.pairs])
+        sorter.sort(0, (2 * len(starts)).bit_length())
+        launch(restore_gaps, len(keys), [sorter.pairs])
+    _reorder(keys, values, sorter.pairs)
 
 
 def _pairs(keys: array[Any], values: array[Any], count: int) -> tuple[array[Any], array[Any]]:
@@ -80,43 +108,39 @@ def _bounds(name: str, indices: array[Any]) -> array[Any]:
     return indices
 
 
-def _reorder(keys: array[Any], values: array[Any], find_order: Callable[[], NDArray[Any]], *bounds: array[Any]) -> None:
-    order = empty(len(keys), int32, keys.device)
-    submit(Custom("a sort", lambda: order.assign(find_order().astype(np.int32)), [keys, *bounds], [order]))
+def _can_carry(keys: array[Any], values: array[Any]) -> bool:
+    """Whether each key and its value fit in a pair, as bits that no derivative has to follow."""
+    fit = keys.dtype._size_ <= 4 and values.dtype._size_ == 4
+    return fit and stack.top is EXECUTOR and not overlap(keys, values)
+
+
+def _as_unsigned(numbers: array[Any]) -> array[Any]:
+    dtype = _UNSIGNED[numbers.dtype._size_]
+    layout = layout_of(dtype, numbers.shape, numbers.strides, numbers._layout.is_writable)
+    return array._on(layout, numbers._memory, numbers._address)
+
+
+def _flips(keys: array[Any]) -> tuple[int, int]:
+    """What `flipped` takes to make keys sort as unsigned integers. In the other order, it undoes that."""
+    sign = 1 << 8 * keys.dtype._size_ - 1
+    return {"i": (sign, sign), "f": (sign, 2 * sign - 1)}.get(keys.dtype.kind, (0, 0))
+
+
+def _sorted(keys: array[Any], items: array[Any] | None, begin: int, end: int) -> Sorter:
+    """Pair keys with items, or else with their positions, and sort those by one word of the keys after the other."""
+    bits, flips = _as_unsigned(keys), _flips(keys)
+    if len(keys) > MAX_RANKED and keys.device.is_cpu and stack.top is EXECUTOR:
+        numbers = bits._values()
+        end = min(end, int(numbers.min() ^ numbers.max()).bit_length())  # The higher bits are the same in all keys.
+    sorter = Sorter.of_one_row(len(keys), keys.device)
+    launch(pair_up, len(keys), [bits, *flips, items], [sorter.pairs])
+    sorter.sort(begin, min(end, 32))
+    if end > 32:
+        launch(take_high_words, len(keys), [bits, *flips], [sorter.pairs])
+        sorter.sort(max(begin - 32, 0), end - 32)
+    return sorter
+
+
+def _reorder(keys: array[Any], values: array[Any], pairs: array[Any]) -> None:
     for target, source in [(keys, clone(keys)), (values, clone(values))]:
-        launch(gather, len(order), [source, order], [target])
-
-
-def _ordered_bits(keys: array[Any]) -> NDArray[np.uint64]:
-    """Unsigned integers that are in the order of the keys."""
-    size = keys.dtype._size_
-    bits = keys._values().view(f"u{size}").astype(np.uint64)
-    sign = np.uint64(1 << 8 * size - 1)
-    everything = np.uint64((1 << 8 * size) - 1)
-    if keys.dtype.kind in "if":
-        bits ^= np.where(bits & sign, everything, sign) if keys.dtype.kind == "f" else sign
-    return bits
-
-
-def _order_of_bits(bits: NDArray[Any], begin: int, end: int) -> NDArray[Any]:
-    bits = bits >> np.uint64(begin) & np.uint64((1 << end - begin) - 1)
-    if end - begin > 32:
-        return np.argsort(bits, kind="stable")
-    # With its position in the low half each key is unique, so NumPy's fastest sort will do, which is not stable.
-    return np.sort(bits << np.uint64(32) | np.arange(len(bits), dtype=np.uint64)).astype(np.uint32)
-
-
-def _order_in_segments(keys: array[Any], starts: NDArray[Any], ends: NDArray[Any]) -> NDArray[Any]:
-    if (wrong := np.flatnonzero((starts < 0) | (ends < starts) | (ends > len(keys)))).size:
-        k = wrong[0]
-        raise ValueError(f"segment {k} runs from {starts[k]} to {ends[k]}, which is not a range of {len(keys)} keys")
-    by_start = np.flatnonzero(ends > starts)[np.argsort(starts[ends > starts])]
-    starts, ends = starts[by_start], ends[by_start]
-    if (starts[1:] < ends[:-1]).any():
-        raise ValueError("the segments of a sort must not overlap")
-    lengths = ends - starts
-    segments = np.repeat(np.arange(len(starts)), lengths)
-    covered = np.arange(len(segments)) + (ends - np.cumsum(lengths))[segments]
-    order = np.arange(len(keys))
-    order[covered] = covered[np.lexsort((_ordered_bits(keys)[covered], segments))]
-    return order
+        launch(gather, len(keys), [source, pairs], [target])

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
-from treadle.geometry.builders.sorting import sorted_by_group, sorted_by_key
-from treadle.geometry.kernels.grids import BLOCK, find_blocks, find_cells, find_starts, number_points, unzip
-from treadle.geometry.kernels.sorting import gather_groups
+from treadle.geometry.kernels.grids import BLOCK, find_blocks, find_cells, find_starts, list_groups, unzip
 from treadle.geometry.records import GridRecord
 from treadle.runtime.api.array import array
-from treadle.runtime.api.creation import empty
 from treadle.runtime.api.launching import launch
-from treadle.types.named import vec2ui
 from treadle.types.scalars import int32
+from treadle.utils.common import scratch
+from treadle.utils.radix import Sorter
 
 STARTS_FOR_A_POINT = 32
 FEWEST_STARTS = 1024
@@ -30,16 +29,14 @@ def sort_into_cells(grid: GridRecord, points: array[Any], groups: array[Any] | N
     count = len(points)
     blocks = len(grid.starts) // BLOCK
     device = points.device
-    pairs = empty((1, count), vec2ui, device)
+    sorter = Sorter.of_one_row(count, device)
     if groups is not None:
-        launch(number_points, count, [pairs])
-        pairs = sorted_by_group(pairs, groups)
-    launch(find_cells, count, [points, grid.cells_per_unit, grid.dims, groups is None], [pairs])
-    pairs = sorted_by_key(pairs, (grid.dims[0] * grid.dims[1] * grid.dims[2] - 1).bit_length())
+        launch(list_groups, count, [groups], [sorter.pairs])
+        sorter.sort()
+    launch(find_cells, count, [points, grid.cells_per_unit, grid.dims, groups is None], [sorter.pairs])
+    sorter.sort(0, (math.prod(grid.dims) - 1).bit_length())
     cells = grid.cells
-    block_starts = empty(blocks + 1, int32, device)
-    launch(unzip, count, [pairs], [cells, grid.order])
-    if groups is not None:
-        launch(gather_groups, count, [grid.order, groups], [grid.groups])
+    block_starts = scratch((blocks + 1,), int32, device)
+    launch(unzip, count, [sorter.pairs, groups], [cells, grid.order, grid.groups])
     launch(find_blocks, blocks + 1, [cells, grid.shift], [block_starts])
     launch(find_starts, (blocks, BLOCK), [cells, grid.shift, block_starts], [grid.starts.reshape((blocks, BLOCK))])

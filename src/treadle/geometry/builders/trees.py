@@ -5,33 +5,42 @@ from __future__ import annotations
 from typing import Any
 
 from treadle.backends.cpu.pool import worker_count
-from treadle.geometry.builders.sorting import sorted_by_group, sorted_by_key, sums_before
-from treadle.geometry.kernels.sorting import gather_groups
+from treadle.geometry.kernels.sorting import take_groups
 from treadle.geometry.kernels.trees import (
-    choose_axes,
-    choose_sides,
+    RANK_BITS,
     count_rights,
     fill_leaves,
+    find_ranks,
     find_spans,
     fit_level,
     fit_top,
     list_coordinates,
-    list_items,
-    split_lists,
+    list_entries,
+    make_entries,
+    split_runs,
+    split_subtrees,
 )
 from treadle.geometry.records import TreeRecord
 from treadle.runtime.api.array import array
-from treadle.runtime.api.creation import empty, empty_like
 from treadle.runtime.api.launching import launch
-from treadle.types.named import vec2ui
-from treadle.types.scalars import int32, uint8
+from treadle.runtime.devices.device import Device
+from treadle.runtime.kernels.kernel import Kernel
+from treadle.types.named import vec3i, vec3ui
+from treadle.types.scalars import float32, uint32, uint64
+from treadle.utils.common import scratch, scratches
+from treadle.utils.radix import Sorter
+from treadle.utils.scans import scan
 
-RUN_HEIGHT = 8
-"""One thread splits the items of a subtree that is this high, or higher on a CPU, which needs only a few threads."""
-FEWEST_THREADS = 256
-"""Idle threads cost less than to plan a launch of another size for each level."""
-TOP_NODES = 256
+MAX_PACKED = 1 << RANK_BITS
+HEIGHT_ON_GPU, LEAST_HEIGHT, CACHED_HEIGHT = 5, 10, 14
+"""Of the subtree that one thread splits. On a CPU it is low enough to occupy all cores, and to stay in the cache."""
+PADDING = 40
+"""Entries after each list, so that the lists do not compete for the same lines of the cache."""
+TOP_NODES = 64
 """One thread fits this many nodes at the top, where a launch for each level would cost more."""
+
+Step = tuple[Kernel, int, list[Any]]
+"""A launch that each refit repeats. To make the views among its arguments takes longer than most of these run."""
 
 
 def arrange(tree: TreeRecord, centres: array[Any], groups: array[Any] | None) -> None:
@@ -39,32 +48,48 @@ def arrange(tree: TreeRecord, centres: array[Any], groups: array[Any] | None) ->
     count = len(centres)
     device = centres.device
     depth = (count - 1).bit_length()
-    pairs = empty((3, count), vec2ui, device)
-    lists = empty((3, count), int32, device)
+    slots = 1 << depth
+    entry = uint64 if count <= MAX_PACKED else vec3ui
+    pairs, spare, ranks, coordinates, entries, lists = scratches(
+        device,
+        *[((3, count), dtype) for dtype in (uint64, uint64, uint32, float32)],
+        ((count,), entry),
+        ((2, 3, slots + PADDING), entry),
+    )
+    sorter = Sorter(pairs, spare)
     launch(list_coordinates, count, [centres], [pairs])
-    pairs = sorted_by_key(pairs)
-    launch(list_items, lists.shape, [pairs if groups is None else sorted_by_group(pairs, groups)], [lists])
-
-    split = empty_like(lists)
-    axes = empty(count, int32, device)
-    goes_right = empty(count, uint8, device)
-    tallest_run = max(RUN_HEIGHT, depth - worker_count().bit_length()) if device.is_cpu else RUN_HEIGHT
-    rights_before = counts = empty((3, 1 << max(depth - tallest_run, 0)), int32, device)
-    for height in range(depth, 1, -1):
-        run_height = min(height, tallest_run)
-        launch(choose_axes, max(1 << depth - height, FEWEST_THREADS), [centres, lists, depth, height], [axes])
-        launch(choose_sides, count, [lists, axes, depth, height], [goes_right])
-        if height > run_height:
-            launch(count_rights, counts.shape, [lists, goes_right, depth, run_height], [counts])
-            rights_before = sums_before(counts)
-        runs = max(1 << depth - run_height, FEWEST_THREADS if depth <= RUN_HEIGHT + 2 else 1)
-        launch(split_lists, (3, runs), [lists, goes_right, rights_before, depth, height, run_height], [split])
-        lists, split = split, lists
-
-    launch(fill_leaves, count, [lists[0], depth], [tree.items])
+    sorter.sort()
     if groups is not None:
-        launch(gather_groups, count, [lists[0], groups], [tree.group_ids])
+        launch(take_groups, (3, count), [groups], [sorter.pairs])
+        sorter.sort()
+    launch(find_ranks, (3, count), [centres, sorter.pairs], [ranks, coordinates])
+    launch(make_entries, count, [ranks], [entries])
+    sides = [lists._view(lists.shape[1:], None, side * lists.strides[0]) for side in (0, 1)]
+    launch(list_entries, (3, count), [sorter.pairs, entries], [sides[0]])
+    _split(coordinates, lists, sides, depth)
+    last = sides[max(depth - 1, 0) % 2]
+    launch(fill_leaves, count, [sorter.pairs, last, slots, groups], [tree.items, tree.group_ids])
+    if groups is not None:
         launch(find_spans, count, [tree.group_ids, depth], [tree.group_spans])
+
+
+def _split(coordinates: array[Any], lists: array[Any], sides: list[array[Any]], depth: int) -> None:
+    """Split the lists from the root down. Each level moves them to the other side."""
+    low = _subtree_height(depth, lists.device)
+    slots, length, runs = 1 << depth, 1 << low, 1 << depth - low
+    for level in range(depth - low):
+        args = [coordinates, sides[level % 2], slots, slots >> level, length]
+        rights = scratch((runs,), vec3i, lists.device)
+        launch(count_rights, runs, args, [rights])
+        scan(rights, rights, inclusive=False)
+        launch(split_runs, runs, [*args, rights], [sides[1 - level % 2]])
+    subtrees = lists._view((runs, 2, 3, length), (length * lists.strides[2], *lists.strides))
+    launch(split_subtrees, runs, [coordinates, slots, (depth - low) % 2], [subtrees])
+
+
+def _subtree_height(depth: int, device: Device) -> int:
+    for_all_cores = depth - (4 * (worker_count() - 1)).bit_length()
+    return min(depth, min(max(for_all_cores, LEAST_HEIGHT), CACHED_HEIGHT) if device.is_cpu else HEIGHT_ON_GPU)
 
 
 def levels(count: int) -> list[tuple[slice, slice]]:
@@ -73,9 +98,13 @@ def levels(count: int) -> list[tuple[slice, slice]]:
     return [(slice(2 * a, 2 * min(2 * a, count)), slice(a, min(2 * a, count))) for a in reversed(firsts)]
 
 
-def fit_parents(boxes: array[Any]) -> None:
-    """Make each box that is not a leaf's the union of its children's."""
-    count = len(boxes) // 2
-    for children, parents in levels(count):
-        launch(fit_level, parents.stop - parents.start, [boxes[children]], [boxes[parents]])
-    launch(fit_top, 1, [min(count, TOP_NODES)], [boxes])
+def fitting_parents(boxes: array[Any], count: int) -> list[Step]:
+    """The steps that make each of the first `count` boxes the union of its children's."""
+    steps: list[Step] = [(fit_level, ups.stop - ups.start, [boxes[lows], boxes[ups]]) for lows, ups in levels(count)]
+    return [*steps, (fit_top, 1, [min(count, TOP_NODES), boxes])]
+
+
+def run(steps: list[Step]) -> None:
+    """Launch each in turn."""
+    for kernel, size, args in steps:
+        launch(kernel, size, args)

@@ -1,62 +1,96 @@
-"""What a tree needs to know of a mesh's faces."""
+"""What a tree needs to know of a mesh's faces.
+
+The nodes from `m` up to `2 * m`, where `m` is a quarter of the faces, have all leaves below them and at most four each.
+A thread fits one of these *quads* with all that lies below it, in its registers.
+"""
 
 from typing import Any
 
-from treadle.geometry.kernels.common import build_kernel
-from treadle.geometry.queries.boxes import about_axis, centre_of, furthest_corner
-from treadle.geometry.queries.intrinsics import peek
+from treadle.geometry.queries.boxes import about_axis, centre_of, furthest_corner, greater, lesser, union
+from treadle.geometry.queries.intrinsics import either, peek
 from treadle.geometry.queries.triangles import Triangle, area_normal
 from treadle.geometry.records import Box, Coin, Moments
 from treadle.library.definitions import helper
 from treadle.library.intrinsics import require, tid
-from treadle.library.linear_algebra import dot, length, normalize, outer
-from treadle.library.scalar_math import isfinite
-from treadle.runtime.api.array import array
+from treadle.library.linear_algebra import dot, length, length_sq, outer
+from treadle.library.scalar_math import isfinite, sqrt
+from treadle.runtime.api.array import array, array2d
 from treadle.types.functions import Function
 from treadle.types.named import vec3, vec3i, vec4i
 from treadle.types.scalars import int32, uint32
+from treadle.utils.common import build_kernel
+
+FLOAT_MAX = 3.4e38
+ROUNDING = 1e-6
+"""A coin is larger by this part of its size."""
 
 
 @helper
-def checked_face(points: array[vec3], indices: array[int32], face: int32) -> tuple[vec3i, Box]:
-    """The indices of a face's corners, and its box."""
-    corners = vec3i([indices[3 * face + k] for k in (0, 1, 2)])
-    for index in corners:
-        exists = uint32(index) < uint32(len(points))
-        require(
-            exists, index, IndexError, "the `indices` of a mesh hold {value}, which is out of range for its `points`"
-        )
-    a, b, c = [points[uint32(index)] for index in corners]
-    for index, point in zip(corners, (a, b, c)):
-        require(isfinite(point), index, ValueError, "point {value} of a mesh is NaN or infinite")
-    return corners, Box(min(min(a, b), c), max(max(a, b), c))
+def checked_face(points: array[vec3], faces: array[vec3i], face: int32) -> tuple[vec3i, Triangle]:
+    """The indices of a face's corners, and its triangle."""
+    corners = faces[uint32(face)]
+    missing = "the `indices` of a mesh hold {value}, which is out of range for its `points`"
+    a, b, c = [peek(points, require(uint32(k) < uint32(len(points)), k, IndexError, missing)) for k in corners]
+    if not isfinite(sum(a + b + c)):
+        for index, point in zip(corners, (a, b, c)):
+            require(isfinite(point), index, ValueError, "point {value} of a mesh is NaN or infinite")
+    return corners, Triangle(a, b, c)
+
+
+@helper
+def box_of(triangle: Triangle) -> Box:
+    """The bounding box of a triangle."""
+    a, b, c = [Box(corner, corner) for corner in (triangle.a, triangle.b, triangle.c)]
+    return union(union(a, b), c)
 
 
 @build_kernel
-def find_face_centres(points: array[vec3], indices: array[int32], centres: array[vec3]):
+def find_face_centres(points: array[vec3], faces: array[vec3i], centres: array[vec3]):
     """Find the centre of each face's box."""
-    centres[tid()] = centre_of(checked_face(points, indices, tid())[1])
+    centres[tid()] = centre_of(box_of(checked_face(points, faces, tid())[1]))
+
+
+@helper
+def fitted_leaf(points: array[vec3], faces: array[vec3i], items: array[int32], node: int32, corners: Any) -> Triangle:
+    """Store the corners of a leaf, and return its triangle. A node below the leaves stands for the leaf above it."""
+    count = len(items)
+    for _ in (0, 1):
+        node = either(node < 2 * count, node, node >> 1)
+    face = items[uint32(node - count)]
+    own, triangle = checked_face(points, faces, face)
+    corners[uint32(node - count)] = vec4i(own, face)
+    return triangle
 
 
 @build_kernel
-def fit_faces(
-    points: array[vec3], indices: array[int32], faces: array[int32], corners: array[vec4i], leaves: array[Box]
+def fit_quads(
+    points: array[vec3],
+    faces: array[vec3i],
+    items: array[int32],
+    corners: array[vec4i],
+    leaf_boxes: array2d[Box],
+    pair_boxes: array2d[Box],
+    boxes: array2d[Box],
+    pair_coins: array2d[Coin],
+    coins: array2d[Coin],
 ):
-    """Give each leaf the corners and the box of its face."""
-    leaf = tid()
-    own, leaves[leaf] = checked_face(points, indices, faces[leaf])
-    corners[leaf] = vec4i(own, faces[leaf])
+    """Give each quad and its children their boxes and coins, and its leaves their boxes and corners."""
+    quad = tid()
+    a, b, c, d = [fitted_leaf(points, faces, items, 4 * (len(boxes) + quad) + k, corners) for k in (0, 1, 2, 3)]
+    for k, triangle in enumerate((a, b, c, d)):
+        leaf_boxes[quad, k] = box_of(triangle)
+    left, right = union(box_of(a), box_of(b)), union(box_of(c), box_of(d))
+    pair_boxes[quad, 0], pair_boxes[quad, 1], boxes[quad, 0] = left, right, union(left, right)
+    to_left, to_right = aligned_sum(area_normal(a), area_normal(b)), aligned_sum(area_normal(c), area_normal(d))
+    pair_coins[quad, 0] = coin_around((a, b), left, to_left)
+    pair_coins[quad, 1] = coin_around((c, d), right, to_right)
+    coins[quad, 0] = coin_around((a, b, c, d), union(left, right), aligned_sum(to_left, to_right))
 
 
 class Summary:
-    """The kernels that give each node a value: a leaf by its triangle, and a parent by its children."""
+    """The kernels that give each parent a value from those of its children."""
 
-    def __init__(self, of_face: Function, of_parent: Function) -> None:
-        @build_kernel
-        def at_leaves(points: array[vec3], corners: array[vec4i], boxes: array[Box], values: array[Any]):
-            leaf = tid()
-            values[leaf] = of_face(Triangle(*[points[uint32(corners[leaf][k])] for k in (0, 1, 2)]), boxes[leaf])
-
+    def __init__(self, of_parent: Function) -> None:
         @build_kernel
         def at_level(boxes: array[Box], first: int32, children: array[Any], parents: array[Any]):
             k, node = tid(), first + tid()
@@ -68,32 +102,43 @@ class Summary:
             for node in range(count - 1, 0, -1):
                 values[node] = of_parent(boxes[node], [(boxes[k], values[k]) for k in (2 * node, 2 * node + 1)])
 
-        self.at_leaves = at_leaves
         self.at_level = at_level
         self.at_top = at_top
 
 
 @helper
-def unit_or_up(direction: vec3) -> vec3:
-    """A direction scaled to unit length, or the z axis if it is degenerate."""
-    size = max(abs(direction))
-    return normalize(direction / size) if size > 1e-30 and size < 1e30 else vec3(0.0, 0.0, 1.0)
+def aligned_sum(a: vec3, b: vec3) -> vec3:
+    """The sum of two normals, one of which is turned round if they oppose each other."""
+    return a + either(dot(a, b) < 0.0, -b, b)
 
 
 @helper
-def coin_of_face(triangle: Triangle, box: Box) -> Coin:
-    """The bounding cylinder of a triangle."""
-    normal = unit_or_up(area_normal(triangle))
-    parts = [about_axis(corner - centre_of(box), normal) for corner in (triangle.a, triangle.b, triangle.c)]
-    heights, radii = [vec3([part[k] for part in parts]) for k in (0, 1)]
-    return Coin(normal, min(heights), max(heights), max(radii))
+def unit_or_up(direction: vec3) -> vec3:
+    """A direction scaled to unit length, or the z axis if it is degenerate."""
+    squared = length_sq(direction)
+    return either((squared > 1e-35) & (squared < 1e35), direction * (1.0 / sqrt(squared)), vec3(0.0, 0.0, 1.0))
+
+
+@helper
+def coin_around(triangles: tuple, box: Box, direction: vec3) -> Coin:
+    """The bounding cylinder of some triangles."""
+    normal = unit_or_up(direction)
+    low, high, squared = FLOAT_MAX, -FLOAT_MAX, 0.0
+    for triangle in triangles:
+        for corner in (triangle.a, triangle.b, triangle.c):
+            offset = corner - centre_of(box)
+            height = dot(offset, normal)
+            low, high = lesser(low, height), greater(high, height)
+            squared = greater(squared, length_sq(offset - normal * height))
+    radius = sqrt(squared)
+    rounding = ROUNDING * (radius + greater(high, -low))
+    return Coin(normal, low - rounding, high + rounding, radius + rounding)
 
 
 @helper
 def coin_of_parent(box: Box, children: tuple) -> Coin:
     """It holds as much of the children's coins as lies within its box."""
-    first, second = [coin.normal * (coin.radius * coin.radius) for _, coin in children]
-    normal = unit_or_up(first + second if dot(first, second) >= 0.0 else first - second)
+    normal = unit_or_up(aligned_sum(*[coin.normal * (coin.radius * coin.radius) for _, coin in children]))
     corner = furthest_corner(centre_of(box), box)
     reach = dot(abs(normal), corner)
     low, high, radius = reach, -reach, 0.0
@@ -103,17 +148,19 @@ def coin_of_parent(box: Box, children: tuple) -> Coin:
         low = min(low, height + min(cosine * coin.low, cosine * coin.high) - sine * coin.radius)
         high = max(high, height + max(cosine * coin.low, cosine * coin.high) + sine * coin.radius)
         radius = max(radius, aside + coin.radius + sine * max(-coin.low, coin.high))
-    rounding = 1e-6 * length(corner)
+    rounding = ROUNDING * length(corner)
     return Coin(
         normal, max(low, -reach) - rounding, min(high, reach) + rounding, min(radius, length(corner)) + rounding
     )
 
 
-@helper
-def moments_of_face(triangle: Triangle, box: Box) -> Moments:
-    """The moments of a triangle about the centre of its box."""
-    normal, centroid = 0.5 * area_normal(triangle), (triangle.a + triangle.b + triangle.c) / 3.0
-    return Moments(normal, outer(centroid - centre_of(box), normal))
+@build_kernel
+def find_face_moments(points: array[vec3], corners: array[vec4i], boxes: array[Box], moments: array[Moments]):
+    """Give each leaf the moments of its triangle about the centre of its box."""
+    leaf = tid()
+    a, b, c = [points[uint32(corners[leaf][k])] for k in (0, 1, 2)]
+    normal = 0.5 * area_normal(Triangle(a, b, c))
+    moments[leaf] = Moments(normal, outer((a + b + c) / 3.0 - centre_of(boxes[leaf]), normal))
 
 
 @helper
@@ -123,5 +170,5 @@ def moments_of_parent(box: Box, children: tuple) -> Moments:
     return Moments(sum([moments.normal for _, moments in children]), sum(spreads))
 
 
-COINS = Summary(coin_of_face, coin_of_parent)
-MOMENTS = Summary(moments_of_face, moments_of_parent)
+COINS = Summary(coin_of_parent)
+MOMENTS = Summary(moments_of_parent)

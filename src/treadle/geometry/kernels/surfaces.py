@@ -1,7 +1,6 @@
 """Marching cubes. Each node of the grid owns the three edges and the cube that start at it."""
 
 from treadle.geometry.cube_cases import CORNERS
-from treadle.geometry.kernels.common import build_kernel
 from treadle.library.definitions import helper
 from treadle.library.intrinsics import require, tid
 from treadle.library.linear_algebra import cw_mul
@@ -9,7 +8,7 @@ from treadle.library.scalar_math import clamp, isnan
 from treadle.runtime.api.array import array, array3d
 from treadle.types.named import vec3, vec3i, vec4i
 from treadle.types.scalars import float32, int32, uint8
-from treadle.utils.common import own_kernel
+from treadle.utils.common import build_kernel, own_kernel
 
 NEXT_ALONG_AXIS = tuple(CORNERS.index(step) for step in ((1, 0, 0), (0, 1, 0), (0, 0, 1)))
 

@@ -94,7 +94,8 @@ def overlap(a: Box, b: Box) -> bool:
 
 @helper
 def union(a: Box, b: Box) -> Box:
-    return Box(min(a.lower, b.lower), max(a.upper, b.upper))
+    lower = vec3([lesser(x, y) for x, y in zip(a.lower, b.lower)])
+    return Box(lower, vec3([greater(x, y) for x, y in zip(a.upper, b.upper)]))
 
 
 @helper

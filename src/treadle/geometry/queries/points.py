@@ -64,7 +64,8 @@ def may_be_nearer(probe: Probe, node: int32, children: Children) -> tuple[bool, 
     left, right = squared_gap(probe.point, children.left), squared_gap(probe.point, children.right)
     # From afar, hundreds of the boxes around a slanting surface reach nearer than it does. Few of their coins do.
     nearer = lesser(left, right)
-    if (nearer < probe.best) & (nearer > 2.0 * length_sq(children.left.upper - children.left.lower)):
+    is_far = nearer > 2.0 * length_sq(children.left.upper - children.left.lower)
+    if (nearer < probe.best) & is_far & (2 * node < len(probe.mesh.coins)):
         coins = peek(probe.mesh.coins, node, Coins)
         left = greater(squared_gap_to_coin(probe.point, children.left, coins.left), left)
         right = greater(squared_gap_to_coin(probe.point, children.right, coins.right), right)

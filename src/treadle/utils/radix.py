@@ -1,0 +1,63 @@
+"""Sorting pairs by their keys. `utils.kernels.radix` describes the method."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from treadle.backends.cpu.pool import worker_count
+from treadle.runtime.api.array import array
+from treadle.runtime.api.launching import launch
+from treadle.runtime.devices.device import Device
+from treadle.types.scalars import uint32, uint64
+from treadle.utils.common import scratches
+from treadle.utils.kernels.radix import BATCH, Batch, count_digits, move_by_digit, move_by_rank
+from treadle.utils.scans import scan
+
+MAX_RANKED = 600
+"""Up to this many keys, comparing each with all the others is quicker than the launches of a radix sort."""
+DIGIT_BITS_ON_CPU, DIGIT_BITS_ON_GPU = 11, 8
+RUN_ON_CPU, RUN_ON_GPU = 1 << 13, 1000
+"""The shortest. A CPU has no more runs than cores."""
+
+
+class Sorter:
+    """Rows of `pairs`, for kernels to fill and to read, and the room to sort them."""
+
+    def __init__(self, pairs: array[Any], spare: array[Any]) -> None:
+        self.pairs = pairs
+        self._spare = spare
+
+    @classmethod
+    def of_one_row(cls, count: int, device: Device) -> Sorter:
+        """A sorter with memory of its own."""
+        return cls(*scratches(device, *[((1, count), uint64)] * 2))
+
+    def sort(self, begin: int = 0, end: int = 32) -> None:
+        """Sort each row by the bits of its keys from `begin` up to `end`. Then `pairs` may be another array."""
+        if self.pairs.shape[1] > MAX_RANKED:
+            self._sort_by_digits(begin, end)
+        elif begin < end:
+            launch(move_by_rank, self.pairs.shape, [self.pairs, (1 << end) - (1 << begin)], [self._spare])
+            self.pairs, self._spare = self._spare, self.pairs
+
+    def _sort_by_digits(self, begin: int, end: int) -> None:
+        rows, count = self.pairs.shape
+        device = self.pairs.device
+        if device.is_cpu:
+            runs, widest = min(-(-count // RUN_ON_CPU), worker_count()), min(DIGIT_BITS_ON_CPU, count.bit_length() - 2)
+        else:
+            runs, widest = -(-count // RUN_ON_GPU), DIGIT_BITS_ON_GPU
+        shape, strides = (rows, count // BATCH), (self.pairs.strides[0], Batch._size_)
+        batches, spare_batches = (pairs._view(shape, strides, dtype=Batch) for pairs in (self.pairs, self._spare))
+        radix = 0
+        for passes in range(-(-(end - begin) // widest), 0, -1):
+            bits = (end - begin) // passes
+            if radix != 1 << bits:
+                radix = 1 << bits
+                counters, places = scratches(device, ((rows, runs, radix), uint32), ((rows * runs * radix,), uint32))
+            launch(count_digits, (rows, runs), [self.pairs, batches, begin], [counters, places])
+            scan(places, places, inclusive=False)
+            launch(move_by_digit, (rows, runs), [self.pairs, batches, begin, places], [counters, self._spare])
+            self.pairs, self._spare = self._spare, self.pairs
+            batches, spare_batches = spare_batches, batches
+            begin += bits
