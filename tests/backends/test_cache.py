@@ -15,8 +15,8 @@ def compilations(tmp_path, monkeypatch):
     cache.thread_pool()
     packers.extension()
     monkeypatch.setattr(wp.config, "kernel_cache_dir", str(tmp_path))
-    texts, compile_text = [], cache.compile_text
-    monkeypatch.setattr(cache, "compile_text", lambda text, target: texts.append(text) or compile_text(text, target))
+    texts, start = [], cache.start_compiling
+    monkeypatch.setattr(cache, "start_compiling", lambda text, *rest: texts.append(text) or start(text, *rest))
     return texts
 
 

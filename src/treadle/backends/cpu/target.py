@@ -10,8 +10,10 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
+
+from treadle.backends.cpu.background import Pending, wait_for_all
 
 # The IR has been simplified already, and LLVM's full pipeline would double the compile time for no gain.
 PASSES = ("sroa", "aggressive_dce", "simplify_cfg")
@@ -20,6 +22,8 @@ _C_FUNCTIONS = "malloc calloc free fflush __acrt_iob_func __stdio_common_vfprint
 _C_MATHS = "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh exp log log2 log10 pow fmod cbrt erf erfc"
 
 _lock = threading.Lock()
+_contexts: dict[int, Any] = {}
+"""Those in use. After an error, the garbage collector might otherwise free one before its module."""
 _library_numbers = itertools.count()
 
 
@@ -105,7 +109,6 @@ def named_target(name: str | None) -> Target:
     return Target(f"{processor}-{llvm().get_process_triple().partition('-')[2]}", cpu, features)
 
 
-@cache
 def _machine(target: Target) -> Any:
     # With any linker but JITLink, the small code model aborts once code and constants lie 2 GB apart.
     model = "small" if "linux" in target.triple else "jitdefault"
@@ -118,42 +121,52 @@ def _machine(target: Target) -> Any:
 
 def compile_text(text: str, target: Target, assembly: bool = False) -> Any:
     """Return the object code of an LLVM module, or its assembly."""
+    code = start_compiling(text, target, assembly).result()
+    return code.decode() if assembly else code
+
+
+def start_compiling(text: str, target: Target, assembly: bool, keep: Callable[[bytes], object] = len) -> Pending:
+    """Parse a module here, and emit its code on another thread, which hands that to `keep`.
+
+    Parsing takes many short calls, after each of which another thread would wait for the GIL. Emitting is one call,
+    and most of the time.
+    """
     if target.function_attributes:
         text = re.sub(r"(?m)^define .*\)[^{]*", rf"\g<0>{target.function_attributes}", text)
     with _lock:
         machine = _machine(target)
-        module = llvm().parse_assembly(text)
+        context = llvm().create_context()
+        _contexts[id(context)] = context
+        module = llvm().parse_assembly(text, context)
         module.triple = target.triple
         module.data_layout = str(machine.target_data)
         module.verify()
-        passes = llvm().create_new_module_pass_manager()
-        for name in PASSES:
-            getattr(passes, f"add_{name}_pass")()
-        passes.run(module, llvm().create_pass_builder(machine, llvm().create_pipeline_tuning_options(speed_level=2)))
-        emit = partial(machine.emit_assembly if assembly else machine.emit_object, module)
-        may_lack_stack = target.is_arm and threading.current_thread() is not threading.main_thread()
-        return _on_a_large_stack(emit) if may_lack_stack else emit()
+        with llvm().create_new_module_pass_manager() as passes:
+            for name in PASSES:
+                getattr(passes, f"add_{name}_pass")()
+            with llvm().create_pass_builder(machine, llvm().create_pipeline_tuning_options(speed_level=2)) as builder:
+                passes.run(module, builder)
+
+        def emit() -> bytes:
+            with _contexts.pop(id(context)), machine, module:
+                code = _emit(machine, module, assembly)
+            keep(code)
+            return code
+
+        return Pending(emit)
 
 
-def _on_a_large_stack(function: Callable[[], Any]) -> Any:
-    """On Arm, LLVM takes 500 KiB of stack to emit code, and on a smaller one it overwrites what lies beyond."""
-    outcome: list[Any] = []
-
-    def run() -> None:
-        try:
-            outcome.append(function())
-        except BaseException as error:
-            outcome.append(error)
-
-    usual = threading.stack_size(8 << 20)
+def _emit(machine: Any, module: Any, assembly: bool) -> bytes:
+    """llvmlite holds one lock around every call. LLVM needs none where threads share no context and no machine."""
+    ffi = llvm().ffi
+    locked = ffi.lib.LLVMPY_TargetMachineEmitToMemory
+    with ffi.OutputString() as error:
+        if not (buffer := getattr(locked, "_cfn", locked)(machine, module, int(not assembly), error)):
+            raise RuntimeError(str(error))
     try:
-        (thread := threading.Thread(target=run)).start()
+        return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
     finally:
-        threading.stack_size(usual)
-    thread.join()
-    if isinstance(outcome[0], BaseException):
-        raise outcome[0]
-    return outcome[0]
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 def text_size(code: bytes) -> int:
@@ -187,5 +200,10 @@ def link(code: bytes, exports: list[str], imports: Mapping[str, int]) -> Any:
         return library.link(_linker(), f"treadle{next(_library_numbers)}")
 
 
+def _before_fork() -> None:
+    _lock.acquire()
+    wait_for_all()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+    os.register_at_fork(before=_before_fork, after_in_parent=_lock.release, after_in_child=_lock.release)

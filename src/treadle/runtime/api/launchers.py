@@ -43,7 +43,7 @@ def submit_packed(
             compiled.signature.check_arrays(buffers)
             return
         plan = planned(planner, key, extents, buffers, packed, device)
-    if plan.is_direct and not plan.depends_on_values:
+    if plan.is_direct and not plan.depends_on_values and (plan.is_ready or not top.is_deferred):
         known = launcher.__self__[0] if (launcher := planner.launchers.get(dim)) else ()
         if (forms := with_form_of(plan, compiled, buffers, known)) is not known:
             planner.launchers[dim] = extension().function("launch", (forms, Launch, _slots(), EXECUTOR.before_launch))

@@ -275,7 +275,13 @@ class Adjoint(Command):
         known = native("plan_for")(plan.adjoint_forms, tuple(buffers), self.packed) if is_usual else None
         self.plan: Plan | None = known or self._find_plan(kept)
         """It is None if the adjoint would do nothing."""
-        if is_usual and known is None and self.plan is not None and not self.plan.depends_on_values:
+        if (
+            is_usual
+            and known is None
+            and self.plan is not None
+            and self.plan.is_ready
+            and not self.plan.depends_on_values
+        ):
             plan.adjoint_forms = with_form_of(self.plan, forward.compiled, buffers, plan.adjoint_forms)
 
     def _find_plan(self, kept: tuple[bool, ...]) -> Plan | None:

@@ -18,18 +18,22 @@ import contextlib
 import hashlib
 import os
 import threading
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from treadle import config
+from treadle.backends.cpu.background import Pending
 from treadle.backends.cpu.pool import Pool, pool_text
-from treadle.backends.cpu.target import PASSES, Target, compile_text, host, llvm
+from treadle.backends.cpu.target import PASSES, Target, host, llvm, start_compiling
 from treadle.installation import STAMP
 
 _SUFFIX = ".treadle"
 _pool_lock = threading.RLock()
+_pending: WeakValueDictionary[bytes, Pending] = WeakValueDictionary()
 
 
 def cache_directory() -> str:
@@ -83,12 +87,24 @@ def describe_target(target: Target) -> str:
 
 
 def machine_code(text: str, target: Target | None = None, assembly: bool = False) -> bytes:
+    return pending_code(text, target, assembly).result()
+
+
+def pending_code(text: str, target: Target | None = None, assembly: bool = False) -> Pending:
+    """Load a module's code, or else begin to compile it on another thread."""
     target = target or host()
     key = hashlib.sha256(f"{describe_target(target)} {assembly}\n{text}".encode()).digest()
-    if (code := read(key)) is None:
-        code = compile_text(text, target, True).encode() if assembly else compile_text(text, target)
-        write(key, code)
-    return code
+    if (pending := _pending.get(key)) is None:
+        if (code := read(key)) is not None:
+            return Pending(code)
+        pending = _pending[key] = start_compiling(text, target, assembly, partial(write, key))
+    return pending
+
+
+@cache
+def start_runtime() -> list[Pending]:
+    """Begin to compile all of the runtime's own code, once any is needed."""
+    return [pending_code(text()) for text in RUNTIME_TEXTS]
 
 
 def clear_kernel_cache() -> None:
@@ -98,6 +114,14 @@ def clear_kernel_cache() -> None:
             path.unlink(missing_ok=True)
 
 
+@cache
+def _pool_text() -> str:
+    return pool_text(host())
+
+
+RUNTIME_TEXTS: list[Callable[[], str]] = [_pool_text]
+
+
 def thread_pool() -> Pool:
     with _pool_lock:
         return _load_pool()
@@ -105,5 +129,6 @@ def thread_pool() -> Pool:
 
 @cache
 def _load_pool() -> Pool:
-    text = pool_text(host())
+    start_runtime()
+    text = _pool_text()
     return Pool(text, machine_code(text))

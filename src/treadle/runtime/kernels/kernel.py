@@ -16,6 +16,7 @@ from treadle.frontend.objects import NeedsBlocks, captured
 from treadle.library.intrinsics import wait_for_block
 from treadle.pickles import PicklableCode
 from treadle.runtime.kernels.blocks import Blocks, Cooperative
+from treadle.runtime.kernels.cache import start_runtime
 from treadle.runtime.kernels.compiled import Compiled
 from treadle.runtime.kernels.compiling import remembered
 from treadle.runtime.kernels.lowering import lower
@@ -109,6 +110,7 @@ class Kernel(PicklableCode):
         return getattr(config, name) if own is None else own
 
     def compiled_for(self, args: Sequence[Any]) -> Compiled:
+        start_runtime()
         if not self.is_generic:
             check_count(self.__name__, self.names, args)
             self.only = self.compiled(self.types)

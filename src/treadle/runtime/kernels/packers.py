@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.backends.cpu.extensions import MANY_ARGUMENTS, Extension, slot_offset
-from treadle.runtime.kernels.cache import machine_code
+from treadle.runtime.kernels.cache import RUNTIME_TEXTS, machine_code, start_runtime
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.layout import layout_of
 from treadle.runtime.memory.regions import Allocation, MemorySpace, watch_changes
@@ -43,6 +43,7 @@ def native(name: str) -> Any:
     return extension().function(name)
 
 
+@cache
 def extension_text() -> str:
     offsets = {name: slot_offset(Buffer, f"_{name}") for name in ("packed", "grad", "layout", "memory")}
     offsets |= {name: slot_offset(Allocation, name) for name in ("watchers", "foreign_writes", "is_exposed")}
@@ -50,8 +51,12 @@ def extension_text() -> str:
     return Template(source).substitute(offsets, type=object.__basicsize__ - 8)  # The class ends an object's header.
 
 
+RUNTIME_TEXTS.append(extension_text)
+
+
 @cache
 def extension() -> Extension:
+    start_runtime()
     text = extension_text()
     entries = dict.fromkeys(["pack", "launch", "adjoint_work", "plan_for"], MANY_ARGUMENTS)
     objects = {name: id(known) for name, known in _OBJECTS.items()}

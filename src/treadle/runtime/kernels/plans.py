@@ -75,6 +75,8 @@ class Plan(ABC):
     """The same for all plans."""
     native_addresses = 0, 0
     """On the CPU, those of the thread pool's entry and of its plan."""
+    is_ready = True
+    """Otherwise its code is still being compiled on another thread, and to use it means to wait."""
 
     def __init__(
         self, planner: Planner, device: MemorySpace, grid: Grid, read_write: frozenset[Value], has_log: bool

@@ -103,6 +103,15 @@ class Sweep:
             self.enclosing.pop()
 
 
+def _compiled_together(commands: Iterator[Command]) -> Iterator[Command]:
+    """Before waiting for the code of one adjoint, plan the rest, so that LLVM compiles them all at once."""
+    for command in commands:
+        if type(command) is Adjoint and command.plan is not None and not command.plan.is_ready:
+            yield from [command, *commands]
+        else:
+            yield command
+
+
 class _Transpose:
     def __init__(self, sweep: Sweep, steps: Sequence[Command], earlier: WasAccessed | None) -> None:
         self.sweep = sweep
@@ -137,7 +146,8 @@ class _Transpose:
 
     def _submit_between(self, start: int, end: int) -> None:
         if not config.verify_fp or self.sweep.enclosing != [self]:
-            self.sweep.level.submit_all(self._commands(start, end))
+            commands = self._commands(start, end)
+            self.sweep.level.submit_all(_compiled_together(commands) if self.sweep.level is EXECUTOR else commands)
             return
         for index in reversed(range(start, end)):
             try:

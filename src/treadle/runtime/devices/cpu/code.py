@@ -9,6 +9,7 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.backends.cpu.background import Pending
 from treadle.backends.cpu.emitter import Site
 from treadle.backends.cpu.frames import LOG_HEADER_SIZE
 from treadle.backends.cpu.kernel import Variant, emit_kernel, frame_layout
@@ -21,39 +22,58 @@ from treadle.runtime.devices.cpu.blocks import new_block
 from treadle.runtime.devices.cpu.profiling import name_code
 from treadle.runtime.kernels import cache
 from treadle.runtime.kernels.cache import thread_pool
+from treadle.runtime.kernels.compiling import compiling
 
 
 class CpuCode:
+    """LLVM compiles it on another thread, and `address` waits for that."""
+
+    sites: Sequence[Site]
+
     def __init__(
         self, program: Program, variant: Variant, offsets: Mapping[Value, int], log: Sequence[ops.Slot] = ()
     ) -> None:
         self.variant = variant
-        code, self.sites, stack_size = _compiled(program, variant, offsets, log)
-        self.library = link(code, ["kernel"], thread_pool().support)
-        self.address = EntryPoint(self.library["kernel"])
-        self.address.stack_size = stack_size
-        name_code(self.address, code, program.name, variant.is_adjoint)
         self.log_size = frame_layout(log, variant, host()).sizes[ops.LOG_ROOT]
         """The bytes of log that each vector of threads needs."""
         self.log_has_tables = any(slot.table is not ops.LOG_ROOT for slot in log)
-
-
-def _compiled(
-    program: Program, variant: Variant, offsets: Mapping[Value, int], log: Sequence[ops.Slot]
-) -> tuple[bytes, Sequence[Site], int]:
-    """Return the object code, its checks, and the bytes of stack that it needs."""
-    key = None
-    with suppress(Unencodable):
-        key = cache.key_for("emitter", digest_of(program, log, variant, offsets, cache.describe_target(host())))
-    if key and (stored := cache.read(key)):
-        return decode(stored)  # type: ignore[no-any-return]
-    emitted = emit_kernel(program, variant, host(), offsets, log)
-    code = cache.machine_code(emitted.text)
-    made = code, tuple(emitted.sites), EntryPoint.of(0, emitted.text, code).stack_size
-    if key:
+        self._name = program.name
+        self._address: EntryPoint | None = None
+        self._key = None
         with suppress(Unencodable):
-            cache.write(key, encode(made))
-    return made
+            details = log, variant, offsets, cache.describe_target(host())
+            self._key = cache.key_for("emitter", digest_of(program, *details))
+        if self._key and (stored := cache.read(self._key)):
+            code, self.sites, self._stack_size = decode(stored)
+            self._text, self._code = "", Pending(code)
+        else:
+            emitted = emit_kernel(program, variant, host(), offsets, log)
+            self.sites = tuple(emitted.sites)
+            self._text, self._code = emitted.text, cache.pending_code(emitted.text)
+
+    @property
+    def is_ready(self) -> bool:
+        return self._code.is_ready
+
+    @property
+    def address(self) -> EntryPoint:
+        with compiling():
+            self._address = self._address or self._load()
+        return self._address
+
+    def _load(self) -> EntryPoint:
+        code = self._code.result()
+        if self._text:
+            self._stack_size = EntryPoint.of(0, self._text, code).stack_size
+            if self._key:
+                with suppress(Unencodable):
+                    cache.write(self._key, encode((code, self.sites, self._stack_size)))
+        self._text = ""
+        self.library = link(code, ["kernel"], thread_pool().support)
+        address = EntryPoint(self.library["kernel"])
+        address.stack_size = self._stack_size
+        name_code(address, code, self._name, self.variant.is_adjoint)
+        return address
 
 
 class CpuLog:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from treadle import config
@@ -33,18 +34,34 @@ CpuWork = tuple[bytes, "CpuPlan | None", Any]
 
 
 class CpuPlan(Plan):
+    """Its code may still be compiling. Whatever needs the pool's plan waits for that."""
+
     def __init__(
-        self, planner: Planner, grid: Grid, code: CpuCode, native: ctypes.Array[ctypes.c_int64], is_brief: bool
+        self, planner: Planner, grid: Grid, code: CpuCode, schedule: Callable[[], Any], is_brief: bool
     ) -> None:
         super().__init__(planner, MemorySpace.host, grid, code.variant.read_write, code.log_size > 0)
         self.code = code
-        self.native = native
+        self._schedule = schedule
+        self._is_brief = is_brief
         self._units = grid.units
-        pool = thread_pool()
-        self._launch = pool.run
-        self.native_addresses = pool.library["launch_briefly" if is_brief else "launch"], ctypes.addressof(native)
-        self._address = struct.pack("Q", ctypes.addressof(native))
-        self._without_log = self._address + bytes(8)
+        self._launch = thread_pool().run
+
+    @property
+    def is_ready(self) -> bool:  # type: ignore[override]
+        return self.code.is_ready
+
+    @cached_property
+    def native_addresses(self) -> tuple[int, int]:  # type: ignore[override]
+        native = vars(self).setdefault("native", self._schedule())  # Two threads must agree on one.
+        return thread_pool().library["launch_briefly" if self._is_brief else "launch"], ctypes.addressof(native)
+
+    @cached_property
+    def _address(self) -> bytes:
+        return struct.pack("Q", self.native_addresses[1])
+
+    @cached_property
+    def _without_log(self) -> bytes:
+        return self._address + bytes(8)
 
     def run(self, packed: bytes, log: CpuLog | None, buffers: Buffers) -> None:
         if report := self._launch((self._without_log if log is None else self._address + log.address) + packed):
@@ -92,9 +109,9 @@ def make_plan(
         offsets_32_bit=assumptions.roots_with_32_bit_offsets(call.buffers),
     )
     code = planner.code(variant, CpuCode)
-    native = _schedule(code, assumptions, analysis, call.buffers)
+    schedule = _schedule(code, assumptions, analysis, call.buffers)
     is_brief = assumptions.is_straight and _total_work(grid, assumptions) < WORK_FOR_A_WORKER
-    return CpuPlan(planner, grid, code, native, is_brief), analysis.specialisation
+    return CpuPlan(planner, grid, code, schedule, is_brief), analysis.specialisation
 
 
 def _analyse(
@@ -131,7 +148,7 @@ def _total_work(grid: Grid, assumptions: Assumptions) -> int:
     return grid.units * assumptions.work * -(-grid.width // host().width)
 
 
-def _schedule(code: CpuCode, assumptions: Assumptions, analysis: _Analysis, buffers: Buffers) -> Any:
+def _schedule(code: CpuCode, assumptions: Assumptions, analysis: _Analysis, buffers: Buffers) -> Callable[[], Any]:
     effects = assumptions.effects
     _, grid, dependences, footprints = analysis
     units = grid.units
@@ -164,7 +181,7 @@ def _schedule(code: CpuCode, assumptions: Assumptions, analysis: _Analysis, buff
     grains = max(-(-units // (grain * chunks)), halo, 1)
     retains = any(root is effects.parameters[root][1].retained for root in effects.written - {INDIRECT})
     size = effects.signature.size + (8 * len(buffers) if retains else 0)
-    return thread_pool().plan(code.address, units, grain * grains, workers, phases, grid.extents, size, private)
+    return lambda: thread_pool().plan(code.address, units, grain * grains, workers, phases, grid.extents, size, private)
 
 
 def _vector_grid(extents: tuple[int, ...], assumptions: Assumptions) -> Grid:
