@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import struct
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from treadle.backends.cpu.extensions import slot_offset
+from treadle.backends.cpu.pool import worker_count
 from treadle.runtime.api.placement import planned
 from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import stack
-from treadle.runtime.commands.launches import Arguments, Launch
+from treadle.runtime.commands.launches import Adjoint, Arguments, Launch
 from treadle.runtime.devices.device import Device, chosen
 from treadle.runtime.kernels.compiled import Compiled
 from treadle.runtime.kernels.forms import with_form_of
@@ -43,11 +45,21 @@ def submit_packed(
             compiled.signature.check_arrays(buffers)
             return
         plan = planned(planner, key, extents, buffers, packed, device)
+    launch = Launch(compiled, plan, buffers, packed, arguments)
+    if not plan.is_ready and top.records and top.level is EXECUTOR and worker_count() > 1:
+        _start_adjoint(launch)
     if plan.is_direct and not plan.depends_on_values and (plan.is_ready or not top.is_deferred):
         known = launcher.__self__[0] if (launcher := planner.launchers.get(dim)) else ()
         if (forms := with_form_of(plan, compiled, buffers, known)) is not known:
             planner.launchers[dim] = extension().function("launch", (forms, Launch, _slots(), EXECUTOR.before_launch))
-    top.submit(Launch(compiled, plan, buffers, packed, arguments))
+    top.submit(launch)
+
+
+def _start_adjoint(launch: Launch) -> None:
+    """Python would only wait for LLVM now, so it begins on the adjoint for the gradients that the arrays have."""
+    if launch.plan.is_direct and any(launch.buffers[k]._grad is not None for k in launch.plan.written):
+        with suppress(Exception):  # A backward pass, if one comes, meets the error again.
+            Adjoint(launch, launch.buffers, {}, {})
 
 
 @cache
