@@ -49,7 +49,7 @@ INTERNAL_MEMBERS = {
     "Device": {"default_stream", "order", "ordinal_at", "pin", "use_stream"},
     "Event": {"milliseconds_until"},
     "Function": {"call_from_python"},
-    "Kernel": {"compiled", "compiled_for", "forget_code", "instance", "option"},
+    "Kernel": {"compiled", "compiled_for", "forget_code", "instance", "option", "takes"},
     "Stream": {"leave"},
 }
 """What the runtime's layers call on each other."""
@@ -71,8 +71,9 @@ def section_of(value: Any) -> str:
 
 def names_by_section() -> dict[str, dict[str, Any]]:
     sections: dict[str, dict[str, Any]] = {title: {} for title in [*SECTIONS, *PACKAGES]}
+    exported = {name: getattr(treadle, name) for name in treadle.__all__}
     for package in (treadle, geometry, tiles):
-        for name, value in list(vars(package).items()):
+        for name, value in list((exported if package is treadle else vars(package)).items()):
             if not name.startswith("_") and is_for_host(value):
                 prefix = "wp" if getattr(treadle, name, None) is value else f"wp.{package.__name__.split('.')[-1]}"
                 sections[section_of(value)][f"{prefix}.{name}"] = value

@@ -17,31 +17,6 @@ from treadle.errors import CompileError as WarpCodegenValueError
 from treadle.frontend.objects import UndefinedAttribute as WarpCodegenAttributeError
 from treadle.frontend.objects import UndefinedName as WarpCodegenKeyError
 from treadle.frontend.places import adjoint
-from treadle.functions import custom_gradient, jit, no_grad, value_and_grad
-from treadle.interop import (
-    JaxCallableGraphMode,
-    JaxModulePreloadMode,
-    clear_jax_callable_graph_cache,
-    device_from_jax,
-    device_from_torch,
-    device_to_jax,
-    device_to_torch,
-    dtype_from_jax,
-    dtype_from_torch,
-    dtype_to_jax,
-    dtype_to_torch,
-    from_dlpack,
-    from_jax,
-    from_torch,
-    jax_callable,
-    jax_kernel,
-    stream_from_torch,
-    stream_to_torch,
-    to_dlpack,
-    to_jax,
-    to_torch,
-    torch_function,
-)
 from treadle.library.constants import *
 from treadle.library.local_arrays import fixedarray
 from treadle.library.public import *
@@ -161,6 +136,31 @@ __version__ = "0.1.0"
 
 if _typing.TYPE_CHECKING:
     from treadle import autograd, distributed, geometry, optim, render, sparse, utils
+    from treadle.functions import custom_gradient, jit, no_grad, value_and_grad
+    from treadle.interop import (
+        JaxCallableGraphMode,
+        JaxModulePreloadMode,
+        clear_jax_callable_graph_cache,
+        device_from_jax,
+        device_from_torch,
+        device_to_jax,
+        device_to_torch,
+        dtype_from_jax,
+        dtype_from_torch,
+        dtype_to_jax,
+        dtype_to_torch,
+        from_dlpack,
+        from_jax,
+        from_torch,
+        jax_callable,
+        jax_kernel,
+        stream_from_torch,
+        stream_to_torch,
+        to_dlpack,
+        to_jax,
+        to_torch,
+        torch_function,
+    )
     from treadle.on_demand import *
 else:
     from treadle.on_demand import find as __getattr__

@@ -26,32 +26,6 @@ WarpCodegenAttributeError = _WarpCodegenAttributeError
 from treadle.frontend.objects import UndefinedName as _WarpCodegenKeyError
 WarpCodegenKeyError = _WarpCodegenKeyError
 from treadle.frontend.places import adjoint as adjoint
-from treadle.functions import custom_gradient as custom_gradient
-from treadle.functions import jit as jit
-from treadle.functions import no_grad as no_grad
-from treadle.functions import value_and_grad as value_and_grad
-from treadle.interop import JaxCallableGraphMode as JaxCallableGraphMode
-from treadle.interop import JaxModulePreloadMode as JaxModulePreloadMode
-from treadle.interop import clear_jax_callable_graph_cache as clear_jax_callable_graph_cache
-from treadle.interop import device_from_jax as device_from_jax
-from treadle.interop import device_from_torch as device_from_torch
-from treadle.interop import device_to_jax as device_to_jax
-from treadle.interop import device_to_torch as device_to_torch
-from treadle.interop import dtype_from_jax as dtype_from_jax
-from treadle.interop import dtype_from_torch as dtype_from_torch
-from treadle.interop import dtype_to_jax as dtype_to_jax
-from treadle.interop import dtype_to_torch as dtype_to_torch
-from treadle.interop import from_dlpack as from_dlpack
-from treadle.interop import from_jax as from_jax
-from treadle.interop import from_torch as from_torch
-from treadle.interop import jax_callable as jax_callable
-from treadle.interop import jax_kernel as jax_kernel
-from treadle.interop import stream_from_torch as stream_from_torch
-from treadle.interop import stream_to_torch as stream_to_torch
-from treadle.interop import to_dlpack as to_dlpack
-from treadle.interop import to_jax as to_jax
-from treadle.interop import to_torch as to_torch
-from treadle.interop import torch_function as torch_function
 from treadle.library.constants import *
 from treadle.library.local_arrays import fixedarray as fixedarray
 from treadle.library.public import *
@@ -182,5 +156,31 @@ from treadle import optim as optim
 from treadle import render as render
 from treadle import sparse as sparse
 from treadle import utils as utils
+from treadle.functions import custom_gradient as custom_gradient
+from treadle.functions import jit as jit
+from treadle.functions import no_grad as no_grad
+from treadle.functions import value_and_grad as value_and_grad
+from treadle.interop import JaxCallableGraphMode as JaxCallableGraphMode
+from treadle.interop import JaxModulePreloadMode as JaxModulePreloadMode
+from treadle.interop import clear_jax_callable_graph_cache as clear_jax_callable_graph_cache
+from treadle.interop import device_from_jax as device_from_jax
+from treadle.interop import device_from_torch as device_from_torch
+from treadle.interop import device_to_jax as device_to_jax
+from treadle.interop import device_to_torch as device_to_torch
+from treadle.interop import dtype_from_jax as dtype_from_jax
+from treadle.interop import dtype_from_torch as dtype_from_torch
+from treadle.interop import dtype_to_jax as dtype_to_jax
+from treadle.interop import dtype_to_torch as dtype_to_torch
+from treadle.interop import from_dlpack as from_dlpack
+from treadle.interop import from_jax as from_jax
+from treadle.interop import from_torch as from_torch
+from treadle.interop import jax_callable as jax_callable
+from treadle.interop import jax_kernel as jax_kernel
+from treadle.interop import stream_from_torch as stream_from_torch
+from treadle.interop import stream_to_torch as stream_to_torch
+from treadle.interop import to_dlpack as to_dlpack
+from treadle.interop import to_jax as to_jax
+from treadle.interop import to_torch as to_torch
+from treadle.interop import torch_function as torch_function
 from treadle.on_demand import *
 __version__: str

@@ -7,10 +7,26 @@ from typing import Any
 from treadle.errors import UnsupportedError
 from treadle.types.composites import composite_named
 
-_SUBPACKAGES = ("autograd", "distributed", "geometry", "interop", "optim", "render", "sparse", "taichi", "utils")
+_SUBPACKAGES = (
+    "autograd",
+    "distributed",
+    "functions",
+    "geometry",
+    "interop",
+    "optim",
+    "render",
+    "sparse",
+    "taichi",
+    "utils",
+)
 _GEOMETRY = (
     r"(Bvh|Mesh|HashGrid|MarchingCubes|(tile_)?(bvh|mesh|hash_grid|query)_|closest_point_|intersect_|is_cubql).*"
 )
+_STARRED = {
+    "treadle.functions": r"custom_gradient|jit|no_grad|value_and_grad",
+    "treadle.interop": r"(Jax|clear_jax_)\w+|jax_callable|jax_kernel|torch_function|\w*(from|to)_(dlpack|jax|torch)",
+}
+"""The lazy names that `from treadle import *` gives too."""
 _LAZY = {
     "treadle.geometry": _GEOMETRY,
     "treadle.tiles": r"(un)?tile(_.*)?|launch_tiled|block_dim",
@@ -30,13 +46,22 @@ _UNSUPPORTED = {
 
 def names() -> list[str]:
     """All of `treadle`'s names. To list the lazy ones, it imports their packages."""
-    found = {*vars(importlib.import_module("treadle")), *_SUBPACKAGES}
-    for package, pattern in _LAZY.items():
-        found.update(name for name in dir(importlib.import_module(package)) if re.fullmatch(pattern, name))
-    return sorted(found)
+    return sorted({*vars(importlib.import_module("treadle")), *_SUBPACKAGES, *_names_in(_STARRED | _LAZY)})
+
+
+def _names_in(patterns: dict[str, str]) -> list[str]:
+    packages = {importlib.import_module(package): pattern for package, pattern in patterns.items()}
+    return [name for package, pattern in packages.items() for name in dir(package) if re.fullmatch(pattern, name)]
 
 
 def find(name: str) -> Any:
+    own = vars(importlib.import_module("treadle"))
+    if name == "__all__":
+        own.update({name: find(name) for name in _names_in(_STARRED)})
+        return [name for name in own if not name.startswith("_")]
+    for package, pattern in _STARRED.items():
+        if re.fullmatch(pattern, name) and hasattr(module := importlib.import_module(package), name):
+            return own.setdefault(name, getattr(module, name))
     if name in _SUBPACKAGES:
         return importlib.import_module(f"treadle.{name}")
     if re.fullmatch(r"Volume|Texture([123]D)?|volume_\w+|texture_sample", name):
