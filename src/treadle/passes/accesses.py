@@ -64,9 +64,10 @@ def find_accesses(program: Program, strides: Mapping[Value, Sequence[Value]]) ->
 
 def stored_roots(program: Program) -> set[Value]:
     """The roots of the arrays whose descriptors the program may store to memory."""
-    roots_of = _roots(program)
     stores = [inst for inst in executed(program.block) if inst.op is ops.STORE]
-    return {root for inst in stores for value in inst.operands[3:] for root in roots_of.get(value, ())} - {LOCAL}
+    pointers = [value for inst in stores for value in inst.operands[3:] if value.type is pointer]
+    roots_of = _roots(program) if pointers else {}
+    return {root for value in pointers for root in roots_of.get(value, ())} - {LOCAL}
 
 
 def _roots(program: Program) -> dict[Value, list[Value]]:
@@ -79,6 +80,8 @@ def _roots(program: Program) -> dict[Value, list[Value]]:
             pairs = [
                 (operand, result) for operand in inst.operands if operand.type is pointer for result in inst.results
             ]
+        elif inst.op.fold and inst.results[0].type is not pointer:
+            continue
         else:
             pairs = [(LOCAL if inst.op in (ops.BUFFER, ops.SHARED) else INDIRECT, result) for result in inst.results]
         for source, target in pairs:
