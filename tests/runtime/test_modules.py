@@ -5,6 +5,7 @@ import importlib
 import pytest
 
 import treadle as wp
+from treadle.runtime.kernels import compiled
 
 
 def doubling(**options):
@@ -82,3 +83,30 @@ def test_what_is_missing_says_so():
 
 def test_the_cpu_suggests_no_blocks():
     assert wp.get_suggested_block_size(doubling(), "cpu") == (1, 1)
+
+
+def test_a_launch_without_threads_checks_the_kernel_and_its_arguments(monkeypatch):
+    optimised, optimise = [], compiled.optimise
+    monkeypatch.setattr(compiled, "optimise", lambda program: optimised.append(program.name) or optimise(program))
+    monkeypatch.setattr(wp.config, "cache_kernels", False)
+    factor = 2.0
+
+    @wp.kernel
+    def scale(x: wp.array[float]):
+        x[wp.tid()] *= factor
+
+    @wp.kernel
+    def mistaken(x: wp.array[float]):
+        x[0] = 1 + x
+
+    x = wp.ones(2)
+    optimised.clear()
+    wp.launch(scale, 0, [x])
+    with pytest.raises(TypeError, match="cannot take its argument `x`"):
+        wp.launch(scale, (3, 0), [wp.zeros(2, int)])
+    with pytest.raises(wp.CompileError, match="cannot apply"):
+        wp.launch(mistaken, 0, [x])
+    assert not {"scale", "mistaken"} & set(optimised)
+    factor = 3.0
+    wp.launch(scale, 2, [x])
+    assert x.list() == [2.0, 2.0]

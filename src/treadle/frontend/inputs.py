@@ -180,7 +180,7 @@ def _names_read_by(definition: Definition) -> list[tuple[str, ...]]:
             return False
         return reduce(lambda x, name: getattr(x, name, None), path[1:], names.get(path[0])) is BUILTINS["static"]
 
-    return source.dotted_names(is_static)
+    return source.dotted_names_outside(is_static)
 
 
 def _becomes_a_constant(thing: Any) -> bool:

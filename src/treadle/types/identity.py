@@ -47,7 +47,7 @@ def _outer(definition: Definition) -> Iterator[Any]:
         for name in sorted(source.python.__globals__.keys() & BUILTINS)
         if isinstance(value := names[name], Function)
     )
-    for root, *attributes in source.dotted_names():
+    for root, *attributes in source.dotted_names:
         if root not in names and root not in BUILTINS:
             raise _MayChange
         value = names.get(root)

@@ -101,21 +101,29 @@ class Source:
     def local_names(self) -> tuple[str, ...]:
         return self.code.co_varnames + self.code.co_cellvars
 
-    def dotted_names(self, is_skipped: Callable[[ast.Call], bool] = lambda _: False) -> list[tuple[str, ...]]:
-        """Those that the body reads from around it, but for the arguments of some calls and of `static_values`."""
-        own = set(self.local_names)
-        found: dict[tuple[str, ...], None] = {}
+    @cached_property
+    def dotted_names(self) -> list[tuple[str, ...]]:
+        """Those that the body reads from around it, outside the expressions that have `static_values`."""
+        return self.dotted_names_outside(lambda _: False)
+
+    def dotted_names_outside(self, is_skipped: Callable[[ast.Call], bool]) -> list[tuple[str, ...]]:
+        """The same, but for the arguments of some more calls."""
+        found = []
         pending: list[Any] = list(self.tree.body)
         while pending:
             node = pending.pop()
-            if path := dotted_name(node):
-                if path[0] not in own:
-                    found[path] = None
-            elif type(node) is ast.Call and (node in self.static_values or is_skipped(node)):
+            cls = type(node)
+            if cls is list:
+                pending += node
+            elif cls in (ast.Name, ast.Attribute) and (path := dotted_name(node)):
+                found.append(path)
+            elif cls is ast.Call and (node in self.static_values or is_skipped(node)):
                 pending += [] if node in self.static_values else [node.func]
-            elif type(node) is not ast.Constant:
-                pending += ast.iter_child_nodes(node)
-        return list(found)
+            elif isinstance(node, ast.AST):
+                for field in node._fields:
+                    pending.append(getattr(node, field, None))
+        own = set(self.local_names)
+        return [path for path in dict.fromkeys(found) if path[0] not in own]
 
     def annotation_names(self) -> Mapping[str, Any]:
         return self.names().new_child(self.defining_locals)

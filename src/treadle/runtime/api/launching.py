@@ -58,7 +58,13 @@ def launch(
     """
     args: Sequence[Any] = (*inputs, *outputs)
     try:
-        compiled = kernel.only or kernel.compiled_for(args)
+        if (compiled := kernel.only) is None:
+            # Libraries launch a kernel on no threads for each feature that is not in use. It need not be optimised.
+            is_usual = not (kernel.is_generic or record_cmd or adjoint or stream)
+            if is_usual and 0 in as_extents(dim, "dim") and kernel.takes(args):
+                get_device(device)
+                return None
+            compiled = kernel.compiled_for(args)
     except AttributeError:
         if isinstance(kernel, Kernel):
             raise

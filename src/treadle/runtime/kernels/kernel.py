@@ -19,9 +19,10 @@ from treadle.runtime.kernels.blocks import Blocks, Cooperative
 from treadle.runtime.kernels.cache import start_runtime
 from treadle.runtime.kernels.compiled import Compiled
 from treadle.runtime.kernels.compiling import remembered
-from treadle.runtime.kernels.lowering import lower
+from treadle.runtime.kernels.lowering import Lowered, lower
 from treadle.runtime.kernels.modules import Module, get_module
-from treadle.runtime.kernels.signatures import ArgumentError, check_count
+from treadle.runtime.kernels.packers import REFUSALS
+from treadle.runtime.kernels.signatures import ArgumentError, Signature, check_count
 from treadle.types.arrays import ArrayType
 from treadle.types.functions import Definition, Function
 from treadle.types.generics import admits, as_type, is_concrete, type_name
@@ -95,6 +96,8 @@ class Kernel(PicklableCode):
         self._compiled: dict[tuple[Any, ...], Compiled] = {}
         self._by_classes: dict[tuple[Any, ...], Compiled] = {}
         """The same by the classes of the arguments, which are quicker to find than their types."""
+        self._unoptimised: dict[tuple[Any, ...], tuple[Lowered, Signature]] = {}
+        """As far as launches without threads have needed to go."""
         self.functions_used: set[Function] = set()
 
     def instance(self, types: tuple[Any, ...]) -> Kernel:
@@ -110,7 +113,6 @@ class Kernel(PicklableCode):
         return getattr(config, name) if own is None else own
 
     def compiled_for(self, args: Sequence[Any]) -> Compiled:
-        start_runtime()
         if not self.is_generic:
             check_count(self.__name__, self.names, args)
             self.only = self.compiled(self.types)
@@ -133,21 +135,49 @@ class Kernel(PicklableCode):
             types.append(dtype)
         return types
 
+    def takes(self, args: Sequence[Any]) -> bool:
+        """Whether the arguments fit as they are. Only the front end runs for this, and reports its errors."""
+
+        def make() -> tuple[Lowered, Signature]:
+            lowered = self._lower(self.types, None)
+            return lowered, Signature(self.__name__, self.names, list(lowered[1].values()))
+
+        if tuple(self.types) in self._compiled or len(args) != len(self.names):
+            return False
+        try:
+            _, signature = remembered(self._unoptimised, tuple(self.types), make)
+        except NeedsBlocks:
+            self._compiled[tuple(self.types)] = self._cooperative(self.types)
+            return False
+        try:
+            buffers, _ = signature.pack(args)
+        except REFUSALS:
+            return False
+        signature.check_arrays(buffers)
+        return True
+
     def compiled(self, types: Sequence[Any]) -> Compiled:
         def make() -> Compiled:
-            if self.identity is not None and self.identity != identity(self.definition):
-                self.identity = None
+            if begun := self._unoptimised.pop(tuple(types), None):
+                return self._compile(begun[0])
             try:
-                return self._compile(types, None)
+                return self._compile(self._lower(types, None))
             except NeedsBlocks:
-                return cast(Compiled, Cooperative(lambda blocks: self._compile(types, blocks)))
+                return self._cooperative(types)
 
         return remembered(self._compiled, tuple(types), make)
 
-    def _compile(self, types: Sequence[Any], blocks: Blocks | None) -> Compiled:
-        is_debug = self.option("mode") == "debug"
-        program, parameters, where = lower(self.definition, types, blocks, is_debug, self.functions_used)
-        return Compiled(program, parameters, where, self.option("enable_backward"), is_debug)
+    def _cooperative(self, types: Sequence[Any]) -> Compiled:
+        return cast(Compiled, Cooperative(lambda blocks: self._compile(self._lower(types, blocks))))
+
+    def _lower(self, types: Sequence[Any], blocks: Blocks | None) -> Lowered:
+        start_runtime()
+        if self.identity is not None and self.identity != identity(self.definition):
+            self.identity = None
+        return lower(self.definition, types, blocks, self.option("mode") == "debug", self.functions_used)
+
+    def _compile(self, lowered: Lowered) -> Compiled:
+        return Compiled(*lowered, self.option("enable_backward"), self.option("mode") == "debug")
 
     def __call__(self, *args: Any, **named: Any) -> Any:
         raise TypeError(f"`{self.__name__}` is a kernel, and cannot be called: use `launch`")

@@ -6,7 +6,6 @@ import ctypes
 import math
 import struct
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from treadle import config
@@ -29,6 +28,8 @@ WORK_FOR_A_WORKER = 4_000
 WORK_IN_A_CHUNK = 100_000
 WORK_TO_MERGE_A_BYTE = 0.5
 
+_NO_LOG = bytes(8)
+
 CpuWork = tuple[bytes, "CpuPlan | None", Any]
 """A block of arguments for the pool, its plan if it is a launch and so can fail, and the memory that it uses."""
 
@@ -42,6 +43,8 @@ class CpuPlan(Plan):
         super().__init__(planner, MemorySpace.host, grid, code.variant.read_write, code.log_size > 0)
         self.code = code
         self._schedule = schedule
+        self._native: dict[int, ctypes.Array[ctypes.c_int64]] = {}
+        self._address = b""
         self._is_brief = is_brief
         self._units = grid.units
         self._launch = thread_pool().run
@@ -50,25 +53,22 @@ class CpuPlan(Plan):
     def is_ready(self) -> bool:  # type: ignore[override]
         return self.code.is_ready
 
-    @cached_property
+    @property
     def native_addresses(self) -> tuple[int, int]:  # type: ignore[override]
-        native = vars(self).setdefault("native", self._schedule())  # Two threads must agree on one.
+        native = self._native.get(0) or self._native.setdefault(0, self._schedule())  # Threads must agree on one.
         return thread_pool().library["launch_briefly" if self._is_brief else "launch"], ctypes.addressof(native)
 
-    @cached_property
-    def _address(self) -> bytes:
-        return struct.pack("Q", self.native_addresses[1])
-
-    @cached_property
-    def _without_log(self) -> bytes:
-        return self._address + bytes(8)
-
     def run(self, packed: bytes, log: CpuLog | None, buffers: Buffers) -> None:
-        if report := self._launch((self._without_log if log is None else self._address + log.address) + packed):
+        if report := self._launch(self._head(log) + packed):
             self.fail(report, buffers)
 
     def work(self, packed: bytes, log: CpuLog | None, buffers: Buffers, is_replayed: bool) -> CpuWork:
-        return (self._without_log if log is None else self._address + log.address) + packed, self, buffers
+        return self._head(log) + packed, self, buffers
+
+    def _head(self, log: CpuLog | None) -> bytes:
+        """The first bytes of a block of arguments."""
+        self._address = self._address or struct.pack("Q", self.native_addresses[1])
+        return self._address + (_NO_LOG if log is None else log.address)
 
     def new_log(self) -> CpuLog:
         return CpuLog(self.code, self._units)
