@@ -15,6 +15,7 @@ NAMES = (
     "checkpoint",
     "tiles",
     "geometry",
+    "sparse",
 )
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import pytest
 
 import treadle as wp
 
-SUITE = "autodiff autograd frontend geometry gradients library model optim runtime taichi tiles utils"
+SUITE = "autodiff autograd frontend geometry gradients library model optim runtime solvers sparse taichi tiles utils"
 
 
 def pytest_addoption(parser):
