@@ -10,6 +10,7 @@ NAMES = (
     "bridges",
     "arrays",
     "compile_time",
+    "starts",
     "tape",
     "history",
     "checkpoint",

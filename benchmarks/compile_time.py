@@ -50,9 +50,10 @@ def compile_times(source, path):
     start = time.process_time()
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     arrays = [wp.zeros(64, dtype=each.dtype, requires_grad=True) for each in module.kernel.types]
+    wp.launch(module.kernel, 64, arrays)
+    middle = time.process_time()
     with wp.Tape() as tape:
         wp.launch(module.kernel, 64, arrays)
-    middle = time.process_time()
     tape.backward()
     return middle - start, time.process_time() - middle
 

@@ -84,6 +84,17 @@ def test_a_read_only_cache(compilations, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_full_cache_loses_its_oldest_files(compilations, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 250_000)
+    (tmp_path / "notes.txt").write_bytes(bytes(300_000))
+    keys = [bytes([k]) * 32 for k in (3, 2, 1, 0)]
+    for age, key in enumerate(keys):
+        cache.write(key, bytes(100_000))
+        os.utime(tmp_path / f"{key.hex()}.treadle", (age, age))
+    assert [cache.read(key) is not None for key in keys] == [False, False, True, True]
+    assert (tmp_path / "notes.txt").exists()
+
+
 def test_clearing_spares_other_files(compilations, tmp_path):
     machine_code()
     (tmp_path / "notes.txt").touch()

@@ -43,6 +43,10 @@ class LazyProgram(Program):
         return self._make()
 
 
+def params_of(program: Program) -> Sequence[Value]:
+    return program.params if isinstance(program, LazyProgram) else program.block.params
+
+
 def plain_bytes(plain: Any) -> bytes:
     """Later versions of the format also note which equal objects are the same one."""
     return marshal.dumps(plain, 2)
@@ -65,12 +69,8 @@ def encode_program(program: Program) -> bytes:
 
 def digest_of(program: Program, *details: Any) -> bytes:
     """A hash of a program and of things that refer to its parameters and its slots, in any sets and mappings."""
-    if isinstance(program, LazyProgram):
-        encoder = _Encoder(program.params)
-        body: Any = program.digest
-    else:
-        encoder = _Encoder(program.block.params)
-        body = encoder.number(program.block), _types_of(program.block.params)
+    encoder = _Encoder(params := params_of(program))
+    body = program.digest if isinstance(program, LazyProgram) else (encoder.number(program.block), _types_of(params))
     described = encoder.describe(details)
     return hashlib.sha256(plain_bytes((program.name, body, described, encoder.entries, encoder.values))).digest()
 

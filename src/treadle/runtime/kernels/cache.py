@@ -31,6 +31,9 @@ from treadle.backends.cpu.pool import Pool, pool_text
 from treadle.backends.cpu.target import PASSES, Target, host, llvm, start_compiling
 from treadle.installation import STAMP
 
+MAX_BYTES = 1 << 30
+_LEAST_FILE = 16 << 10
+"""What even a small file counts for, which bounds the number of files and so the time to list them."""
 _SUFFIX = ".treadle"
 _pool_lock = threading.RLock()
 _pending: WeakValueDictionary[bytes, Pending] = WeakValueDictionary()
@@ -63,6 +66,18 @@ def write(key: bytes, content: bytes) -> None:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+        if int.from_bytes(key[:2], "big") < 32:  # One write in 2,048.
+            _trim(path.parent)
+
+
+def _trim(folder: Path) -> None:
+    """Each edit to a kernel leaves files behind. Beyond the limit, those go that have been unused for longest."""
+    files = [(path.stat(), path) for path in folder.glob(f"*{_SUFFIX}")]
+    total = 0
+    for status, path in sorted(files, key=lambda file: -max(file[0].st_atime, file[0].st_mtime)):
+        total += max(status.st_size, _LEAST_FILE)
+        if total > MAX_BYTES:
+            path.unlink(missing_ok=True)
 
 
 def _path(key: bytes) -> str:

@@ -19,7 +19,7 @@ from treadle.errors import Position
 from treadle.frontend.objects import Tree
 from treadle.ir import ops
 from treadle.ir.core import Program, Value
-from treadle.ir.encoding import LazyProgram, Unencodable, decode, encode_program
+from treadle.ir.encoding import LazyProgram, Unencodable, decode, digest_of, encode_program, params_of
 from treadle.ir.printer import show
 from treadle.passes.blocks import Blocks
 from treadle.passes.dependences import Pass
@@ -142,22 +142,20 @@ class Compiled:
 
 
 def _optimised(lowered: Program) -> tuple[Program, bytes | None]:
-    """Return the primal program, and the key under which it is on disk."""
+    """Return the primal program, and a hash of it if it can be kept on disk."""
     key = None
     with suppress(Unencodable):
-        digest = (
-            lowered.digest if isinstance(lowered, LazyProgram) else hashlib.sha256(encode_program(lowered)).digest()
-        )
-        key = cache.key_for("passes", digest)
-    params = lowered.params if isinstance(lowered, LazyProgram) else lowered.block.params
+        key = cache.key_for("passes", digest_of(lowered))
+    params = params_of(lowered)
     if key and (stored := cache.read(key)):
-        return Program(lowered.name, decode(stored, params)), key
+        return Program(lowered.name, decode(stored, params)), hashlib.sha256(stored).digest()
     primal = expand_gradients(optimise(lowered))
     primal.block.params = params
     if key:
         with suppress(Unencodable):
-            cache.write(key, encode_program(primal))
-    return primal, key
+            cache.write(key, stored := encode_program(primal))
+            return primal, hashlib.sha256(stored).digest()
+    return primal, None
 
 
 class Derivative:
