@@ -400,6 +400,11 @@ def operator():
 
 
 @host_case
+def mapped():
+    return wp.map(lambda x: x * float(N), wp.ones(1)).list()[0]
+
+
+@host_case
 def taichi():
     ti.init()
     field = ti.field(ti.f32, 2)

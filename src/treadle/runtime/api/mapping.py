@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import linecache
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -233,7 +234,7 @@ def _kernel(function: Function, inputs: tuple[_Input, ...], outputs: tuple[Any, 
         f"    {', '.join(f'out{k}[{index}]' for k in range(len(outputs)))} = function({', '.join(arguments)})\n",
     ]
     text = "".join(lines)
-    file = f"<map {hash(text) % 2**64:x}>"
+    file = f"<map {hashlib.sha256(text.encode()).hexdigest()[:16]}>"  # The disk cache needs the same in each run.
     linecache.cache[file] = len(text), None, lines, file
     names: dict[str, Any] = {"__name__": __name__, "function": function, "tid": BUILTINS["tid"]}
     exec(compile(text, file, "exec", dont_inherit=True), names)
