@@ -12,7 +12,7 @@ import numpy as np
 
 import treadle
 
-TILE, ROW, BLOCK_DIM = 32, 256, 64
+TILE, ROW, BLOCK_DIM, SYSTEMS = 32, 256, 64, 1024
 
 
 def best_time(call, seconds=1.5):
@@ -84,6 +84,26 @@ def sums(wp, values):
     return runs
 
 
+def small_systems(wp, matrices, vectors):
+    """Return a function that solves one positive definite system in each block, having checked it."""
+    n = vectors.shape[1]
+
+    @wp.kernel
+    def solve(a: wp.array3d[float], b: wp.array2d[float], x: wp.array2d[float]):
+        k = wp.tid()
+        factor = wp.tile_cholesky(wp.tile_load(a[k], (n, n)))
+        wp.tile_store(x[k], wp.tile_cholesky_solve(factor, wp.tile_load(b[k], n)))
+
+    arrays = [wp.array(each, device="cpu") for each in (matrices, vectors, np.zeros_like(vectors))]
+
+    def run():
+        wp.launch_tiled(solve, dim=len(vectors), inputs=arrays, block_dim=BLOCK_DIM, device="cpu")
+
+    run()
+    np.testing.assert_allclose(np.einsum("kij,kj->ki", matrices, arrays[2].numpy()), vectors, atol=1e-4)
+    return run
+
+
 def report(name, seconds, ratio=""):
     print(f"  {name:30}{1e3 * seconds:9.3f} ms   {ratio}")
 
@@ -93,6 +113,10 @@ def main():
     parser.add_argument("--size", type=int, default=768, help=f"of the matrices: a multiple of {TILE}")
     parser.add_argument("--without-warp", action="store_true")
     options, rng = parser.parse_args(), np.random.default_rng(0)
+    warp = None
+    if not options.without_warp and importlib.util.find_spec("warp"):
+        warp = importlib.import_module("warp")
+        warp.config.quiet = True
 
     a, b = rng.random((2, options.size, options.size), dtype=np.float32)
     print(f"A float32 product of {options.size} x {options.size}, from tiles of {TILE} x {TILE}")
@@ -101,11 +125,19 @@ def main():
     report("NumPy", numpy)
     report("Treadle", forward, f"{numpy / forward:.0%} of NumPy's speed")
     report("Treadle, backward pass", backward, f"{backward / forward:.2f} times the forward pass")
-    if not options.without_warp and importlib.util.find_spec("warp"):
-        warp = importlib.import_module("warp")
-        warp.config.quiet = True
+    if warp:
         seconds = best_time(product(warp, a, b)[0])
         report("Warp", seconds, f"Treadle is {seconds / forward:.1f} times as fast")
+
+    for n in (6, 30):
+        print(f"{SYSTEMS:,} float32 systems of {n} x {n}, by Cholesky factors")
+        roots, vectors = rng.random((SYSTEMS, n, n), dtype=np.float32), rng.random((SYSTEMS, n), dtype=np.float32)
+        matrices = roots @ roots.transpose(0, 2, 1) + n * np.eye(n, dtype=np.float32)
+        ours = best_time(small_systems(treadle, matrices, vectors), 0.5)
+        report("Treadle", ours)
+        if warp:
+            seconds = best_time(small_systems(warp, matrices, vectors), 0.5)
+            report("Warp", seconds, f"Treadle is {seconds / ours:.1f} times as fast")
 
     for count in (2**18, 2**22):
         print(f"A sum of {count:,} float32, in tiles of {ROW}")

@@ -22,6 +22,7 @@ from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.fission import split_threads
 from treadle.passes.lockstep import split_branches
 from treadle.passes.loop_fusion import fuse_foreach
+from treadle.passes.planes import split_into_planes
 from treadle.passes.sink import sink
 from treadle.passes.tile_pointers import resolve_tile_pointers
 from treadle.types.layout import round_up
@@ -53,7 +54,7 @@ def block_program(program: Program, blocks: Blocks, extents: Sequence[Value]) ->
     program = sink(remove_dead_code(mapper.run(program)))
     program, private = split_branches(program, mapper.private)
     program = split_threads(program, blocks.block_dim, private, mapper.absent)
-    return fuse_foreach(collapse_foreach(remove_dead_code(program)))
+    return split_into_planes(fuse_foreach(collapse_foreach(remove_dead_code(program))))
 
 
 class _ThreadMapper(Rewriter):

@@ -12,7 +12,7 @@ from treadle.frontend.objects import Tree, describe, scalar, structure, typed
 from treadle.frontend.scope import Scope
 from treadle.ir import ops
 from treadle.ir.builder import Values, zero
-from treadle.ir.core import Op, Value
+from treadle.ir.core import TRUE, Op, Value
 from treadle.ir.expr import Expr
 from treadle.tiles.core import Tile, constant_axis, either, foreach, repeat, require_shape, when
 from treadle.tiles.elementwise import apply, copy, fill, flat, summed_leaves, update
@@ -22,8 +22,8 @@ from treadle.types.functions import BUILTINS, intrinsic
 from treadle.types.scalars import ScalarType, float32, int32, is_scalar
 from treadle.types.structs import is_struct
 
-PARTIAL_RESULTS = 32
-"""A long reduction first makes this many results side by side."""
+PARTIAL_RESULTS = (32, 8)
+"""A long reduction makes this many results side by side, stage after stage."""
 
 Combine = Callable[[Tree, Tree], Tree]
 
@@ -79,19 +79,26 @@ def _fold_along(tile: Tile, axis: int, combine: Combine) -> Tile:
 def _fold(tile: Tile, combine: Combine) -> Tile:
     while len(tile.shape) > 1:
         tile = flat(tile) if tile.absent.constant == 0 else _fold_along(tile, 0, combine)
-    if tile.size <= PARTIAL_RESULTS:
-        return _fold_along(tile, 0, combine)
+    for width in PARTIAL_RESULTS:
+        if tile.size >= 2 * width:
+            tile = _partial_results(tile, width, combine)
+    return _fold_along(tile, 0, combine)
+
+
+def _partial_results(tile: Tile, width: int, combine: Combine) -> Tile:
     count = _present(tile)
+    is_whole = tile.absent.constant == 0 and tile.size % width == 0
 
     def element(first: Expr) -> Values:
         def step(row: Expr, *total: Value) -> Values:
-            k = (row + 1) * PARTIAL_RESULTS + first
-            return either(k < count, lambda: combine(Tree(tile.dtype, total), tile.load([k])).leaves, total)
+            k = (row + 1) * width + first
+            is_there = Expr(tile.builder, TRUE) if is_whole else k < count
+            return either(is_there, lambda: combine(Tree(tile.dtype, total), tile.load([k])).leaves, total)
 
-        return repeat(tile.builder, (tile.size - 1) // PARTIAL_RESULTS, step, tile.load([first]).leaves)
+        return repeat(tile.builder, (tile.size - 1) // width, step, tile.load([first]).leaves)
 
-    partials = fill(tile.builder, tile.dtype, (PARTIAL_RESULTS,), element)
-    return _fold_along(replace(partials, absent=(PARTIAL_RESULTS - count).apply(ops.MAX, 0).value), 0, combine)
+    partials = fill(tile.builder, tile.dtype, (width,), element)
+    return replace(partials, absent=(width - count).apply(ops.MAX, 0).value)
 
 
 def _by_op(scope: Scope, op: Op) -> Combine:
