@@ -334,3 +334,19 @@ def test_constructors_and_printing(capfd):
         " [7 7]] = tile[uint8, 2, 2]",
         "[-2] = tile[int32, 1] [1] = tile[int64, 1]",
     ]
+
+
+def test_a_tile_of_vectors_that_only_some_iterations_set():
+    @wp.kernel
+    def latest(x: wp.array2d[wp.vec3d], y: Matrix):
+        for row in range(x.shape[0]):
+            if row % 2 == 0:
+                kept = wp.tile_load(x[row], 5)
+            products = wp.tile_map(wp.dot, kept, wp.tile_load(x[row], 5))
+            wp.tile_store(y[row], products * wp.tile_reduce(wp.add, kept)[0].y)
+
+    def twin(x):
+        kept = x[[0, 0, 2]]
+        return (kept * x).sum(-1) * kept.sum(1)[:, 1:2]
+
+    check_gradient(launching(latest, (3, 5)), twin, variable(3, 5, 3, dtype=wp.vec3d))
