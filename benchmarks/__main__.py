@@ -17,6 +17,7 @@ NAMES = (
     "tiles",
     "geometry",
     "sparse",
+    "sorting",
 )
 
 if __name__ == "__main__":

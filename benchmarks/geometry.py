@@ -71,6 +71,8 @@ def tasks(wp: Any, triangles: int, count: int) -> dict[str, Callable[[], Any]]:
         return lambda: wp.launch(kernel, count, [structure.id, *args], [out]) or out
 
     rng, (vertices, faces), vectors = np.random.default_rng(1), knot(triangles), wp.array[wp.vec3]
+    corners = vertices[faces].reshape(-1, 3, 3)
+    lowers, uppers = wp.array(corners.min(1), dtype=wp.vec3), wp.array(corners.max(1), dtype=wp.vec3)
     vertices, faces = wp.array(vertices, dtype=wp.vec3), wp.array(faces, dtype=int)
     scattered = rng.uniform(-1.0, 1.0, (2, count, 3))
     points, directions = wp.array(scattered[0], dtype=wp.vec3), wp.array(scattered[1] - scattered[0], dtype=wp.vec3)
@@ -85,6 +87,9 @@ def tasks(wp: Any, triangles: int, count: int) -> dict[str, Callable[[], Any]]:
         "neighbours, in cell order": launcher(sum_neighbours, [vectors, float, bool], grid, points, radius, True),
         "build a mesh": lambda: wp.Mesh(vertices, faces) and None,
         "refit a mesh": mesh.refit,
+        "build a mesh of 20 faces": lambda: wp.Mesh(vertices, faces[:60]) and None,
+        "build a Bvh": lambda: wp.Bvh(lowers, uppers) and None,
+        "refit a Bvh": wp.Bvh(lowers, uppers).refit,
         "build a grid": lambda: grid.build(points, radius),
     }
 
@@ -109,7 +114,7 @@ def compare(engines: list[dict[str, Callable[[], Any]]], repeats: int) -> None:
             if (differing := np.mean(~np.isclose(ours.numpy(), theirs.numpy(), rtol=1e-3, atol=1e-5))) > 1e-4:
                 raise SystemExit(f"{name}: {differing:.3%} of the answers differ from Warp's")
         own, *others = best_times(runs, repeats)
-        print(f"{name:<28}{own:10.2f}" + "".join(f"{other:10.2f}{other / own:10.2f}" for other in others), flush=True)
+        print(f"{name:<28}{own:10.3f}" + "".join(f"{other:10.3f}{other / own:10.2f}" for other in others), flush=True)
 
 
 def scale(
@@ -122,16 +127,21 @@ def scale(
         print(f"{name:<28}{after:10.2f} ms, {after / before:.1f} times as long", flush=True)
 
 
+def engines_on_the_cpu() -> list[Any]:
+    modules = [importlib.import_module(name) for name in ("treadle", "warp") if importlib.util.find_spec(name)]
+    for wp in modules:
+        wp.config.log_level = wp.LOG_WARNING
+        wp.set_device("cpu")
+    return modules
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--triangles", type=int, default=80_000)
     parser.add_argument("--queries", type=int, default=100_000)
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
-    modules = [importlib.import_module(name) for name in ("treadle", "warp") if importlib.util.find_spec(name)]
-    for wp in modules:
-        wp.config.log_level = wp.LOG_WARNING
-        wp.set_device("cpu")
+    modules = engines_on_the_cpu()
     engines = [tasks(wp, args.triangles, args.queries) for wp in modules]
     compare(engines, args.repeats)
     scale(engines[0], tasks(modules[0], 10 * args.triangles, args.queries), args.triangles, args.repeats)

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import treadle as wp
-from treadle.utils import radix, scans
+from treadle.utils import radix, scans, sorting
 
 RUNS = 1234
 """Elements that make two levels of runs, each with a rest."""
@@ -126,9 +126,10 @@ def test_a_sort_by_some_bits(rng, begin, end, count):
 
 @pytest.mark.parametrize("low, high", [(7, 8), (0, 50), (-50, -1), (-3, 3), (2**20 - 9, 2**20 + 9)])
 def test_keys_from_a_narrow_range_take_strided_vectors_along(rng, low, high):
-    host, points = rng.integers(low, high, RUNS), rng.random((2 * RUNS, 3), np.float32)
+    count = sorting.WORTH_A_LOOK + 1
+    host, points = rng.integers(low, high, count), rng.random((2 * count, 3), np.float32)
     values = wp.array(points, dtype=wp.vec3)
-    wp.utils.radix_sort_pairs(wp.array(host, dtype=int), values[::2], RUNS)
+    wp.utils.radix_sort_pairs(wp.array(host, dtype=int), values[::2], count)
     points[::2] = points[::2][np.argsort(host, kind="stable")]
     assert_array_equal(values.numpy(), points)
 
@@ -155,10 +156,11 @@ def test_segments_that_overlap_are_refused(bounds):
 
 
 @pytest.mark.parametrize("share", [0.0, 0.02, 1.0])
-def test_runs_may_be_stored_over_their_values(rng, share):
-    host = np.cumsum(rng.random(RUNS) < share)
-    values, lengths = wp.array(host), wp.full(RUNS, -1)
+@pytest.mark.parametrize("count", [30, RUNS])
+def test_runs_may_be_stored_over_their_values(rng, share, count):
+    host = np.cumsum(rng.random(count) < share)
+    values, lengths = wp.array(host), wp.full(count, -1)
     distinct, counts = np.unique(host, return_counts=True)
     assert wp.utils.runlength_encode(values, values, lengths) == len(distinct)
     assert_array_equal(values.numpy(), np.r_[distinct, host[len(distinct) :]])
-    assert_array_equal(lengths.numpy(), np.r_[counts, [-1] * (RUNS - len(counts))])
+    assert_array_equal(lengths.numpy(), np.r_[counts, [-1] * (count - len(counts))])

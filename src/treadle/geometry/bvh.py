@@ -97,7 +97,7 @@ def empty_tree(count: int, nodes: int, has_groups: bool, device: Device) -> Tree
         raise GeometryError(f"a tree can hold {MAX_ITEMS:,} items, not {count:,}")
     tree = TreeRecord()
     with building():
-        tree.boxes = zeros(max(nodes, 2), Box, device)
+        tree.boxes = scratch((nodes,), Box, device)
         tree.items = zeros(count, int32, device)
         if has_groups:
             tree.group_ids = zeros(count, int32, device)

@@ -17,7 +17,7 @@ from treadle.types.composites import vector
 from treadle.types.generics import as_type, type_name
 from treadle.types.named import vec3i
 from treadle.types.scalars import float16, float32, float64, int32
-from treadle.utils.common import building
+from treadle.utils.common import building, first_of
 
 MAX_CELLS = 2**30
 
@@ -87,7 +87,7 @@ class HashGrid(Identified):
     def _reserved(self, name: str, size: int) -> array[Any]:
         if name not in self._storage or self._storage[name].size < size:
             self._storage[name] = zeros(size, int32, self.device)
-        return self._storage[name][:size]  # type: ignore[no-any-return]
+        return first_of(self._storage[name], size)
 
 
 def _as_row(values: array[Any]) -> array[Any]:

@@ -21,6 +21,14 @@ class Box:
 
 
 @struct
+class Children:
+    """The boxes of two siblings, which follow each other in memory."""
+
+    left: Box
+    right: Box
+
+
+@struct
 class TreeRecord:
     """A binary heap of boxes. Node 1 is the root, and the children of node `k` are `2 * k` and `2 * k + 1`.
 
@@ -63,6 +71,14 @@ class Coin:
 
 
 @struct
+class Coins:
+    """The coins of two siblings."""
+
+    left: Coin
+    right: Coin
+
+
+@struct
 class MeshRecord:
     """What the id of a `Mesh` leads to."""
 
@@ -71,6 +87,7 @@ class MeshRecord:
     corners: array[vec4i]
     """For each leaf, the indices of its three points, which have been checked, and of its face."""
     coins: array[Coin]
+    """Those of the first nodes, among which are all that are not leaves."""
     moments: array[Moments]
     points: array[vec3]
     velocities: array[vec3]

@@ -52,7 +52,7 @@ def building() -> AbstractContextManager[None]:
     return nullcontext() if stack.top is EXECUTOR else paused(Pause.TAPES | Pause.TANGENTS)
 
 
-def scratch(shape: tuple[int, ...], dtype: ElementType, device: Device) -> array[Any]:
+def scratch(shape: tuple[int, ...], dtype: Any, device: Device) -> array[Any]:
     """An array, each element of which is stored before it is loaded. Only a handler might look at it sooner."""
     return array._blank(layout_of(dtype, shape), device, requires_grad=False, is_filled=stack.top is EXECUTOR)
 
@@ -101,6 +101,11 @@ def as_row(values: array[Any], is_output: bool = False) -> array[Any]:
     if is_output and values.ndim > 1 and not values.is_contiguous:
         raise RuntimeError(f"an output of several dimensions must be contiguous, and {values!r} is not")
     return values if values.ndim == 1 else values.contiguous().flatten()
+
+
+def first_of(row: array[Any], count: int) -> array[Any]:
+    """As `row[:count]`, but quicker."""
+    return row if count == len(row) else row._view((count,), row.strides)
 
 
 def refuse_in_capture(operation: str, argument: str) -> None:

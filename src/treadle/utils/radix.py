@@ -34,9 +34,11 @@ class Sorter:
 
     def sort(self, begin: int = 0, end: int = 32) -> None:
         """Sort each row by the bits of its keys from `begin` up to `end`. Then `pairs` may be another array."""
+        if begin >= end:
+            return
         if self.pairs.shape[1] > MAX_RANKED:
             self._sort_by_digits(begin, end)
-        elif begin < end:
+        else:
             launch(move_by_rank, self.pairs.shape, [self.pairs, (1 << end) - (1 << begin)], [self._spare])
             self.pairs, self._spare = self._spare, self.pairs
 
@@ -47,17 +49,15 @@ class Sorter:
             runs, widest = min(-(-count // RUN_ON_CPU), worker_count()), min(DIGIT_BITS_ON_CPU, count.bit_length() - 2)
         else:
             runs, widest = -(-count // RUN_ON_GPU), DIGIT_BITS_ON_GPU
+        passes = -(-(end - begin) // widest)
+        bits = -(-(end - begin) // passes)
+        counters, places = scratches(device, ((rows, runs, 1 << bits), uint32), ((rows * runs << bits,), uint32))
         shape, strides = (rows, count // BATCH), (self.pairs.strides[0], Batch._size_)
         batches, spare_batches = (pairs._view(shape, strides, dtype=Batch) for pairs in (self.pairs, self._spare))
-        radix = 0
-        for passes in range(-(-(end - begin) // widest), 0, -1):
-            bits = (end - begin) // passes
-            if radix != 1 << bits:
-                radix = 1 << bits
-                counters, places = scratches(device, ((rows, runs, radix), uint32), ((rows * runs * radix,), uint32))
-            launch(count_digits, (rows, runs), [self.pairs, batches, begin], [counters, places])
+        for k in range(passes):
+            shift = min(begin + k * bits, end - bits)  # It does no harm that the last digit overlaps the one before.
+            launch(count_digits, (rows, runs), [self.pairs, batches, shift], [counters, places])
             scan(places, places, inclusive=False)
-            launch(move_by_digit, (rows, runs), [self.pairs, batches, begin, places], [counters, self._spare])
+            launch(move_by_digit, (rows, runs), [self.pairs, batches, shift, places], [counters, self._spare])
             self.pairs, self._spare = self._spare, self.pairs
             batches, spare_batches = spare_batches, batches
-            begin += bits

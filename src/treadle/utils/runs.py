@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from treadle.backends.cpu.pool import worker_count
 from treadle.library.intrinsics import tid
 from treadle.runtime.api.array import array
 from treadle.runtime.api.creation import empty
@@ -16,11 +17,24 @@ from treadle.utils.common import (
     check_arrays,
     check_dtype,
     checked_count,
+    first_of,
     own_kernel,
     refuse_in_capture,
     scratches,
 )
-from treadle.utils.scans import scan
+from treadle.utils.scans import is_short, scan
+
+
+@own_kernel
+def encode_all(values: Any, run_values: Any, run_lengths: array[int32], run_count: array[int32]) -> None:
+    """Encode an array in one thread. Each element updates its run, which costs less than to guess if it is the last."""
+    run, length, previous = -1, 0, values.dtype(0)
+    for i in range(len(values)):
+        value = values[i]
+        is_first = (i == 0) | (value != previous)
+        run, length, previous = run + int32(is_first), (length & (int32(is_first) - 1)) + 1, value
+        run_values[uint32(run)], run_lengths[uint32(run)] = value, length
+    run_count[0] = run + 1
 
 
 @own_kernel
@@ -74,10 +88,13 @@ def runlength_encode(
     if run_count is None and count:
         refuse_in_capture("runlength_encode", "run_count")
     outputs = [as_row(output, is_output=True) for output in (run_values, run_lengths, counter)]
-    if count:
-        _encode(as_row(values)[:count], *outputs)
+    values = first_of(as_row(values), count)
+    if any(overlap(values, output) for output in outputs):
+        values = clone(values)
+    if is_short(values) or (values.device.is_cpu and worker_count() == 1):
+        launch(encode_all, 1, [values], outputs)
     else:
-        outputs[2][:1].zero_()
+        _encode(values, *outputs)
     return counter.list()[0] if run_count is None else run_count
 
 
@@ -85,7 +102,5 @@ def _encode(values: array[Any], run_values: array[Any], run_lengths: array[Any],
     ended, ends = scratches(values.device, *[(values.shape, int32)] * 2)
     launch(mark_ends, len(values), [values], [ended])
     scan(ended, ended, inclusive=True)
-    launch(
-        note_ends, len(values), [clone(values) if overlap(values, run_values) else values, ended], [run_values, ends]
-    )
+    launch(note_ends, len(values), [values, ended], [run_values, ends])
     launch(measure_runs, len(values), [ended, ends], [run_lengths, run_count])

@@ -81,9 +81,14 @@ def array_scan(in_array: array[Any], out_array: array[Any], inclusive: bool = Tr
     scan(source, target, inclusive)
 
 
+def is_short(values: array[Any]) -> bool:
+    """Whether one thread had best go through it all."""
+    return len(values) <= (SERIAL_ON_CPU if values.device.is_cpu else SERIAL_ON_GPU)
+
+
 def scan(values: array[Any], sums: array[Any], inclusive: bool) -> None:
     """The arrays have one dimension, and are the same or do not overlap."""
-    if len(values) <= (SERIAL_ON_CPU if values.device.is_cpu else SERIAL_ON_GPU):
+    if is_short(values):
         launch(scan_all, 1, [values, inclusive], [sums])
     elif sums.is_contiguous:
         _scan_in_runs(values.contiguous(), sums, inclusive)

@@ -20,6 +20,7 @@ from treadle.utils.common import (
     check_arrays,
     check_dtype,
     checked_count,
+    first_of,
 )
 from treadle.utils.kernels.sorting import (
     check_segments,
@@ -31,9 +32,11 @@ from treadle.utils.kernels.sorting import (
     take_numbers,
     unpair,
 )
-from treadle.utils.radix import MAX_RANKED, Sorter
+from treadle.utils.radix import Sorter
 from treadle.utils.scans import scan
 
+WORTH_A_LOOK = 2000
+"""With more keys, it pays to find out whether they all have the same high bits."""
 _UNSIGNED = {dtype._size_: dtype for dtype in (uint8, uint16, uint32, uint64)}
 
 
@@ -97,7 +100,7 @@ def _pairs(keys: array[Any], values: array[Any], count: int) -> tuple[array[Any]
     if not is_scalar(keys.dtype):
         raise RuntimeError(f"`keys` must hold numbers, but is {keys!r}")
     count = checked_count(operator.index(count), min(keys.size, values.size))
-    return as_row(keys, is_output=True)[:count], as_row(values, is_output=True)[:count]
+    return first_of(as_row(keys, is_output=True), count), first_of(as_row(values, is_output=True), count)
 
 
 def _bounds(name: str, indices: array[Any]) -> array[Any]:
@@ -129,7 +132,7 @@ def _flips(keys: array[Any]) -> tuple[int, int]:
 def _sorted(keys: array[Any], items: array[Any] | None, begin: int, end: int) -> Sorter:
     """Pair keys with items, or else with their positions, and sort those by one word of the keys after the other."""
     bits, flips = _as_unsigned(keys), _flips(keys)
-    if len(keys) > MAX_RANKED and keys.device.is_cpu and stack.top is EXECUTOR:
+    if len(keys) > WORTH_A_LOOK and keys.device.is_cpu and stack.top is EXECUTOR:
         numbers = bits._values()
         end = min(end, int(numbers.min() ^ numbers.max()).bit_length())  # The higher bits are the same in all keys.
     sorter = Sorter.of_one_row(len(keys), keys.device)

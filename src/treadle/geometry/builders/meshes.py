@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from treadle.geometry.builders.trees import TOP_NODES, Step, fitting_parents, levels, run
+from treadle.geometry.builders.trees import TOP_NODES, Step, levels, run
 from treadle.geometry.kernels.meshes import COINS, MOMENTS, Summary, find_face_moments, fit_quads
-from treadle.geometry.records import Coin, Moments, TreeRecord
+from treadle.geometry.records import Box, Children, Coin, Coins, Moments, TreeRecord
 from treadle.runtime.api.array import array
 from treadle.runtime.api.creation import zeros
 from treadle.runtime.api.launching import launch
 from treadle.types.named import vec4i
+from treadle.utils.common import scratch
 
 
 def quads_of(count: int) -> int:
@@ -25,12 +26,18 @@ class Fitter:
         boxes, count = tree.boxes, len(tree.items)
         quads = self._quads = quads_of(count)
         self.corners = zeros(count, vec4i, boxes.device)
-        self.coins = zeros(4 * quads, Coin, boxes.device)
+        self.coins = scratch((4 * quads,), Coin, boxes.device)
         self.moments = zeros(2 * count, Moments, boxes.device) if has_moments else None
-        own_boxes = [_below_quads(boxes, quads, size) for size in (4, 2, 1)]
-        own_coins = [_below_quads(self.coins, quads, size) for size in (2, 1)]
-        self._of_quads = [tree.items, self.corners, *own_boxes, *own_coins]
-        self._steps = fitting_parents(boxes, quads) + _summarising(COINS, boxes, self.coins, quads)
+        self._of_quads = [
+            tree.items,
+            self.corners,
+            _level(boxes, 4 * quads, (quads, 2), Children),
+            _level(boxes, 2 * quads, (quads,), Children),
+            _level(boxes, quads, (quads,), Box),
+            _level(self.coins, 2 * quads, (quads,), Coins),
+            _level(self.coins, quads, (quads,), Coin),
+        ]
+        self._steps = _summarising(COINS, boxes, self.coins, quads)
         if self.moments is not None:
             self._of_leaves = [self.corners, boxes[count : 2 * count], self.moments[count:]]
             self._steps += _summarising(MOMENTS, boxes, self.moments, count)
@@ -43,15 +50,15 @@ class Fitter:
         run(self._steps)
 
 
-def _below_quads(nodes: array[Any], quads: int, size: int) -> array[Any]:
-    """The level in which each quad has `size` nodes, as rows."""
-    return nodes._view((quads, size), None, size * quads * nodes.strides[0])
+def _level(nodes: array[Any], first: int, shape: tuple[int, ...], dtype: Any) -> array[Any]:
+    """A view of the nodes from `first` on."""
+    return nodes._view(shape, None, first * nodes.strides[0], dtype)
 
 
 def _summarising(summary: Summary, boxes: array[Any], values: array[Any], count: int) -> list[Step]:
-    """The steps that fill the first `count` values, from those that follow."""
+    """The steps that fill the first `count` boxes and values, from those that follow."""
     steps: list[Step] = [
-        (summary.at_level, parents.stop - parents.start, [boxes, parents.start, values[children], values[parents]])
-        for children, parents in levels(count)
+        (summary.at_level, ups.stop - ups.start, [boxes[lows], values[lows], boxes[ups], values[ups]])
+        for lows, ups in levels(count)
     ]
-    return [*steps, (summary.at_top, 1, [boxes, min(count, TOP_NODES), values])]
+    return [*steps, (summary.at_top, 1, [min(count, TOP_NODES), boxes, values])]

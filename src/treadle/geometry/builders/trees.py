@@ -19,6 +19,7 @@ from treadle.geometry.kernels.trees import (
     make_entries,
     split_runs,
     split_subtrees,
+    take_coordinates,
 )
 from treadle.geometry.records import TreeRecord
 from treadle.runtime.api.array import array
@@ -62,7 +63,8 @@ def arrange(tree: TreeRecord, centres: array[Any], groups: array[Any] | None) ->
     if groups is not None:
         launch(take_groups, (3, count), [groups], [sorter.pairs])
         sorter.sort()
-    launch(find_ranks, (3, count), [centres, sorter.pairs], [ranks, coordinates])
+        launch(take_coordinates, (3, count), [centres], [sorter.pairs])
+    launch(find_ranks, (3, count), [sorter.pairs], [ranks, coordinates])
     launch(make_entries, count, [ranks], [entries])
     sides = [lists._view(lists.shape[1:], None, side * lists.strides[0]) for side in (0, 1)]
     launch(list_entries, (3, count), [sorter.pairs, entries], [sides[0]])

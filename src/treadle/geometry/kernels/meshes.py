@@ -9,7 +9,7 @@ from typing import Any
 from treadle.geometry.queries.boxes import about_axis, centre_of, furthest_corner, greater, lesser, union
 from treadle.geometry.queries.intrinsics import either, peek
 from treadle.geometry.queries.triangles import Triangle, area_normal
-from treadle.geometry.records import Box, Coin, Moments
+from treadle.geometry.records import Box, Children, Coin, Coins, Moments
 from treadle.library.definitions import helper
 from treadle.library.intrinsics import require, tid
 from treadle.library.linear_algebra import dot, length, length_sq, outer
@@ -68,39 +68,42 @@ def fit_quads(
     faces: array[vec3i],
     items: array[int32],
     corners: array[vec4i],
-    leaf_boxes: array2d[Box],
-    pair_boxes: array2d[Box],
-    boxes: array2d[Box],
-    pair_coins: array2d[Coin],
-    coins: array2d[Coin],
+    leaf_boxes: array2d[Children],
+    pair_boxes: array[Children],
+    boxes: array[Box],
+    pair_coins: array[Coins],
+    coins: array[Coin],
 ):
     """Give each quad and its children their boxes and coins, and its leaves their boxes and corners."""
     quad = tid()
     a, b, c, d = [fitted_leaf(points, faces, items, 4 * (len(boxes) + quad) + k, corners) for k in (0, 1, 2, 3)]
-    for k, triangle in enumerate((a, b, c, d)):
-        leaf_boxes[quad, k] = box_of(triangle)
+    leaf_boxes[quad, 0], leaf_boxes[quad, 1] = Children(box_of(a), box_of(b)), Children(box_of(c), box_of(d))
     left, right = union(box_of(a), box_of(b)), union(box_of(c), box_of(d))
-    pair_boxes[quad, 0], pair_boxes[quad, 1], boxes[quad, 0] = left, right, union(left, right)
+    pair_boxes[quad], boxes[quad] = Children(left, right), union(left, right)
     to_left, to_right = aligned_sum(area_normal(a), area_normal(b)), aligned_sum(area_normal(c), area_normal(d))
-    pair_coins[quad, 0] = coin_around((a, b), left, to_left)
-    pair_coins[quad, 1] = coin_around((c, d), right, to_right)
-    coins[quad, 0] = coin_around((a, b, c, d), union(left, right), aligned_sum(to_left, to_right))
+    pair_coins[quad] = Coins(coin_around((a, b), left, to_left), coin_around((c, d), right, to_right))
+    coins[quad] = coin_around((a, b, c, d), union(left, right), aligned_sum(to_left, to_right))
 
 
 class Summary:
-    """The kernels that give each parent a value from those of its children."""
+    """The kernels that give each parent its box, and a value, from those of its children."""
 
     def __init__(self, of_parent: Function) -> None:
-        @build_kernel
-        def at_level(boxes: array[Box], first: int32, children: array[Any], parents: array[Any]):
-            k, node = tid(), first + tid()
-            both = [(peek(boxes, 2 * node + side), peek(children, 2 * k + side)) for side in (0, 1)]
-            parents[k] = of_parent(peek(boxes, node), both)
+        @helper
+        def joined(boxes: Children, left: Any, right: Any) -> tuple[Box, Any]:
+            box = union(boxes.left, boxes.right)
+            return box, of_parent(box, ((boxes.left, left), (boxes.right, right)))
 
         @build_kernel
-        def at_top(boxes: array[Box], count: int32, values: array[Any]):
-            for node in range(count - 1, 0, -1):
-                values[node] = of_parent(boxes[node], [(boxes[k], values[k]) for k in (2 * node, 2 * node + 1)])
+        def at_level(child_boxes: array[Box], children: array[Any], boxes: array[Box], values: array[Any]):
+            k = tid()
+            boxes[k], values[k] = joined(peek(child_boxes, k, Children), children[2 * k], children[2 * k + 1])
+
+        @build_kernel
+        def at_top(count: int32, boxes: array[Box], values: array[Any]):
+            for k in range(count - 1, 0, -1):
+                children = Children(boxes[2 * k], boxes[2 * k + 1])
+                boxes[k], values[k] = joined(children, values[2 * k], values[2 * k + 1])
 
         self.at_level = at_level
         self.at_top = at_top
@@ -145,13 +148,12 @@ def coin_of_parent(box: Box, children: tuple) -> Coin:
     for own, coin in children:
         height, aside = about_axis(centre_of(own) - centre_of(box), normal)
         cosine, sine = about_axis(coin.normal, normal)
-        low = min(low, height + min(cosine * coin.low, cosine * coin.high) - sine * coin.radius)
-        high = max(high, height + max(cosine * coin.low, cosine * coin.high) + sine * coin.radius)
-        radius = max(radius, aside + coin.radius + sine * max(-coin.low, coin.high))
+        low = lesser(low, height + lesser(cosine * coin.low, cosine * coin.high) - sine * coin.radius)
+        high = greater(high, height + greater(cosine * coin.low, cosine * coin.high) + sine * coin.radius)
+        radius = greater(radius, aside + coin.radius + sine * greater(-coin.low, coin.high))
+    low, high, radius = greater(low, -reach), lesser(high, reach), lesser(radius, length(corner))
     rounding = ROUNDING * length(corner)
-    return Coin(
-        normal, max(low, -reach) - rounding, min(high, reach) + rounding, min(radius, length(corner)) + rounding
-    )
+    return Coin(normal, low - rounding, high + rounding, radius + rounding)
 
 
 @build_kernel

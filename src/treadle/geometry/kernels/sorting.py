@@ -21,6 +21,13 @@ def key_of_float(x: float32) -> uint32:
     return key_of_int(bits ^ ((bits >> 31) & 0x7FFFFFFF))
 
 
+@helper
+def float_of_key(key: uint32) -> float32:
+    """Undo `key_of_float`."""
+    bits = int32(key ^ uint32(1 << 31))
+    return cast(bits ^ ((bits >> 31) & 0x7FFFFFFF), float32)
+
+
 @build_kernel
 def take_groups(groups: array[int32], pairs: Pairs):
     """Give each pair the group of its item as a key."""

@@ -11,12 +11,11 @@ entries start at its first slot.
 
 from typing import Any
 
-from treadle.geometry.kernels.sorting import key_of_float
+from treadle.geometry.kernels.sorting import float_of_key, key_of_float
 from treadle.geometry.queries.access import first_from
 from treadle.geometry.queries.boxes import centre_of, union
 from treadle.geometry.queries.intrinsics import either, peek
-from treadle.geometry.queries.traversal import Children
-from treadle.geometry.records import SPAN_DEPTH, Box
+from treadle.geometry.records import SPAN_DEPTH, Box, Children
 from treadle.ir import ops
 from treadle.library.definitions import helper
 from treadle.library.intrinsics import primitive, require, static, tid
@@ -62,12 +61,19 @@ def list_coordinates(centres: array[vec3], pairs: Pairs):
 
 
 @build_kernel
-def find_ranks(centres: array[vec3], pairs: Pairs, ranks: array2d[uint32], coordinates: array2d[float32]):
+def take_coordinates(centres: array[vec3], pairs: Pairs):
+    """Give each pair that key again."""
+    axis, k = tid()
+    item = item_of(pairs[axis, k])
+    pairs[axis, k] = paired(key_of_float(centres[item][axis]), item)
+
+
+@build_kernel
+def find_ranks(pairs: Pairs, ranks: array2d[uint32], coordinates: array2d[float32]):
     """Note the rank of each item, and the coordinate that goes with each rank."""
     axis, rank = tid()
-    item = item_of(pairs[axis, rank])
-    ranks[axis, item] = uint32(rank)
-    coordinates[axis, rank] = centres[item][axis]
+    ranks[axis, item_of(pairs[axis, rank])] = uint32(rank)
+    coordinates[axis, rank] = float_of_key(uint32(pairs[axis, rank]))
 
 
 @build_kernel

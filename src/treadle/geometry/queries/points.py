@@ -13,9 +13,9 @@ from treadle.geometry.queries.boxes import (
 from treadle.geometry.queries.faces import found_triangle, leaf_triangle
 from treadle.geometry.queries.intrinsics import peek
 from treadle.geometry.queries.signs import is_inside_by_normal, is_inside_by_parity, is_inside_by_rays, winding_number
-from treadle.geometry.queries.traversal import Children, for_both_children, search_tree
+from treadle.geometry.queries.traversal import for_both_children, search_tree
 from treadle.geometry.queries.triangles import is_over, nearest_on_triangle, sliding_weights
-from treadle.geometry.records import Box, Coin, MeshRecord
+from treadle.geometry.records import Box, Children, Coins, MeshRecord
 from treadle.library.definitions import helper
 from treadle.library.linear_algebra import length_sq
 from treadle.library.scalar_math import clamp, isfinite, sqrt
@@ -51,12 +51,6 @@ class Probe:
     """The squared distance to beat."""
     leaf: int32
     corner: int32
-
-
-@struct
-class Coins:
-    left: Coin
-    right: Coin
 
 
 @helper

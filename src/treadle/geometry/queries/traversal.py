@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle.geometry.queries.access import first_from, highest_bit
 from treadle.geometry.queries.intrinsics import either, peek
-from treadle.geometry.records import SPAN_DEPTH, Box, TreeRecord
+from treadle.geometry.records import SPAN_DEPTH, Children, TreeRecord
 from treadle.ir import ops
 from treadle.library.definitions import helper
 from treadle.library.intrinsics import cast, primitive, require
@@ -17,12 +17,6 @@ from treadle.types.generics import ref
 from treadle.types.named import vec2i
 from treadle.types.scalars import float32, int32, int64
 from treadle.types.structs import struct
-
-
-@struct
-class Children:
-    left: Box
-    right: Box
 
 
 @struct
