@@ -2,6 +2,7 @@
 
 from treadle.autograd.checkpoints import checkpoint
 from treadle.autograd.checks import gradcheck, gradcheck_tape
+from treadle.autograd.hessians import hessian
 from treadle.autograd.jacobians import jacobian, jacobian_fd
 from treadle.autograd.jvp_hvp import hvp, jvp
 from treadle.autograd.plots import jacobian_plot
@@ -11,6 +12,7 @@ __all__ = [
     "checkpoint",
     "gradcheck",
     "gradcheck_tape",
+    "hessian",
     "hvp",
     "jacobian",
     "jacobian_fd",

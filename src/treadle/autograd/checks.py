@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from treadle.autograd.components import Numbers
 from treadle.autograd.jacobians import by_backward_passes, by_differences, first_indices
 from treadle.autograd.plots import plot_matrices
 from treadle.autograd.subjects import Function, FunctionUnderTest, Mask
@@ -19,6 +18,7 @@ from treadle.runtime.kernels import utility_kernels
 from treadle.runtime.kernels.blocks import as_launched
 from treadle.runtime.kernels.kernel import Kernel
 from treadle.runtime.memory.buffers import float_views
+from treadle.utils.components import Numbers
 
 
 def gradcheck(

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from treadle.autograd import components
 from treadle.autograd.divergence import ADVICE
 from treadle.runtime.commands.handlers import stack
 from treadle.runtime.memory.buffers import Buffer, float_views
 from treadle.runtime.memory.regions import Allocation, contents, span
 from treadle.runtime.transforms.snapshots import Snapshot
+from treadle.utils import components
 
 ALLOWED = {2: 5e-2, 4: 1e-3, 8: 1e-7}
 """The relative drift, by the bytes in the least precise float."""

@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from treadle.autograd import components
-from treadle.autograd.components import Numbers
 from treadle.autograd.plots import plot_matrices
 from treadle.autograd.subjects import Function, FunctionUnderTest, Mask, Pair, restorer
 from treadle.runtime.api.array import array
@@ -18,6 +16,8 @@ from treadle.runtime.commands.command import Reset
 from treadle.runtime.commands.handlers import submit
 from treadle.runtime.commands.launches import Launch
 from treadle.runtime.devices.device import DeviceLike
+from treadle.utils import components
+from treadle.utils.components import Numbers
 
 Matrices = dict[Pair, Numbers]
 

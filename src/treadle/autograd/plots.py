@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from treadle.autograd.components import Numbers, as_matrix
 from treadle.autograd.subjects import Function, FunctionUnderTest, Pair, name_of, parameter_names
 from treadle.runtime.api.array import array
+from treadle.utils.components import Numbers, as_matrix
 
 
 def jacobian_plot(

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from treadle.autograd import components
 from treadle.runtime.api.arguments import convert_arguments
 from treadle.runtime.api.array import array
 from treadle.runtime.api.launching import launch
@@ -19,6 +18,7 @@ from treadle.runtime.memory.references import reachable_buffers
 from treadle.runtime.transforms.snapshots import Snapshot
 from treadle.types.structs import array_fields, arrays_in
 from treadle.types.values import describe, type_of
+from treadle.utils import components
 
 Function = Kernel | Callable[..., Any]
 Pair = tuple[int, int]

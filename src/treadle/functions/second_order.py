@@ -53,7 +53,7 @@ def as_one_step(variables: Sequence[Buffer], start: int) -> Iterator[GradientSte
         recorder.add(step, step.regions())
 
 
-class _Log(Handler):
+class CommandLog(Handler):
     """Keeps the commands that pass through it."""
 
     def __init__(self) -> None:
@@ -82,7 +82,7 @@ class GradientStep(Subtrace):
     def __init__(self, variables: Sequence[Buffer], start: int) -> None:
         self._variables = variables
         self._start = start
-        self._log = _Log()
+        self._log = CommandLog()
         self._before = Snapshot()
 
     def logged(self) -> AbstractContextManager[None]:

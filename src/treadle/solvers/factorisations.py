@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -107,8 +108,9 @@ def _sparse(matrix: Any) -> Factors:
     if has_symmetric_pattern and (diagonal := matrix.diagonal()).all():
         scales = np.repeat(np.abs(diagonal), np.diff(matrix.indptr))
         is_symmetric = (np.abs(matrix.data - columns.data) <= 1e-9 * scales).all()
-        if is_symmetric and (diagonal > 0).all() and (factors := _banded_cholesky(matrix)):
-            return factors
+        with suppress(np.linalg.LinAlgError):
+            if is_symmetric and (diagonal > 0).all() and (factors := _banded_cholesky(matrix)):
+                return factors
         options = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0.01, "options": {"SymmetricMode": True}}
     try:
         lu = splu(columns, **options)
@@ -117,8 +119,22 @@ def _sparse(matrix: Any) -> Factors:
     return lambda b, is_transposed: lu.solve(b, "T" if is_transposed else "N")
 
 
+def definite_factors(matrix: Any) -> Factors | None:
+    """Those of a symmetric matrix in compressed rows, or None unless it is positive definite."""
+    from scipy.sparse.linalg import splu
+
+    try:
+        if factors := _banded_cholesky(matrix):
+            return factors
+        lu = splu(matrix.T, permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0.0, options={"SymmetricMode": True})
+    except (np.linalg.LinAlgError, RuntimeError):
+        return None
+    is_definite = np.array_equal(lu.perm_r, lu.perm_c) and (lu.U.diagonal() > 0).all()
+    return (lambda b, _: lu.solve(b)) if is_definite else None
+
+
 def _banded_cholesky(matrix: Any) -> Factors | None:
-    """None if the band is too wide, or the matrix is not positive definite."""
+    """None if the band is too wide. It raises a `LinAlgError` unless the matrix is positive definite."""
     from scipy.linalg import lapack
     from scipy.sparse.csgraph import reverse_cuthill_mckee
 
@@ -139,4 +155,6 @@ def _banded_cholesky(matrix: Any) -> Factors | None:
     band = np.zeros(size * height)
     band[(columns * height + depths)[is_below]] = matrix.data[is_below]
     lower, failure = lapack.dpbtrf(band.reshape(size, height).T, lower=1, overwrite_ab=1)
-    return None if failure else lambda b, _: lapack.dpbtrs(lower, b[order], lower=1)[0][places]
+    if failure:
+        raise np.linalg.LinAlgError
+    return lambda b, _: lapack.dpbtrs(lower, b[order], lower=1)[0][places]
