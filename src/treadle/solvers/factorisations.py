@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -154,7 +156,30 @@ def _banded_cholesky(matrix: Any) -> Factors | None:
     is_below = depths >= 0
     band = np.zeros(size * height)
     band[(columns * height + depths)[is_below]] = matrix.data[is_below]
-    lower, failure = lapack.dpbtrf(band.reshape(size, height).T, lower=1, overwrite_ab=1)
+    with _one_blas_thread():
+        lower, failure = lapack.dpbtrf(band.reshape(size, height).T, lower=1, overwrite_ab=1)
     if failure:
         raise np.linalg.LinAlgError
     return lambda b, _: lapack.dpbtrs(lower, b[order], lower=1)[0][places]
+
+
+@contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """A band's panels are small. OpenBLAS's threads wait for each other at each, on a busy machine for very long."""
+    set_threads = _openblas_setter()
+    before = set_threads(1)
+    try:
+        yield
+    finally:
+        set_threads(before)
+
+
+@cache
+def _openblas_setter() -> Callable[[int], int]:
+    """It returns the earlier number of threads. With any other library it does nothing."""
+    try:
+        from scipy.linalg import cython_lapack
+
+        return ctypes.CDLL(cython_lapack.__file__).openblas_set_num_threads_local
+    except (OSError, AttributeError):
+        return int
