@@ -17,6 +17,7 @@ NAMES = (
     "tiles",
     "geometry",
     "sparse",
+    "hessians",
     "sorting",
 )
 

@@ -79,7 +79,7 @@ class Elements:
 
     def stored(self) -> Integers:
         """The addresses whose earlier values are gone."""
-        return np.compress(self._written & 1, self.outputs)
+        return np.compress(self._written & 1 == 1, self.outputs)
 
     def surviving(self) -> Any:
         """Whether each output still counts after the launch, since no store has followed it."""

@@ -80,7 +80,7 @@ class System:
         places = np.argsort(reverse_cuthill_mckee(graph, symmetric_mode=True))
         reach = np.repeat(places, np.diff(self._offsets)) - places[self._columns]
         bandwidth = int(reach.max() * self._values.shape[1])
-        return FACTORISATION_COST * bandwidth**3 // self._values.size
+        return int(FACTORISATION_COST * bandwidth**3 / self._values.size)
 
     def unscaled(self, solution: Numbers) -> Numbers:
         return solution * self._scales
