@@ -7,6 +7,7 @@ watched. That costs a copy only if something changes a part of the gradient befo
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
@@ -161,7 +162,7 @@ class Leftovers(Watcher):
             for view, output in zip(self._views, outputs)
             if output._base is not None and (whole := output._root.grad) is not None
         }
-        self._last_cleared: set[View] | None = None
+        self._last_cleared: weakref.ref[Fill] | None = None
         self._seeded: list[View] = []
         for grad in gradients:
             grad._memory.watchers.add(self)
@@ -221,10 +222,12 @@ class Leftovers(Watcher):
             memory.watchers.discard(self)
 
     def before_write(self, command: Command, target: Region) -> None:
-        if isinstance(command, Fill) and command.views is not self._last_cleared:
-            self._last_cleared = command.views
-            if command.views.issuperset(self._views):
-                self.end([] if self.is_renewed else [cleared._memory for cleared in command.targets])
+        if isinstance(command, Fill) and weakref.ref(command) is not self._last_cleared:
+            self._last_cleared = weakref.ref(command)
+            owners = set(self._owners)
+            cleared = [own for own in command.targets if id(own._memory) in owners]
+            if {(own._address, own._layout) for own in cleared}.issuperset(self._views):
+                self.end([] if self.is_renewed else [own._memory for own in cleared])
                 return
         gone = [own for own in self.within(target._memory) if not own.survives(command, target, self.level)]
         self.remove(gone, target._memory)
