@@ -73,6 +73,12 @@ def test_nearest_and_furthest_points(points, faces):
         np.testing.assert_allclose(far_distance[far_found], furthest[far_found], atol=2e-6)
 
 
+def test_a_build_of_degenerate_faces_computes_nothing_that_is_not_finite(monkeypatch):
+    monkeypatch.setattr(wp.config, "verify_fp", True)
+    mesh = make_mesh(*with_degenerate_faces())
+    assert np.isfinite(mesh._fitter.coins.numpy()["radius"][1:]).all()
+
+
 def test_a_refit_follows_indices_that_are_strided():
     points, faces = soup(65, seed=1)
     indices = wp.zeros((faces.size, 2), dtype=int)[:, 1]

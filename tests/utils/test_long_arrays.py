@@ -164,3 +164,28 @@ def test_runs_may_be_stored_over_their_values(rng, share, count):
     assert wp.utils.runlength_encode(values, values, lengths) == len(distinct)
     assert_array_equal(values.numpy(), np.r_[distinct, host[len(distinct) :]])
     assert_array_equal(lengths.numpy(), np.r_[counts, [-1] * (count - len(counts))])
+
+
+def test_a_graph_and_a_tape_may_hold_an_encoding(rng):
+    values, found, lengths, count = (wp.zeros(size, dtype=int) for size in (RUNS, RUNS, RUNS, 1))
+    with wp.ScopedCapture() as capture, wp.Tape():
+        wp.utils.runlength_encode(values, found, lengths, count)
+    for host in np.sort(rng.integers(0, 50, (2, RUNS))):
+        values.assign(host)
+        wp.capture_launch(capture.graph)
+        assert_array_equal(np.repeat(found.numpy(), lengths.numpy() * (np.arange(RUNS) < count.item())), host)
+
+
+def test_the_steps_of_a_checkpoint_may_sort_and_scan(rng):
+    host = rng.random(RUNS)
+    x, unused = wp.array(host, requires_grad=True), wp.zeros(RUNS, dtype=int)
+
+    def step(t):
+        wp.utils.radix_sort_pairs(x, unused, RUNS)
+        wp.utils.array_scan(x, x)
+
+    with wp.Tape() as tape:
+        wp.autograd.checkpoint(step, 3)
+    tape.backward(grads={x: wp.ones_like(x)})
+    expected = np.arange(1, RUNS + 1).cumsum().cumsum()[::-1]  # Only the first sort moves anything.
+    assert_array_equal(x.grad.numpy(), expected[np.argsort(np.argsort(host))])

@@ -14,18 +14,19 @@ from treadle.runtime.memory.regions import overlap
 from treadle.types.scalars import int32, is_scalar, uint32
 from treadle.utils.common import (
     as_row,
+    build_kernel,
+    building,
     check_arrays,
     check_dtype,
     checked_count,
     first_of,
-    own_kernel,
     refuse_in_capture,
     scratches,
 )
 from treadle.utils.scans import is_short, scan
 
 
-@own_kernel
+@build_kernel
 def encode_all(values: Any, run_values: Any, run_lengths: array[int32], run_count: array[int32]) -> None:
     """Encode an array in one thread. Each element updates its run, which costs less than to guess if it is the last."""
     run, length, previous = -1, 0, values.dtype(0)
@@ -37,14 +38,14 @@ def encode_all(values: Any, run_values: Any, run_lengths: array[int32], run_coun
     run_count[0] = run + 1
 
 
-@own_kernel
+@build_kernel
 def mark_ends(values: Any, marks: array[int32]) -> None:
     """Mark the last element of each run with 1."""
     i, last = tid(), len(values) - 1
     marks[i] = int32((i == last) | (values[i] != values[min(i + 1, last)]))
 
 
-@own_kernel
+@build_kernel
 def note_ends(values: Any, ended: array[int32], run_values: Any, ends: array[int32]) -> None:
     """Store the value and the end of each run. `ended` counts the runs that have ended, up to each element."""
     i = tid()
@@ -54,7 +55,7 @@ def note_ends(values: Any, ended: array[int32], run_values: Any, ends: array[int
         ends[uint32(run)] = i + 1
 
 
-@own_kernel
+@build_kernel
 def measure_runs(ended: array[int32], ends: array[int32], run_lengths: array[int32], run_count: array[int32]) -> None:
     """Turn the ends of the runs into their lengths."""
     run, count = tid(), ended[len(ended) - 1]
@@ -91,10 +92,11 @@ def runlength_encode(
     values = first_of(as_row(values), count)
     if any(overlap(values, output) for output in outputs):
         values = clone(values)
-    if is_short(values) or (values.device.is_cpu and worker_count() == 1):
-        launch(encode_all, 1, [values], outputs)
-    else:
-        _encode(values, *outputs)
+    with building():
+        if is_short(values) or (values.device.is_cpu and worker_count() == 1):
+            launch(encode_all, 1, [values], outputs)
+        else:
+            _encode(values, *outputs)
     return counter.list()[0] if run_count is None else run_count
 
 

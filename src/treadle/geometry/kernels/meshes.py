@@ -119,7 +119,8 @@ def aligned_sum(a: vec3, b: vec3) -> vec3:
 def unit_or_up(direction: vec3) -> vec3:
     """A direction scaled to unit length, or the z axis if it is degenerate."""
     squared = length_sq(direction)
-    return either((squared > 1e-35) & (squared < 1e35), direction * (1.0 / sqrt(squared)), vec3(0.0, 0.0, 1.0))
+    unit = direction * (1.0 / sqrt(greater(squared, 1e-35)))
+    return either((squared > 1e-35) & (squared < 1e35), unit, vec3(0.0, 0.0, 1.0))
 
 
 @helper
