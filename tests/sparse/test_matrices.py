@@ -269,3 +269,12 @@ MISTAKES = [
 def test_a_mistake_is_named(error, message, mistake):
     with pytest.raises(error, match=message):
         mistake(assembled(random(8)))
+
+
+def test_long_rows_with_repeats():
+    rng = np.random.default_rng(0)
+    rows, columns, values = rng.integers(0, 3, 4000) ** 2, rng.integers(0, 900, 4000), random(4000)
+    found = sparse.to_scipy(sparse.bsr_from_triplets(5, 900, ints(rows), ints(columns), values))
+    expected = scipy.sparse.coo_array((values.numpy(), (rows, columns)), (5, 900)).tocsr()
+    assert found.indptr.tolist() == expected.indptr.tolist() and found.indices.tolist() == expected.indices.tolist()
+    np.testing.assert_allclose(found.data, expected.data)

@@ -24,7 +24,7 @@ from treadle.runtime.transforms.recorder import Recorder
 from treadle.runtime.transforms.tangents import Tangents
 from treadle.solvers import kernels
 from treadle.solvers.vectors import Array, flat, norm
-from treadle.sparse.matrix import constant
+from treadle.utils.common import building
 
 
 class ConvergenceError(RuntimeError):
@@ -65,7 +65,7 @@ def solve_as_one_step(
     def jvp(tangent_of: DerivativeOf) -> None:
         submit(Fill([tangent for tangent in map(tangent_of, real_buffers(writes)) if tangent is not None]))
 
-    with constant():
+    with building():
         submit(Custom(name, solve, _as_bytes([*writes, *reads]), writes, vjp, jvp))
 
 
@@ -80,7 +80,7 @@ def differentiate_root(
     """
     if not (order := derivative_order()):
         return
-    with constant():
+    with building():
         point = solution = clone(x, requires_grad=False, pinned=False)
     for remaining in reversed(range(order)):
         left = flat(residual(point).contiguous())

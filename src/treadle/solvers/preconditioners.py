@@ -8,10 +8,11 @@ from treadle.solvers import kernels
 from treadle.solvers.operators import AnyMatrix, LinearOperator, arrays_of, as_operator, blocks_of, stored_matrix
 from treadle.solvers.vectors import EPSILON, Array, check_floats
 from treadle.sparse import BsrMatrix, bsr_get_diag
-from treadle.sparse.matrix import as_blocks, constant, shape_of
+from treadle.sparse.matrix import as_blocks, shape_of
 from treadle.types.composites import scalar_of, vector
 from treadle.types.generics import type_name
 from treadle.types.scalars import HALVES, float64
+from treadle.utils.common import building
 
 _BY_NUMBERS = ("diag", "diag_abs")
 _BY_BLOCKS = ("block_jacobi_direct", "block_jacobi_sequential", "block_jacobi_tile")
@@ -40,7 +41,7 @@ def preconditioner(A: AnyMatrix | LinearOperator, ptype: str = "diag") -> Linear
         raise ValueError(f"for {ptype!r}, `A` must be a sparse matrix")
     if ptype == "block_jacobi_tile" and operator.scalar_type in HALVES:
         raise ValueError(f"for {ptype!r}, `A` must hold float32 or float64")
-    with constant():
+    with building():
         blocks = _diagonal_blocks(matrix)
         height, width = shape_of(blocks.dtype)
         if operator.shape[0] != operator.shape[1] or height != width:

@@ -25,8 +25,9 @@ from treadle.solvers.products import IDENTITY, Captured, Product
 from treadle.solvers.subroutines import Function, Subroutine, jacobian_product
 from treadle.solvers.systems import check_operator
 from treadle.solvers.vectors import EPSILON, Array, check_floats, count_of, flat, norm
-from treadle.sparse.matrix import constant, shown
+from treadle.sparse.matrix import shown
 from treadle.types.composites import scalar_of
+from treadle.utils.common import building
 
 _NAME = "`root`"
 _NOT_A_ROOT = "Have `solve` get closer, or give a `tolerance` for the norm of the residual."
@@ -57,7 +58,7 @@ def root(
     order = derivative_order()
     checked = partial(_checked_residual, residual)
     subroutine = Subroutine("`residual`", checked, x) if order else None
-    with constant():
+    with building():
         guess = clone(x, requires_grad=False, pinned=False) if order else x
     if solve is not None:
         if stack.top.is_deferred:
@@ -67,7 +68,7 @@ def root(
     if subroutine is not None:
         linearisation = _Linearisation(subroutine, checked, x, guess, tolerance)
         if jacobian is not None:
-            with constant():
+            with building():
                 linearisation.precondition(jacobian(x))
         differentiate_root(_NAME, x, linearisation.function, linearisation.solve, linearisation.reads)
 

@@ -16,7 +16,6 @@ from treadle.sparse.matrix import (
     check_matrices,
     checked_factor,
     checked_size,
-    constant,
     first,
     new_matrix,
     resize,
@@ -27,18 +26,20 @@ from treadle.sparse.patterns import (
     Positions,
     checked_topology,
     drop_zeros,
-    joined,
+    matching_slots,
     positions_of,
     set_pattern,
     set_positions,
     slots_in,
     structure,
+    union,
 )
 from treadle.sparse.triplets import set_sums
 from treadle.types.composites import with_scalar
 from treadle.types.generics import as_type, type_name
 from treadle.types.named import vec2i
 from treadle.types.scalars import int32, is_scalar
+from treadle.utils.common import building
 
 
 def bsr_copy(
@@ -146,9 +147,7 @@ def bsr_axpy(
         if topology != "compact":
             raise ValueError(f"the `topology` {topology!r} needs `y`")
         return bsr_scale(bsr_copy(x), alpha)
-    check_matrices(x=x, y=y)
-    check_blocks("y", y, x.block_shape, x.scalar_type)
-    check_size(y, "y", (x.nrow, x.ncol))
+    _check_terms(x, y)
     weight = checked_factor("beta", beta, x.scalar_type)
     if beta == 0:
         bsr_assign(y, x, topology=topology)
@@ -156,14 +155,37 @@ def bsr_axpy(
     if alpha == 0:
         return bsr_scale(y, beta)
     x = apart_from(y, x)
-    if topology == "masked":
-        bsr_scale(y, beta)
-    else:
-        old = apart_from(y, y)
-        set_positions(y, joined(positions_of(x), positions_of(old)), topology)
-        take(y, old, weight)
-    launch(kernels.add_taken, y.nnz, [blocks(x), slots_in(x, positions_of(y)), factor, values_to_write(y, x)])
+    if topology != "masked":
+        return _set_sum(y, x, factor, apart_from(y, y), weight, topology)
+    _add(bsr_scale(y, beta), x, factor)
     return y
+
+
+def sum_of(x: BsrMatrix[Any], y: BsrMatrix[Any], beta: int) -> BsrMatrix[Any]:
+    """Return `x + beta * y`."""
+    _check_terms(x, y)
+    return _set_sum(
+        new_matrix(x.nrow, x.ncol, x.dtype, x.device), y, y.scalar_type(beta), x, x.scalar_type(1), "compact"
+    )
+
+
+def _check_terms(x: BsrMatrix[Any], y: BsrMatrix[Any]) -> None:
+    check_matrices(x=x, y=y)
+    check_blocks("y", y, x.block_shape, x.scalar_type)
+    check_size(y, "y", (x.nrow, x.ncol))
+
+
+def _set_sum(
+    dest: BsrMatrix[Any], x: BsrMatrix[Any], alpha: Any, y: BsrMatrix[Any], beta: Any, topology: str
+) -> BsrMatrix[Any]:
+    set_pattern(dest, union(structure(x), structure(y), y.nrow, y.ncol).trimmed(), topology)
+    take(dest, y, beta)
+    _add(dest, x, alpha)
+    return dest
+
+
+def _add(dest: BsrMatrix[Any], x: BsrMatrix[Any], factor: Any) -> None:
+    launch(kernels.add_taken, dest.nnz, [blocks(x), matching_slots(x, dest), factor, values_to_write(dest, x)])
 
 
 def bsr_compress(
@@ -181,7 +203,7 @@ def bsr_compress(
     topology = checked_topology(topology, ("compact", "padded"))
     old = apart_from(src, src)
     positions = positions_of(old)
-    with constant():
+    with building():
         launch(kernels.drop_outside, old.nnz, [positions.columns, old.ncol, positions.rows])
     if prune_numerical_zeros and not structure_only:
         drop_zeros(positions.rows, blocks(old))
@@ -193,7 +215,7 @@ def bsr_compress(
 
 def take(dest: BsrMatrix[Any], source: BsrMatrix[Any], factor: Any) -> None:
     """Set each block of `dest` to a multiple of that of `source`."""
-    slots = slots_in(source, positions_of(dest))
+    slots = matching_slots(source, dest)
     launch(kernels.take, dest.nnz, [blocks(source), slots, factor, values_to_write(dest, source)])
 
 
@@ -250,6 +272,6 @@ def _covering(positions: Positions, old: tuple[int, int], new: tuple[int, int]) 
         return positions
     shape = len(positions.rows), max(old[0] // new[0], 1), max(old[1] // new[1], 1)
     rows, columns = (empty(shape, int32, positions.rows.device) for _ in range(2))
-    with constant():
+    with building():
         launch(kernels.covering_blocks, shape, [*positions, vec2i(*old), vec2i(*new), rows, columns])
     return Positions(rows.flatten(), columns.flatten())

@@ -19,7 +19,6 @@ from treadle.sparse.matrix import (
     blocks,
     check_device,
     check_matrices,
-    constant,
     first,
     new_matrix,
     reserve,
@@ -31,6 +30,7 @@ from treadle.sparse.patterns import Positions, slots_in
 from treadle.types.generics import type_name
 from treadle.types.scalars import int32, is_scalar
 from treadle.types.values import type_of
+from treadle.utils.common import building
 
 
 def bsr_get_diag(A: BsrMatrix[Any], out: Array | None = None) -> Array:
@@ -41,7 +41,7 @@ def bsr_get_diag(A: BsrMatrix[Any], out: Array | None = None) -> Array:
         out = empty(length, A.dtype, A.device, A.requires_grad)
     _check_diagonal("out", out, A, length)
     indices = empty(length, int32, A.device)
-    with constant():
+    with building():
         launch(kernels.multiples, length, [1, indices])
     slots = slots_in(A, Positions(indices, indices))
     launch(kernels.take, length, [blocks(A), slots, A.scalar_type(1), as_blocks(out)])
@@ -65,7 +65,7 @@ def bsr_set_diag(
     reserve(A, length)
     A.nnz = length
     A.row_counts = None
-    with constant():
+    with building():
         launch(kernels.diagonal_offsets, A.nrow + 1, [length, A.offsets])
         launch(kernels.multiples, length, [1, A.columns])
     if isinstance(diag, array):

@@ -4,17 +4,19 @@ from typing import Any
 
 from treadle.library.definitions import helper
 from treadle.library.intrinsics import components, require
-from treadle.library.public import tid, transpose, where
+from treadle.library.public import atomic_add, tid, transpose, where
 from treadle.runtime.api.array import array
 from treadle.runtime.kernels.kernel import func
+from treadle.runtime.memory.layout import MAX_EXTENT
 from treadle.types.scalars import int32, int64
-from treadle.utils.common import own_kernel
+from treadle.utils.common import own_kernel, run_kernel
 
 BSR_STATUS_SUCCESS = 0
 BSR_STATUS_ROW_CAPACITY_EXCEEDED = 1
 
 Indices = array[int32]
-Keys = array[int64]
+
+MOST_INSERTED = 256
 
 _OUTSIDE = " has an index outside the matrix, which counts in blocks. Only -1 marks a triplet as unused"
 _ROW_OUTSIDE = "`rows`" + _OUTSIDE
@@ -90,7 +92,7 @@ def checked_capacities(row_capacity: Indices, capacities: Indices):
     capacities[row] = require(row_capacity[row] >= 0, row_capacity[row], ValueError, "`row_capacity` is negative")
 
 
-@own_kernel
+@run_kernel
 def rows_of_slots(offsets: Indices, row_counts: Indices, rows: Indices):
     row = tid()
     for slot in range(offsets[row], row_end(offsets, row_counts, row)):
@@ -133,33 +135,137 @@ def drop_zeros(values: array[Any], keeps_zeros: Indices, rows: Indices):
 
 
 @own_kernel
-def sort_keys(rows: Indices, columns: Indices, nrow: int, shift: int64, keys: Keys):
-    """Unused triplets come after the last row."""
+def rank_in_rows(rows: Indices, counts: Indices, ranks: Indices):
     t = tid()
-    keys[t] = where(rows[t] < 0, int64(nrow) << shift, (int64(rows[t]) << shift) + int64(columns[t]))
+    if rows[t] >= 0:
+        ranks[t] = atomic_add(counts, rows[t], 1)
 
 
-@own_kernel
-def mark_blocks(keys: Keys, nrow: int, shift: int64, marks: Indices):
-    position = tid()
-    key = keys[position]
-    marks[position] = int32(key >> shift < int64(nrow) and (position == 0 or key != keys[position - 1]))
+@run_kernel
+def rank_in_order(rows: Indices, counts: Indices, ranks: Indices):
+    """The same in one thread, which on a CPU is faster than atomics on all cores."""
+    for t in range(len(rows)):
+        row = rows[t]
+        if row >= 0:
+            ranks[t] = counts[row]
+            counts[row] = ranks[t] + 1
 
 
-@own_kernel
-def list_columns(keys: Keys, shift: int64, blocks_before: Indices, columns: Indices):
-    position = tid()
-    if blocks_before[position + 1] > blocks_before[position]:
-        columns[blocks_before[position]] = int32(keys[position] & ((int64(1) << shift) - int64(1)))
+@run_kernel
+def list_by_row(rows: Indices, columns: Indices, ranks: Indices, starts: Indices, listed: Indices):
+    t = tid()
+    if rows[t] >= 0:
+        listed[starts[rows[t]] + ranks[t]] = columns[t]
 
 
-@own_kernel
-def list_offsets(keys: Keys, shift: int64, blocks_before: Indices, offsets: Indices):
+@helper
+def heap_sort(values: Indices, start: int, size: int):
+    unheaped = size // 2
+    while size > 1:
+        if unheaped > 0:
+            unheaped -= 1
+            sinking = values[start + unheaped]
+        else:
+            size -= 1
+            sinking = values[start + size]
+            values[start + size] = values[start]
+        parent = unheaped
+        while parent < size // 2:
+            child = 2 * parent + 1
+            child += int32(child + 1 < size and values[start + child + 1] > values[start + child])
+            if values[start + child] <= sinking:
+                break
+            values[start + parent] = values[start + child]
+            parent = child
+        values[start + parent] = sinking
+
+
+@run_kernel
+def sort_rows(starts: Indices, listed: Indices, counts: Indices):
+    """Each row is left with its distinct columns at its start. Insertion is quick where few remain."""
     row = tid()
-    offsets[row] = blocks_before[first_at_least(keys, 0, len(keys), int64(row) << shift)]
+    start, stop = starts[row], starts[row + 1]
+    end, is_long = start, False
+    for position in range(start, stop):
+        if end - start == MOST_INSERTED:
+            is_long = True
+            break
+        column = listed[position]
+        place = end
+        if end > start and listed[end - 1] >= column:
+            place = first_at_least(listed, start, end - 1, column)
+            if listed[place] == column:
+                continue
+        for k in range(end - place):
+            listed[end - k] = listed[end - k - 1]
+        listed[place] = column
+        end += 1
+    if is_long:  # What lies between `end` and the rest are repeats.
+        heap_sort(listed, start, stop - start)
+        end = start + 1
+        for position in range(start + 1, stop):
+            if listed[position] != listed[end - 1]:
+                listed[end] = listed[position]
+                end += 1
+    counts[row] = end - start
 
 
-@own_kernel
+@run_kernel
+def merge_rows(
+    offsets: Indices,
+    row_counts: Indices,
+    columns: Indices,
+    other_offsets: Indices,
+    other_counts: Indices,
+    other_columns: Indices,
+    starts: Indices,
+    listed: Indices,
+    counts: Indices,
+):
+    row = tid()
+    a, a_end = offsets[row], row_end(offsets, row_counts, row)
+    b, b_end = other_offsets[row], row_end(other_offsets, other_counts, row)
+    start, count = a + b, 0
+    while a < a_end or b < b_end:
+        own = columns[a] if a < a_end else MAX_EXTENT
+        other = other_columns[b] if b < b_end else MAX_EXTENT
+        listed[start + count] = min(own, other)
+        a += int32(own <= other)
+        b += int32(other <= own)
+        count += 1
+    starts[row] = start
+    counts[row] = count
+
+
+@run_kernel
+def pack_rows(starts: Indices, listed: Indices, offsets: Indices, columns: Indices):
+    row = tid()
+    start, first = starts[row], offsets[row]
+    for k in range(offsets[row + 1] - first):
+        columns[first + k] = listed[start + k]
+
+
+@run_kernel
+def match_rows(
+    offsets: Indices,
+    row_counts: Indices,
+    columns: Indices,
+    other_offsets: Indices,
+    other_counts: Indices,
+    other_columns: Indices,
+    slots: Indices,
+):
+    """For each block of one matrix, the slot that it has in the other."""
+    row = tid()
+    other, end = other_offsets[row], row_end(other_offsets, other_counts, row)
+    for slot in range(offsets[row], row_end(offsets, row_counts, row)):
+        while other < end and other_columns[other] < columns[slot]:
+            other += 1
+        if other < end and other_columns[other] == columns[slot]:
+            slots[slot] = other
+
+
+@run_kernel
 def fit_rows(
     offsets: Indices, columns: Indices, rooms: Indices, row_counts: Indices, padded_columns: Indices, status: Indices
 ):
@@ -173,7 +279,7 @@ def fit_rows(
         padded_columns[rooms[row] + k] = columns[offsets[row] + k]
 
 
-@own_kernel
+@run_kernel
 def find_slots(
     rows: Indices, columns: Indices, offsets: Indices, row_counts: Indices, own_columns: Indices, slots: Indices
 ):
@@ -199,30 +305,40 @@ def covering_blocks(rows: Indices, columns: Indices, old_shape: Any, new_shape: 
     new_columns[slot, i, j] = (columns[slot] * old_shape[1]) // new_shape[1] + j
 
 
-@own_kernel
-def count_products(rows: Indices, columns: Indices, offsets: Indices, row_counts: Indices, counts: Keys):
-    slot = tid()
-    count = 0
-    if rows[slot] >= 0:
-        count = row_end(offsets, row_counts, columns[slot]) - offsets[columns[slot]]
-    counts[slot] = int64(count)
-
-
-@own_kernel
-def list_products(
-    rows: Indices,
-    columns: Indices,
+@run_kernel
+def count_products(
     offsets: Indices,
-    right_columns: Indices,
-    starts: Keys,
-    product_rows: Indices,
-    product_columns: Indices,
+    row_counts: Indices,
+    columns: Indices,
+    right_offsets: Indices,
+    right_counts: Indices,
+    counts: Indices,
+    total: array[int64],
 ):
-    slot = tid()
-    start = int32(starts[slot])
-    for k in range(int32(starts[slot + 1]) - start):
-        product_rows[start + k] = rows[slot]
-        product_columns[start + k] = right_columns[offsets[columns[slot]] + k]
+    row, count = tid(), int64(0)
+    for slot in range(offsets[row], row_end(offsets, row_counts, row)):
+        count += int64(row_end(right_offsets, right_counts, columns[slot]) - right_offsets[columns[slot]])
+    counts[row] = int32(count)
+    total[0] += count
+
+
+@run_kernel
+def list_products(
+    offsets: Indices,
+    row_counts: Indices,
+    columns: Indices,
+    right_offsets: Indices,
+    right_counts: Indices,
+    right_columns: Indices,
+    starts: Indices,
+    listed: Indices,
+):
+    row = tid()
+    position = starts[row]
+    for slot in range(offsets[row], row_end(offsets, row_counts, row)):
+        for other in range(right_offsets[columns[slot]], row_end(right_offsets, right_counts, columns[slot])):
+            listed[position] = right_columns[other]
+            position += 1
 
 
 # Values

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from contextlib import AbstractContextManager
 from functools import cache
 from numbers import Real
 from typing import Any, Generic, TypeVar
@@ -13,7 +12,7 @@ from treadle.pickles import Reduced, reduced
 from treadle.runtime.api.array import array
 from treadle.runtime.api.creation import empty
 from treadle.runtime.api.launching import launch
-from treadle.runtime.commands.handlers import Pause, paused, stack
+from treadle.runtime.commands.handlers import stack
 from treadle.runtime.devices.device import Device
 from treadle.runtime.memory.layout import MAX_EXTENT
 from treadle.sparse import kernels
@@ -23,14 +22,10 @@ from treadle.types.generics import as_type, type_name
 from treadle.types.scalars import ScalarValue, int32, is_scalar
 from treadle.types.structs import struct
 from treadle.types.values import describe
+from treadle.utils.common import building
 
 Block = TypeVar("Block")
 Array = array[Any]
-
-
-def constant() -> AbstractContextManager[None]:
-    """No derivative follows the commands within this block. Tapes only save what those overwrite."""
-    return paused(Pause.TAPES | Pause.TANGENTS)
 
 
 class BsrMatrix(Generic[Block]):
@@ -98,7 +93,7 @@ class BsrMatrix(Generic[Block]):
         if out is None:
             out = empty(self.nnz, int32, self.device)
         check_indices("out", out, self.device, least=self.nnz)
-        with constant():
+        with building():
             first(out, self.nnz).fill_(-1)
             launch(kernels.rows_of_slots, self.nrow, [self.offsets, self.row_counts, out])
         return out
@@ -142,10 +137,10 @@ class BsrMatrix(Generic[Block]):
         return self
 
     def __add__(self, other: Any) -> Any:
-        return sparse.bsr_axpy(other, sparse.bsr_copy(self)) if isinstance(other, BsrMatrix) else NotImplemented
+        return sparse.algebra.sum_of(self, other, 1) if isinstance(other, BsrMatrix) else NotImplemented
 
     def __sub__(self, other: Any) -> Any:
-        return sparse.bsr_axpy(other, sparse.bsr_copy(self), -1.0) if isinstance(other, BsrMatrix) else NotImplemented
+        return sparse.algebra.sum_of(self, other, -1) if isinstance(other, BsrMatrix) else NotImplemented
 
     def __iadd__(self, other: Any) -> Any:
         return sparse.bsr_axpy(other, self)

@@ -1,20 +1,24 @@
-"""Which blocks a matrix has. All of this is launches and a sort, and no derivative passes through it."""
+"""Which blocks a matrix has. All of this is launches, and no derivative passes through it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from treadle.runtime.api.creation import empty, zeros
+from treadle.runtime.api.creation import empty, full, zeros
 from treadle.runtime.api.launching import launch
 from treadle.runtime.api.transfers import copy
 from treadle.runtime.commands.handlers import active, is_tracing, stack, submit
 from treadle.runtime.commands.traces import Call
 from treadle.runtime.transforms.tangents import Tangents
 from treadle.sparse import kernels
-from treadle.sparse.matrix import Array, BsrMatrix, constant, first, reserve
-from treadle.types.scalars import int32, int64
-from treadle.utils import array_scan, radix_sort_pairs
+from treadle.sparse.matrix import Array, BsrMatrix, checked_size, first, reserve
+from treadle.types.scalars import int32
+from treadle.utils.common import building, scratch
+from treadle.utils.scans import scan
+
+Structure = tuple[Array, Array | None, Array]
+"""The `offsets`, `row_counts` and `columns` of a matrix."""
 
 TOPOLOGIES = ("compact", "masked", "padded")
 
@@ -27,7 +31,7 @@ class Positions(NamedTuple):
 
     def transposed(self) -> Positions:
         rows = empty(len(self.rows), int32, self.rows.device)
-        with constant():
+        with building():
             launch(kernels.columns_in_use, len(rows), [*self, rows])
         return Positions(rows, self.rows)
 
@@ -55,35 +59,48 @@ def positions_of(source: BsrMatrix[Any]) -> Positions:
     return Positions(source.uncompress_rows(), first(source.columns, source.nnz))
 
 
-def joined(one: Positions, other: Positions) -> Positions:
-    both = Positions(*(empty(len(one.rows) + len(other.rows), int32, one.rows.device) for _ in one))
-    with constant():
-        for target, start, end in zip(both, one, other):
-            copy(target[: len(start)], start)
-            copy(target[len(start) :], end)
-    return both
-
-
 def pattern_of(positions: Positions, nrow: int, ncol: int) -> Pattern:
+    """A counting sort by rows, and then a sort within each."""
     count, device = len(positions.rows), positions.rows.device
-    pattern = Pattern(empty(nrow + 1, int32, device), empty(min(count, nrow * ncol), int32, device))
-    shift = max(ncol - 1, 0).bit_length()
-    keys = empty(count, int64, device)
-    with constant():
-        marks = zeros(count + 1, int32, device)
-        launch(kernels.sort_keys, count, [*positions, nrow, shift, keys])
-        radix_sort_pairs(keys, marks, count, end_bit=shift + nrow.bit_length())
-        launch(kernels.mark_blocks, count, [keys, nrow, shift, marks])
-        array_scan(marks, marks, inclusive=False)
-        launch(kernels.list_columns, count, [keys, shift, marks, pattern.columns])
-        launch(kernels.list_offsets, nrow + 1, [keys, shift, marks, pattern.offsets])
-    return pattern
+    ranks, listed = (scratch((count,), int32, device) for _ in range(2))
+    with building():
+        starts = zeros(nrow + 1, int32, device)
+        kernel, threads = (kernels.rank_in_order, 1) if device.is_cpu else (kernels.rank_in_rows, count)
+        launch(kernel, threads, [positions.rows, starts, ranks])
+        scan(starts, starts, inclusive=False)
+        launch(kernels.list_by_row, count, [*positions, ranks, starts, listed])
+        return pattern_of_rows(starts, listed, ncol)
+
+
+def pattern_of_rows(starts: Array, listed: Array, ncol: int) -> Pattern:
+    """`listed` has the columns of each row, in any order and with repeats."""
+    counts = zeros(len(starts), int32, starts.device)
+    launch(kernels.sort_rows, len(starts) - 1, [starts, listed, counts])
+    return _packed(starts, listed, counts, ncol)
+
+
+def union(one: Structure, other: Structure, nrow: int, ncol: int) -> Pattern:
+    device = one[0].device
+    starts = scratch((nrow,), int32, device)
+    listed = scratch((checked_size("the blocks of two matrices", len(one[2]) + len(other[2])),), int32, device)
+    with building():
+        counts = zeros(nrow + 1, int32, device)
+        launch(kernels.merge_rows, nrow, [*one, *other, starts, listed, counts])
+        return _packed(starts, listed, counts, ncol)
+
+
+def _packed(starts: Array, listed: Array, counts: Array, ncol: int) -> Pattern:
+    nrow = len(counts) - 1
+    scan(counts, counts, inclusive=False)
+    columns = empty(min(len(listed), nrow * ncol), int32, listed.device)
+    launch(kernels.pack_rows, nrow, [starts, listed, counts, columns])
+    return Pattern(counts, columns)
 
 
 def set_pattern(target: BsrMatrix[Any], pattern: Pattern, topology: str) -> None:
     """The values are left to the caller."""
     device = target.device
-    with constant():
+    with building():
         if topology == "compact":
             target.row_counts = None
             target.nnz = len(pattern.columns)
@@ -103,15 +120,22 @@ def set_positions(target: BsrMatrix[Any], positions: Positions, topology: str) -
     set_pattern(target, pattern_of(positions, target.nrow, target.ncol).trimmed(), topology)
 
 
-def structure(source: BsrMatrix[Any]) -> tuple[Array, Array | None, Array]:
-    """In the order in which kernels take them."""
-    return source.offsets, source.row_counts, source.columns
+def structure(source: BsrMatrix[Any]) -> Structure:
+    return source.offsets, source.row_counts, first(source.columns, source.nnz)
+
+
+def matching_slots(source: BsrMatrix[Any], target: BsrMatrix[Any]) -> Array:
+    """The slot in `source` of each block of `target`."""
+    with building():
+        slots = full(target.nnz, -1, int32, target.device)
+        launch(kernels.match_rows, target.nrow, [*structure(target), *structure(source), slots])
+    return slots
 
 
 def slots_in(source: BsrMatrix[Any], positions: Positions, slots: Array | None = None) -> Array:
     if slots is None:
         slots = empty(len(positions.rows), int32, source.device)
-    with constant():
+    with building():
         launch(kernels.find_slots, len(slots), [*positions, *structure(source), slots])
     return slots
 
@@ -124,7 +148,7 @@ def drop_zeros(rows: Array, values: Array) -> None:
     if stack.top.is_deferred and not is_tracing():  # A tape may be open at a replay.
         keeps_zeros = flag = empty(1, int32, rows.device)
         submit(Call("pruning", lambda: flag.fill_(int(_is_differentiating())), (), [flag]))
-    with constant():
+    with building():
         launch(kernels.drop_zeros, len(rows), [values, keeps_zeros, rows])
 
 

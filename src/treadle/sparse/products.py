@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from treadle.runtime.api.array import array
@@ -10,7 +11,6 @@ from treadle.runtime.api.launching import launch
 from treadle.runtime.api.transfers import clone, copy
 from treadle.runtime.commands.command import Custom
 from treadle.runtime.commands.handlers import stack, submit
-from treadle.runtime.memory.layout import MAX_EXTENT
 from treadle.runtime.memory.regions import overlap
 from treadle.sparse import kernels
 from treadle.sparse.algebra import apart_from, bsr_scale, check_blocks, check_size, take, take_size
@@ -23,7 +23,6 @@ from treadle.sparse.matrix import (
     check_matrices,
     checked_factor,
     checked_size,
-    constant,
     first,
     new_matrix,
     shown,
@@ -31,18 +30,19 @@ from treadle.sparse.matrix import (
 )
 from treadle.sparse.patterns import (
     Pattern,
-    Positions,
+    Structure,
     checked_topology,
-    joined,
-    pattern_of,
+    pattern_of_rows,
     positions_of,
     set_pattern,
     structure,
+    union,
 )
 from treadle.types.composites import scalar_of, vector
 from treadle.types.generics import type_name
 from treadle.types.scalars import int32, int64
-from treadle.utils import array_scan
+from treadle.utils.common import building, scratch
+from treadle.utils.scans import scan
 
 MOST_BLOCKS_RESERVED = 1 << 20
 """For a captured product without `max_new_nnz`, which must have room for any pattern."""
@@ -153,7 +153,7 @@ def bsr_mm(
     x, y = apart_from(z, x), apart_from(z, y)
     take_size(z, "z", (x.nrow, y.ncol), topology if beta == 0 else "masked")
     old = None if beta == 0 or topology == "masked" else apart_from(z, z)
-    positions = positions_of(x)
+    operands = structure(x), structure(y), None if old is None else structure(old)
     if reuse_topology:
         if topology != "compact" or work_arrays is None or work_arrays._pattern is None:
             raise ValueError(
@@ -163,9 +163,9 @@ def bsr_mm(
     elif topology != "masked":
         if stack.top.is_deferred:
             room = _room(x, y, z.nnz if topology == "padded" else None, max_new_nnz) + (old.nnz if old else 0)
-            pattern = _at_each_replay(positions, x.nrow, y, old, min(room, x.nrow * y.ncol))
+            pattern = _at_each_replay(operands, x.nrow, y.ncol, min(room, x.nrow * y.ncol))
         else:
-            pattern = _product_pattern(positions, x.nrow, y, old)
+            pattern = _product_pattern(*operands, x.nrow, y.ncol)
         set_pattern(z, pattern, topology)
         if work_arrays is not None:
             work_arrays._pattern = pattern
@@ -178,23 +178,21 @@ def bsr_mm(
         launch(
             kernels.add_products,
             x.nnz,
-            [*positions, blocks(x), factor, *structure(y), blocks(y), *structure(z), target],
+            [*positions_of(x), blocks(x), factor, *structure(y), blocks(y), *structure(z), target],
         )
     return z
 
 
-def _product_pattern(left: Positions, nrow: int, right: BsrMatrix[Any], addend: BsrMatrix[Any] | None) -> Pattern:
-    starts = zeros(len(left.rows) + 1, int64, right.device)
-    with constant():
-        launch(kernels.count_products, len(left.rows), [*left, right.offsets, right.row_counts, starts])
-        array_scan(starts, starts, inclusive=False)
-        if (count := int(starts[-1:]._values()[0])) >= MAX_EXTENT:
-            raise ValueError(f"this product takes {count} products of blocks, and the limit is {MAX_EXTENT - 1}")
-        products = Positions(*(empty(count, int32, right.device) for _ in range(2)))
-        launch(kernels.list_products, len(left.rows), [*left, right.offsets, right.columns, starts, *products])
-    return pattern_of(
-        products if addend is None else joined(products, positions_of(addend)), nrow, right.ncol
-    ).trimmed()
+def _product_pattern(left: Structure, right: Structure, addend: Structure | None, nrow: int, ncol: int) -> Pattern:
+    device = left[0].device
+    with building():
+        starts, total = zeros(nrow + 1, int32, device), zeros(1, int64, device)
+        launch(kernels.count_products, nrow, [*left, *right[:2], starts, total])
+        listed = scratch((checked_size("the number of products of blocks", total._values()[0]),), int32, device)
+        scan(starts, starts, inclusive=False)
+        launch(kernels.list_products, nrow, [*left, *right, starts, listed])
+        pattern = pattern_of_rows(starts, listed, ncol).trimmed()
+    return pattern if addend is None else union((pattern.offsets, None, pattern.columns), addend, nrow, ncol).trimmed()
 
 
 def _room(x: BsrMatrix[Any], y: BsrMatrix[Any], padded: int | None, max_new_nnz: int | None) -> int:
@@ -206,20 +204,18 @@ def _room(x: BsrMatrix[Any], y: BsrMatrix[Any], padded: int | None, max_new_nnz:
     return min(most, MOST_BLOCKS_RESERVED + (padded or 0))
 
 
-def _at_each_replay(
-    left: Positions, nrow: int, right: BsrMatrix[Any], addend: BsrMatrix[Any] | None, room: int
-) -> Pattern:
+def _at_each_replay(operands: Sequence[Any], nrow: int, ncol: int, room: int) -> Pattern:
     """Only the host can make room for all the products of blocks."""
-    pattern = Pattern(empty(nrow + 1, int32, right.device), empty(room, int32, right.device))
-    right = type(right)(**vars(right))
+    reads = [part for operand in operands for part in operand or () if part is not None]
+    pattern = Pattern(empty(nrow + 1, int32, reads[0].device), empty(room, int32, reads[0].device))
+    left, right, addend = operands
 
     def find() -> None:
-        found = _product_pattern(left, nrow, right, addend)
+        found = _product_pattern(left, right, addend, nrow, ncol)
         if len(found.columns) > room:
             raise RuntimeError(f"a product has {len(found.columns)} blocks, but room for {room}: raise `max_new_nnz`")
         copy(pattern.offsets, found.offsets)
         copy(first(pattern.columns, len(found.columns)), found.columns)
 
-    reads = [part for part in (*left, *structure(right), *(structure(addend) if addend else ())) if part is not None]
     submit(Custom("the pattern of a product", find, reads, pattern))
     return pattern

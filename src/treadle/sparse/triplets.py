@@ -20,7 +20,6 @@ from treadle.sparse.matrix import (
     check_indices,
     check_matrices,
     checked_size,
-    constant,
     first,
     new_matrix,
     shape_of,
@@ -32,6 +31,7 @@ from treadle.types.composites import Matrix, matrix, scalar_of
 from treadle.types.generics import type_name
 from treadle.types.scalars import int32, is_scalar
 from treadle.utils import radix_sort_pairs
+from treadle.utils.common import building
 
 
 @dataclass(init=False, eq=False, repr=False)
@@ -71,7 +71,7 @@ class BsrTripletMap:
         self._matrix = dest.nrow, dest.ncol, dest.offsets, dest.columns
         if count > self.capacity:
             self._allocate(count, self.device)
-        with constant():
+        with building():
             slots = clone(slots_in(dest, positions, first(self._slots, count)))
             launch(kernels.multiples, count, [1, self._order])
             radix_sort_pairs(slots, self._order, count)
@@ -176,7 +176,7 @@ def _positions(
     if count is not None:
         check_indices("count", count, dest.device, least=1)
     used = empty(len(rows), int32, dest.device)
-    with constant():
+    with building():
         launch(kernels.triplets_in_use, len(rows), [rows, columns, count, dest.nrow, dest.ncol, used])
     if pruned is not None:
         drop_zeros(used, pruned)

@@ -18,7 +18,6 @@ from treadle.sparse.matrix import (
     check_indices,
     check_matrices,
     checked_size,
-    constant,
     first,
     new_matrix,
     reserve,
@@ -27,6 +26,7 @@ from treadle.sparse.matrix import (
 from treadle.sparse.patterns import checked_topology
 from treadle.types.scalars import int32
 from treadle.utils import array_scan
+from treadle.utils.common import building
 
 
 def bsr_zeros(
@@ -73,7 +73,7 @@ def bsr_set_zero(
         launch(kernels.clear, bsr.nnz, [blocks(bsr)])
         return
     least = 0 if nnz_capacity is None else checked_size("nnz_capacity", nnz_capacity)
-    with constant():
+    with building():
         if topology == "compact":
             resize(bsr, nrow, ncol)
             bsr.offsets.zero_()
