@@ -7,16 +7,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.functions.steps import flattened
+from treadle.runtime.api.array import array
 from treadle.runtime.api.creation import empty, zeros
 from treadle.runtime.api.launching import launch
 from treadle.runtime.api.transfers import copy
-from treadle.runtime.commands.command import Command
-from treadle.runtime.commands.traces import Trace
+from treadle.runtime.commands.executor import EXECUTOR, works_alone
+from treadle.runtime.memory.regions import Work
 from treadle.solvers import kernels
 from treadle.solvers.products import IDENTITY, Product, Weights
 from treadle.solvers.subroutines import ReadsArrays, tracing
@@ -78,11 +81,9 @@ class Method:
             self.systems = empty(self.size, int32, b.device)
             launch(kernels.number_systems, self.size, [batch_offsets, self.systems])
         self.r, self.q = self.vectors(2)
-        self.squares, self.limits, self.loads, self.alphas, self.betas, self.unused = self.scalars(6)
+        self.squares, self.loads, self.alphas, self.betas, self.unused = self.scalars(5)
         self.numerators, self.denominators, self.sums = self.scalars(3)
-        self._commands: list[Command] | None = None
-        self._batches: dict[int, Trace] = {}
-        self._may_capture = settings.may_capture
+        self._batches: dict[int, Callable[[], None]] = {}
         self.allocate()
 
     def vectors(self, count: int) -> list[Array]:
@@ -116,7 +117,7 @@ class Method:
         residuals = self.find_residual()
         loads = self._norms(self.loads)
         tolerances = np.maximum(settings.tol * np.where(loads == 0, residuals, loads), settings.atol)
-        self.limits.assign(np.append(tolerances**2, [np.inf] * (self.width - self.count)))
+        self.limits: Array = array(np.append(tolerances**2, [np.inf] * (self.width - self.count)), device=self.b.device)
         iterations = 0
         is_fresh = True
         while True:
@@ -158,22 +159,30 @@ class Method:
         return np.sqrt(squares._values()[: self.count])  # type: ignore[no-any-return]
 
     def advance(self, count: int) -> None:
-        if self._commands is None and self._may_capture:
-            try:
-                with tracing("`matvec`") as capture:
-                    self.iterate()
-                self._commands = capture.finish().commands
-            except ReadsArrays:
-                self._may_capture = False
-        if self._commands is None:
-            for _ in range(count):
+        for done in range(0, count, LONGEST_BATCH):
+            length = min(count - done, LONGEST_BATCH)
+            if isinstance(works := self._iteration, list):
+                if length not in self._batches:
+                    self._batches[length] = self.b.device.batch(works * length)
+                self._batches[length]()
+            else:
+                for _ in range(length):
+                    (works or self.iterate)()
+
+    @cached_property
+    def _iteration(self) -> list[Work] | Callable[[], None] | None:
+        """As work for the device if no part of it needs Python, and None if it cannot be captured."""
+        if not self.settings.may_capture:
+            return None
+        try:
+            with tracing("`matvec`") as capture:
                 self.iterate()
-            return
-        for start in range(0, count, LONGEST_BATCH):
-            length = min(count - start, LONGEST_BATCH)
-            if length not in self._batches:
-                self._batches[length] = Trace(self._commands * length)
-            self._batches[length].run()
+        except ReadsArrays:
+            return None
+        trace = capture.finish()
+        for command in trace.commands:  # A batch tells no tape of its writes.
+            EXECUTOR.barrier(command, command.writes())
+        return works_alone(flattened(trace.commands), self.b.device) or trace.run
 
     def find_step_length(self, numerators: Array, alphas: Array) -> None:
         self.each_system(kernels.step_length, numerators, self.denominators, self.squares, self.limits, alphas)

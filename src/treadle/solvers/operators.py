@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -152,7 +153,7 @@ def stored_matrix(operator: LinearOperator) -> AnyMatrix | None:
     if not isinstance(operator.matvec, Multiply):
         return None
     matrix = operator.matvec.matrix
-    return type(matrix)(**vars(matrix)) if isinstance(matrix, BsrMatrix) else matrix
+    return copy.copy(matrix) if isinstance(matrix, BsrMatrix) else matrix
 
 
 def arrays_of(matrix: AnyMatrix) -> list[Array]:

@@ -136,6 +136,11 @@ class BsrMatrix(Generic[Block]):
         """Return the matrix itself, since no operation is delayed."""
         return self
 
+    def __copy__(self) -> BsrMatrix[Block]:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
     def __add__(self, other: Any) -> Any:
         return sparse.algebra.sum_of(self, other, 1) if isinstance(other, BsrMatrix) else NotImplemented
 
@@ -268,7 +273,7 @@ def checked_size(name: str, size: int) -> int:
 
 
 def checked_factor(name: str, factor: Any, scalar: Any) -> Any:
-    if not isinstance(factor, Real | ScalarValue):
+    if not isinstance(factor, (float, Real, ScalarValue)):
         raise TypeError(f"`{name}` must be a number, not {describe(factor)}: a kernel can scale by an array")
     return scalar(factor)
 
