@@ -430,5 +430,96 @@ def test_what_stops_a_gradient_says_so():
     with pytest.warns(wp.GradientWarning, match="`x` has no `requires_grad`"):
         tape.backward(loss)
     in_python = linear.LinearOperator((N, N), wp.float64, k.device, lambda x, y, z, *_: z.assign(2 * x.numpy()))
-    with pytest.raises(RuntimeError, match="the `matvec` of `A` cannot read an array in Python"):
+    with pytest.raises(RuntimeError, match=r"the `matvec` of `A` is captured.*Python cannot read"):
         gradient_through(lambda k, x: linear.cg(in_python, k, x))
+
+
+@pytest.mark.parametrize("way", ["plain", "jit", "graph"])
+def test_a_residual_keeps_the_zeros_that_it_assembles(way):
+    """With the residual `u + k u - 1`, the root is `1 / (1 + k)`."""
+    indices, k, x = wp.array([0, 1], dtype=int), doubles([0.0, 0.0]), doubles([0.0, 0.0])
+
+    def find():
+        def residual(u):
+            return u + sparse.bsr_from_triplets(2, 2, indices, indices, k) @ u - 1.0
+
+        wp.autograd.root(residual, x, lambda _: 1 / (1 + k.numpy()))
+
+    with wp.ScopedCapture() as capture:
+        find()
+
+    def loss(given):
+        wp.copy(k, given)
+        wp.capture_launch(capture.graph) if way == "graph" else find()
+        return x.sum()
+
+    function = wp.value_and_grad(loss)
+    close((wp.jit(function) if way == "jit" else function)(doubles([0.0, 1.0]))[1], [-1.0, -0.25])
+
+
+def test_a_residual_must_use_its_argument():
+    with pytest.raises(ValueError, match="through its argument"):
+        gradient_through(lambda k, x: wp.autograd.root(lambda u: u + x - k, x))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, wp.jit], ids=["plain", "jit"])
+def test_an_operator_with_a_custom_gradient(transform):
+    @wp.custom_gradient
+    def scaled(k, x):
+        own_k, own_x = k.numpy().copy(), x.numpy().copy()
+        return doubles(own_k * own_x), lambda seed: (doubles(seed.numpy() * own_x), doubles(seed.numpy() * own_k))
+
+    def solve(k, x):
+        A = linear.LinearOperator((N, N), wp.float64, k.device, lambda x, y, z, *_: wp.copy(z, scaled(k, x)))
+        linear.bicgstab(A, doubles(LOAD), x, maxiter=50)
+
+    close(gradient_through(solve, transform), -DIRECTION * LOAD / K**2)
+
+
+@pytest.mark.parametrize(
+    "solve", [functools.partial(linear.bicgstab, maxiter=50), linear.direct], ids=["iterative", "direct"]
+)
+@pytest.mark.parametrize("way", ["checkpoint", "loop under jit"])
+def test_one_matrix_that_each_step_assembles_with_another_pattern(way, solve):
+    rows = np.arange(2 * N) % N
+    columns = np.array([[*range(N), *np.roll(range(N), t + 1)] for t in range(3)])
+
+    @wp.kernel
+    def choose(patterns: wp.array2d[int], left: wp.array[int], chosen: wp.array[int]):
+        chosen[wp.tid()] = patterns[3 - left[0], wp.tid()]
+
+    def loss(values):
+        A, x = sparse.bsr_zeros(N, N, wp.float64), doubles(LOAD)
+        patterns, left, own_rows = (wp.array(given, dtype=int) for given in (columns, [3], rows))
+
+        def step(t=None):
+            wp.launch(choose, 2 * N, [patterns, left, chosen := wp.zeros(2 * N, dtype=int)])
+            sparse.bsr_set_from_triplets(A, own_rows, chosen, values)
+            solve(A, x, x)
+            wp.copy(left, left - 1)
+
+        wp.autograd.checkpoint(step, 3) if way == "checkpoint" else wp.capture_while(left, step)
+        return (x * x).sum()
+
+    def twin(values):
+        x = LOAD
+        for pattern in columns:
+            x = np.linalg.solve(scipy.sparse.coo_array((values, (rows, pattern))).toarray(), x)
+        return x @ x
+
+    values = np.concatenate([K + 1.0, [0.3, 0.0, -0.2, 0.1, 0.4]])
+    function = wp.value_and_grad(loss) if way == "checkpoint" else wp.jit(wp.value_and_grad(loss))
+    close(function(doubles(values))[1], finite_differences(twin, values)[0])
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, wp.jit], ids=["plain", "jit"])
+def test_an_operator_that_takes_a_derivative(transform):
+    """It is the Jacobian of `k * k`."""
+
+    def solve(k, x):
+        def matvec(x, y, z, alpha, beta):
+            wp.copy(z, wp.autograd.jvp(lambda u: u * u, wp.clone(k), x)[0])
+
+        linear.cg(linear.LinearOperator((N, N), wp.float64, k.device, matvec), doubles(LOAD), x, maxiter=50)
+
+    close(gradient_through(solve, transform), -0.5 * DIRECTION * LOAD / K**2)

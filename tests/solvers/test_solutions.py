@@ -179,3 +179,35 @@ MISTAKES = [
 def test_a_mistake_is_named(error, message, mistake):
     with pytest.raises(error, match=message):
         mistake(*operands(graph_matrix(4))[:2])
+
+
+@pytest.mark.parametrize("holder", ["operator", "solver"])
+def test_jit_follows_the_matrix_in_what_it_closes_over(holder):
+    A, b, x = sparse.bsr_identity(2, float), wp.ones(2), wp.zeros(2)
+    operator, solver = linear.aslinearoperator(A), linear.direct(A, b, x, run=False)
+    solve = wp.jit((lambda: linear.cg(operator, b, x)) if holder == "operator" else lambda: solver())
+    solve()
+    A.values = wp.array([2.0, 4.0], dtype=float)
+    solve()
+    np.testing.assert_allclose(x.numpy(), [0.5, 0.25], rtol=1e-6)
+
+
+@pytest.mark.cpu_only("the tensors are on the CPU")
+def test_an_operator_in_pytorch():
+    torch = pytest.importorskip("torch")
+    matrix = graph_matrix(20)
+    _, b, x = operands(matrix)
+
+    def matvec(x, y, z, alpha, beta):
+        torch.mv(torch.tensor(matrix.toarray()), wp.to_torch(x), out=wp.to_torch(z))
+
+    linear.cg(linear.LinearOperator((20, 20), wp.float64, b.device, matvec), b, x, maxiter=99)
+    assert relative_residual(matrix, b, x) < 1e-11
+
+
+def test_bicgstab_tells_the_truth_after_its_residual_has_soared():
+    line = scipy.sparse.diags([-1.6, 2.0, -0.4], [-1, 0, 1], (50, 50))
+    matrix = scipy.sparse.kronsum(line, line).tocsr()
+    b, x, seen = wp.ones(2500, dtype=wp.float64), wp.zeros(2500, dtype=wp.float64), []
+    linear.bicgstab(sparse.from_scipy(matrix), b, x, callback=lambda _, residual, __: seen.append(residual))
+    assert max(seen) > 1e6 and relative_residual(matrix, b, x) < 1e-11

@@ -278,3 +278,15 @@ def test_long_rows_with_repeats():
     expected = scipy.sparse.coo_array((values.numpy(), (rows, columns)), (5, 900)).tocsr()
     assert found.indptr.tolist() == expected.indptr.tolist() and found.indices.tolist() == expected.indices.tolist()
     np.testing.assert_allclose(found.data, expected.data)
+
+
+def test_a_graph_adds_to_a_matrix_only_if_its_arrays_stay():
+    term, total = assembled(random(8)), padded()
+    with wp.ScopedCapture() as capture:
+        sparse.bsr_axpy(term, total, topology="padded")
+    wp.capture_launch(capture.graph)
+    wp.capture_launch(capture.graph)
+    np.testing.assert_array_equal(dense(total), 2.0 * dense(term))
+    total = sparse.bsr_identity(4, wp.float64)
+    with pytest.raises(RuntimeError, match="more blocks than its arrays hold"), wp.ScopedCapture():
+        total += term

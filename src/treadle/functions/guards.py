@@ -12,6 +12,7 @@ import operator
 import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import is_dataclass
 from functools import partial
 from types import CellType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
@@ -250,7 +251,7 @@ def _fixed_parts(value: Any) -> list[object]:
     """What an object holds in places that cannot be changed, and that the code which uses it does not name."""
     if isinstance(value, Transformed):
         return [value.function] if value.is_staged else []
-    if isinstance(value, Struct | IndexedBuffer):
+    if isinstance(value, Struct | IndexedBuffer) or _is_own_dataclass(type(value)):
         return [vars(value)]
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
@@ -259,6 +260,11 @@ def _fixed_parts(value: Any) -> list[object]:
     owner = getattr(type(value), "__self__", None) and value.__self__
     is_wrapper = isinstance(value, staticmethod | classmethod) or hasattr(type(value), "__func__")
     return [None if isinstance(owner, ModuleType) else owner, value.__func__ if is_wrapper else None]
+
+
+def _is_own_dataclass(kind: type) -> bool:
+    """Such as a linear operator, all of whose fields Treadle's code reads."""
+    return any(str(base.__module__).startswith("treadle.") and is_dataclass(base) for base in kind.__mro__)
 
 
 def _imported(name: str, importer: str) -> list[object]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from treadle.runtime.api.array import array
@@ -29,7 +30,7 @@ class Direct(LinearSolverState):
         factorisation = self._factorisation
         reads = arrays_of(matrix)
         solve_as_one_step("`direct`", lambda: copy(flat(x), solution(factorisation, matrix, flat(b))), [b, *reads], [x])
-        residual = residual_of(product_of(A, b), b)
+        residual = partial(residual_of, product_of(A, b), b)
         differentiate_root("`direct`", x, residual, lambda _, *load: solution(factorisation, matrix, *load), reads)
 
 

@@ -15,7 +15,7 @@ from treadle.runtime.api.creation import empty_like, zeros_like
 from treadle.runtime.api.launching import launch
 from treadle.runtime.api.transfers import clone, copy
 from treadle.runtime.commands.command import Custom, DerivativeOf, Fill, Reset
-from treadle.runtime.commands.handlers import Pause, handlers, is_tracing, stack, submit
+from treadle.runtime.commands.handlers import Pause, handlers, submit
 from treadle.runtime.kernels.utility_kernels import add_elements
 from treadle.runtime.memory.buffers import Buffer, real_buffers
 from treadle.runtime.memory.regions import Allocation, Region
@@ -24,6 +24,7 @@ from treadle.runtime.transforms.recorder import Recorder
 from treadle.runtime.transforms.tangents import Tangents
 from treadle.solvers import kernels
 from treadle.solvers.vectors import Array, flat, norm
+from treadle.sparse.matrix import open_graph
 from treadle.utils.common import building
 
 
@@ -96,9 +97,8 @@ def differentiate_root(
 
 def derivative_order() -> int:
     """How many derivatives may be taken of what is submitted now. A graph may be replayed on a tape."""
-    order = _open_derivatives()
-    is_constant = Pause.CONSTANTS in stack.top.pauses
-    return max(order, int(stack.top.is_deferred and not is_tracing() and not is_constant))
+    graph = open_graph()
+    return max(_open_derivatives(), int(graph is not None and Pause.CONSTANTS not in graph.pauses))
 
 
 def _open_derivatives() -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -14,7 +15,6 @@ from treadle.runtime.api.array import array
 from treadle.runtime.api.creation import empty
 from treadle.runtime.api.launching import launch
 from treadle.runtime.api.transfers import clone
-from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import stack
 from treadle.runtime.kernels.kernel import Kernel
 from treadle.solvers import kernels, krylov
@@ -30,10 +30,10 @@ from treadle.solvers.linearised import (
     has_converged,
 )
 from treadle.solvers.operators import LinearOperator
-from treadle.solvers.products import IDENTITY, Called, Captured, Product, product_of
-from treadle.solvers.subroutines import ReadsArrays
+from treadle.solvers.products import IDENTITY, Called, Captured, product_of
+from treadle.solvers.subroutines import NotCapturable
 from treadle.solvers.systems import LinearSolverState, Operator, residual_of
-from treadle.solvers.vectors import Array, count_of, flat, norm
+from treadle.solvers.vectors import EPSILON, Array, count_of, flat, norm
 from treadle.types.composites import scalar_of
 from treadle.types.scalars import float64, int32
 from treadle.types.values import describe
@@ -44,7 +44,7 @@ _ADVICE = "Raise `maxiter`, give a preconditioner `M`, loosen `tol`, or use `dir
 _SYMMETRIC = " If `A` is not symmetric and definite, use `bicgstab` or `gmres`."
 _SINGULAR = "`A` may be singular or badly conditioned. Give a preconditioner `M`, use float64, or use `direct`."
 _LOOSEST = 1e-3
-"""The relative tolerance for derivatives, if only an absolute one is given."""
+"""The relative tolerance for a derivative. A loose one may do after a warm start, but this solve has none."""
 
 
 class _Iterative(LinearSolverState):
@@ -87,11 +87,13 @@ class _Iterative(LinearSolverState):
         is_differentiated = derivative_order() > 0
         is_later = stack.top.is_deferred
         matrix = product_of(A, b)
-        if isinstance(matrix, Called) and stack.top is not EXECUTOR:
-            matrix = _captured(matrix, "the `matvec` of `A`", is_needed=is_later or is_differentiated)
+        if isinstance(matrix, Called) and (is_later or is_differentiated):
+            matrix = matrix.captured("the `matvec` of `A`")
+            matrix.subroutine.refuse_to_read(x)
         preconditioner = IDENTITY if M is None else product_of(M, b)
-        if isinstance(preconditioner, Called) and stack.top is not EXECUTOR:
-            preconditioner = _captured(preconditioner, "the `matvec` of `M`", is_needed=is_later)
+        if isinstance(preconditioner, Called) and (is_later or (is_differentiated and self._settings.may_capture)):
+            with nullcontext() if is_later else suppress(NotCapturable):
+                preconditioner = preconditioner.captured("the `matvec` of `M`")
         solve = _Solve(self._method, System(matrix, preconditioner, A.batch_offsets), b, x, self._settings)
         if not (is_later or self._gives_squares):
             return solve.submit(is_differentiated, lambda progress: None, ()).worst()
@@ -129,7 +131,7 @@ class _Solve:
                 outcome.assign(self._outcome(self._progress))
 
         def residual(point: Array) -> Array:
-            result = residual_of(A, b)(point)
+            result = residual_of(A, b, point)
             if start is not None:
                 result.requires_grad |= start.requires_grad
                 launch(kernels.keep_the_rest, len(result), [batch_offsets, flat(point), flat(start), result])
@@ -154,9 +156,10 @@ class _Solve:
         if first_load and not (residual := norm(root.residual)) <= allowed:
             raise not_converged(subject, residual, tolerance, _SINGULAR)
         own = self._settings
-        relative = min(max(own.atol / (first_load or 1.0), default_tolerance(self._scalar)), _LOOSEST)
+        relative = own.tol or max(own.atol / (first_load or 1.0), default_tolerance(self._scalar))
+        relative = min(max(relative, EPSILON[self._scalar]), _LOOSEST)
         maxiter = max(2 * own.maxiter, min(10 * len(load) + 100, 10_000))  # The first solve may have had a warm start.
-        settings = replace(own, tol=own.tol or relative, atol=0.0, maxiter=maxiter, check_every=10, on_check=None)
+        settings = replace(own, tol=relative, atol=0.0, maxiter=maxiter, check_every=10, on_check=None)
         subject = f"the solve for the {'gradient' if is_transposed else 'tangent'} of {name}"
         with self._system.A.undone(), self._system.M.undone():
             return first_solution(subject, self._attempts(settings, is_transposed), load, _SINGULAR)
@@ -170,15 +173,6 @@ class _Solve:
         if self._method.is_symmetric:
             yield Attempt(self._method, self._system, settings, system.A if is_transposed else None)
         yield from general_attempts(system, settings)[:: -1 if self._method is krylov.MinimalResiduals else 1]
-
-
-def _captured(product: Called, name: str, is_needed: bool) -> Product:
-    try:
-        return product.captured(name)
-    except ReadsArrays:
-        if is_needed:
-            raise
-        return product
 
 
 def _check_batches(batch_offsets: Array | None, size: int) -> None:

@@ -22,11 +22,13 @@ from treadle.runtime.commands.executor import EXECUTOR, works_alone
 from treadle.runtime.memory.regions import Work
 from treadle.solvers import kernels
 from treadle.solvers.products import IDENTITY, Product, Weights
-from treadle.solvers.subroutines import ReadsArrays, tracing
+from treadle.solvers.subroutines import NotCapturable, tracing
 from treadle.solvers.vectors import EPSILON, Array
 from treadle.types.scalars import float64, int32
 
 LONGEST_BATCH = 16
+GROWTH = 1000.0
+"""A residual that has grown so much on its way is computed anew at the end."""
 
 
 class Progress(NamedTuple):
@@ -120,6 +122,7 @@ class Method:
         self.limits: Array = array(np.append(tolerances**2, [np.inf] * (self.width - self.count)), device=self.b.device)
         iterations = 0
         is_fresh = True
+        first = peaks = residuals
         while True:
             progress = Progress(iterations, residuals, tolerances, loads)
             if settings.on_check:
@@ -141,8 +144,13 @@ class Method:
             has_stalled = bool(((found == residuals) | ~np.isfinite(found)).all())
             if has_stalled and is_fresh:
                 return progress._replace(iterations=iterations, residuals=found)
-            is_fresh = has_stalled or bool(self.cycle)
-            residuals = self.find_residual() if has_stalled else found
+            # The residual that is updated keeps the rounding errors of its greatest value.
+            peaks = np.maximum(peaks, found)
+            has_drifted = ((found <= tolerances) & (peaks > GROWTH * np.maximum(loads, first))).any()
+            if has_stalled or has_drifted:
+                found = peaks = self.find_residual()
+            is_fresh = has_stalled or has_drifted or bool(self.cycle)
+            residuals = found
 
     def find_residual(self) -> NDArray[Any]:
         """Set `r` to `b - A x`, and return its norms."""
@@ -177,9 +185,9 @@ class Method:
         try:
             with tracing("`matvec`") as capture:
                 self.iterate()
-        except ReadsArrays:
+        except NotCapturable:
             return None
-        trace = capture.finish()
+        trace = self._trace = capture.finish()  # It keeps the work's memory alive.
         for command in trace.commands:  # A batch tells no tape of its writes.
             EXECUTOR.barrier(command, command.writes())
         return works_alone(flattened(trace.commands), self.b.device) or trace.run
@@ -257,6 +265,14 @@ class StabilisedBiconjugateGradients(Method):
         self.clear(self.numerators)
         copy(self.shadow, self.r)
         self._turn()
+        self._shadow_norms = self._norms(self.squares)
+
+    def advance(self, count: int) -> None:
+        """Once the residual is orthogonal to its shadow but for rounding, the steps are noise, and may diverge."""
+        super().advance(count)
+        noise = EPSILON[self.b.dtype] * self._shadow_norms * self._norms(self.squares)
+        if (np.abs(self.numerators._values()[: self.count]) < noise).any():
+            self.start()
 
     def iterate(self) -> None:
         y = self._preconditioned(self.p, self.y)

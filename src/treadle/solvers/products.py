@@ -1,18 +1,20 @@
-"""What the iterations multiply by. Each kind maps one row of numbers to another, and runs outside any derivative."""
+"""What the iterations multiply by. Each kind maps one row of numbers to another."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any
 
-from treadle.runtime.api.creation import empty, zeros, zeros_like
+from treadle.runtime.api.creation import empty, empty_like, zeros, zeros_like
 from treadle.runtime.api.launching import launch
 from treadle.runtime.api.transfers import copy
+from treadle.runtime.memory.buffers import real_buffers
 from treadle.runtime.memory.regions import Region
 from treadle.solvers import kernels
 from treadle.solvers.operators import LinearOperator, Matvec, Multiply, arrays_of, blocks_of, stored_matrix
-from treadle.solvers.subroutines import Subroutine, jacobian_product
+from treadle.solvers.subroutines import Jacobian, Subroutine
 from treadle.solvers.vectors import Array, flat, shaped_like
 from treadle.sparse import BsrMatrix, bsr_transposed
 from treadle.sparse.matrix import blocks, shape_of
@@ -41,6 +43,12 @@ class Product:
 
     def transposed(self) -> Product:
         raise NotImplementedError
+
+    def differentiable(self, x: Array) -> Array:
+        """Return the product, by commands that derivatives may follow."""
+        has_grad = any(buffer.grad is not None for buffer in real_buffers([x, *self.reads]))
+        self(x, y := empty_like(x, requires_grad=has_grad, pinned=False))
+        return y
 
     def for_iterations(self) -> Product:
         """The same product, in a form that pays off if it is used many times."""
@@ -173,11 +181,17 @@ class Captured(Product):
     def __call__(self, x: Array, y: Array) -> None:
         copy(y, self.subroutine(x))
 
+    @cached_property
+    def _jacobian(self) -> Jacobian:
+        """A linear function is its own."""
+        return Jacobian(self.subroutine)
+
     def transposed(self) -> Product:
-        """A linear function is its own Jacobian."""
-        subroutine = self.subroutine
-        point = zeros_like(subroutine.result, requires_grad=False)
-        return Captured(jacobian_product(subroutine.name, subroutine, point, is_transposed=True))
+        return Captured(self._jacobian.product(True))
+
+    def differentiable(self, x: Array) -> Array:
+        self._jacobian.prepare(is_transposed=True)
+        return self.subroutine.differentiable(x)
 
     def undone(self) -> AbstractContextManager[None]:
         return self.subroutine.undone()

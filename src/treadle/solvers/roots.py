@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from treadle.functions.custom import refuse_later_changes
 from treadle.functions.guards import Surroundings
 from treadle.runtime.api.array import array
-from treadle.runtime.api.creation import empty_like
 from treadle.runtime.api.transfers import assign, clone, copy, writable
-from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import active, stack
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.transforms.tangents import Tangents
@@ -22,10 +20,10 @@ from treadle.solvers.krylov import Settings
 from treadle.solvers.linearised import System, default_tolerance, first_solution, general_attempts
 from treadle.solvers.operators import AnyMatrix, arrays_of, as_operator, stored_matrix
 from treadle.solvers.products import IDENTITY, Captured, Product
-from treadle.solvers.subroutines import Function, Subroutine, jacobian_product
+from treadle.solvers.subroutines import Function, Jacobian, Subroutine
 from treadle.solvers.systems import check_operator
 from treadle.solvers.vectors import EPSILON, Array, check_floats, count_of, flat, norm
-from treadle.sparse.matrix import shown
+from treadle.sparse.matrix import open_graph, shown
 from treadle.types.composites import scalar_of
 from treadle.utils.common import building
 
@@ -56,8 +54,9 @@ def root(
         if not callable(function) and (function is not None or name == "residual"):
             raise TypeError(f"`{name}` must be a function of `x`, not {shown(function)}")
     order = derivative_order()
-    checked = partial(_checked_residual, residual)
-    subroutine = Subroutine("`residual`", checked, x) if order else None
+    subroutine = Subroutine("`residual`", partial(_checked_residual, residual), x) if order else None
+    if subroutine is not None:
+        subroutine.refuse_to_read(x)
     with building():
         guess = clone(x, requires_grad=False, pinned=False) if order else x
     if solve is not None:
@@ -66,11 +65,11 @@ def root(
         reads = Surroundings({"solve": solve}).buffers if stack.top.is_deferred else []
         solve_as_one_step(_NAME, partial(_run, solve, x), [*reads, *(subroutine.reads if subroutine else ())], [x])
     if subroutine is not None:
-        linearisation = _Linearisation(subroutine, checked, x, guess, tolerance)
+        linearisation = _Linearisation(subroutine, guess, tolerance)
         if jacobian is not None:
             with building():
                 linearisation.precondition(jacobian(x))
-        differentiate_root(_NAME, x, linearisation.function, linearisation.solve, linearisation.reads)
+        differentiate_root(_NAME, x, subroutine.differentiable, linearisation.solve, linearisation.reads)
 
 
 def _checked_residual(residual: Function, x: Array) -> Array:
@@ -91,37 +90,31 @@ def _run(solve: Callable[[Array], Any], x: Array) -> None:
 
 
 class _Linearisation:
-    def __init__(
-        self, subroutine: Subroutine, python: Function, x: Array, guess: Array, tolerance: float | None
-    ) -> None:
+    def __init__(self, subroutine: Subroutine, guess: Array, tolerance: float | None) -> None:
         self._subroutine = subroutine
         self._guess = guess
         self._tolerance = tolerance
-        self._point = empty_like(x, requires_grad=False, pinned=False)
         self._matrix: AnyMatrix | None = None
         self._factorisation = Factorisation()
         self.reads = [*subroutine.reads, guess]
-        # Commands that hold a gradient cannot be differentiated, but the function that submits them can.
-        self.function = python if subroutine.trace.is_opaque else subroutine
-        self._product = cache(partial(jacobian_product, subroutine.name, self.function, self._point))
-        if subroutine.trace.is_opaque:
-            for is_transposed in (False, True) if active(Tangents) or stack.top.is_deferred else (True,):
-                self._product(is_transposed)
+        self._jacobian = Jacobian(subroutine)
+        self._jacobian.prepare(is_transposed=True)
+        if derivative_order() > 1 or active(Tangents) or open_graph():
+            self._jacobian.prepare(is_transposed=False)
 
     def precondition(self, matrix: Any) -> None:
         operator = as_operator("what `jacobian` returns", matrix)
-        check_operator("what `jacobian` returns", operator, self._point)
+        check_operator("what `jacobian` returns", operator, self._guess)
         if (stored := stored_matrix(operator)) is None:
             raise TypeError("`jacobian` must return a sparse or a dense matrix")
         self._matrix = stored
         self.reads += arrays_of(stored)
 
     def solve(self, root: Root, load: Array, is_transposed: bool) -> Array:
-        assert stack.top is EXECUTOR
-        copy(self._point, root.point)
+        copy(self._jacobian.point, flat(root.point))
         scalar = load.dtype
         M = IDENTITY if self._matrix is None else _Factors(self._factorisation, self._matrix, is_transposed)
-        system = System(Captured(self._product(is_transposed)), M)
+        system = System(Captured(self._jacobian.product(is_transposed)), M)
         subject = f"the solve for the {'gradient' if is_transposed else 'tangent'} of {_NAME}"
 
         def solve(b: Array, tol: float) -> Array:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from treadle.runtime.api.creation import empty_like
 from treadle.runtime.api.launching import launch
 from treadle.runtime.api.transfers import clone, copy, writable
-from treadle.runtime.memory.buffers import real_buffers
 from treadle.runtime.memory.regions import overlap
 from treadle.solvers import kernels
 from treadle.solvers.operators import AnyMatrix, LinearOperator, as_operator, stored_matrix
@@ -22,6 +22,7 @@ from treadle.types.generics import type_name
 Operator = AnyMatrix | LinearOperator
 
 
+@dataclass(init=False, eq=False, repr=False)
 class LinearSolverState:
     """A solver with its settings and its operands, as `run=False` gives it. Calling it solves."""
 
@@ -75,7 +76,7 @@ def _form(A: LinearOperator, b: Array, x: Array, M: LinearOperator | None) -> di
     return {
         "the shape, the dtype and the device of `b`": (b.shape, b.dtype, b.device),
         "the shape and the dtype of `x`": (x.shape, x.dtype),
-        "the `batch_offsets` of `A`": id(A.batch_offsets),
+        "the number of the `batch_offsets` of `A`": 0 if A.batch_offsets is None else len(A.batch_offsets),
         "the `max_batch_length` of `A`": A.max_batch_length,
     }
 
@@ -89,14 +90,8 @@ def _apart(b: Array, x: Array) -> Iterator[tuple[Array, Array]]:
         copy(x, own)
 
 
-def residual_of(A: Product, b: Array) -> Callable[[Array], Array]:
-    """`A x - b`, whose arrays have gradients if any that it reads has one."""
-    has_grad = any(buffer.grad is not None for buffer in real_buffers([b, *A.reads]))
-
-    def residual(x: Array) -> Array:
-        product, result = (empty_like(flat(b), requires_grad=has_grad, pinned=False) for _ in range(2))
-        A(flat(x), product)
-        launch(kernels.linear_residual, len(result), [product, flat(b), result])
-        return result
-
-    return residual
+def residual_of(A: Product, b: Array, x: Array) -> Array:
+    product = A.differentiable(flat(x))
+    result = empty_like(product, requires_grad=product.requires_grad or b.requires_grad)
+    launch(kernels.linear_residual, len(result), [product, flat(b), result])
+    return result

@@ -12,9 +12,10 @@ from treadle.pickles import Reduced, reduced
 from treadle.runtime.api.array import array
 from treadle.runtime.api.creation import empty
 from treadle.runtime.api.launching import launch
-from treadle.runtime.commands.handlers import stack
+from treadle.runtime.commands.handlers import active, stack
 from treadle.runtime.devices.device import Device
 from treadle.runtime.memory.layout import MAX_EXTENT
+from treadle.runtime.transforms.capture import Capture
 from treadle.sparse import kernels
 from treadle.types.arrays import array_type
 from treadle.types.composites import Matrix, matrix, scalar_of
@@ -221,10 +222,31 @@ def new_matrix(nrow: int, ncol: int, block_type: Any, device: Any) -> BsrMatrix[
 
 def reserve(target: BsrMatrix[Any], count: int) -> None:
     """Arrays that are large enough stay, so that graphs which use them follow the matrix."""
+    if (graph := open_graph()) and 0 < min(target.columns.size, target.values.size) < count:
+        _refuse_to_grow(target, graph)
     if target.columns.size < count:
         target.columns = empty(count, int32, target.device)
     if target.values.size < count:
         target.values = empty(count, target.dtype, target.device, target.requires_grad)
+
+
+def open_graph() -> Capture | None:
+    """The capture of a graph, unless there is none or it is for `jit`, whose Python runs again when it must."""
+    captures = active(Capture)
+    return captures[-1] if captures and not captures[-1].is_tracing else None
+
+
+def _refuse_to_grow(target: BsrMatrix[Any], graph: Capture) -> None:
+    """The next replay would start from the old arrays."""
+    for memory in (target.columns._memory, target.values._memory):
+        for command in graph.trace.commands:
+            if any(region._memory is memory for region in command.reads()):
+                raise RuntimeError(
+                    "a graph cannot read a matrix and then give it more blocks than its arrays hold: use the "
+                    "`topology` 'masked' or 'padded', or write the result to another matrix"
+                )
+            if any(region._memory is memory for region in command.writes()):
+                break
 
 
 def resize(target: BsrMatrix[Any], nrow: int, ncol: int) -> None:

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from treadle.runtime.api.creation import empty, full, zeros
 from treadle.runtime.api.launching import launch
 from treadle.runtime.api.transfers import copy
-from treadle.runtime.commands.handlers import active, is_tracing, stack, submit
+from treadle.runtime.commands.handlers import active, stack, submit
 from treadle.runtime.commands.traces import Call
+from treadle.runtime.transforms.recorder import Recorder
 from treadle.runtime.transforms.tangents import Tangents
 from treadle.sparse import kernels
-from treadle.sparse.matrix import Array, BsrMatrix, checked_size, first, reserve
+from treadle.sparse.matrix import Array, BsrMatrix, checked_size, first, open_graph, reserve
 from treadle.types.scalars import int32
 from treadle.utils.common import building, scratch
 from treadle.utils.scans import scan
@@ -145,7 +146,7 @@ def drop_zeros(rows: Array, values: Array) -> None:
     if _is_differentiating():
         return
     keeps_zeros = None
-    if stack.top.is_deferred and not is_tracing():  # A tape may be open at a replay.
+    if open_graph():  # A tape may be open at a replay.
         keeps_zeros = flag = empty(1, int32, rows.device)
         submit(Call("pruning", lambda: flag.fill_(int(_is_differentiating())), (), [flag]))
     with building():
@@ -153,4 +154,5 @@ def drop_zeros(rows: Array, values: Array) -> None:
 
 
 def _is_differentiating() -> bool:
-    return stack.top.records or bool(active(Tangents))
+    """The body of a captured loop is recorded only later, by a tape that lies below its capture."""
+    return any(not recorder.is_paused for recorder in active(Recorder)) or bool(active(Tangents))

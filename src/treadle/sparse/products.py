@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.runtime.api.array import array
@@ -113,10 +114,11 @@ def as_vectors(name: str, values: Any, count: int, length: int, A: Array | BsrMa
     raise ValueError(f"`{name}` must be contiguous, or have one dimension and {length} number(s) in each element")
 
 
+@dataclass(eq=False)
 class bsr_mm_work_arrays:
     """Where `bsr_mm` keeps the pattern of a product, for `reuse_topology`."""
 
-    _pattern: Pattern | None = None
+    _pattern: Pattern | None = field(default=None, init=False)
 
 
 def bsr_mm(
