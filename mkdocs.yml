@@ -20,6 +20,7 @@ nav:
       - long-runs.md
       - forward-mode.md
       - nesting.md
+      - implicit.md
       - tiles.md
       - geometry.md
       - interop.md

@@ -70,6 +70,12 @@ def test_a_function_of_tensors(version):
     assert x.grad.item() == 6.0
 
 
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_sparse_matrix(version):
+    matrix = pickle.loads((FOLDER / f"version_{version}_sparse.pickle").read_bytes())
+    assert (matrix @ wp.array([1.0, 10.0, 100.0, 1000.0], dtype=float)).list() == [wp.vec2(21.0, 43.0)]
+
+
 def test_the_latest_pickle_names_every_constructor_and_nothing_else_of_treadle():
     named = set()
 
@@ -78,8 +84,9 @@ def test_the_latest_pickle_names_every_constructor_and_nothing_else_of_treadle()
             named.update([f"{module}.{name}"] if module.startswith("treadle") else [])
             return super().find_class(module, name)
 
-    content = Listing(io.BytesIO((FOLDER / f"version_{VERSIONS[-1]}.pickle").read_bytes())).load()
-    Listing(io.BytesIO(pickle.dumps(content))).load()
+    for suffix in ("", "_sparse"):
+        content = Listing(io.BytesIO((FOLDER / f"version_{VERSIONS[-1]}{suffix}.pickle").read_bytes())).load()
+        Listing(io.BytesIO(pickle.dumps(content))).load()
     assert named == {f"treadle.pickles.{name}" for name in wp.pickles._homes if name != "torch_function"}
 
 

@@ -71,6 +71,7 @@ def everything():
 
 
 if __name__ == "__main__":
-    for suffix, content in (("", everything()), ("_torch", wp.torch_function(square))):
-        with Path(__file__).with_name(f"version_{wp.pickles.VERSION}{suffix}.pickle").open("xb") as file:
-            pickle.dump(content, file, protocol=2)
+    matrix = wp.sparse.bsr_diag(wp.mat22(1.0, 2.0, 3.0, 4.0), 1, 2)
+    for suffix, content in (("", everything()), ("_torch", wp.torch_function(square)), ("_sparse", matrix)):
+        if not (path := Path(__file__).with_name(f"version_{wp.pickles.VERSION}{suffix}.pickle")).exists():
+            path.write_bytes(pickle.dumps(content, protocol=2))

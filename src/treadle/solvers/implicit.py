@@ -114,8 +114,7 @@ def _open_derivatives() -> int:
         elif isinstance(handler, Recorder) and Pause.TAPES not in handler.pauses:
             if Pause.STEPS not in handler.pauses or sees_steps:
                 on_this_level.add(Pause.STEPS in handler.pauses)
-        # A checkpoint's steps must do the same when they run again, and then the outer gradient is not on the stack.
-        sees_steps &= type(handler).__name__ != "_Checker"
+        sees_steps &= not hasattr(handler, "repeats_commands")
     return order + len(on_this_level)
 
 
