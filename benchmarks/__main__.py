@@ -19,6 +19,7 @@ NAMES = (
     "sparse",
     "hessians",
     "sorting",
+    "shapes",
 )
 
 if __name__ == "__main__":
