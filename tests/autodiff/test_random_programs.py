@@ -7,7 +7,7 @@ from running import interpret_all, new_log, run_native, target_for
 
 from treadle.autodiff.log import Log, forward_program
 from treadle.autodiff.reverse import adjoint_program
-from treadle.backends.cpu.kernel import Variant
+from treadle.backends.cpu.lowering import Variant
 from treadle.ir import ops
 from treadle.ir.verifier import verify
 from treadle.passes.pipeline import optimise

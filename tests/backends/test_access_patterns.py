@@ -170,3 +170,54 @@ def test_a_store_at_a_counter_prefetches_what_follows():
     wp.launch(distribute, 1, [wp.array([1, 0, 1, 0], dtype=wp.uint32), wp.array([0, 2], dtype=wp.uint32), out])
     assert out.list() == [1, 3, 0, 2]
     assert "llvm.prefetch" in wp.explain(distribute, "llvm")
+
+
+@pytest.mark.parametrize("dtype", [wp.int32, wp.uint32])
+def test_division_by_a_number_that_all_threads_share(dtype):
+    @wp.kernel
+    def divide(x: wp.array[dtype], y: dtype, out: wp.array2d[dtype]):
+        i = wp.tid()
+        out[0, i] = x[i] // y
+        out[1, i] = x[i] % y
+
+    limits = np.iinfo(wp.dtype_to_numpy(dtype))
+    for divisor in (1, 3, 49, 46341, limits.max - 1, limits.max, *((-1, -7, limits.min) if limits.min else ())):
+        multiples = divisor * np.array([0, 1, -1, 7, limits.max // abs(divisor), limits.min // abs(divisor)])
+        x = np.clip(np.add.outer(multiples, [-1, 0, 1]).ravel(), limits.min, limits.max)
+        out = wp.zeros((2, len(x)), dtype=dtype)
+        wp.launch(divide, len(x), [wp.array(x.astype(limits.dtype)), divisor, out])
+        np.testing.assert_array_equal(out.numpy(), np.array([x // divisor, np.fmod(x, divisor)]).astype(limits.dtype))
+
+
+@pytest.mark.parametrize("count", [37, 300_000])
+def test_atomics_on_one_element_give_each_thread_its_turn(count):
+    @wp.kernel
+    def take(x: wp.array[int], totals: wp.array[int], out: wp.array2d[int]):
+        i = wp.tid()
+        if x[i] % 3 != 0:
+            out[0, i] = wp.atomic_add(totals, 0, x[i])
+            out[1, i] = wp.atomic_max(totals, 1, x[i])
+
+    x = np.random.default_rng(0).integers(1, 1000, count)
+    totals, out = wp.zeros(2, dtype=int), wp.zeros((2, count), dtype=int)
+    wp.launch(take, count, [wp.array(x, dtype=int), totals, out])
+    taken, (starts, maxima) = x[x % 3 != 0], out.numpy()[:, x % 3 != 0]
+    order = np.argsort(starts)
+    assert totals.numpy().tolist() == [taken.sum(), taken.max()]
+    np.testing.assert_array_equal(starts[order] + taken[order], np.cumsum(taken[order]))
+    assert sorted(maxima[maxima < taken]) == [0, *sorted(taken[maxima < taken])[:-1]]
+
+
+@pytest.mark.parametrize("dtype", [float, wp.vec3], ids=["float", "vec3"])
+def test_indices_that_are_consecutive_only_in_part(dtype):
+    @wp.kernel
+    def fetch(x: wp.array[dtype], indices: wp.array[int], out: wp.array[dtype]):
+        out[wp.tid()] = x[indices[wp.tid()]]
+
+    indices = np.r_[0:40, 7, 41:70, -20:20, 30:0:-1, 5:40]
+    values = whole_numbers(70, *getattr(dtype, "_shape_", ()))
+    x, out = wp.array(values, dtype=dtype, requires_grad=True), wp.zeros(len(indices), dtype=dtype, requires_grad=True)
+    seed, gradient = differentiate(fetch, len(indices), [x, wp.array(indices, dtype=int)], out), np.zeros_like(values)
+    np.add.at(gradient, indices, seed)
+    np.testing.assert_array_equal(out.numpy(), values[indices])
+    np.testing.assert_array_equal(x.grad.numpy(), gradient)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from running import run_native, target_for
 
-from treadle.backends.cpu.kernel import Variant
+from treadle.backends.cpu.lowering import Variant
 from treadle.ir import ops
 from treadle.ir.builder import Builder
 from treadle.ir.core import NULL, Program, Value, const

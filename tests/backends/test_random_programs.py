@@ -4,7 +4,7 @@ import pytest
 from random_ir import THREADS, RandomProgram
 from running import interpret_all, run_native, target_for
 
-from treadle.backends.cpu.kernel import Variant
+from treadle.backends.cpu.lowering import Variant
 
 
 @pytest.mark.parametrize("level, width", [("host", 1), ("host", 16), ("avx2", 8), ("x86-64", 4)])

@@ -45,7 +45,7 @@ class Launch:
         extents, shape = ([n if knows_sizes else math.inf for n in sizes] for sizes in (self.extents, self.shape))
         footprints = Footprints(IndexSlice(self.program, self.accesses), extents, self.known if knows_argument else {})
         regions = {self.root: AliasClass(frozenset([self.root]), shape)}
-        return analyse_dependences(self.accesses, regions, footprints, Pass.RECORDED, 0), footprints
+        return analyse_dependences(self.accesses, regions, footprints, Pass.RECORDED), footprints
 
     def visits(self):
         """For each element, the threads that touch it and the access by which they do."""
@@ -190,5 +190,5 @@ def test_a_store_orders_threads_only_if_another_thread_loads_its_bytes(store, at
     """)
     accesses = find_accesses(program, {values.a: [values.step]})
     footprints = Footprints(IndexSlice(program, accesses), [64], {})
-    found = analyse_dependences(accesses, {values.a: AliasClass(frozenset([values.a]), [65])}, footprints, kind, 0)
+    found = analyse_dependences(accesses, {values.a: AliasClass(frozenset([values.a]), [65])}, footprints, kind)
     assert (found.one_at_a_time, found.split, names(found.read_write)) == expected

@@ -10,7 +10,7 @@ from treadle.passes.interior import find_interior
 def interior_of(text, n):
     """The program of the interior, and its first and last thread."""
     interior = find_interior(read(text)[0], axis=0)
-    return remove_dead_code(interior.program), interpret(Program("bounds", interior.bounds), [n])
+    return remove_dead_code(interior.program), interpret(Program("bounds", interior.bounds), [n, 0])
 
 
 def test_clamps_fold_away_from_the_edges():
@@ -69,3 +69,20 @@ def test_a_test_of_what_does_not_follow_the_thread_stays(value):
     program, bounds = interior_of(text, 50)
     assert_is(program, text)
     assert bounds == [0, 2**31 - 1]
+
+
+@pytest.mark.parametrize("n, expected", [(100, [201, 299, 200, 299]), (3, None), (-100, None)])
+def test_a_flat_grid_has_an_interior_in_each_long_row(n, expected):
+    text = """
+        program p(n: int32):
+          %t: int32 = tid[0]
+          %j: int32 = rem %t, n
+          %i: int32 = div %t, n
+          %before: int32 = add %j, -1
+          %left: int32 = max %before, 0
+          yield %i, %left
+    """
+    interior = find_interior(read(text)[0], axis=0)
+    first, last, *segment = interpret(Program("bounds", interior.bounds), [n, 250])
+    assert [first, last, *segment] == expected if expected else last < first
+    assert list(interpret(interior.program, [100, 2], (230,))) == [2, 29]

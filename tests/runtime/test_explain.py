@@ -24,9 +24,9 @@ def test_every_stage_is_text_about_the_kernel(stage):
 
 def test_the_report_names_each_access_and_what_is_saved():
     forward, backward = (wp.explain(settle, "report", adjoint) for adjoint in (False, True))
-    assert "load x: gathered\n      y = x[links[i]]" in forward
+    assert "load x: gathered or scattered, except where the indices are consecutive\n      y = x[links[i]]" in forward
     assert "store out: wide\n      out[i] = y" in forward
-    assert "accumulate x.grad: scattered, into a private buffer for each core" in backward
+    assert "are consecutive, into a private buffer for each core" in backward
     assert "1 value kept for each iteration\n      for _ in range(steps):" in backward
 
 

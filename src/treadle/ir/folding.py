@@ -48,9 +48,16 @@ def _add(b: Builder, x: Value, y: Value) -> Value | None:
         if negation := y.made_by(ops.NEG):
             return b.apply(ops.SUB, x, *negation.operands)
         return x if y is const(x.type, -0.0) else None
-    if y.constant is not None and (inner := x.made_by(ops.ADD)) and inner.operands[1].constant is not None:
-        return b.apply(ops.ADD, inner.operands[0], const(x.type, inner.operands[1].constant + y.constant))
-    return x if y.constant == 0 else None
+    (p, m), (q, n) = _constant_last(x), _constant_last(y)
+    if y.constant is not None:
+        return x if y.constant == 0 else b.apply(ops.ADD, p, const(x.type, m + y.constant)) if m else None
+    return b.apply(ops.ADD, b.apply(ops.ADD, p, q), const(x.type, m + n)) if m or n else None
+
+
+def _constant_last(x: Value) -> tuple[Value, int]:
+    """A sum of integers adds its constant last, so that neighbouring indices are seen to be so."""
+    inner = x.made_by(ops.ADD)
+    return (inner.operands[0], inner.operands[1].constant) if inner and inner.operands[1].constant else (x, 0)
 
 
 def _sub(b: Builder, x: Value, y: Value) -> Value | None:
@@ -109,6 +116,7 @@ RULES: dict[Op, Callable[..., Value | None]] = {
     ops.SUB: _sub,
     ops.MUL: _mul,
     ops.DIV: _div,
+    ops.REM: lambda b, x, y: const(x.type, 0) if y.constant == 1 and x.type.kind != "f" else None,
     ops.NEG: _involution(ops.NEG),
     ops.NOT: _involution(ops.NOT),
     ops.AND: _logic(FALSE, TRUE),

@@ -34,12 +34,12 @@ Partial = Callable[..., "Expr"]
 
 def _unbounded(partial: Partial) -> Partial:
     """Let a zero `d` cancel a partial that may be infinite or undefined, where IEEE would give NaN."""
-    return lambda d, *rest: _cancelled(d, partial(d, *rest))
+    return lambda d, *rest: d.apply(CANCEL, partial(d, *rest))
 
 
-def _cancelled(factor: Expr, product: Expr) -> Expr:
+def _unless_cancelled(d: Expr, y: Expr, factor: Expr, product: Expr) -> Expr:
     # Only a NaN is replaced. A product that is merely zero still has a derivative, which second order needs.
-    return (factor.apply(EQ, 0.0) & product.apply(NE, product)).where(0.0, product)
+    return (factor.apply(EQ, 0.0) & product.apply(NE, product)).where(0.0, d)
 
 
 def _divide(a: float, b: float) -> float:
@@ -124,6 +124,8 @@ COPYSIGN: Op = _float(
     lambda d, y, a, b: d * d.like(1.0).apply(COPYSIGN, a) * d.like(1.0).apply(COPYSIGN, b),
     None,
 )
+CANCEL = _float("cancel", lambda factor, product: product if factor else 0.0, None, _unless_cancelled)
+"""`(factor, product)`: the product, which is zero if its factor is, even where the other factor is infinite."""
 FLOOR = _float("floor", np.floor, None)
 CEIL = _float("ceil", np.ceil, None)
 TRUNC = _float("trunc", np.trunc, None)
@@ -144,7 +146,7 @@ LOG10 = _float("log10", np.log10, _unbounded(lambda d, y, x: d / (x * math.log(1
 POW: Op = _float(
     "pow",
     np.power,
-    _unbounded(lambda d, y, a, b: _cancelled(b, d * b * a.apply(POW, b - 1.0))),
+    _unbounded(lambda d, y, a, b: b.apply(CANCEL, d * b * a.apply(POW, b - 1.0))),
     _unbounded(lambda d, y, a, b: a.apply(EQ, 0.0).where(0.0, d * y * a.apply(LOG))),
 )
 SIN = _float("sin", np.sin, lambda d, y, x: d * x.apply(COS))
@@ -214,6 +216,8 @@ class Fault(NamedTuple):
     message: str
     stops: bool = True
     """Whether the launch ends at once. Otherwise it runs to its end, and the first fault is reported then."""
+    shifts: tuple[tuple[int, int], ...] = ()
+    """Where one thread stands for several: some axes, and how far along each the failing one is from the first."""
 
     def format(self, value: object = "?", size: object = "?") -> str:
         fields = {"{{": "{", "{value}": str(value), "{size}": str(size)}

@@ -142,7 +142,7 @@ def mod(a: Numbers, b: Numbers) -> Numbers:
 def floordiv(a: Int, b: Int) -> Int:
     """Return ``a // b``: the quotient, rounded down."""
     rest = a % b
-    return a / b - type(a)(primitive(ops.SELECT, b < 0, rest > 0, rest < 0))
+    return a / b - type(a)(primitive(ops.SELECT, b < 0, -rest, rest) < 0)
 
 
 @builtin

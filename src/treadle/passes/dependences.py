@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from treadle.ir import ops
 from treadle.ir.core import Op, Value
-from treadle.passes.accesses import Access
+from treadle.passes.accesses import INDIRECT, Access
 from treadle.passes.footprints import AffineForm, Footprints
 
 
@@ -30,7 +30,7 @@ class Split(enum.IntEnum):
 
     ANYWHERE = 0
     BETWEEN_ROWS = 1
-    """Between different indices along the outermost axis."""
+    """Between different indices along the first axis."""
     NOWHERE = 2
 
 
@@ -44,10 +44,12 @@ class AliasClass(NamedTuple):
 @dataclass
 class Dependences:
     one_at_a_time: bool = False
-    """Whether threads must not be lanes of one vector, because one may load what another writes."""
+    """Whether the threads must keep their order, because one may load what another writes."""
+    dependent_axes: set[int] = field(default_factory=set)
+    """The axes along which two such threads may differ. Along any other, threads can still be lanes of one vector."""
     split: Split = Split.ANYWHERE
     halo: int = 0
-    """How far apart, along the outermost axis, two threads can be that add to one element."""
+    """How far apart, along the first axis, two threads can be that add to one element."""
     read_write: set[Value] = field(default_factory=set)
     """The roots from which the launch may load something that it also writes."""
     deferrable: set[Value] = field(default_factory=set)
@@ -56,6 +58,8 @@ class Dependences:
     """The adds for which each worker needs a buffer of its own."""
     contested: list[list[Access]] = field(default_factory=list)
     """The groups of accesses, not all of them loads, in which different threads may conflict at one element."""
+    ordered: list[frozenset[Value]] = field(default_factory=list)
+    """The roots of those that are not all adds, or `INDIRECT` where equal offsets do not tell a conflict."""
 
     @property
     def is_independent(self) -> bool:
@@ -63,7 +67,7 @@ class Dependences:
 
 
 def analyse_dependences(
-    accesses: Iterable[Access], regions: Mapping[Value, AliasClass], footprints: Footprints, kind: Pass, outermost: int
+    accesses: Iterable[Access], regions: Mapping[Value, AliasClass], footprints: Footprints, kind: Pass
 ) -> Dependences:
     dependences = Dependences()
     by_region: dict[frozenset[Value], list[Access]] = defaultdict(list)
@@ -71,10 +75,11 @@ def analyse_dependences(
         by_region[regions[access.root].roots].append(access)
         if access.in_loop and access.inst.op in (ops.EXCHANGE, ops.COMPARE_EXCHANGE) and kind is not Pass.ADJOINT:
             dependences.one_at_a_time = True  # It may be a spin lock, on which lanes in lockstep would wait for ever.
+            dependences.dependent_axes.update(range(len(footprints.extents)))
     for members in by_region.values():
         shape = regions[members[0].root].shape
         for cluster in _clusters(members, shape, footprints):
-            _constrain(dependences, cluster, shape, footprints, kind, outermost)
+            _constrain(dependences, cluster, shape, footprints, kind)
     return dependences
 
 
@@ -84,7 +89,6 @@ def _constrain(
     shape: Sequence[float] | None,
     footprints: Footprints,
     kind: Pass,
-    outermost: int,
 ) -> None:
     used = {access.inst.op for access in cluster}
     roots = {access.root for access in cluster}
@@ -98,25 +102,28 @@ def _constrain(
     if all(reach.get(axis) == 0 for axis, extent in enumerate(footprints.extents) if extent > 1):
         return
     dependences.contested.append(cluster)
+    is_direct = shape is not None and all(access.inst.operands[0] is access.root for access in cluster)
+    if used != {ops.ACCUMULATE}:
+        dependences.ordered.append(frozenset(roots if is_direct else [INDIRECT]))
 
     types = {value.type for access in cluster for value in access.scalars}
     if used == {ops.ACCUMULATE}:
-        if outermost in reach and reach[outermost] <= footprints.extents[outermost] / 8:
+        if 0 in reach and reach[0] <= footprints.extents[0] / 8:
             dependences.split = max(dependences.split, Split.BETWEEN_ROWS)
-            dependences.halo = max(dependences.halo, reach[outermost])
+            dependences.halo = max(dependences.halo, reach[0])
             return
         has_one_wide_type = len(types) == 1 and all(dtype.bits >= 32 for dtype in types)
-        is_direct = all(access.inst.operands[0] is access.root for access in cluster)
-        if shape is not None and has_one_wide_type and is_direct:
+        if has_one_wide_type and is_direct:
             dependences.private.update(dict.fromkeys(roots, cluster))
             return
     elif kind is not Pass.ADJOINT:
         has_gradient = kind is Pass.RECORDED and any(dtype.kind == "f" for dtype in types)
         if ops.LOAD in used or (has_gradient and used & {ops.FETCH_MIN, ops.FETCH_MAX, ops.COMPARE_EXCHANGE}):
             dependences.one_at_a_time = True
+            dependences.dependent_axes.update(axis for axis in range(len(footprints.extents)) if reach.get(axis) != 0)
         elif not has_gradient and ops.ACCUMULATE not in used:
             return  # Atomics are safe, and of several stores any one may survive.
-    dependences.split = max(dependences.split, Split.BETWEEN_ROWS if reach.get(outermost) == 0 else Split.NOWHERE)
+    dependences.split = max(dependences.split, Split.BETWEEN_ROWS if reach.get(0) == 0 else Split.NOWHERE)
 
 
 def _clusters(accesses: list[Access], shape: Sequence[float] | None, footprints: Footprints) -> list[list[Access]]:

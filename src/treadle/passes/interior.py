@@ -2,6 +2,8 @@
 
 Each test of a thread's index against a fixed number is replaced by its likely answer. The threads for which all those
 answers are right are the interior, which in each row of the launch is one range. A poor guess only makes it smaller.
+
+A flat grid, whose threads divide their index by the length of a row, has a range for each quotient: each *segment*.
 """
 
 from __future__ import annotations
@@ -11,20 +13,24 @@ from typing import NamedTuple
 
 from treadle.ir import ops
 from treadle.ir.builder import Builder, Values
-from treadle.ir.core import Block, Effect, Inst, Program, Value, const
+from treadle.ir.core import FALSE, Block, Effect, Inst, Program, Value, const
 from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
 from treadle.types.scalars import int32, int64
 
 NEAR_START = 8
 """Most threads lie above a constant up to this, and below any other limit."""
+MIN_SEGMENT = 48
 _LEAST, _GREATEST = -(2**31), 2**31 - 1
 
 
 class Interior(NamedTuple):
     program: Program
     bounds: Block
-    """It yields the first and the last thread of the interior in a row, and uses no index along the row."""
+    """It yields the first and the last thread of the interior in a row, and uses no index along the row.
+
+    In a flat grid, that is within the segment of a thread, its last parameter, whose ends it yields too.
+    """
     tests: int
     """How many were replaced, other than checks of bounds."""
 
@@ -40,16 +46,22 @@ def find_interior(program: Program, axis: int) -> Interior:
     """Rows run along `axis`."""
     guesser = _Guesser(program, axis)
     inner = guesser.run(program)
-    return Interior(inner, guesser.row.finish([guesser.first.value, guesser.last.value]), guesser.tests)
+    inner.block.params = [*inner.block.params, *guesser.quotients.values()]
+    ends = [guesser.first, guesser.last, *(guesser.segment if guesser.quotients else ())]
+    return Interior(inner, guesser.row.finish([end.value for end in ends]), guesser.tests)
 
 
 class _Guesser(Rewriter):
     def __init__(self, program: Program, axis: int) -> None:
         super().__init__()
         self.axis = axis
-        self.row = Builder(program.block.params)
+        self.row = Builder([*program.block.params, Value(int64)])
         self.tests = 0
         self.first, self.last = (Expr(self.row, const(int64, end)) for end in (0, _GREATEST))
+        self.segment = self.first, self.last
+        self.divisions = {_division(inst) for inst in program.block.walk() if inst.op in (ops.DIV, ops.SHR)}
+        self.periods = {_unchecked(divisor) for _, divisor in filter(None, self.divisions)}
+        self.quotients: dict[tuple[Value, Value], Value] = {}
         self.kinds: dict[Value, _Kind] = dict.fromkeys(program.block.params, _Kind.FIXED)
         self.starts: dict[Value, Value] = {}
         """What each value that has a kind is for the row's first thread, in terms of `row`."""
@@ -71,6 +83,14 @@ class _Guesser(Rewriter):
 
     def guess(self, inst: Inst, a: Value, b: Value) -> Value | None:
         op = inst.op
+        if (division := _division(inst)) and division in self.divisions:
+            [period] = self.current(division[1:])
+            if self.is_test(a, period, _Kind.ALONG):
+                return self.divided(a, period)[op in (ops.REM, ops.AND)]
+        if op is ops.LT and b.constant == 0 and _unchecked(inst.operands[0]) in self.periods:
+            if self.kind(a) is _Kind.FIXED:
+                self.last = (self.wide(a) < 0).where(-1, self.last)
+                return FALSE
         if op in (ops.REM, ops.AND) and self.is_test(a, b):
             return self.unwrapped(a, b if op is ops.REM else const(int32, (b.constant or 0) + 1), op is ops.AND)
         x, limit = (a, b) if self.is_test(a, b) else (b, a)
@@ -88,6 +108,28 @@ class _Guesser(Rewriter):
         if op.result:
             return const(op.result, answer)
         return x if answer else limit
+
+    def divided(self, x: Value, period: Value) -> tuple[Value, Value]:
+        """The quotient that the segment has, and the remainder."""
+        if (x, period) not in self.quotients:
+            start = self.wide(x)
+            length = self.wide(period)
+            probed = start + self.row.block.params[-1]
+            quotient = probed / length
+            first = quotient * length - start
+            last = first + (length - 1)
+            holds = (length >= MIN_SEGMENT) & (probed >= 0)
+            self.require(x, first + start, (last + start).apply(ops.MIN, _GREATEST))
+            self.last = holds.where(self.last, -1)
+            before, after = self.segment
+            self.segment = (
+                holds.where(before.apply(ops.MAX, first), before),
+                holds.where(after.apply(ops.MIN, last), after),
+            )
+            self.quotients[x, period] = quotient.cast(int32).value
+            self.kinds[self.quotients[x, period]] = _Kind.ROW
+        self.classify(whole := self.builder.apply(ops.MUL, self.quotients[x, period], period))
+        return self.quotients[x, period], self.builder.apply(ops.SUB, x, whole)
 
     def unwrapped(self, x: Value, period: Value, is_mask: bool) -> Value | None:
         """`(i + 1) % n` is likely `i + 1`, and `(i + n - 1) % n` is `i - 1`."""
@@ -162,6 +204,18 @@ class _Guesser(Rewriter):
             self.first, self.last = self.first.apply(ops.MAX, first), self.last.apply(ops.MIN, last)
         else:
             self.last = ((first <= 0) & (last >= 0)).where(self.last, -1)
+
+
+def _division(inst: Inst) -> tuple[Value, Value] | None:
+    """The dividend and the divisor of a quotient or a remainder, unless the divisor is small."""
+    if inst.op not in (ops.DIV, ops.REM, ops.SHR, ops.AND) or inst.results[0].type is not int32:
+        return None
+    x, y = inst.operands
+    if y.constant is None:
+        return (x, y) if inst.op in (ops.DIV, ops.REM) else None
+    divisor = 1 << (y.constant & 31) if inst.op is ops.SHR else y.constant + (inst.op is ops.AND)
+    is_division = inst.op is not ops.AND or divisor.bit_count() == 1
+    return (x, const(int32, divisor)) if is_division and MIN_SEGMENT <= divisor <= _GREATEST else None
 
 
 def _unchecked(value: Value) -> Value:

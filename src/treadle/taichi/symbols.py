@@ -175,7 +175,7 @@ def _divide(a: Value, b: Value) -> tuple[Expr, Expr]:
     if divisor > 0 and divisor.bit_count() == 1:
         return x >> divisor.bit_length() - 1, x & divisor - 1
     rest = x.apply(ops.REM, y)
-    overshot = (y < 0).where(rest > 0, rest < 0)
+    overshot = (y < 0).where(-rest, rest) < 0
     return x / y - overshot.cast(x.type), overshot.where(rest + y, rest)
 
 

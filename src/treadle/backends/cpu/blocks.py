@@ -8,6 +8,7 @@ from functools import partial as bind
 from typing import TYPE_CHECKING
 
 from treadle.backends.cpu.lookahead import Lookahead, Stream
+from treadle.backends.cpu.sums import lane_sum
 from treadle.backends.cpu.variance import analyse_foreach
 from treadle.backends.llvm.text import Reg, element_type, i64, integers, literal
 from treadle.errors import CompileError
@@ -69,7 +70,7 @@ class Foreach:
         zeros = [literal(element_type(term.type), vector_lanes, 0) for term in self.body.yields]
         with lanes.widened(self.width), memory.within_foreach(self.inst.space.descending):
             sums = self.loop(0, i64(0), zeros)
-            totals = [memory.across_lanes(terms) if terms.lanes else terms for terms in sums]
+            totals = [lane_sum(self.out, terms) if terms.lanes else terms for terms in sums]
         for stream in self.streams():
             stream.predict(last_vector=(self.levels[-1][1] - 1) * self.width * stream.row_size // self.extent)
         if (work := self.size * self.rounds) > WORK_WORTH_COUNTING:

@@ -48,7 +48,7 @@ class Total:
 
     def flush(self) -> None:
         [inst] = self.insts
-        self.memory.add_across_lanes(inst, self.memory.address(self.base, inst.operands[2], False), self._sums())
+        self.memory.add_across_lanes([(inst, self.memory.address(self.base, inst.operands[2], False), self._sums())])
 
     def _sums(self) -> list[Reg]:
         return [
@@ -134,9 +134,12 @@ class Window:
 
 
 def defer_adds(
-    memory: Memory, adds: Sequence[Inst], bases: dict[Value, Reg], invariant: Collection[Value]
+    memory: Memory, adds: Sequence[Inst], bases: dict[Value, Reg], invariant: Collection[Value], is_sliding: bool
 ) -> dict[Inst, Deferred]:
-    """Choose among the adds that every thread makes. The values in `invariant` do not change along a row."""
+    """Choose among the adds that every thread makes. The values in `invariant` do not change along a row.
+
+    A row `is_sliding` if each of its vectors has the threads that follow those of the one before.
+    """
     lanes = memory.lanes
     found = list[Deferred]()
     neighbours: dict[tuple[object, ...], dict[Inst, int]] = defaultdict(dict)
@@ -145,9 +148,13 @@ def defer_adds(
         if any(value.type in HALVES for value in values):
             continue
         if offset in invariant or offset.constant is not None:
-            found.append(Total(memory, bases[root], inst))
+            if lanes.variance.uniform(offset):
+                found.append(Total(memory, bases[root], inst))
         elif (
-            (step := offset.made_by(ops.INDEX)) and len(values) == 1 and lanes.variance[offset] == values[0].type._size_
+            is_sliding
+            and (step := offset.made_by(ops.INDEX))
+            and len(values) == 1
+            and lanes.variance[offset] == values[0].type._size_
         ):
             row, index = step.operands[:2]
             sum_ = index.made_by(ops.ADD)

@@ -6,24 +6,24 @@ lane takes it. `kernel` wraps this in the loops over a launch.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from treadle.backends.cpu.blocks import Foreach
 from treadle.backends.cpu.frames import FrameLayout
 from treadle.backends.cpu.lanes import Lanes
 from treadle.backends.cpu.lookahead import Lookahead
-from treadle.backends.cpu.memory import Memory
-from treadle.backends.llvm.text import Reg, element_type, i64, integers, literal
+from treadle.backends.cpu.memory import AccessPattern, Memory
+from treadle.backends.cpu.pool import WORKER, WORKER_BLOCKS
+from treadle.backends.cpu.sums import BATCH
+from treadle.backends.llvm.text import Reg, element_type, i64, integers, literal, stored_element
 from treadle.errors import Position
 from treadle.ir import ops
 from treadle.ir.builder import zero
 from treadle.ir.core import TRUE, Block, Effect, Inst, Value
 from treadle.types.layout import round_up
-from treadle.types.scalars import float64, int32, int64
+from treadle.types.scalars import float64, int32, int64, uint32
 
-WORKER = Reg("ptr", 0, "%worker")
-WORKER_FUEL, WORKER_BLOCKS = 16, 24
 MAX_UNMETERED_TRIPS = 1024
 """An innermost loop that is known to be this short spends no fuel."""
 MAX_SPECULATED = 16
@@ -50,6 +50,9 @@ class Emitter:
         """The index of lane 0 along each axis."""
         self.unit = i64(0)
         """The number of the current vector within the launch."""
+        self.lane = i64(0)
+        """Which lane of that vector runs, while its threads run one at a time."""
+        self.deferrable: Collection[Value] = ()
         self.sum_bases: dict[Value, Reg] = {}
         """Where this worker adds, for each pointer parameter."""
         self.root_frames: dict[ops.Table, Reg] = {}
@@ -63,9 +66,27 @@ class Emitter:
 
     def block(self, block: Block, models: Sequence[Value] = ()) -> list[Reg]:
         with self.offsets.scope():
+            sums: list[Inst] = []
             for inst in block.body:
-                self.instruction(inst)
+                if self.is_deferrable_sum(inst):
+                    sums.append(inst)
+                else:
+                    self.instruction(inst)
+                if sums and (sum(len(add.field_offsets) for add in sums) % BATCH == 0 or inst is block.body[-1]):
+                    self.add_across_lanes(sums)
+                    sums = []
         return self.lanes.like(block.yields, models)
+
+    def is_deferrable_sum(self, inst: Inst) -> bool:
+        is_deferrable = inst.op is ops.ACCUMULATE and inst.operands[0] in self.deferrable
+        return is_deferrable and self.memory.choose(inst) is AccessPattern.REDUCED
+
+    def add_across_lanes(self, adds: Sequence[Inst]) -> None:
+        memory = self.memory
+        memory.patterns.update(dict.fromkeys(adds, AccessPattern.REDUCED))
+        addresses = [memory.address(self.base_of(add), add.operands[2], False) for add in adds]
+        terms = [list(map(self.lanes.vector, add.operands[3:])) for add in adds]
+        memory.add_across_lanes(list(zip(adds, addresses, terms)))
 
     def instruction(self, inst: Inst) -> None:
         op = inst.op
@@ -86,6 +107,10 @@ class Emitter:
         arithmetic = self.lanes.arithmetic
         dtype = inst.operands[-1].type
         as_vector = self.variance[inst.results[0]] is None
+        if as_vector and inst.op in (ops.DIV, ops.REM) and dtype in (int32, uint32):
+            a, b = inst.operands
+            if b.constant is None and self.variance.uniform(b):
+                return [arithmetic.divide_by_scalar(inst.op, dtype, self.lanes.vector(a), self.lanes.scalar(b))]
         args = [self.lanes.get(operand, as_vector) for operand in inst.operands]
         if inst.op is ops.CAST:
             return [arithmetic.cast(args[0], dtype, inst.target_type)]
@@ -198,8 +223,10 @@ class Emitter:
         def report() -> None:
             for shown, stack_slot in zip((value, size), self.fault_numbers):
                 if shown and shown.type.kind in "iu":
-                    out.store(lanes.arithmetic.cast(lanes.get(shown, lanes.width > 1), shown.type, int64), stack_slot)
-            which = out.convert("zext", bits if failed.lanes else lanes.bits(lanes.mask), "i64")
+                    number = lanes.arithmetic.cast(lanes.get(shown, lanes.width > 1), shown.type, int64)
+                    out.store(number, out.offset(stack_slot, self.lane, "i64"))
+            running = out.convert("zext", bits if failed.lanes else lanes.bits(lanes.mask), "i64")
+            which = out.binary("shl", running, self.lane)
             site = i64(2 * len(self.sites) + inst.fault.stops)
             rank = out.binary("mul", self.unit, -1 if self.memory.is_adjoint else 1)
             out.call("void", 0, "treadle_fail", WORKER, site, self.unit, rank, which, *self.fault_numbers)
@@ -260,7 +287,10 @@ class Emitter:
             """Run an arm for the lanes that take it, and blend what it yields with what the others have."""
 
             def run() -> list[Reg]:
+                was_rare = self.memory.is_rare
+                self.memory.is_rare |= rare and arm is then
                 own = self.block(arm, inst.results)
+                self.memory.is_rare = was_rare
                 return own if others is None else [out.select(taken, a, b) for a, b in zip(own, others)]
 
             if _is_cheap(arm):
@@ -347,7 +377,8 @@ class Emitter:
         return [out.binary("add", out.load("i64", 0, cell), out.binary("mul", iteration, size))]
 
     def slot_pointer(self, inst: Inst) -> Reg:
-        return self.memory.pointer(self.lanes.scalar(inst.operands[0]), self.frames.offsets[inst.slot])
+        slot = self.memory.pointer(self.lanes.scalar(inst.operands[0]), self.frames.offsets[inst.slot])
+        return self.out.offset(slot, self.lane, stored_element(inst.slot.type))
 
     def emit_save(self, inst: Inst) -> None:
         # Whoever reads the log cannot know that a value was uniform.

@@ -1,6 +1,6 @@
 """The function that a worker calls to run part of a launch.
 
-A launch is a sequence of units, each a vector of threads along one axis. The units of one row differ only along that
+A launch is a sequence of units, each a vector of threads along one axis. Those of a row differ only along the last
 axis. `kernel(args, sums, worker, first, last)` runs those from `first` up to `last`: `args` is the launch's block of
 arguments, and `sums` a copy in which pointers may lead to this worker's private buffers.
 """
@@ -8,53 +8,29 @@ arguments, and `sums` a copy in which pointers may lead to this worker's private
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from treadle.backends.cpu import pool
 from treadle.backends.cpu.blocks import prepare_blocks
+from treadle.backends.cpu.collisions import lanes_collide
 from treadle.backends.cpu.deferred import defer_adds
-from treadle.backends.cpu.emitter import WORKER, WORKER_FUEL, Emitter, Site
+from treadle.backends.cpu.emitter import Emitter, Site
 from treadle.backends.cpu.frames import LOG_HEADER_SIZE, FrameLayout
 from treadle.backends.cpu.lanes import Lanes
+from treadle.backends.cpu.lowering import Lowered, Variant, lower
 from treadle.backends.cpu.memory import AccessPattern
+from treadle.backends.cpu.pool import WORKER, WORKER_FUEL
 from treadle.backends.cpu.target import Target
-from treadle.backends.cpu.unswitch import unswitch
 from treadle.backends.cpu.variance import analyse_variance
-from treadle.backends.llvm.elementary import expand_elementary
-from treadle.backends.llvm.text import Reg, integers
+from treadle.backends.llvm.text import Reg, i64, integers, literal
 from treadle.ir import ops
-from treadle.ir.calls import called, transform_called
+from treadle.ir.calls import called
 from treadle.ir.core import Block, Effect, Inst, Program, Value
-from treadle.passes.coalesce import coalesce
-from treadle.passes.dead_code import remove_dead_code
-from treadle.passes.hoist import hoist
-from treadle.passes.interior import Interior, find_interior
-from treadle.passes.specialise import specialise
+from treadle.passes.inspector import Inspector
+from treadle.passes.interior import Interior
 
-MAX_COPIED, MAX_COPIED_STENCIL = 250, 1500
-_NOT_COPIED = (ops.LOOP, ops.CALL, ops.PRODUCT, ops.BUFFER)
-
-
-@dataclass(frozen=True)
-class Variant:
-    """What the code of a kernel may assume about its launches."""
-
-    width: int
-    ndim: int
-    lane_axis: int
-    is_adjoint: bool = False
-    constants: frozenset[tuple[Value, Value]] = frozenset()
-    """Parameters whose values are known, such as the last stride of a contiguous array, or equal to another's."""
-    read_write: frozenset[Value] = frozenset()
-    deferrable: frozenset[Value] = frozenset()
-    skew: int = 0
-    """The idle lanes that come before the first thread of each row."""
-    has_blocks: bool = False
-    in_bounds: frozenset[Value] = frozenset()
-    """The sizes of arrays that no index leaves."""
-    offsets_32_bit: frozenset[Value] = frozenset()
-    """The pointers to arrays within which offsets fit in 32 bits."""
+MAX_UNINSPECTED = 64
+"""Where lanes keep colliding, up to so many vectors run in order before the next is inspected."""
 
 
 class Emitted(NamedTuple):
@@ -63,52 +39,27 @@ class Emitted(NamedTuple):
     patterns: dict[Inst, AccessPattern]
 
 
-def lower(program: Program, variant: Variant, target: Target) -> Program:
-    """The IR as the emitter takes it."""
-    return _prepared(specialise(program, dict(variant.constants), variant.in_bounds), variant, target)
-
-
-def _prepared(program: Program, variant: Variant, target: Target) -> Program:
-    program = expand_elementary(program, target.has_fma)
-    program = transform_called(program, lambda function: remove_dead_code(expand_elementary(function, target.has_fma)))
-    program = coalesce(unswitch(program), variant.read_write, variant.deferrable)
-    invariant = set(program.block.params) - variant.read_write
-    return hoist(remove_dead_code(program, keep_checks=not variant.is_adjoint), invariant, variant.deferrable)
-
-
-def _second_copy(program: Program, variant: Variant, target: Target) -> Interior | None:
-    """In a short kernel that streams through memory, masks and boundary conditions are much of the work."""
-    insts = list(program.block.walk())
-    if variant.width == 1 or len(insts) > MAX_COPIED_STENCIL or any(inst.op in _NOT_COPIED for inst in insts):
-        return None
-    interior = find_interior(program, variant.lane_axis)
-    if not interior.tests and sum(len(inst.results) + 1 for inst in insts) > MAX_COPIED:
-        return None
-    inner = _prepared(interior.program, variant, target)
-    variance = analyse_variance(inner, variant.lane_axis)
-    streams = all(variance[inst.operands[2]] is not None for inst in inner.block.walk() if inst.op in ops.MEMORY)
-    return interior._replace(program=inner) if streams else None
-
-
 def emit_kernel(
     program: Program, variant: Variant, target: Target, offsets: Mapping[Value, int], log: Sequence[ops.Slot] = ()
 ) -> Emitted:
     """`offsets` says where each parameter lies in the block of arguments."""
-    special = specialise(program, dict(variant.constants), variant.in_bounds)
-    program = _prepared(special, variant, target)
-    interior = _second_copy(special, variant, target)
+    lowered = lower(program, variant, target)
+    program, interior, inspector, _ = lowered
     copies = [program.block]
     if interior:
         copies += [interior.bounds, interior.program.block]
+    if inspector:
+        copies += [inspector.block]
     whole = Program(program.name, Block((), [inst for block in copies for inst in block.body]))
     saved = [inst.slot for inst in program.block.walk() if inst.op is ops.SAVE]
     lanes = Lanes(target, variant.width, analyse_variance(whole, variant.lane_axis if variant.width > 1 else None))
-    kernel = _Kernel(lanes, frame_layout([*log, *saved], variant, target), variant)
+    kernel = _Kernel(lanes, frame_layout([*log, *saved], variant, target), variant, lowered)
     kernel.functions = {function: f"function{number}" for number, function in enumerate(called(program.block))}
     functions = [_function_text(function, kernel) for function in kernel.functions]
-    kernel.load_arguments(whole.block.free_values(), offsets)
+    used = [*whole.block.free_values(), *(value for block in copies for value in block.yields)]
+    kernel.load_arguments([value for value in dict.fromkeys(used) if value in offsets], offsets)
     prepare_blocks(kernel, program.name, program.block)
-    kernel.run_rows(program.block, interior)
+    kernel.run_rows()
     heading = "define void @kernel(ptr %args, ptr %sums, ptr %worker, i64 %first, i64 %last) nounwind"
     return Emitted("".join([lanes.out.finish(heading), *functions]), kernel.sites, kernel.memory.patterns)
 
@@ -139,9 +90,11 @@ def _function_text(function: Block, caller: Emitter) -> str:
 
 
 class _Kernel(Emitter):
-    def __init__(self, lanes: Lanes, frames: FrameLayout, variant: Variant) -> None:
+    def __init__(self, lanes: Lanes, frames: FrameLayout, variant: Variant, lowered: Lowered) -> None:
         super().__init__(lanes, frames, variant.is_adjoint)
         self.variant = variant
+        self.lowered = lowered
+        self.deferrable = variant.deferrable
         self.memory.offsets_32_bit = variant.offsets_32_bit
         self.memory.read_write = variant.read_write
         self.extents: list[Reg] = []
@@ -165,29 +118,29 @@ class _Kernel(Emitter):
         self.root_frames[ops.SCRATCH_ROOT] = out.convert("ptrtoint", scratch, "i64")
         out.store(out.load("i64", 0, out.offset(WORKER, WORKER_FUEL)), self.fuel)
 
-    def run_rows(self, block: Block, interior: Interior | None) -> None:
+    def run_rows(self) -> None:
         """Run each row's share of the units. An adjoint goes through them from last to first."""
         out = self.out
         variant = self.variant
-        per_row = out.binary("udiv", out.binary("add", self.row_length(), variant.width - 1), variant.width)
+        block, interior = self.lowered.program.block, self.lowered.interior
+        counts = list(self.extents)
+        threads = out.binary("add", counts[variant.lane_axis], variant.skew + variant.width - 1)
+        counts[variant.lane_axis] = out.binary("udiv", threads, variant.width)
+        backoff = self.lanes.spill(i64(0)), self.lanes.spill(i64(1))
 
         def next_row(first: Reg, last: Reg) -> list[Reg]:
             self.unit = out.binary("add", last, -1) if variant.is_adjoint else first
-            row = out.binary("udiv", self.unit, per_row) if variant.ndim > 1 else first.like(0)
-            origin = out.binary("mul", row, per_row)
-            start, stop = (
-                out.intrinsic("umax", first, origin),
-                out.intrinsic("umin", last, out.binary("add", origin, per_row)),
-            )
-            others = [axis for axis in range(variant.ndim) if axis != variant.lane_axis]
-            for axis in reversed(others):
-                index = row if axis == others[0] else out.binary("urem", row, self.extents[axis])
-                self.thread[axis] = out.convert("trunc", index, "i32")
-                row = out.binary("udiv", row, self.extents[axis])
+            row = out.binary("udiv", self.unit, counts[-1]) if variant.ndim > 1 else first.like(0)
+            origin = out.binary("mul", row, counts[-1])
+            start = out.intrinsic("umax", first, origin)
+            stop = out.intrinsic("umin", last, out.binary("add", origin, counts[-1]))
+            for axis in reversed(range(variant.ndim - 1)):
+                self.move_to(axis, out.binary("urem", row, counts[axis]) if axis else row, is_full=False)
+                row = out.binary("udiv", row, counts[axis])
             if interior:
-                self.run_row(block, interior, origin, start, stop)
+                start, stop = self.run_row(block, interior, origin, start, stop)
             else:
-                self.run_span(block, origin, start, stop, is_full=False)
+                self.run_span(block, origin, start, stop, False, backoff)
             self.spend_fuel(out.binary("mul", out.binary("sub", stop, start), sum(1 for _ in block.walk()) + 1))
             first, last = (first, start) if variant.is_adjoint else (stop, last)
             return [out.binary("icmp ult", first, last), first, last]
@@ -196,19 +149,30 @@ class _Kernel(Emitter):
         out.store(out.load("i64", 0, self.fuel), out.offset(WORKER, WORKER_FUEL))
         out.do("ret void")
 
-    def run_row(self, block: Block, interior: Interior, origin: Reg, start: Reg, stop: Reg) -> None:
-        """Run up to three spans: the units before the interior, those that lie wholly within it, and those after."""
+    def run_row(self, block: Block, interior: Interior, origin: Reg, start: Reg, stop: Reg) -> tuple[Reg, Reg]:
+        """Run up to three spans: the units before the interior, those that lie wholly within it, and those after.
+
+        Return the range that this has run. In a flat grid it is one segment.
+        """
         out = self.out
         variant = self.variant
-        first, last = self.block(interior.bounds, interior.bounds.yields)
-        end = out.intrinsic("smin", out.binary("add", last, 1), self.extents[variant.lane_axis])
 
-        def unit_of(thread: Reg, rounding: int) -> Reg:
+        def unit_of(thread: Reg, rounding: int, least: Reg, greatest: Reg) -> Reg:
             position = out.binary("sdiv", out.binary("add", thread, variant.skew + rounding), variant.width)
-            return out.intrinsic("smin", out.intrinsic("smax", out.binary("add", origin, position), start), stop)
+            return out.intrinsic("smin", out.intrinsic("smax", out.binary("add", origin, position), least), greatest)
 
-        low = unit_of(first, variant.width - 1)
-        high = out.intrinsic("smax", low, unit_of(end, 0))
+        # A unit that straddles two segments goes with the one that runs later.
+        lane = 0 if variant.is_adjoint else variant.width - 1
+        position = out.binary("mul", out.binary("sub", self.unit, origin), variant.width)
+        self.lanes.define(interior.bounds.params[-1:], [out.binary("add", position, lane - variant.skew)])
+        first, last, *segment = self.block(interior.bounds, interior.bounds.yields)
+        if segment and variant.is_adjoint:
+            start = unit_of(segment[0], variant.width - 1, start, self.unit)
+        elif segment:
+            stop = unit_of(segment[1], 1, out.binary("add", start, 1), stop)
+        end = out.intrinsic("smin", out.binary("add", last, 1), self.extents[-1])
+        low = unit_of(first, variant.width - 1, start, stop)
+        high = unit_of(end, 0, low, stop)
         begin, enter, leave, finish = (stop, high, low, start) if variant.is_adjoint else (start, low, high, stop)
 
         def next_span(at: Reg) -> list[Reg]:
@@ -224,8 +188,11 @@ class _Kernel(Emitter):
             return [out.binary("icmp ne", until, finish), until]
 
         out.repeat([begin], next_span)
+        return start, stop
 
-    def run_span(self, block: Block, origin: Reg, start: Reg, stop: Reg, is_full: bool) -> None:
+    def run_span(
+        self, block: Block, origin: Reg, start: Reg, stop: Reg, is_full: bool, backoff: Sequence[Reg] = ()
+    ) -> None:
         """Run some units of a row, of which there is at least one. In those that are full, no lane is idle."""
         out = self.out
         lanes = self.lanes
@@ -233,14 +200,26 @@ class _Kernel(Emitter):
         hoisted, invariant = self.row_invariants(block)
         adds = [inst for inst in block.body if inst.op is ops.ACCUMULATE and inst.operands[0] in variant.deferrable]
 
+        def in_lockstep() -> None:
+            with self.offsets.scope():
+                for inst in block.body:
+                    if inst in deferred:
+                        deferred[inst].add(inst)
+                        self.memory.patterns[inst] = deferred[inst].pattern
+                    elif inst not in hoisted:
+                        self.instruction(inst)
+
         def run_unit(unit: Reg) -> list[Reg]:
-            self.enter_unit(unit, origin, is_full)
-            for inst in block.body:
-                if inst in deferred:
-                    deferred[inst].add(inst)
-                    self.memory.patterns[inst] = deferred[inst].pattern
-                elif inst not in hoisted:
-                    self.instruction(inst)
+            self.unit = unit
+            self.move_to(variant.ndim - 1, out.binary("sub", unit, origin), is_full)
+            position = out.binary("add", out.binary("mul", unit, self.frames.sizes[ops.LOG_ROOT]), LOG_HEADER_SIZE)
+            self.root_frames[ops.LOG_ROOT] = out.binary("add", out.convert("ptrtoint", self.log, "i64"), position)
+            if self.lowered.inspector:
+                out.either(self.may_collide(self.lowered.inspector, *backoff), self.run_in_order, in_lockstep)
+            elif self.lowered.in_order:
+                self.run_in_order()
+            else:
+                in_lockstep()
             if variant.is_adjoint:
                 return [out.binary("icmp ne", unit, start), out.binary("add", unit, -1)]
             following = out.binary("add", unit, 1)
@@ -250,30 +229,61 @@ class _Kernel(Emitter):
             self.unit = out.binary("add", stop, -1) if variant.is_adjoint else start
             for inst in hoisted:
                 self.instruction(inst)
-            deferred = defer_adds(self.memory, adds if variant.width > 1 else [], self.sum_bases, invariant)
+            adds = adds if variant.width > 1 else []
+            deferred = defer_adds(self.memory, adds, self.sum_bases, invariant, variant.slides)
             out.repeat([self.unit], run_unit)
         lanes.mask = lanes.all_lanes
         for pending in dict.fromkeys(deferred.values()):
             pending.flush()
 
-    def row_length(self) -> Reg:
-        return self.out.binary("add", self.extents[self.variant.lane_axis], self.variant.skew)
-
-    def enter_unit(self, unit: Reg, origin: Reg, is_full: bool) -> None:
+    def move_to(self, axis: int, position: Reg, is_full: bool) -> None:
+        """Along the axis of the lanes, the position counts vectors."""
         out = self.out
         lanes = self.lanes
-        axis = self.variant.lane_axis
-        self.unit = unit
-        first = out.binary("sub", out.binary("mul", out.binary("sub", unit, origin), lanes.width), self.variant.skew)
+        has_lanes = axis == self.variant.lane_axis and lanes.width > 1
+        first = (
+            out.binary("sub", out.binary("mul", position, lanes.width), self.variant.skew) if has_lanes else position
+        )
         self.thread[axis] = out.convert("trunc", first, "i32")
-        lanes.mask = lanes.all_lanes
-        if not is_full and lanes.width > 1:
+        if has_lanes and not is_full:
             threads = out.binary("add", out.splat(self.thread[axis], lanes.width), integers("i32", range(lanes.width)))
-            lanes.mask = out.binary(
-                "icmp ult", threads, out.splat(out.convert("trunc", self.extents[axis], "i32"), lanes.width)
-            )
-        position = out.binary("add", out.binary("mul", unit, self.frames.sizes[ops.LOG_ROOT]), LOG_HEADER_SIZE)
-        self.root_frames[ops.LOG_ROOT] = out.binary("add", out.convert("ptrtoint", self.log, "i64"), position)
+            extent = out.splat(out.convert("trunc", self.extents[axis], "i32"), lanes.width)
+            lanes.mask = out.binary("icmp ult", threads, extent)
+
+    def may_collide(self, inspector: Inspector, uninspected: Reg, patience: Reg) -> Reg:
+        """The two stack slots hold how many more vectors are taken to collide, and how many will be after the next."""
+        out = self.out
+        left = out.load("i64", 0, uninspected)
+
+        def assume() -> list[Reg]:
+            out.store(out.binary("add", left, -1), uninspected)
+            return [literal("i1", 0, 1)]
+
+        def inspect() -> list[Reg]:
+            self.block(inspector.block)
+            collide = lanes_collide(self.lanes, inspector.touches)
+            grown = out.intrinsic("umin", out.binary("shl", out.load("i64", 0, patience), 1), i64(8 * MAX_UNINSPECTED))
+            out.store(grown := out.select(collide, grown, i64(1)), patience)
+            out.store(out.binary("lshr", grown, 3), uninspected)
+            return [collide]
+
+        return out.either(out.binary("icmp ne", left, 0), assume, inspect)[0]
+
+    def run_in_order(self) -> None:
+        assert self.lowered.in_order is not None
+        block = self.lowered.in_order.block
+        axis = self.variant.lane_axis
+        first = self.thread[axis]
+
+        def one(lane: Reg) -> None:
+            self.lane = lane
+            self.thread[axis] = self.out.binary("add", first, self.out.convert("trunc", lane, "i32"))
+            with self.lanes.widened(1):
+                self.block(block)
+
+        self.lanes.for_each_lane(one, backward=self.variant.is_adjoint)
+        self.lane = i64(0)
+        self.thread[axis] = first
 
     def row_invariants(self, block: Block) -> tuple[Collection[Inst], Collection[Value]]:
         """The instructions that can run once, before a row, and the values that they and the parameters give."""
@@ -283,7 +293,7 @@ class _Kernel(Emitter):
         for inst in block.body:
             op = inst.op
             operands = inst.operands
-            varies_along_row = op is ops.FRAME or (op is ops.TID and inst.axis == variant.lane_axis)
+            varies_along_row = op is ops.FRAME or (op is ops.TID and inst.axis == variant.ndim - 1)
             if inst.blocks or op.effect is Effect.WRITES or varies_along_row:
                 continue
             is_invariant = op is not ops.LOAD or (operands[0].inst is None and operands[0] not in variant.read_write)

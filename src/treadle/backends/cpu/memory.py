@@ -10,13 +10,16 @@ import enum
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 
+from treadle.backends.cpu.atomics import Atomics
 from treadle.backends.cpu.lanes import Lanes
 from treadle.backends.cpu.offsets import Offsets, Scaled
 from treadle.backends.cpu.rows import MAX_ROW, Row, is_long, rows_of
 from treadle.backends.cpu.scattered import Scattered
 from treadle.backends.cpu.shuffles import deinterleave, interleave, to_columns, to_rows
 from treadle.backends.cpu.stack_matrices import StackMatrices
+from treadle.backends.cpu.sums import lane_sums
 from treadle.backends.llvm.text import Reg, i64, literal, suffix
 from treadle.ir import ops
 from treadle.ir.core import Inst, Value
@@ -37,16 +40,25 @@ class AccessPattern(enum.Enum):
     SCALAR = "scalar"
     WIDE = "wide"
     MOSTLY_WIDE = "wide, except where the index is clamped or wraps around"
+    MAYBE_WIDE = "gathered or scattered, except where the indices are consecutive"
     STRIDED = "strided"
     GATHERED = "gathered"
     SCATTERED = "scattered"
+    LANE_BY_LANE = "lane by lane, in a rare branch"
     ATOMIC = "atomic"
     REDUCED = "summed over the lanes"
     TOTAL = "summed in a register"
     WINDOW = "wide, merged with its neighbours"
 
 
-_PER_LANE = (AccessPattern.ATOMIC, AccessPattern.MOSTLY_WIDE, AccessPattern.GATHERED, AccessPattern.SCATTERED)
+_PER_LANE = (
+    AccessPattern.ATOMIC,
+    AccessPattern.LANE_BY_LANE,
+    AccessPattern.MOSTLY_WIDE,
+    AccessPattern.MAYBE_WIDE,
+    AccessPattern.GATHERED,
+    AccessPattern.SCATTERED,
+)
 
 
 class Memory:
@@ -63,7 +75,10 @@ class Memory:
         self.read_write: Collection[Value] = ()
         self.matrices = StackMatrices(lanes)
         self.scattered = Scattered(self)
+        self.atomics = Atomics(lanes)
         self.prefetches = True
+        self.is_rare = False
+        """Whether the code is in a rare branch, where few lanes run and short code matters more than fast code."""
 
     @contextmanager
     def within_foreach(self, descending: bool) -> Iterator[None]:
@@ -85,6 +100,8 @@ class Memory:
             return AccessPattern.SCALAR
         if step == 0 and inst.op is ops.ACCUMULATE and not any(row.type in HALVES for row in rows):
             return AccessPattern.REDUCED
+        if self.is_rare and inst.op in UNORDERED and len(rows) == 1:
+            return AccessPattern.LANE_BY_LANE
         if len(rows) == 1 and step == len(inst.field_offsets) * rows[0].type._size_:
             return AccessPattern.WIDE
         run = self.offsets.runs.get(offset) if self.lanes.variance.uniform(base) else None
@@ -94,7 +111,7 @@ class Memory:
             and run.stride == len(inst.field_offsets) * rows[0].type._size_
             and inst.op in UNORDERED
         ):
-            return AccessPattern.MOSTLY_WIDE
+            return AccessPattern.MOSTLY_WIDE if run.is_likely else AccessPattern.MAYBE_WIDE
         is_strided = step is not None and 0 < step <= MAX_STRIDE and offset not in self.offsets.wraps
         if is_strided and inst.op in STRIDED and not is_long(inst):
             return AccessPattern.STRIDED
@@ -110,7 +127,8 @@ class Memory:
         if pattern in (AccessPattern.GATHERED, AccessPattern.SCATTERED) and is_long(inst):
             return self.scattered.in_loop(inst, rows, self.address(base, offset, True))
         values = [lanes.stored(lanes.get(value, in_vectors)) for value in inst.operands[3:]]
-        has_address_per_lane = in_vectors and pattern in _PER_LANE
+        is_shared = pattern is AccessPattern.ATOMIC and lanes.variance.uniform(inst.operands[0], offset)
+        has_address_per_lane = in_vectors and pattern in _PER_LANE and not is_shared
         offset_32 = None
         if has_address_per_lane and inst.operands[0] in self.offsets_32_bit:
             offset_32 = self.offsets.low_half(offset)
@@ -121,9 +139,6 @@ class Memory:
         else:
             address = self.address(base, offset, has_address_per_lane)
 
-        def one_lane(address: Reg, *scalars: Reg) -> list[Reg]:
-            return self.update_scalars(inst, address, scalars, pattern is AccessPattern.ATOMIC)
-
         def anywhere() -> list[Reg]:
             if inst.op is not ops.LOAD:
                 return self.scattered.scatter(inst, rows, address, values)
@@ -133,20 +148,27 @@ class Memory:
             return self.scattered.gather_scaled(rows, base, scaled) if scaled else self.scattered.gather(rows, address)
 
         match pattern:
-            case AccessPattern.ATOMIC if in_vectors:
-                elements = [row.element for row in rows_of(inst, 1) if inst.results]
-                old = lanes.map_lanes([address, *values], elements, one_lane)
-            case AccessPattern.ATOMIC | AccessPattern.SCALAR:
+            case AccessPattern.ATOMIC:
+                old = self.atomics.emit(inst, address, values)
+            case AccessPattern.SCALAR:
                 self.prefetch_after_cursor(inst, address)
-                old = one_lane(address, *values)
+                old = self.update_scalars(inst, address, *values)
+            case AccessPattern.LANE_BY_LANE:
+                elements = [row.element for row in rows_of(inst, 1) if inst.results]
+                old = lanes.map_lanes([address, *values], elements, partial(self.update_scalars, inst))
             case AccessPattern.REDUCED:
-                old = self.add_across_lanes(inst, address, values)
+                self.add_across_lanes([(inst, address, values)])
+                old = []
             case AccessPattern.WIDE:
                 old = self.contiguous(inst, rows[0], address, values)
-            case AccessPattern.MOSTLY_WIDE:
+            case AccessPattern.MOSTLY_WIDE | AccessPattern.MAYBE_WIDE:
                 run = self.offsets.runs[offset]
                 wide = partial(self.contiguous, inst, rows[0], self.out.binary("add", base, run.start), values)
-                old = self.out.either(lanes.any(lanes.among(run.outliers)), anywhere, wide, rare=True)
+                if run.is_likely:
+                    old = self.out.either(lanes.any(lanes.among(run.outliers)), anywhere, wide, rare=True)
+                else:
+                    is_broken = lanes.any(self.out.binary("or", run.outliers, self.out.binary("xor", lanes.mask, -1)))
+                    old = self.out.either(is_broken, anywhere, partial(lanes.masked, lanes.all_lanes, wide))
             case AccessPattern.STRIDED:
                 old = self.strided(inst, rows, address, lanes.variance[offset] or 0, values)
             case _:
@@ -180,15 +202,11 @@ class Memory:
 
     # One address
 
-    def update_scalars(self, inst: Inst, address: Reg, values: Sequence[Reg], is_atomic: bool) -> list[Reg]:
-        old = []
-        for row in rows_of(inst, 1):
-            pointer = self.pointer(address, row.at)
-            new = values[row.fields[0]] if values else None
-            old.append(
-                self.atomically(inst, row, pointer, values) if is_atomic else self.update_at(inst, row, pointer, new)
-            )
-        return old
+    def update_scalars(self, inst: Inst, address: Reg, *values: Reg) -> list[Reg]:
+        return [
+            self.update_at(inst, row, self.pointer(address, row.at), values[row.fields[0]] if values else None)
+            for row in rows_of(inst, 1)
+        ]
 
     def prefetch_after_cursor(self, inst: Inst, address: Reg) -> None:
         """A counting sort stores where one of many counters says, and no processor can follow so many streams."""
@@ -198,44 +216,13 @@ class Memory:
             hints = [literal("i32", 0, hint) for hint in (1, 2, 1)]
             self.out.call("void", 0, "llvm.prefetch.p0", self.pointer(address, CACHE_LINE), *hints)
 
-    def atomically(self, inst: Inst, row: Row, pointer: Reg, values: Sequence[Reg]) -> Reg:
+    def add_across_lanes(self, adds: Sequence[tuple[Inst, Reg, Sequence[Reg]]]) -> None:
+        """Each add comes with its address and its terms."""
         out = self.out
-        word = f"i{row.type.bits}"
-        new = values[row.fields[0]]
-
-        def swap(expected: Reg, desired: Reg) -> Reg:
-            pair = out.let(
-                f"{{{word}, i1}}",
-                0,
-                f"cmpxchg {pointer}, {expected}, {out.convert('bitcast', desired, word)} seq_cst seq_cst",
-            )
-            return out.let(word, 0, f"extractvalue {pair}, 0")
-
-        def attempt(guess: Reg) -> list[Reg]:
-            old = out.convert("bitcast", guess, row.element)
-            found = swap(guess, self.lanes.arithmetic.apply(ops.COMBINER[inst.op], row.type, [old, new]))
-            return [out.binary("icmp ne", found, guess), found]
-
-        if inst.op is ops.COMPARE_EXCHANGE:
-            found = swap(out.convert("bitcast", values[1], word), new)
-        elif inst.op is ops.EXCHANGE or (inst.op is ops.FETCH_ADD and row.type.kind != "f"):
-            verb = "xchg" if inst.op is ops.EXCHANGE else "add"
-            found = out.let(word, 0, f"atomicrmw {verb} {pointer}, {out.convert('bitcast', new, word)} seq_cst")
-        else:
-            [found] = out.repeat([out.load(word, 0, pointer, volatile=True)], attempt)
-        return out.convert("bitcast", found, row.element)
-
-    def add_across_lanes(self, inst: Inst, address: Reg, values: Sequence[Reg]) -> list[Reg]:
-        totals = [self.across_lanes(self.out.select(self.lanes.mask, value, value.like(0))) for value in values]
-        return self.update_scalars(inst, address, totals, is_atomic=False)
-
-    def across_lanes(self, terms: Reg) -> Reg:
-        out = self.out
-        while terms.lanes > 1:
-            half = terms.lanes // 2
-            low, high = (out.shuffle(terms, terms, range(start, start + half)) for start in (0, half))
-            terms = out.binary("add" if terms.element[0] == "i" else "fadd", low, high)
-        return out.let(terms.element, 0, f"extractelement {terms}, i32 0")
+        terms = [out.select(self.lanes.mask, term, term.like(0)) for _, _, own in adds for term in own]
+        sums = iter(lane_sums(out, terms, self.lanes.target.width))
+        for inst, address, own in adds:
+            self.update_scalars(inst, address, *islice(sums, len(own)))
 
     # Contiguous elements
 

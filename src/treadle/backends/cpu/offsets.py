@@ -27,6 +27,8 @@ class Run(NamedTuple):
     start: Reg
     """The offset that lane 0 has, unless it is an outlier."""
     stride: int
+    is_likely: bool
+    """Otherwise the indices come from an array, in which they may well be in order."""
 
 
 class Scaled(NamedTuple):
@@ -111,16 +113,31 @@ class Offsets:
         extent = out.convert("sext", lanes.get(size, as_vector), checked.element)
         # A product that overflows is negative too, so `non_negative` is trusted only of a thread's own index.
         if index.type.kind == "i" and not (index.non_negative and (self.variance[index] or index.constant is not None)):
+            if lanes.width == 1 < lanes.target.width and index.constant is None:
+                return self._check_scalar(checked, extent, fail_where), None
             negative = out.binary("icmp slt", checked, 0)
             checked = out.select(negative, out.binary("add", checked, extent), checked)
         fail_where(out.binary("icmp uge", checked, extent))
         return checked, negative
 
+    def _check_scalar(self, index: Reg, extent: Reg, fail_where: Callable[[Reg], None]) -> Reg:
+        """Scalar code is bound by the number of its instructions, so one test sends a negative index aside too."""
+        out = self.out
+
+        def outside() -> list[Reg]:
+            wrapped = out.binary("add", index, extent)
+            fail_where(out.binary("icmp uge", wrapped, extent))
+            return [wrapped]
+
+        return out.either(out.binary("icmp uge", index, extent), outside, lambda: [index], rare=True)[0]
+
     def _look_for_run(self, inst: Inst, checked: Reg) -> None:
         lanes = self.lanes
         out = self.out
         offset, index, _, stride = inst.operands
-        if not (stride.constant and likely_step(index, self.variance) == 1):
+        is_likely = likely_step(index, self.variance) == 1
+        load = index.made_by(ops.LOAD)
+        if not (stride.constant and (is_likely or (load and self.variance[load.operands[2]]))):
             return
         if checked not in self._in_line:
             firsts = out.binary("sub", checked, integers(checked.element, range(lanes.width)))
@@ -129,4 +146,4 @@ class Offsets:
             self._in_line[checked] = outliers, out.convert("sext", first, "i64")
         outliers, first = self._in_line[checked]
         start = out.binary("add", lanes.scalar(offset), out.binary("mul", first, stride.constant))
-        self.runs[inst.results[0]] = Run(outliers, start, stride.constant)
+        self.runs[inst.results[0]] = Run(outliers, start, stride.constant, is_likely)

@@ -21,8 +21,9 @@
 %Jump = type { ptr, ptr, i64, i64, i64, i64 }
 ; Site, unit, lane, value, size, position, rank.
 %Fault = type { i64, i64, i64, i64, i64, i64, i64 }
-; One thread's part in a job: the job, the thread's number, work until it next polls, its list of scratch blocks.
-%Worker = type { ptr, i64, i64, ptr }
+; One thread's part in a job: the job, the thread's number, work until it next polls, its list of scratch blocks,
+; and whether it is the only one.
+%Worker = type { ptr, i64, i64, ptr, i64 }
 ; One thread of the pool: its next chunk; on another cache line, whether it sleeps, the lock that it sleeps on, its
 ; private buffer and that buffer's size.
 %Seat = type { i64, [15 x i64], i64, ptr, ptr, i64, [12 x i64] }
@@ -241,7 +242,7 @@ alone:
 
 define internal void @run_alone(ptr %job, ptr %kernel, ptr %args, i64 %units) {
   %worker = alloca %Worker
-  store %Worker { ptr null, i64 0, i64 $fuel, ptr null }, ptr %worker
+  store %Worker { ptr null, i64 0, i64 $fuel, ptr null, i64 1 }, ptr %worker
   store ptr %job, ptr %worker
   call void @run_chunk(ptr %kernel, ptr %args, ptr %args, ptr %worker, i64 0, i64 %units)
   ret void
@@ -453,7 +454,7 @@ entry:
   %outcome_at = getelementptr %Job, ptr %job, i32 0, i32 8
   %is_merge = icmp eq ptr %kernel, @merge_parts  ; A merge also clears the buffers, so it runs whatever has happened.
   %worker = alloca %Worker
-  store %Worker { ptr null, i64 0, i64 $fuel, ptr null }, ptr %worker
+  store %Worker { ptr null, i64 0, i64 $fuel, ptr null, i64 0 }, ptr %worker
   store ptr %job, ptr %worker
   %number_at = getelementptr %Worker, ptr %worker, i32 0, i32 1
   store i64 %number, ptr %number_at

@@ -24,6 +24,8 @@ from treadle.types.scalars import ScalarType
 MAX_WORKERS = 256
 EXTENTS = 8
 """Where the extents of a launch start among the words of its plan."""
+WORKER = Reg("ptr", 0, "%worker")
+WORKER_FUEL, WORKER_BLOCKS, WORKER_IS_ALONE = 16, 24, 32
 ARGUMENTS = 16
 """Where a kernel's own arguments start, after the addresses of the plan and of the log."""
 SUPPORT = ["treadle_poll", "treadle_fail", "treadle_grow", "treadle_printed"]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from treadle.backends.cpu.offsets import Scaled
 from treadle.backends.cpu.rows import MAX_ROW, Row
 from treadle.backends.cpu.shuffles import from_fours, to_fours
 from treadle.backends.llvm.text import Reg, i64, integers, literal, suffix
+from treadle.ir import ops
 from treadle.ir.core import Inst
 
 if TYPE_CHECKING:
@@ -48,11 +50,17 @@ class Scattered:
         return matrices.define(read, inst.results) if read else []
 
     def table(self, rows: list[Row], addresses: Reg) -> Reg:
-        """The lanes' addresses, in memory. An idle lane goes to a dummy stack slot, which costs less than a branch."""
+        """The lanes' addresses, in memory. An idle lane goes to a dummy stack slot, which costs less than a branch.
+
+        Each has its own, or their adds would wait for each other.
+        """
         lanes = self.lanes
         out = self.out
-        idle = out.convert("ptrtoint", out.alloca(f"[{max(row.at for row in rows) + 8 * MAX_ROW} x i8]"), "i64")
-        return lanes.spill(out.select(lanes.mask, addresses, out.splat(idle, lanes.width)))
+        pitch = 8 * MAX_ROW
+        dummies = out.alloca(f"[{max(row.at for row in rows) + pitch * lanes.width} x i8]")
+        first = out.splat(out.convert("ptrtoint", dummies, "i64"), lanes.width)
+        idle = out.binary("add", first, integers("i64", range(0, pitch * lanes.width, pitch)))
+        return lanes.spill(out.select(lanes.mask, addresses, idle))
 
     def gather(self, rows: list[Row], addresses: Reg) -> list[Reg]:
         out = self.out
@@ -95,7 +103,7 @@ class Scattered:
         stack_slots = [list(map(lanes.spill, to_fours(out, [values[field] for field in row.fields]))) for row in rows]
         direction = -1 if self.memory.is_adjoint else 1
 
-        def four_lanes(first: Reg) -> list[Reg]:
+        def four_lanes(first: Reg, longest: int) -> list[Reg]:
             # All the addresses first: some processors let no load pass a store whose address is not yet known.
             entries = out.offset(table, first, "i64")
             order = range(4)[::direction]
@@ -106,8 +114,9 @@ class Scattered:
                 for lane, element in zip(order, elements):
                     vector, at = divmod(lane * len(vectors), 4)
                     own = out.offset(vectors[vector], first, row.element)
-                    parts = [(0, 2), (2, 1)] if count == 3 else [(0, count)]
-                    for start, length in parts:
+                    piece = min(longest, 2 if count == 3 else count)
+                    for start in range(0, count, piece):
+                        length = min(piece, count - start)
                         source = out.offset(own, (at + start) * size)
                         target = out.offset(element, row.at + start * size)
                         old = self.memory.update_at(inst, row, target, out.load(row.element, length, source))
@@ -116,7 +125,17 @@ class Scattered:
             first = out.binary("add", first, 4 * direction)
             return [out.binary("icmp ult", first, lanes.width), first]
 
-        out.repeat([i64(lanes.width - 4 if self.memory.is_adjoint else 0)], four_lanes)
+        def in_pieces(longest: int) -> None:
+            out.repeat([i64(lanes.width - 4 if self.memory.is_adjoint else 0)], partial(four_lanes, longest=longest))
+
+        # A load of part of what a recent store wrote stalls until that is done. So rows that overlap go by elements.
+        step = inst.operands[2].made_by(ops.INDEX)
+        span = rows[-1].end - rows[0].at
+        if step and inst.op is ops.ACCUMULATE and 0 < (stride := step.operands[3].constant or 0) < span:
+            by_elements = partial(in_pieces, 2 if stride == 2 * rows[0].type._size_ else 1)
+            out.either(self.overlap_in_part(addresses, span), by_elements, partial(in_pieces, MAX_ROW))
+        else:
+            in_pieces(MAX_ROW)
         if not inst.results:
             return []
         columns = []
@@ -124,3 +143,11 @@ class Scattered:
             old = [out.load(row.element, lanes.width, vector) for vector in vectors]
             columns += from_fours(out, old)[: len(row.fields)]
         return columns
+
+    def overlap_in_part(self, addresses: Reg, span: int) -> Reg:
+        """Whether the bytes of some neighbouring lanes overlap, without being the same."""
+        out = self.out
+        own = out.convert("trunc", addresses, "i32")
+        before = out.shuffle(own, own, [0, *range(own.lanes - 1)])
+        distance = out.intrinsic("abs", out.binary("sub", own, before), literal("i1", 0, 0))
+        return self.lanes.any(out.binary("icmp ult", out.binary("add", distance, -1), span - 1))

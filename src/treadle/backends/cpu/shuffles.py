@@ -37,7 +37,7 @@ def to_columns(out: Writer, rows: Sequence[Reg]) -> list[Reg]:
         return [concatenate(out, rows)]
     if count == 2:
         a, b = (concatenate(out, [row for lane, row in enumerate(rows) if lane % 4 // 2 == half]) for half in (0, 1))
-        return [_within_fours(out, a, b, pattern) for pattern in ((0, 2, 4, 6), (1, 3, 5, 7))]
+        return [within_fours(out, a, b, pattern) for pattern in ((0, 2, 4, 6), (1, 3, 5, 7))]
     if count == 3:
         rows = [out.shuffle(row, row._replace(name="poison"), range(4)) for row in rows]
     return _transpose_fours(out, [concatenate(out, rows[start::4]) for start in range(4)])[:count]
@@ -73,18 +73,18 @@ def from_fours(out: Writer, vectors: Sequence[Reg]) -> list[Reg]:
 
 
 def _within_both(out: Writer, vectors: Sequence[Reg], *orders: Sequence[int]) -> list[Reg]:
-    return [_within_fours(out, vectors[0], vectors[1], order) for order in orders] if vectors[1:] else [*vectors]
+    return [within_fours(out, vectors[0], vectors[1], order) for order in orders] if vectors[1:] else [*vectors]
 
 
 def _transpose_fours(out: Writer, vectors: Sequence[Reg]) -> list[Reg]:
     """Transpose each 4 x 4 block of four vectors."""
     a, b, c, d = vectors
     halves = [
-        (_within_fours(out, a, b, order), _within_fours(out, c, d, order)) for order in ((0, 4, 1, 5), (2, 6, 3, 7))
+        (within_fours(out, a, b, order), within_fours(out, c, d, order)) for order in ((0, 4, 1, 5), (2, 6, 3, 7))
     ]
-    return [_within_fours(out, ab, cd, order) for ab, cd in halves for order in ((0, 1, 4, 5), (2, 3, 6, 7))]
+    return [within_fours(out, ab, cd, order) for ab, cd in halves for order in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 
-def _within_fours(out: Writer, a: Reg, b: Reg, order: Sequence[int]) -> Reg:
+def within_fours(out: Writer, a: Reg, b: Reg, order: Sequence[int]) -> Reg:
     """Shuffle each group of four lanes with its counterpart, which is the cheapest kind of shuffle."""
     return out.shuffle(a, b, (group + k % 4 + k // 4 * a.lanes for group in range(0, a.lanes, 4) for k in order))

@@ -59,6 +59,8 @@ class Arithmetic:
             return self.divide_integers(op, dtype, x, args[1])
         if op in _INSTRUCTIONS:
             return out.binary(_INSTRUCTIONS[op][column], x, args[1])
+        if op is ops.CANCEL:
+            return out.select(out.binary("fcmp oeq", x, x.like(0)), x.like(0), args[1])
         if op is ops.NOT:
             return out.binary("xor", x, -1)
         if op is ops.NEG:
@@ -85,6 +87,20 @@ class Arithmetic:
             out.binary("fdiv", self.cast(a, dtype, float64), self.cast(b, dtype, float64)), float64, dtype
         )
         return quotient if op is ops.DIV else out.binary("sub", a, out.binary("mul", quotient, b))
+
+    def divide_by_scalar(self, op: Op, dtype: ScalarType, a: Reg, b: Reg) -> Reg:
+        """Divide a vector of 32-bit integers by multiplying with a reciprocal, which is a little too large."""
+        out = self.out
+        size = out.intrinsic("umax", self.apply(ops.ABS, dtype, [b]), b.like(1))
+        reciprocal = out.binary("fdiv", literal("double", 0, 1 + 2.0**-40), self.cast(size, scalars.uint32, float64))
+        product = out.binary("fmul", self.cast(a, dtype, float64), out.splat(reciprocal, a.lanes))
+        quotient = self.cast(product, float64, dtype)
+        if op is ops.REM:
+            return out.binary("sub", a, out.binary("mul", quotient, out.splat(size, a.lanes)))
+        if dtype.kind == "u":
+            return quotient
+        sign = out.splat(out.binary("ashr", b, 31), a.lanes)
+        return out.binary("sub", out.binary("xor", quotient, sign), sign)
 
     def cast(self, x: Reg, source: ScalarType, target: ScalarType) -> Reg:
         out = self.out

@@ -178,9 +178,9 @@ class Writer:
         return Reg("ptr", 0, name)
 
     def offset(self, pointer: Reg, count: Reg | int, unit: str = "i8") -> Reg:
-        if count == 0:
-            return pointer
         count = i64(count) if isinstance(count, int) else count
+        if count.name == "0":
+            return pointer
         return self.let("ptr", pointer.lanes or count.lanes, f"getelementptr {unit}, {pointer}, {count}")
 
     def load(self, element: str, lanes: int, pointer: Reg, volatile: bool = False) -> Reg:

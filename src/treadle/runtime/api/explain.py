@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from treadle.autodiff.log import Log
-from treadle.backends.cpu.kernel import Emitted, Variant, emit_kernel, lower
+from treadle.backends.cpu.kernel import Emitted, emit_kernel
+from treadle.backends.cpu.lowering import Variant, lower
 from treadle.backends.cpu.target import compile_text, named_target
 from treadle.errors import fact_at
 from treadle.ir import ops
@@ -15,6 +16,7 @@ from treadle.ir.printer import show
 from treadle.passes.dependences import Dependences, Pass, Split
 from treadle.passes.flow import storage_of
 from treadle.passes.pipeline import PASSES
+from treadle.runtime.devices.cpu.grids import Layouts
 from treadle.runtime.kernels.blocks import DEFAULT_BLOCK_DIM, Cooperative
 from treadle.runtime.kernels.compiled import Compiled
 from treadle.runtime.kernels.compiling import compiling
@@ -22,6 +24,7 @@ from treadle.runtime.kernels.effects import Invocation, MemoryEffects, Specialis
 from treadle.runtime.kernels.kernel import Kernel
 from treadle.types.scalars import int64
 
+LARGE_EXTENT = 1024
 _EARLY_STAGES = ["frontend", *dict.fromkeys(run.__name__ for run in PASSES)]
 STAGES = [*_EARLY_STAGES, "ir", "lowered", "llvm", "asm", "ptx", "report"]
 
@@ -42,8 +45,8 @@ def explain(
     "sm_75" for PTX. A kernel with tiles is compiled for `dim` and `block_dim` as `launch` takes them, and by default
     as for `launch_tiled`.
 
-    The text is for contiguous arrays that do not overlap, all with gradients. A launch can do better with what it
-    knows of sizes and integer arguments.
+    The text is for a large launch on contiguous arrays that do not overlap, all with gradients. A launch can do better
+    with what it knows of sizes and integer arguments.
 
     For a function under `jit`, the text is the trace of its last call, with what has been dropped and fused.
     """
@@ -69,13 +72,17 @@ def explain(
         dependences = _dependences(compiled.effects, Pass.RECORDED if adjoint else Pass.PLAIN, ndim)
         effects, program, log = compiled.effects, compiled.forward(Log()), Log()
         has_blocks = compiled.plain.has_blocks
-        width = 1 if dependences.one_at_a_time or has_blocks else target.width
+        extents = (LARGE_EXTENT,) * ndim
+        grid = Layouts(effects, target.width).best(extents, dependences, may_jam=False)
+        is_ordered = dependences.one_at_a_time
         if adjoint:
             derivative = compiled.derivative(frozenset(dependences.read_write))
             log = derivative.log
             program = compiled.adjoint(compiled.full_activity, log)
             effects = MemoryEffects(program, compiled.signature)
             dependences = _dependences(effects, Pass.ADJOINT, ndim)
+            if not (log.slots or dependences.ordered):
+                grid = Layouts(effects, target.width).best(extents, dependences, may_jam=False)
         if stage == "ir":
             return show(program)
         dense = frozenset((p.strides[-1], const(int64, p.type.dtype._size_)) for p in compiled.signature.arrays)
@@ -85,14 +92,20 @@ def explain(
             lines = explain_for_gpu(effects, program, log, stage, str(arch), ndim, adjoint, dependences, dense)
             return "\n".join([*lines, *(_saved(compiled, effects, log) if adjoint and stage == "report" else ())])
         shared = frozenset(dependences.read_write), frozenset(dependences.deferrable)
-        variant = Variant(width, ndim, ndim - 1, adjoint, dense, *shared, has_blocks=has_blocks)
+        width, axis = (1, ndim - 1) if has_blocks else (grid.width, grid.lane_axis)
+        ordered = tuple(dependences.ordered) if grid.is_inspected and not has_blocks else ()
+        variant = Variant(width, ndim, axis, adjoint, dense, *shared, has_blocks=has_blocks, ordered=ordered)
         if stage == "lowered":
-            return show(lower(program, variant, target))
+            return show(lower(program, variant, target).program)
         emitted = emit_kernel(program, variant, target, compiled.signature.offsets, list(log.slots.values()))
         if stage == "report":
             saved = _saved(compiled, effects, log) if adjoint else ()
             return "\n".join(
-                [f"{program.name}: {_schedule(dependences, variant)}", *_accesses(emitted, dependences), *saved]
+                [
+                    f"{program.name}: {_schedule(dependences, variant, is_ordered)}",
+                    *_accesses(emitted, dependences),
+                    *saved,
+                ]
             )
         return emitted.text if stage == "llvm" else str(compile_text(emitted.text, target, assembly=True))
 
@@ -108,13 +121,20 @@ def _after(program: Program, stage: str) -> Program:
 
 
 def _dependences(effects: MemoryEffects, kind: Pass, ndim: int) -> Dependences:
-    return effects.dependences(Specialisation.NOTHING, kind, 0, Invocation((1,) * ndim, (), b"", {}))[0]
+    return effects.dependences(Specialisation.NOTHING, kind, Invocation((1,) * ndim, (), b"", {}))[0]
 
 
-def _schedule(dependences: Dependences, variant: Variant) -> str:
-    width = variant.width
-    lanes = f"{width} threads to a vector" if width > 1 else "one thread at a time, as one may load what another writes"
-    lanes = "a block at a time, with its tiles in vectors" if variant.has_blocks else lanes
+def _schedule(dependences: Dependences, variant: Variant, is_ordered: bool) -> str:
+    lanes = f"{variant.width} threads to a vector"
+    if variant.has_blocks:
+        lanes = "a block at a time, with its tiles in vectors"
+    elif variant.width == 1:
+        reason = "one may load what another writes" if is_ordered else "vectors would mostly gather and wait"
+        lanes = f"one thread at a time, as {reason}"
+    elif variant.ordered:
+        lanes += ", or one at a time where they collide"
+    elif variant.lane_axis < variant.ndim - 1:
+        lanes += f" along axis {variant.lane_axis}"
     workers = {
         Split.ANYWHERE: "on all cores",
         Split.BETWEEN_ROWS: f"on all cores, in bands of rows{' that take turns' if dependences.halo else ''}",

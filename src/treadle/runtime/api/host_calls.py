@@ -16,7 +16,7 @@ from treadle import config
 from treadle.autodiff.gradients import expand_gradients
 from treadle.autodiff.log import Log, forward_program
 from treadle.autodiff.spectral.rules import without_markers
-from treadle.backends.cpu.kernel import Variant
+from treadle.backends.cpu.lowering import Variant
 from treadle.backends.cpu.pool import ARGUMENTS, Failure
 from treadle.errors import warn_of_gradient
 from treadle.frontend.calls import call

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -189,7 +190,7 @@ class Launch(Command):
         for k in plan.written:
             if self.buffers[k] is target and (part := plan.footprint(effects, k, self.buffers, self.packed)):
                 # Reading an index array pays only if it can spare a copy of far more.
-                if effects.index_arrays and may_read and part[1].size > 8 * plan.grid.units * plan.grid.width:
+                if effects.index_arrays and may_read and part[1].size > 8 * math.prod(self.dim):
                     box = effects.box(Invocation(self.dim, self.buffers, self.packed, None), k, writes=True)
                     found += [boxed(target, box)] if box else []
                 else:

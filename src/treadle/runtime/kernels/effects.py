@@ -80,7 +80,7 @@ class MemoryEffects:
         self.read_integers = signature.reader(self.integers)
         unwritten = self.slice.index_arrays - self.written
         self.index_arrays = [p.data for p in signature.arrays if p.data in unwritten and is_scalar(p.type.dtype)]
-        self._general: dict[tuple[Pass, int, int], Dependences] = {}
+        self._general: dict[tuple[Pass, int], Dependences] = {}
 
     def positions(self, roots: set[Value]) -> list[int]:
         return sorted({self.parameters[root][0] for root in roots if root is not INDIRECT})
@@ -157,11 +157,17 @@ class MemoryEffects:
         params = sorted(offsets.keys() & wide, key=offsets.__getitem__)
         return [value.constant for value in wide if value.constant], self.signature.reader(params)
 
-    def constants(self, buffers: Buffers) -> frozenset[tuple[Value, Value]]:
+    def constants(self, buffers: Buffers, unrolled_axis: int | None = None) -> frozenset[tuple[Value, Value]]:
         """The strides and extents for which it pays to compile: those that make neighbouring accesses visibly so.
 
-        They are a last stride of one element, and all about the short last axes that have only constant indices.
+        They are a last stride of one element, and all about the short last axes that have only constant indices. A
+        thread's index along the `unrolled_axis` counts as one.
         """
+
+        def is_fixed(index: Value) -> bool:
+            thread = index.made_by(ops.TID)
+            return index.constant is not None or (thread is not None and thread.axis == unrolled_axis)
+
         found: dict[Value, int] = {}
         for parameter, buffer in zip(self.signature.arrays, buffers):
             indices = [a.indices for a in self.accesses if a.root in (parameter.data, parameter.grad)]
@@ -171,7 +177,7 @@ class MemoryEffects:
                     break
                 found[parameter.strides[axis]] = size
                 size *= buffer.shape[axis]
-                is_constant = all(index and index[axis].constant is not None for index in indices)
+                is_constant = all(index and is_fixed(index[axis]) for index in indices)
                 if axis == 0 or not 0 < size <= MAX_SHORT_AXES or not is_constant:
                     break
                 found[parameter.shape[axis]] = buffer.shape[axis]
@@ -238,17 +244,17 @@ class MemoryEffects:
         return box if all(low <= high for low, high in box) else None
 
     def dependences(
-        self, specialisation: Specialisation, kind: Pass, outermost: int, call: Invocation
+        self, specialisation: Specialisation, kind: Pass, call: Invocation
     ) -> tuple[Dependences, Footprints | None]:
         if specialisation is not Specialisation.NOTHING:
             footprints = self.footprints(specialisation, call)
             regions = self._alias_classes(call.buffers)
-            return analyse_dependences(self.accesses, regions, footprints, kind, outermost), footprints
-        if (key := (kind, outermost, len(call.extents))) not in self._general:
+            return analyse_dependences(self.accesses, regions, footprints, kind), footprints
+        if (key := (kind, len(call.extents))) not in self._general:
             shapes = {root: [math.inf] * p.type.ndim for root, (_, p) in self.parameters.items()}
             regions = {root: AliasClass(frozenset([root]), shapes.get(root)) for root in self.roots}
             footprints = Footprints(self.slice, [math.inf] * len(call.extents), {})
-            self._general[key] = analyse_dependences(self.accesses, regions, footprints, kind, outermost)
+            self._general[key] = analyse_dependences(self.accesses, regions, footprints, kind)
         return self._general[key], None
 
     def _alias_classes(self, buffers: Buffers) -> dict[Value, AliasClass]:

@@ -51,7 +51,7 @@ class SummingPlanner(Planner):
                     adds[access.root, dtype].append(access)
         if not adds:
             return ()
-        dependences, _ = self.effects.dependences(Specialisation.SHAPES, self.kind, 0, call)
+        dependences, _ = self.effects.dependences(Specialisation.SHAPES, self.kind, call)
         contested = {access.root for cluster in dependences.contested for access in cluster}
 
         def is_long(own: list[Access]) -> bool:

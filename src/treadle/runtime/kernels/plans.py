@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from treadle import config
@@ -19,6 +19,7 @@ from treadle.passes.accesses import INDIRECT
 from treadle.passes.dependences import Pass
 from treadle.passes.flow import describes_blocks
 from treadle.passes.footprints import Outline, fill
+from treadle.passes.jam import Jam
 from treadle.runtime.kernels.compiling import remembered
 from treadle.runtime.kernels.effects import Bounds, Invocation, MemoryEffects, Specialisation
 from treadle.runtime.kernels.packers import null_buffer
@@ -37,7 +38,7 @@ Site = tuple[ops.Fault, Position | None]
 
 
 class Grid(NamedTuple):
-    """How the threads of a launch are grouped into vectors. A launch and its adjoint have the same."""
+    """How the threads of a launch are grouped into units, which are in the order of their first threads."""
 
     extents: tuple[int, ...]
     width: int
@@ -46,25 +47,37 @@ class Grid(NamedTuple):
     """Idle lanes at the start of each row, so that the vectors of `a[i + 1]` start where cache lines do."""
     has_blocks: bool = False
     """Whether the extents count blocks of threads. Each is a unit, with vectors of its own inside."""
+    jams: tuple[Jam, ...] = ()
+    is_inspected: bool = False
+    """Whether lanes may collide, and then run in order."""
 
     @property
-    def outermost(self) -> int:
-        return 1 if self.lane_axis == 0 and len(self.extents) > 1 else 0
+    def jammed_extents(self) -> list[int]:
+        extents = list(self.extents)
+        for jam in self.jams:
+            extents[jam.axis] //= jam.copies
+        return extents
 
     @property
-    def units_in_a_row(self) -> int:
-        return -(-(self.extents[self.lane_axis] + self.skew) // self.width)
+    def counts(self) -> list[int]:
+        """The units along each axis."""
+        counts = self.jammed_extents
+        counts[self.lane_axis] = -(-(counts[self.lane_axis] + self.skew) // self.width)
+        return counts
 
     @property
     def units(self) -> int:
-        return self.units_in_a_row * math.prod(n for axis, n in enumerate(self.extents) if axis != self.lane_axis)
+        return math.prod(self.counts)
 
-    def thread(self, unit: int, lane: int) -> tuple[int, ...]:
-        row, position = divmod(unit, self.units_in_a_row)
-        index = [position * self.width + lane % self.width - self.skew] * len(self.extents)
-        for axis in reversed(range(len(self.extents))):
-            if axis != self.lane_axis:
-                row, index[axis] = divmod(row, self.extents[axis])
+    def thread(self, unit: int, lane: int, shifts: Iterable[tuple[int, int]] = ()) -> tuple[int, ...]:
+        index = self.counts
+        for axis in reversed(range(len(index))):
+            unit, index[axis] = divmod(unit, index[axis])
+        index[self.lane_axis] = index[self.lane_axis] * self.width + lane % self.width - self.skew
+        for jam in self.jams:
+            index[jam.axis] *= jam.step
+        for axis, shift in shifts:
+            index[axis] += shift
         return tuple(index)
 
 
@@ -221,6 +234,9 @@ class Planner:
         self._codes = {} if codes is None else codes
         self._levels: dict[Hashable, Specialisation] = {}
         self._particular: dict[Hashable, Plan] = {}
+
+    def has_log(self, read_write: frozenset[Value]) -> bool:
+        return self._log_for is not None and bool(self._log_for(read_write).slots)
 
     def code(
         self, variant: Variant, emit: Callable[[Program, Variant, Mapping[Value, int], Sequence[ops.Slot]], Code]

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from treadle.backends.cpu.background import Pending
 from treadle.backends.cpu.emitter import Site
 from treadle.backends.cpu.frames import LOG_HEADER_SIZE
-from treadle.backends.cpu.kernel import Variant, emit_kernel, frame_layout
+from treadle.backends.cpu.kernel import emit_kernel, frame_layout
+from treadle.backends.cpu.lowering import Variant
 from treadle.backends.cpu.pool import EntryPoint
 from treadle.backends.cpu.target import host, link
 from treadle.ir import ops

@@ -9,24 +9,28 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from treadle import config
-from treadle.backends.cpu.kernel import Variant
+from treadle.backends.cpu.lowering import Variant
 from treadle.backends.cpu.pool import Failure, Private, worker_count
 from treadle.backends.cpu.target import host
+from treadle.ir import ops
 from treadle.passes.accesses import INDIRECT
 from treadle.passes.dependences import Dependences, Pass, Split
 from treadle.passes.footprints import Footprints
 from treadle.runtime.devices.cpu.assumptions import Assumptions
 from treadle.runtime.devices.cpu.code import CpuCode, CpuLog
+from treadle.runtime.devices.cpu.grids import Layouts
 from treadle.runtime.kernels.cache import thread_pool
-from treadle.runtime.kernels.effects import Invocation, Specialisation
+from treadle.runtime.kernels.effects import Invocation, MemoryEffects, Specialisation
 from treadle.runtime.kernels.plans import Grid, Plan, Planner
 from treadle.runtime.kernels.signatures import Buffers
 from treadle.runtime.memory.regions import MemorySpace, boxed, span
 
-# Work is counted in instructions on one vector, of which a core gets through about three in a nanosecond.
+# Work is counted in cycles.
 WORK_FOR_A_WORKER = 4_000
 WORK_IN_A_CHUNK = 100_000
 WORK_TO_MERGE_A_BYTE = 0.5
+MERGES_AT_ONCE = 4
+"""So many cores use up the bandwidth of memory."""
 
 _NO_LOG = bytes(8)
 
@@ -75,13 +79,14 @@ class CpuPlan(Plan):
 
     def fail(self, report: bytes, buffers: Buffers) -> None:
         failure = Failure.read(report)
-        thread = self.grid.thread(failure.unit, failure.lane)
-        self.report(self.code.sites[failure.site], thread, failure.value, failure.size, buffers)
+        site = self.code.sites[failure.site]
+        self.report(
+            site, self.grid.thread(failure.unit, failure.lane, site.fault.shifts), failure.value, failure.size, buffers
+        )
 
 
 class _Analysis(NamedTuple):
     specialisation: Specialisation
-    grid: Grid
     dependences: Dependences
     footprints: Footprints | None
 
@@ -89,70 +94,81 @@ class _Analysis(NamedTuple):
 def make_plan(
     planner: Planner, specialisations: Sequence[Specialisation], call: Invocation, forward: Grid | None
 ) -> tuple[Plan, Specialisation]:
-    if Assumptions not in planner.analyses:
+    if Layouts not in planner.analyses:
         planner.analyses[Assumptions] = Assumptions(planner.effects)
+        planner.analyses[Layouts] = Layouts(planner.effects, host().width)
     assumptions: Assumptions = planner.analyses[Assumptions]
-    analysis = _analyse(planner, assumptions, specialisations, call, forward)
-    grid = analysis.grid
+    layouts: Layouts = planner.analyses[Layouts]
+    analysis = _analyse(planner, layouts, specialisations, call)
+    dependences = analysis.dependences
+    grid = _grid(planner, layouts, dependences, call.extents, forward)
     in_bounds, equal = assumptions.about_sizes(call)
+    unrolled_axis = next((jam.axis for jam in grid.jams if jam.step == 0), None)
+    counts = grid.counts
     variant = Variant(
         grid.width,
-        len(call.extents),
+        max(axis for axis, count in enumerate(counts) if count > 1 or axis == grid.lane_axis) + 1,
         grid.lane_axis,
         is_adjoint=planner.kind is Pass.ADJOINT,
-        constants=frozenset((dict(equal) | dict(planner.effects.constants(call.buffers))).items()),
-        read_write=frozenset(analysis.dependences.read_write),
-        deferrable=frozenset(analysis.dependences.deferrable),
+        constants=frozenset((dict(equal) | dict(planner.effects.constants(call.buffers, unrolled_axis))).items()),
+        read_write=frozenset(dependences.read_write),
+        deferrable=frozenset(dependences.deferrable),
         skew=grid.skew,
         has_blocks=grid.has_blocks,
         in_bounds=in_bounds,
         offsets_32_bit=assumptions.roots_with_32_bit_offsets(call.buffers),
+        jams=grid.jams,
+        ordered=tuple(dependences.ordered) if grid.is_inspected else (),
     )
     code = planner.code(variant, CpuCode)
-    schedule = _schedule(code, assumptions, analysis, call.buffers)
-    is_brief = assumptions.is_straight and _total_work(grid, assumptions) < WORK_FOR_A_WORKER
+    work = int(layouts.cycles(grid))
+    schedule = _schedule(code, planner.effects, grid, work, analysis, call.buffers)
+    is_brief = work < WORK_FOR_A_WORKER and not layouts.ops & {ops.LOOP, ops.CALL, ops.PRINT}
     return CpuPlan(planner, grid, code, schedule, is_brief), analysis.specialisation
 
 
 def _analyse(
-    planner: Planner,
-    assumptions: Assumptions,
-    specialisations: Sequence[Specialisation],
-    call: Invocation,
-    forward: Grid | None,
+    planner: Planner, layouts: Layouts, specialisations: Sequence[Specialisation], call: Invocation
 ) -> _Analysis:
     """Specialise until the threads are seen to be independent, or nothing more can be learnt."""
 
-    def at(specialisation: Specialisation, grid: Grid) -> _Analysis:
-        return _Analysis(
-            specialisation, grid, *planner.effects.dependences(specialisation, planner.kind, grid.outermost, call)
-        )
+    def at(specialisation: Specialisation) -> _Analysis:
+        return _Analysis(specialisation, *planner.effects.dependences(specialisation, planner.kind, call))
 
-    in_order = Grid(call.extents, 1, len(call.extents) - 1, has_blocks=planner.has_blocks)
-    grid = forward or (in_order if planner.is_serial or planner.has_blocks else _vector_grid(call.extents, assumptions))
-    is_small = _total_work(grid, assumptions) < 2 * WORK_FOR_A_WORKER or worker_count() == 1
-    analysis = at(specialisations[0], grid)
+    def is_small(dependences: Dependences) -> bool:
+        grid = layouts.in_order(call.extents) if planner.has_blocks else layouts.best(call.extents, dependences, False)
+        return layouts.cycles(grid) < 2 * WORK_FOR_A_WORKER
+
+    def is_good(dependences: Dependences) -> bool:
+        must_log = dependences.read_write and planner.kind is Pass.RECORDED
+        return not must_log and (dependences.is_independent or worker_count() == 1 or is_small(dependences))
+
+    analysis = at(specialisations[0])
     for specialisation in specialisations[1:]:
         dependences = analysis.dependences
-        must_log = dependences.read_write and planner.kind is Pass.RECORDED
-        is_good = not must_log and (is_small or dependences.is_independent)
-        if not dependences.one_at_a_time and (is_good or specialisation is Specialisation.INDEX_ARRAYS):
+        if not dependences.one_at_a_time and (specialisation is Specialisation.INDEX_ARRAYS or is_good(dependences)):
             break
-        analysis = at(specialisation, grid)
-    return (
-        at(analysis.specialisation, in_order) if analysis.dependences.one_at_a_time and grid != in_order else analysis
-    )
+        analysis = at(specialisation)
+    return analysis
 
 
-def _total_work(grid: Grid, assumptions: Assumptions) -> int:
-    return grid.units * assumptions.work * -(-grid.width // host().width)
+def _grid(
+    planner: Planner, layouts: Layouts, dependences: Dependences, extents: tuple[int, ...], forward: Grid | None
+) -> Grid:
+    """An adjoint has the grid of its launch, if it reads that one's log or must reverse its order."""
+    if planner.is_serial or planner.has_blocks:
+        return forward or layouts.in_order(extents, planner.has_blocks)
+    has_log = planner.has_log(frozenset(dependences.read_write))
+    if forward and (has_log or dependences.ordered):
+        return forward._replace(jams=())
+    return layouts.best(extents, dependences, may_jam=not has_log)
 
 
-def _schedule(code: CpuCode, assumptions: Assumptions, analysis: _Analysis, buffers: Buffers) -> Callable[[], Any]:
-    effects = assumptions.effects
-    _, grid, dependences, footprints = analysis
+def _schedule(
+    code: CpuCode, effects: MemoryEffects, grid: Grid, work: int, analysis: _Analysis, buffers: Buffers
+) -> Callable[[], Any]:
+    _, dependences, footprints = analysis
     units = grid.units
-    work = _total_work(grid, assumptions)
     workers = max(1, min(worker_count(), units, work // WORK_FOR_A_WORKER))
     keeps_order = dependences.split is Split.NOWHERE or config.serial or config.interpret or config.deterministic
     if keeps_order or (dependences.private and footprints is None):
@@ -168,31 +184,17 @@ def _schedule(code: CpuCode, assumptions: Assumptions, analysis: _Analysis, buff
             else:
                 low, high = span(boxed(target, box))
                 private.append(Private(effects.signature.offsets[root], low - target._address, high - low, dtype))
-    if sum(part.size for part in private) * WORK_TO_MERGE_A_BYTE > work * (1 - 1 / workers):
-        workers = 1
+    # Each worker but the first clears and merges a buffer of its own, so more of them gain less and less.
+    if merge := sum(part.size for part in private) * WORK_TO_MERGE_A_BYTE:
+        workers = min(range(1, workers + 1), key=lambda n: work / n + merge * (n - 1) / min(n, MERGES_AT_ONCE))
 
     # Chunks that are not neighbours cannot conflict, so the even ones run first and then the odd ones.
     phases = 2 if dependences.halo else 1
-    is_flat = len(grid.extents) == 1
-    units_in_a_band = units // max(grid.extents[grid.outermost], 1) or 1
-    grain = 1 if is_flat or dependences.split is Split.ANYWHERE else units_in_a_band
+    grain = 1 if dependences.split is Split.ANYWHERE else math.prod(grid.counts[1:]) or 1
     chunks = phases * workers * max(1, min(16, work // (WORK_IN_A_CHUNK * workers * phases)))
-    halo = -(-dependences.halo // grid.width) if is_flat else dependences.halo
+    halo = -(-dependences.halo // grid.width) if grid.lane_axis == 0 else dependences.halo
     grains = max(-(-units // (grain * chunks)), halo, 1)
     retains = any(root is effects.parameters[root][1].retained for root in effects.written - {INDIRECT})
     size = effects.signature.size + (8 * len(buffers) if retains else 0)
-    return lambda: thread_pool().plan(code.address, units, grain * grains, workers, phases, grid.extents, size, private)
-
-
-def _vector_grid(extents: tuple[int, ...], assumptions: Assumptions) -> Grid:
-    """Vectors run along the last axis, where memory is usually contiguous, unless that leaves most lanes idle."""
-    last, native = len(extents) - 1, host().width
-    if math.prod(extents) == 1:
-        return Grid(extents, 1, last)
-
-    def fullness(axis: int, width: int = native) -> float:
-        return extents[axis] / (width * -(-extents[axis] // width) or 1)
-
-    axis = last if fullness(last) >= 0.5 else max(reversed(range(last + 1)), key=fullness)
-    width = next((width for width in assumptions.widths(native, axis) if fullness(axis, width) >= 0.85), native)
-    return Grid(extents, width, axis, assumptions.effects.shift(axis) % width if extents[axis] >= 4 * width else 0)
+    extents = grid.jammed_extents
+    return lambda: thread_pool().plan(code.address, units, grain * grains, workers, phases, extents, size, private)

@@ -47,7 +47,7 @@ def make_plan(
 ) -> tuple[Plan, Specialisation]:
     effects = planner.effects
     for specialisation in specialisations:
-        dependences, _ = effects.dependences(specialisation, planner.kind, 0, call)
+        dependences, _ = effects.dependences(specialisation, planner.kind, call)
         only_adds = all(access.inst.op is ops.ACCUMULATE for cluster in dependences.contested for access in cluster)
         if only_adds and not (dependences.read_write and planner.kind is Pass.RECORDED):
             break

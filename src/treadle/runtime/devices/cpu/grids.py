@@ -1,0 +1,141 @@
+"""How the threads of a launch become units on the CPU: the safe layout that is estimated to be fastest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+
+from treadle.backends.cpu.collisions import comparisons
+from treadle.backends.cpu.costs import Costs
+from treadle.backends.cpu.variance import Variance, analyse_variance
+from treadle.ir import ops
+from treadle.passes.dependences import Dependences
+from treadle.passes.inspector import make_inspector
+from treadle.passes.jam import CANNOT_BE_JAMMED, Jam
+from treadle.runtime.kernels.effects import MemoryEffects
+from treadle.runtime.kernels.plans import Grid
+
+MARGIN = 0.8
+"""The usual layout gives way only to one that is estimated at less than this share of its time."""
+MIN_CYCLES = 1000
+"""A shorter launch is not worth compiling another layout for."""
+CYCLES_FOR_A_ROW = 12
+MAX_WIDTH = 32
+MAX_WIDENED = 250
+"""Instructions. A longer kernel keeps the processor busy with one vector, and has no registers for more."""
+MAX_JAMMED = 480
+"""Instructions, in all copies."""
+MAX_SHORT_AXIS = 4
+_NEEDS_WHOLE_VECTORS = {ops.BUFFER, ops.CALL, ops.PRODUCT}
+
+
+class Layouts:
+    """Those of one program, on a processor whose vectors have `native` lanes."""
+
+    def __init__(self, effects: MemoryEffects, native: int) -> None:
+        self.effects = effects
+        self.program = effects.program
+        self.insts = list(self.program.block.walk())
+        self.ops = {inst.op for inst in self.insts}
+        self.native = native
+        self._variances: dict[int, Variance] = {}
+        self._costs: dict[tuple[int, int, tuple[Jam, ...]], float] = {}
+
+    def cycles(self, grid: Grid) -> float:
+        """An estimate for the whole launch, on one core."""
+        counts = grid.counts
+        row = next((count for count in reversed(counts[grid.lane_axis :]) if count > 1), 1)
+        return math.prod(counts) * (self._unit_cost(grid) + CYCLES_FOR_A_ROW / row)
+
+    def in_order(self, extents: tuple[int, ...], has_blocks: bool = False) -> Grid:
+        return Grid(extents, 1, _last_axis(extents), has_blocks=has_blocks)
+
+    def best(self, extents: tuple[int, ...], dependences: Dependences, may_jam: bool) -> Grid:
+        usual, *others = [*self._vectors(extents, dependences, may_jam), self.in_order(extents)]
+        if self.cycles(usual) < MIN_CYCLES:
+            return usual
+        if not others and dependences.one_at_a_time:
+            return self._inspected(usual, dependences)
+        best = min(others, key=self.cycles, default=usual)
+        return best if self.cycles(best) < MARGIN * self.cycles(usual) else usual
+
+    def _vectors(self, extents: tuple[int, ...], dependences: Dependences, may_jam: bool) -> Iterator[Grid]:
+        """Memory is usually contiguous along the last axis, so that comes first."""
+        last = _last_axis(extents)
+        may_jam &= not (dependences.ordered or dependences.halo or self.ops & CANNOT_BE_JAMMED)
+        for axis in reversed(range(last + 1)):
+            if extents[axis] > 1 and axis not in dependences.dependent_axes:
+                width = next(w for w in self._widths(axis) if w == self.native or _fullness(extents[axis], w) >= 0.85)
+                is_skewed = axis == last and extents[axis] >= 4 * width
+                grid = Grid(extents, width, axis, self.effects.shift(axis) % width if is_skewed else 0)
+                if may_jam and axis == last - 1 and self._can_jam(extents[last], MAX_SHORT_AXIS):
+                    grid = grid._replace(jams=(Jam(last, extents[last], 0, 1),))
+                yield grid
+                if may_jam and axis == last > 0 and ops.LOOP in self.ops:
+                    yield from self._rows_together(grid)
+
+    def _rows_together(self, grid: Grid) -> Iterator[Grid]:
+        """Rows that load the same in a loop, as those of a matrix product do, can share it."""
+        axis = grid.lane_axis
+        columns = grid.extents[axis]
+        rows = next((n for n in (4, 3, 2) if grid.extents[axis - 1] % n == 0), 1)
+        if rows > 1 and self._can_jam(rows, rows):
+            jams = [Jam(axis - 1, rows, rows, 1)]
+            if grid.width == self.native and columns % (3 * self.native) == 0 and self._can_jam(3 * rows, 3 * rows):
+                jams.append(Jam(axis, 3, 1, columns // 3))
+            yield grid._replace(width=min(grid.width, 2 * self.native), skew=0, jams=tuple(jams))
+
+    def _can_jam(self, copies: int, most: int) -> bool:
+        return copies <= most and copies * len(self.insts) <= MAX_JAMMED
+
+    def _inspected(self, in_order: Grid, dependences: Dependences) -> Grid:
+        """Threads that reach their elements through index arrays seldom collide, though no analysis can tell."""
+        grid = Grid(in_order.extents, self.native, in_order.lane_axis, is_inspected=True)
+        if self.ops & {*CANNOT_BE_JAMMED, *ops.ATOMICS} or self.cycles(grid) > MARGIN * self.cycles(in_order):
+            return in_order
+        if (inspector := make_inspector(self.program, dependences.ordered, dependences.read_write)) is None:
+            return in_order
+        inspection = sum(len(turns) for *_, turns in comparisons(inspector.touches, self.native)) * 1.5
+        return grid if self.cycles(grid) + grid.units * inspection < MARGIN * self.cycles(in_order) else in_order
+
+    def _unit_cost(self, grid: Grid) -> float:
+        key = grid.width, grid.lane_axis, grid.jams
+        if key not in self._costs:
+            variance = self._variance(grid.lane_axis) if grid.width > 1 else Variance()
+            jam = grid.jams[0] if grid.jams else None
+            costs = Costs(variance, min(grid.width, self.native), self.native)
+            if jam and jam.step:
+                costs = Costs(variance, min(grid.width, self.native), self.native, jam.copies, self._variance(jam.axis))
+            cost = costs.of(self.program.block) * max(grid.width // self.native, 1)
+            # Unrolling a short axis makes its gathers wide, at about the cost of one of them.
+            self._costs[key] = cost * math.prod(other.copies for other in grid.jams[1:])
+        return self._costs[key]
+
+    def _variance(self, axis: int) -> Variance:
+        if axis not in self._variances:
+            self._variances[axis] = analyse_variance(self.program, axis)
+        return self._variances[axis]
+
+    def _widths(self, axis: int) -> list[int]:
+        """In a short loop each step waits for the one before, and the lanes share much work. More vectors help both."""
+        if not self._has_short_loops:
+            return [self.native]
+        variance = self._variance(axis)
+        loops = [inst for inst in self.insts if inst.op is ops.LOOP]
+        steps = (inst for loop in loops for inst in loop.blocks[0].walk() if inst.op is ops.INDEX)
+        if any(map(variance.diverges, loops)) or any(variance[step.operands[1]] is None for step in steps):
+            return [self.native]
+        return [self.native * k for k in (4, 2, 1) if self.native * k <= MAX_WIDTH]
+
+    @cached_property
+    def _has_short_loops(self) -> bool:
+        return ops.LOOP in self.ops and len(self.insts) <= MAX_WIDENED and not self.ops & _NEEDS_WHOLE_VECTORS
+
+
+def _last_axis(extents: tuple[int, ...]) -> int:
+    return next((axis for axis in reversed(range(len(extents))) if extents[axis] > 1), len(extents) - 1)
+
+
+def _fullness(extent: int, width: int) -> float:
+    return extent / (width * -(-extent // width))
