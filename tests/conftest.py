@@ -12,7 +12,7 @@ pytest_plugins = ["devices"]
 def pytest_configure(config):
     # Parallel workers and subprocesses inherit the variable, so they share the one folder.
     if not os.environ.get("TREADLE_CACHE_PATH"):
-        folder = tempfile.TemporaryDirectory(prefix="treadle-tests-")
+        folder = tempfile.TemporaryDirectory(prefix="treadle-tests-", ignore_cleanup_errors=True)
         os.environ["TREADLE_CACHE_PATH"] = folder.name
         config.add_cleanup(folder.cleanup)
 

@@ -405,6 +405,22 @@ def mapped():
 
 
 @host_case
+def fused():
+    @wp.kernel
+    def fused(x: Out, out: Out):
+        out[wp.tid()] = x[wp.tid()] + 0.5 * float(N)
+
+    @wp.jit
+    def twice(x):
+        between, out = wp.zeros(64), wp.zeros(64)
+        wp.launch(fused, 64, [x, between])
+        wp.launch(fused, 64, [between, out])
+        return out
+
+    return twice(wp.zeros(64)).list()[0]
+
+
+@host_case
 def taichi():
     ti.init()
     field = ti.field(ti.f32, 2)

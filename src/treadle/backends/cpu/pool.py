@@ -73,12 +73,15 @@ class EntryPoint(int):
     stack_size: int
 
     @classmethod
-    def of(cls, address: int, text: str, code: bytes) -> EntryPoint:
+    def of(cls, address: int, allocated: int, code: bytes) -> EntryPoint:
         entry = cls(address)
-        allocated = sum(_size_of(dtype) + 64 for dtype in re.findall(r" = alloca ([^,\n]+)", text))
         # LLVM does not tell what it spills. A slot has at most 64 bytes, and takes two instructions of 4 or more.
         entry.stack_size = allocated + min(8 * len(code), _MAX_SPILLED)
         return entry
+
+
+def stack_allocated_by(text: str) -> int:
+    return sum(_size_of(dtype) + 64 for dtype in re.findall(r" = alloca ([^,\n]+)", text))
 
 
 def _size_of(llvm_type: str) -> int:

@@ -101,6 +101,10 @@ def describe_target(target: Target) -> str:
     return f"{target} {target.function_attributes} {llvm().llvm_version_info} {PASSES}"
 
 
+def key_of_code(text: str, target: Target, assembly: bool = False) -> bytes:
+    return hashlib.sha256(f"{describe_target(target)} {assembly}\n{text}".encode()).digest()
+
+
 def machine_code(text: str, target: Target | None = None, assembly: bool = False) -> bytes:
     return pending_code(text, target, assembly).result()
 
@@ -108,7 +112,7 @@ def machine_code(text: str, target: Target | None = None, assembly: bool = False
 def pending_code(text: str, target: Target | None = None, assembly: bool = False) -> Pending:
     """Load a module's code, or else begin to compile it on another thread."""
     target = target or host()
-    key = hashlib.sha256(f"{describe_target(target)} {assembly}\n{text}".encode()).digest()
+    key = key_of_code(text, target, assembly)
     if (pending := _pending.get(key)) is None:
         if (code := read(key)) is not None:
             return Pending(code)

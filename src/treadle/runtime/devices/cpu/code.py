@@ -14,7 +14,7 @@ from treadle.backends.cpu.emitter import Site
 from treadle.backends.cpu.frames import LOG_HEADER_SIZE
 from treadle.backends.cpu.kernel import emit_kernel, frame_layout
 from treadle.backends.cpu.lowering import Variant
-from treadle.backends.cpu.pool import EntryPoint
+from treadle.backends.cpu.pool import EntryPoint, stack_allocated_by
 from treadle.backends.cpu.target import host, link
 from treadle.ir import ops
 from treadle.ir.core import Program, Value
@@ -29,8 +29,6 @@ from treadle.runtime.kernels.compiling import compiling
 class CpuCode:
     """LLVM compiles it on another thread, and `address` waits for that."""
 
-    sites: Sequence[Site]
-
     def __init__(
         self, program: Program, variant: Variant, offsets: Mapping[Value, int], log: Sequence[ops.Slot] = ()
     ) -> None:
@@ -40,17 +38,7 @@ class CpuCode:
         self.log_has_tables = any(slot.table is not ops.LOG_ROOT for slot in log)
         self._name = program.name
         self._address: EntryPoint | None = None
-        self._key = None
-        with suppress(Unencodable):
-            details = log, variant, offsets, cache.describe_target(host())
-            self._key = cache.key_for("emitter", digest_of(program, *details))
-        if self._key and (stored := cache.read(self._key)):
-            code, self.sites, self._stack_size = decode(stored)
-            self._text, self._code = "", Pending(code)
-        else:
-            emitted = emit_kernel(program, variant, host(), offsets, log)
-            self.sites = tuple(emitted.sites)
-            self._text, self._code = emitted.text, cache.pending_code(emitted.text)
+        self._code, self.sites, self._allocated = _compile(program, variant, offsets, log)
 
     @property
     def is_ready(self) -> bool:
@@ -64,17 +52,29 @@ class CpuCode:
 
     def _load(self) -> EntryPoint:
         code = self._code.result()
-        if self._text:
-            self._stack_size = EntryPoint.of(0, self._text, code).stack_size
-            if self._key:
-                with suppress(Unencodable):
-                    cache.write(self._key, encode((code, self.sites, self._stack_size)))
-        self._text = ""
         self.library = link(code, ["kernel"], thread_pool().support)
-        address = EntryPoint(self.library["kernel"])
-        address.stack_size = self._stack_size
+        address = EntryPoint.of(self.library["kernel"], self._allocated, code)
         name_code(address, code, self._name, self.variant.is_adjoint)
         return address
+
+
+def _compile(
+    program: Program, variant: Variant, offsets: Mapping[Value, int], log: Sequence[ops.Slot]
+) -> tuple[Pending, Sequence[Site], int]:
+    """Return the object code, its checks, and the bytes that it allocates on the stack."""
+    key = None
+    with suppress(Unencodable):
+        key = cache.key_for("emitter", digest_of(program, log, variant, offsets, cache.describe_target(host())))
+    if key and (stored := cache.read(key)):
+        code_key, sites, allocated = decode(stored)
+        if code := cache.read(code_key):
+            return Pending(code), sites, allocated
+    emitted = emit_kernel(program, variant, host(), offsets, log)
+    pending, allocated = cache.pending_code(emitted.text), stack_allocated_by(emitted.text)
+    if key:
+        with suppress(Unencodable):
+            cache.write(key, encode((cache.key_of_code(emitted.text, host()), tuple(emitted.sites), allocated)))
+    return pending, emitted.sites, allocated
 
 
 class CpuLog:
