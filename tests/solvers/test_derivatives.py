@@ -523,3 +523,23 @@ def test_an_operator_that_takes_a_derivative(transform):
         linear.cg(linear.LinearOperator((N, N), wp.float64, k.device, matvec), doubles(LOAD), x, maxiter=50)
 
     close(gradient_through(solve, transform), -0.5 * DIRECTION * LOAD / K**2)
+
+
+def test_a_residual_that_queries_a_mesh_which_moves_afterwards():
+    @wp.kernel
+    def distance(mesh: wp.uint64, height: wp.array[float], residual: wp.array[float]):
+        residual[0] = wp.mesh_query_ray(mesh, wp.vec3(0.25, 0.25, height[0]), wp.vec3(0.0, 0.0, -1.0), 9.0).t - 1.0
+
+    points = wp.array([[0, 0, 2], [1, 0, 2], [0, 1, 2]], dtype=wp.vec3, requires_grad=True)
+    mesh, height = wp.Mesh(points, wp.array([0, 1, 2], dtype=int)), wp.full(1, 3.0, requires_grad=True)
+
+    def residual(height):
+        wp.launch(distance, 1, [mesh.id, height, result := wp.zeros(1)])
+        return result
+
+    with wp.Tape() as tape:
+        wp.autograd.root(residual, height)
+    points.assign(points.numpy() + 20.0)
+    mesh.refit()
+    tape.backward(height)
+    close(points.grad, [[0, 0, 0.5], [0, 0, 0.25], [0, 0, 0.25]])

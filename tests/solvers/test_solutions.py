@@ -211,3 +211,18 @@ def test_bicgstab_tells_the_truth_after_its_residual_has_soared():
     b, x, seen = wp.ones(2500, dtype=wp.float64), wp.zeros(2500, dtype=wp.float64), []
     linear.bicgstab(sparse.from_scipy(matrix), b, x, callback=lambda _, residual, __: seen.append(residual))
     assert max(seen) > 1e6 and relative_residual(matrix, b, x) < 1e-11
+
+
+@pytest.mark.parametrize("solve", [linear.cg, linear.gmres])
+def test_the_gradient_by_a_large_matrix_of_blocks(solve):
+    matrix = graph_matrix(150, 3, wind=0.0 if solve is linear.cg else 0.5)
+    A, b, _ = operands(matrix, 3)
+
+    def loss(A):
+        solve(A, b, x := wp.zeros_like(b), M=linear.preconditioner(A, "block_jacobi_direct"))
+        return x.view(wp.float64).sum()
+
+    x, adjoint = spsolve(matrix, b.numpy().ravel()), spsolve(matrix.T, np.ones(450))
+    rows, columns = A.uncompress_rows().numpy(), A.columns.numpy()
+    expected = -adjoint.reshape(-1, 3, 1)[rows] * x.reshape(-1, 1, 3)[columns]
+    np.testing.assert_allclose(wp.jit(wp.value_and_grad(loss))(A)[1].values.numpy(), expected, atol=1e-9)

@@ -290,3 +290,18 @@ def test_a_graph_adds_to_a_matrix_only_if_its_arrays_stay():
     total = sparse.bsr_identity(4, wp.float64)
     with pytest.raises(RuntimeError, match="more blocks than its arrays hold"), wp.ScopedCapture():
         total += term
+
+
+@pytest.mark.cpu_only("the tensors are on the CPU")
+def test_assembly_as_an_operation_of_pytorch():
+    torch = pytest.importorskip("torch")
+
+    def row_sums(values: wp.array[float], rows: wp.array[int], sums: wp.array[float]):
+        sparse.bsr_mv(sparse.bsr_from_triplets(3, 3, rows, rows, values), wp.ones(3), sums)
+
+    function = wp.torch_function(row_sums)
+    for rows, expected in [([0, 2, 0], [3.0, 0.0, 2.0]), ([1, 1, 2], [0.0, 2.0, 3.0])]:
+        values, indices = torch.tensor([0.0, 2.0, 3.0], requires_grad=True), torch.tensor(rows, dtype=torch.int32)
+        assert function(values.detach(), indices).tolist() == expected
+        (function(values, indices) @ torch.tensor([1.0, 2.0, 3.0])).backward()
+        assert values.grad.tolist() == [row + 1.0 for row in rows]
