@@ -189,3 +189,11 @@ def test_the_steps_of_a_checkpoint_may_sort_and_scan(rng):
     tape.backward(grads={x: wp.ones_like(x)})
     expected = np.arange(1, RUNS + 1).cumsum().cumsum()[::-1]  # Only the first sort moves anything.
     assert_array_equal(x.grad.numpy(), expected[np.argsort(np.argsort(host))])
+
+
+def test_a_long_scan_may_leave_a_rest_of_many_runs(rng, monkeypatch):
+    monkeypatch.setattr(scans, "SERIAL_ON_CPU", 1000)
+    host = rng.integers(-9, 9, RUNS)
+    values = wp.array(host, dtype=int)
+    wp.utils.array_scan(values, values)
+    assert_array_equal(values.numpy(), np.cumsum(host))

@@ -192,9 +192,7 @@ def _kernels_for(step: Step, useful: set[Allocation], unknowns: Unknowns) -> Ele
     if plan.read_write:
         call = Invocation(launch.dim, launch.buffers, launch.packed, {})
         are_aliased = bool(base.effects.overlaps(launch.buffers))
-        threads_conflict = base.effects.dependences(Specialisation.INTEGERS, base.recorded.kind, call)[
-            0
-        ].one_at_a_time
+        threads_conflict = base.effects.dependences(Specialisation.INTEGERS, base.recorded.kind, call)[0].one_at_a_time
     varied, written = (frozenset(root for root, b in pairs if b._memory in each) for each in (step.sources, useful))
     key = (
         Roles(varied, written & base.effects.written, plan.read_write, are_aliased, threads_conflict),

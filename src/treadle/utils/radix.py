@@ -8,6 +8,7 @@ from treadle.backends.cpu.pool import worker_count
 from treadle.runtime.api.array import array
 from treadle.runtime.api.launching import launch
 from treadle.runtime.devices.device import Device
+from treadle.types.layout import round_up
 from treadle.types.scalars import uint32, uint64
 from treadle.utils.common import scratches
 from treadle.utils.kernels.radix import BATCH, Batch, count_digits, move_by_digit, move_by_rank
@@ -20,30 +21,36 @@ RUN_ON_CPU, RUN_ON_GPU = 1 << 13, 1000
 """The shortest. A CPU has no more runs than cores."""
 
 
-class Sorter:
-    """Rows of `pairs`, for kernels to fill and to read, and the room to sort them."""
+def room_for(count: int) -> int:
+    """A slightly larger size that many counts share, since a launch needs a new plan for each new shape."""
+    return round_up(count, BATCH << max(count.bit_length() - 6, 2))
 
-    def __init__(self, pairs: array[Any], spare: array[Any]) -> None:
+
+class Sorter:
+    """Rows of `pairs`, for kernels to fill and to read, and a spare array. A row has `room_for` its `count`."""
+
+    def __init__(self, count: int, pairs: array[Any], spare: array[Any]) -> None:
+        self.count = count
         self.pairs = pairs
         self._spare = spare
 
     @classmethod
     def of_one_row(cls, count: int, device: Device) -> Sorter:
         """A sorter with memory of its own."""
-        return cls(*scratches(device, *[((1, count), uint64)] * 2))
+        return cls(count, *scratches(device, *[((1, room_for(count)), uint64)] * 2))
 
     def sort(self, begin: int = 0, end: int = 32) -> None:
         """Sort each row by the bits of its keys from `begin` up to `end`. Then `pairs` may be another array."""
         if begin >= end:
             return
-        if self.pairs.shape[1] > MAX_RANKED:
+        if self.count > MAX_RANKED:
             self._sort_by_digits(begin, end)
         else:
-            launch(move_by_rank, self.pairs.shape, [self.pairs, (1 << end) - (1 << begin)], [self._spare])
+            launch(move_by_rank, self.pairs.shape, [self.pairs, self.count, (1 << end) - (1 << begin)], [self._spare])
             self.pairs, self._spare = self._spare, self.pairs
 
     def _sort_by_digits(self, begin: int, end: int) -> None:
-        rows, count = self.pairs.shape
+        rows, count = len(self.pairs), self.count
         device = self.pairs.device
         if device.is_cpu:
             runs, widest = min(-(-count // RUN_ON_CPU), worker_count()), min(DIGIT_BITS_ON_CPU, count.bit_length() - 2)
@@ -52,12 +59,12 @@ class Sorter:
         passes = -(-(end - begin) // widest)
         bits = -(-(end - begin) // passes)
         counters, places = scratches(device, ((rows, runs, 1 << bits), uint32), ((rows * runs << bits,), uint32))
-        shape, strides = (rows, count // BATCH), (self.pairs.strides[0], Batch._size_)
-        batches, spare_batches = (pairs._view(shape, strides, dtype=Batch) for pairs in (self.pairs, self._spare))
+        shape = rows, self.pairs.shape[1] // BATCH
+        batches, spare_batches = (pairs._view(shape, None, dtype=Batch) for pairs in (self.pairs, self._spare))
         for k in range(passes):
             shift = min(begin + k * bits, end - bits)  # It does no harm that the last digit overlaps the one before.
-            launch(count_digits, (rows, runs), [self.pairs, batches, shift], [counters, places])
+            launch(count_digits, (rows, runs), [self.pairs, batches, count, shift], [counters, places])
             scan(places, places, inclusive=False)
-            launch(move_by_digit, (rows, runs), [self.pairs, batches, shift, places], [counters, self._spare])
+            launch(move_by_digit, (rows, runs), [self.pairs, batches, count, shift, places], [counters, self._spare])
             self.pairs, self._spare = self._spare, self.pairs
             batches, spare_batches = spare_batches, batches

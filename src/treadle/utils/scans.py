@@ -83,7 +83,11 @@ def array_scan(in_array: array[Any], out_array: array[Any], inclusive: bool = Tr
 
 def is_short(values: array[Any]) -> bool:
     """Whether one thread had best go through it all."""
-    return len(values) <= (SERIAL_ON_CPU if values.device.is_cpu else SERIAL_ON_GPU)
+    return len(values) <= _most_in_series(values)
+
+
+def _most_in_series(values: array[Any]) -> int:
+    return SERIAL_ON_CPU if values.device.is_cpu else SERIAL_ON_GPU
 
 
 def scan(values: array[Any], sums: array[Any], inclusive: bool) -> None:
@@ -103,6 +107,8 @@ def _scan_in_runs(values: array[Any], sums: array[Any], inclusive: bool) -> None
     if term is not values.dtype:
         values, sums = (row._view(row.shape, None, dtype=term) for row in (values, sums))
     count = len(values) // run._shape_[0]
+    # A longer rest costs little, and arrays of similar lengths then share the plans of their launches.
+    count -= count % max(_most_in_series(values) // (4 * run._shape_[0]), 1)
     runs, summed_runs = (row._view((count,), None, dtype=run) for row in (values, sums))
     starts = array._blank(layout_of(total, (count + 1,)), values.device, _may_need_gradient(values))
     launch(add_up_runs, count, [runs], [starts])

@@ -29,7 +29,7 @@ from treadle.runtime.kernels.kernel import Kernel
 from treadle.types.named import vec3i, vec3ui
 from treadle.types.scalars import float32, uint32, uint64
 from treadle.utils.common import scratch, scratches
-from treadle.utils.radix import Sorter
+from treadle.utils.radix import Sorter, room_for
 from treadle.utils.scans import scan
 
 MAX_PACKED = 1 << RANK_BITS
@@ -49,15 +49,15 @@ def arrange(tree: TreeRecord, centres: array[Any], groups: array[Any] | None) ->
     count = len(centres)
     device = centres.device
     depth = (count - 1).bit_length()
-    slots = 1 << depth
+    slots, room = 1 << depth, room_for(count)
     entry = uint64 if count <= MAX_PACKED else vec3ui
     pairs, spare, ranks, coordinates, entries, lists = scratches(
         device,
-        *[((3, count), dtype) for dtype in (uint64, uint64, uint32, float32)],
-        ((count,), entry),
+        *[((3, room), dtype) for dtype in (uint64, uint64, uint32, float32)],
+        ((room,), entry),
         ((2, 3, slots + PADDING), entry),
     )
-    sorter = Sorter(pairs, spare)
+    sorter = Sorter(count, pairs, spare)
     launch(list_coordinates, count, [centres], [pairs])
     sorter.sort()
     if groups is not None:
@@ -68,25 +68,26 @@ def arrange(tree: TreeRecord, centres: array[Any], groups: array[Any] | None) ->
     launch(make_entries, count, [ranks], [entries])
     sides = [lists._view(lists.shape[1:], None, side * lists.strides[0]) for side in (0, 1)]
     launch(list_entries, (3, count), [sorter.pairs, entries], [sides[0]])
-    _split(coordinates, lists, sides, depth)
+    _split(coordinates, lists, sides, count)
     last = sides[max(depth - 1, 0) % 2]
     launch(fill_leaves, count, [sorter.pairs, last, slots, groups], [tree.items, tree.group_ids])
     if groups is not None:
         launch(find_spans, count, [tree.group_ids, depth], [tree.group_spans])
 
 
-def _split(coordinates: array[Any], lists: array[Any], sides: list[array[Any]], depth: int) -> None:
+def _split(coordinates: array[Any], lists: array[Any], sides: list[array[Any]], count: int) -> None:
     """Split the lists from the root down. Each level moves them to the other side."""
+    depth = (count - 1).bit_length()
     low = _subtree_height(depth, lists.device)
     slots, length, runs = 1 << depth, 1 << low, 1 << depth - low
     for level in range(depth - low):
-        args = [coordinates, sides[level % 2], slots, slots >> level, length]
+        args = [coordinates, sides[level % 2], count, slots >> level, length]
         rights = scratch((runs,), vec3i, lists.device)
         launch(count_rights, runs, args, [rights])
         scan(rights, rights, inclusive=False)
         launch(split_runs, runs, [*args, rights], [sides[1 - level % 2]])
     subtrees = lists._view((runs, 2, 3, length), (length * lists.strides[2], *lists.strides))
-    launch(split_subtrees, runs, [coordinates, slots, (depth - low) % 2], [subtrees])
+    launch(split_subtrees, runs, [coordinates, count, (depth - low) % 2], [subtrees])
 
 
 def _subtree_height(depth: int, device: Device) -> int:

@@ -12,7 +12,7 @@ entries start at its first slot.
 from typing import Any
 
 from treadle.geometry.kernels.sorting import float_of_key, key_of_float
-from treadle.geometry.queries.access import first_from
+from treadle.geometry.queries.access import first_from, highest_bit
 from treadle.geometry.queries.boxes import centre_of, union
 from treadle.geometry.queries.intrinsics import either, peek
 from treadle.geometry.records import SPAN_DEPTH, Box, Children
@@ -103,9 +103,9 @@ class Split:
 
 
 @helper
-def split_of(slot: int32, width: int32, slots: int32, coordinates: Any, lists: array2d[Any], first: int32) -> Split:
+def split_of(slot: int32, width: int32, count: int32, coordinates: Any, lists: array2d[Any], first: int32) -> Split:
     """For the node that covers `width` slots from `slot`, and whose entries start at `first` in `lists`."""
-    count = coordinates.shape[1]
+    slots = 1 << highest_bit(2 * count - 1)
     start, middle, end = [position_of(k, count, slots) for k in (slot, slot + (width >> 1), slot + width)]
     x, y, z = [
         coordinates[axis, rank_of(lists[axis, uint32(first + end - start - 1)], axis)]
@@ -129,20 +129,20 @@ def partition(source: Any, first: int32, end: int32, split: Split, lefts: vec3i,
 
 
 @helper
-def run_of(run: int32, length: int32, width: int32, slots: int32, coordinates: Any, lists: array2d[Any]) -> Any:
+def run_of(run: int32, length: int32, width: int32, count: int32, coordinates: Any, lists: array2d[Any]) -> Any:
     """The first slot of a run's node, where the entries of the run start and end, and how they are split."""
     first = run * length
     slot = first & -width
-    split = split_of(slot, width, slots, coordinates, lists, slot)
+    split = split_of(slot, width, count, coordinates, lists, slot)
     return slot, first, min(first + length, slot + split.size), split
 
 
 @run_kernel
 def count_rights(
-    coordinates: array2d[float32], lists: array2d[Any], slots: int32, width: int32, length: int32, counts: array[vec3i]
+    coordinates: array2d[float32], lists: array2d[Any], count: int32, width: int32, length: int32, counts: array[vec3i]
 ):
     """Count the entries of each list that go right, in each run of `length` slots."""
-    _, first, end, split = run_of(tid(), length, width, slots, coordinates, lists)
+    _, first, end, split = run_of(tid(), length, width, count, coordinates, lists)
     total = vec3i()
     for k in range(first, end):
         total += vec3i([int32(rank_of(lists[row, uint32(k)], split.axis) >= split.pivot) for row in (0, 1, 2)])
@@ -153,27 +153,27 @@ def count_rights(
 def split_runs(
     coordinates: array2d[float32],
     lists: array2d[Any],
-    slots: int32,
+    count: int32,
     width: int32,
     length: int32,
     rights_before: array[vec3i],
     target: array2d[Any],
 ):
     """Split the nodes of one level, with a thread for each run of `length` slots."""
-    slot, first, end, split = run_of(tid(), length, width, slots, coordinates, lists)
+    slot, first, end, split = run_of(tid(), length, width, count, coordinates, lists)
     rights = rights_before[tid()] - rights_before[slot // length]
     partition(lists, first, end, split, vec3i(first) - rights, vec3i(slot + (width >> 1)) + rights, target)
 
 
 @run_kernel
-def split_subtrees(coordinates: array2d[float32], slots: int32, side: int32, lists: array4d[Any]):
+def split_subtrees(coordinates: array2d[float32], count: int32, side: int32, lists: array4d[Any]):
     """Split all levels of each subtree. Its lists go back and forth between two sides, and start on `side`."""
     subtree, length = tid(), lists.shape[3]
     width = length
     while width > 2:
         source, target = lists[subtree, uint32(side)], lists[subtree, uint32(1 - side)]
         for first in range(0, length, width):
-            split = split_of(subtree * length + first, width, slots, coordinates, source, first)
+            split = split_of(subtree * length + first, width, count, coordinates, source, first)
             partition(source, first, first + split.size, split, vec3i(first), vec3i(first + (width >> 1)), target)
         width, side = width >> 1, 1 - side
 

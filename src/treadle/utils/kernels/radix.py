@@ -40,29 +40,31 @@ def digit_of(pair: uint64, shift: uint64, counters: array3d[uint32]) -> uint32:
 
 
 @helper
-def batches_of(run: int32, runs: int32, batches: Batches) -> Any:
+def batches_of(run: int32, runs: int32, count: int32) -> Any:
     """The range of batches in a run. The last run also takes the pairs that follow the last batch."""
-    length = batches.shape[1] // runs + 1
-    return range(uint32(run * length), uint32(min((run + 1) * length, batches.shape[1])))
+    length = count // BATCH // runs + 1
+    return range(uint32(run * length), uint32(min((run + 1) * length, count // BATCH)))
 
 
 @helper
-def rest_of(run: int32, runs: int32, pairs: Pairs) -> Any:
+def rest_of(run: int32, runs: int32, count: int32) -> Any:
     """The range of the pairs that a run takes beyond its batches."""
-    return range(pairs.shape[1] & -BATCH, pairs.shape[1] if run == runs - 1 else 0)
+    return range(count & -BATCH, count if run == runs - 1 else 0)
 
 
 @run_kernel
-def count_digits(pairs: Pairs, batches: Batches, shift: uint64, counters: array3d[uint32], counts: array[uint32]):
+def count_digits(
+    pairs: Pairs, batches: Batches, count: int32, shift: uint64, counters: array3d[uint32], counts: array[uint32]
+):
     """Make a histogram of the digits in each run, and list those by row, then by digit, and then by run."""
     row, run = tid()
     runs, radix = counters.shape[1], counters.shape[2]
     for digit in range(radix):
         counters[row, run, digit] = uint32(0)
-    for batch in batches_of(run, runs, batches):
+    for batch in batches_of(run, runs, count):
         for pair in batches[row, batch]:
             counters[row, run, digit_of(pair, shift, counters)] += uint32(1)
-    for k in rest_of(run, runs, pairs):
+    for k in rest_of(run, runs, count):
         counters[row, run, digit_of(pairs[row, k], shift, counters)] += uint32(1)
     for digit in range(radix):
         counts[uint32((row * radix + digit) * runs + run)] = counters[row, run, digit]
@@ -78,28 +80,36 @@ def next_place(places: array[uint32], digit: uint32) -> uint32:
 
 @run_kernel
 def move_by_digit(
-    pairs: Pairs, batches: Batches, shift: uint64, places: array[uint32], counters: array3d[uint32], moved: Pairs
+    pairs: Pairs,
+    batches: Batches,
+    count: int32,
+    shift: uint64,
+    places: array[uint32],
+    counters: array3d[uint32],
+    moved: Pairs,
 ):
     """Scatter each run's pairs to the places of their digits."""
     row, run = tid()
     runs, radix = counters.shape[1], counters.shape[2]
     for digit in range(radix):
-        counters[row, run, digit] = places[uint32((row * radix + digit) * runs + run)] - uint32(row * pairs.shape[1])
-    for k in batches_of(run, runs, batches):
+        counters[row, run, digit] = places[uint32((row * radix + digit) * runs + run)] - uint32(row * count)
+    for k in batches_of(run, runs, count):
         batch = batches[row, k]
         for pair, place in [(pair, next_place(counters[row, run], digit_of(pair, shift, counters))) for pair in batch]:
             moved[row, place] = pair
-    for i in rest_of(run, runs, pairs):
+    for i in rest_of(run, runs, count):
         moved[row, next_place(counters[row, run], digit_of(pairs[row, i], shift, counters))] = pairs[row, i]
 
 
 @build_kernel
-def move_by_rank(pairs: Pairs, mask: uint32, moved: Pairs):
+def move_by_rank(pairs: Pairs, count: int32, mask: uint32, moved: Pairs):
     """Move each pair to its rank, found by comparing it with all the others."""
     row, position = tid()
+    if position >= count:
+        return
     pair, rank = pairs[row, position], 0
     key = uint32(pair) & mask
-    for k in range(pairs.shape[1]):
+    for k in range(count):
         other = uint32(pairs[row, k]) & mask
         rank += int32((other < key) | ((other == key) & (k < position)))
     moved[row, rank] = pair
