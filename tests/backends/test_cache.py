@@ -90,7 +90,7 @@ def test_a_full_cache_loses_its_oldest_files(compilations, tmp_path, monkeypatch
     keys = [bytes([k]) * 32 for k in (3, 2, 1, 0)]
     for age, key in enumerate(keys):
         cache.write(key, bytes(100_000))
-        os.utime(tmp_path / f"{key.hex()}.treadle", (age, age))
+        os.utime(tmp_path / f"{key.hex()}.treadle", (10**9 + age,) * 2)
     assert [cache.read(key) is not None for key in keys] == [False, False, True, True]
     assert (tmp_path / "notes.txt").exists()
 

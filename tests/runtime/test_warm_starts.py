@@ -52,7 +52,7 @@ def start(folder, n, *cases, moved_by=0):
     if not (folder / "edited.py").exists() or (folder / "edited.py").read_text() != text:
         (folder / "edited.py").write_text(text)
     shutil.rmtree(folder / "__pycache__", ignore_errors=True)
-    paths = os.pathsep.join([str(folder), str(Path(treadle.__file__).parents[1])])
+    paths = os.pathsep.join([str(folder), str(Path(treadle.__file__).parents[1]), *sys.path])
     environment = os.environ | {"PYTHONPATH": paths, "TREADLE_CACHE_PATH": str(folder / "cache")}
     command = [sys.executable, str(Path(__file__).with_name("warm_program.py")), str(n), *cases]
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE)
