@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.hessians.addresses import Integers, Unknowns, positions_in
-from treadle.hessians.kernels import add_at, adding_blocks, project_blocks
+from treadle.hessians.kernels import add_at, add_transpose, adding_blocks, project_blocks
 from treadle.hessians.launches import Chunk
 from treadle.runtime.api.array import array
 from treadle.runtime.api.creation import empty_like, zeros
 from treadle.runtime.api.launching import launch
 from treadle.runtime.memory.layout import MAX_EXTENT, layout_of
-from treadle.types.composites import matrix
-from treadle.types.scalars import int32
+from treadle.sparse.matrix import as_blocks
+from treadle.types.composites import matrix, scalar_of
+from treadle.types.named import vec2i
 
 
 class Pattern:
@@ -77,7 +78,10 @@ def projected(chunks: Iterable[Chunk], numbers: array[Any]) -> Iterator[Chunk]:
 
 
 class Assembly:
-    """Where the blocks of one launch go, if its elements load nothing that varies but `x`."""
+    """Where the blocks of one launch go, if its elements load nothing that varies but `x`.
+
+    The adds conflict, and so run on one core. They fill only the upper triangle, to which its transpose is then added.
+    """
 
     def __init__(self, unknowns: Unknowns, addresses: Integers) -> None:
         self._key = unknowns.x._layout, unknowns.device
@@ -86,32 +90,51 @@ class Assembly:
         size, whole = unknowns.x.size, unknowns.block_size
         self._step = step = whole if _are_whole_elements(numbers, whole) else 1
         """So many rows go into the matrix together."""
-        rows, within = np.divmod(numbers[::step], whole)
-        is_present = (rows[:, None] >= 0) & (rows >= 0)
-        keys = (rows[:, None] * size + rows)[is_present]
-        self.pattern = Pattern(size, [keys], unknowns.device)
-        if len(self.pattern.keys) * (whole // step) ** 2 > MAX_EXTENT:
-            raise MemoryError(f"this Hessian has {len(self.pattern.keys):,} blocks, which are too many")
-        slots = np.full(is_present.shape, -1, np.int32)
-        slots[is_present] = np.searchsorted(self.pattern.keys, keys)
+        pairs = np.triu_indices(len(numbers) // step)
+        first, second = (numbers[::step][side] for side in pairs)
+        low, high = np.minimum(first, second), np.maximum(first, second)
+        is_present = low >= 0
+        keys = (low // whole * size + high // whole)[is_present]
+        upper = Pattern(size, [keys], unknowns.device).keys
+        self._upper_count = len(upper)
+        if 4 * len(upper) * (whole // step) ** 2 > MAX_EXTENT:
+            raise MemoryError(f"this Hessian has about {2 * len(upper):,} blocks, which are too many")
+        slots = np.full(low.shape, -1)
+        slots[is_present] = np.searchsorted(upper, keys)
         if step != whole:
-            slots = np.where(is_present, (slots * whole + within[:, None]) * whole + within, -1).astype(np.int32)
-        self._slots: array[Any] = array(slots, int32, device=unknowns.device)
-        self.numbers: array[Any] = array(numbers.astype(np.int32), int32, device=unknowns.device)
+            slots = (slots * whole + low % whole) * whole + high % whole
+        slots = np.where(is_present, 2 * slots + (first > second), -1)
+        self.pattern = Pattern(size, [upper, upper % size * size + upper // size], unknowns.device)
+        self.numbers, self._slots, self._sources = (
+            array(table.astype(np.int32), device=unknowns.device) for table in (numbers, slots, self._mirrored(upper))
+        )
+        self._pairs: array[Any] = array(np.stack(pairs, 1), vec2i, device=unknowns.device)
+
+    def _mirrored(self, upper: Integers) -> Integers:
+        """The sources for `add_transpose`."""
+        size = self.pattern.size
+        rows, columns = np.divmod(self.pattern.keys, size)
+        positions = np.searchsorted(upper, np.minimum(rows, columns) * size + np.maximum(rows, columns))
+        sources: Integers = 4 * positions + (rows <= columns) + 2 * (rows >= columns)
+        return sources
 
     def fits(self, unknowns: Unknowns, addresses: Integers) -> bool:
         return self._key == (unknowns.x._layout, unknowns.device) and np.array_equal(self._addresses, addresses)
 
     def term(self, unknowns: Unknowns, chunks: Iterable[Chunk]) -> Term:
-        term = zero_term(unknowns, self.pattern)
-        values, step = term.values, self._step
-        layout = layout_of(matrix((step, step), unknowns.scalar), [values.size * (unknowns.block_size // step) ** 2])
-        squares = values._on(layout, values._memory, values._address)
+        upper = zeros(self._upper_count, unknowns.block_type, unknowns.device)
+        squares = _as_squares(upper, self._step)
         for chunk in chunks:
-            launch(
-                adding_blocks(step, len(self._slots)), chunk.count, [chunk.blocks, self._slots, chunk.first, squares]
-            )
-        return term
+            arguments = [chunk.blocks, self._pairs, self._slots, chunk.first, squares]
+            launch(adding_blocks(self._step), (len(self._pairs), chunk.count), arguments)
+        values = array._new(layout_of(upper.dtype, self._sources.shape), unknowns.device, is_zeroed=False)
+        launch(add_transpose, len(values), [as_blocks(upper), self._sources, as_blocks(values)])
+        return Term(self.pattern, values)
+
+
+def _as_squares(values: array[Any], size: int) -> array[Any]:
+    dtype = matrix((size, size), scalar_of(values.dtype))
+    return values._view([values.size * values.dtype._size_ // dtype._size_], None, dtype=dtype)
 
 
 def _are_whole_elements(numbers: Integers, size: int) -> bool:

@@ -16,10 +16,10 @@ from treadle.hessians.assembly import Assembly, Term, assembly_for, projected, t
 from treadle.hessians.isolation import Roles
 from treadle.hessians.launches import Elements
 from treadle.hessians.programs import ElementKernels
-from treadle.hessians.steps import Observer, Step, stored_floats
+from treadle.hessians.steps import Marker, Observer, Step, stored_floats
 from treadle.passes.accesses import INDIRECT
 from treadle.runtime.api.array import array
-from treadle.runtime.commands.command import DerivativeOf
+from treadle.runtime.commands.command import Command, Copy, DerivativeOf, Fill
 from treadle.runtime.commands.handlers import OnTop, stack, submit
 from treadle.runtime.commands.launches import Launch
 from treadle.runtime.kernels.compiling import remembered
@@ -70,16 +70,22 @@ class Evaluation:
         return float(components.read(self.total)[0])
 
     def gradient(self) -> Buffer:
+        return self._backward(self._varied).of(self._unknowns.x)
+
+    def _backward(self, active: set[Allocation]) -> Shadows:
         shadows = Shadows()
         gradients = PrivateGradients(
-            lambda root: shadows.of(root) if root._memory in self._varied and holds_floats(root.dtype) else None
+            lambda root: shadows.of(root) if root._memory in active and holds_floats(root.dtype) else None
         )
         submit(Backward(self._recording, [(self.total, to_bytes(1, self.total.dtype))], gradients))
-        return shadows.of(self._unknowns.x)
+        return shadows
 
     def hessian(self, project: bool) -> Term:
-        parts = self._parts(project)
-        self.gradient()
+        memory = self._unknowns.x._memory
+        only_x = set() if any(step.writes_to({memory}) for step in self._steps) else {memory}
+        parts = self._parts(project, only_x)
+        # The gradient by `x` is of no use here, unless a path may be broken: it is what has that reported.
+        self._backward(self._varied - only_x if all(map(_passes_gradients, self._recording.steps)) else self._varied)
         for part in parts:
             if isinstance(part, _Part) and not part.is_done:
                 raise RuntimeError(_NO_SECOND_DERIVATIVE.format("another transform, such as `value_and_grad`"))
@@ -88,10 +94,8 @@ class Evaluation:
             terms.append(self._chained(parts))
         return total(self._unknowns, terms)
 
-    def _parts(self, project: bool) -> list[_Part | Step]:
+    def _parts(self, project: bool, only_x: set[Allocation]) -> list[_Part | Step]:
         """What must be found out about each launch, and the writes of constants among those, from first to last."""
-        x = self._unknowns.x
-        only_x = set() if any(step.writes_to({x._memory}) for step in self._steps) else {x._memory}
         useful = {self.total._memory}
         chained: set[Allocation] = set()
         """The memory whose Jacobian by `x` is needed."""
@@ -179,6 +183,10 @@ class _Part:
         if self.factors and self._needs_jacobian:
             self.factors.find_jacobian()
         self.is_done = True
+
+
+def _passes_gradients(step: Command) -> bool:
+    return step.compiled.has_backward if isinstance(step, Launch) else isinstance(step, Marker | Fill | Copy)
 
 
 def _kernels_for(step: Step, useful: set[Allocation], unknowns: Unknowns) -> ElementKernels:

@@ -3,7 +3,8 @@
 from functools import cache
 from typing import Any
 
-from treadle.library.intrinsics import tid
+from treadle.library.intrinsics import tid, where
+from treadle.library.linear_algebra import transpose
 from treadle.library.scalar_math import abs, copysign, max, min, sqrt
 from treadle.runtime.kernels.kernel import Kernel, func, kernel
 from treadle.types.scalars import int32
@@ -13,26 +14,35 @@ MAX_SWEEPS = 30
 
 
 @cache
-def adding_blocks(size: int, count: int) -> Kernel:
-    """The kernel for blocks that go into the matrix as `count` by `count` squares of `size` rows.
+def adding_blocks(size: int) -> Kernel:
+    """The kernel that adds the squares of `size` rows in the blocks' upper triangles to that of the matrix.
 
-    The scheduler takes a loop of unknown length for a long one, and might copy the matrix for each core and chunk.
+    A slot is twice a position, plus one to transpose. A square on a block's diagonal counts half.
     """
 
-    def add_blocks(blocks: Any, slots: Any, first: int32, values: Any) -> None:
-        e = tid()
-        for pair in range(count * count):
-            a = pair // count
-            b = pair % count
-            square = values.dtype()
-            for row in range(size):
-                for column in range(size):
-                    square[row, column] = blocks[size * a + row, size * b + column, e]
-            slot = slots[a, b, first + e]
-            if slot >= 0:
-                values[slot] += square
+    def add_blocks(blocks: Any, pairs: Any, slots: Any, first: int32, upper: Any) -> None:
+        pair, e = tid()
+        a, b = pairs[pair]
+        share = blocks.dtype(0.5 if a == b else 1.0)
+        square = upper.dtype()
+        for row in range(size):
+            for column in range(size):
+                square[row, column] = share * blocks[size * a + row, size * b + column, e]
+        slot = slots[pair, first + e]
+        if slot >= 0:
+            upper[slot >> 1] += where(slot & 1 == 1, transpose(square), square)
 
     return Kernel(add_blocks, "add_blocks", enable_backward=False)
+
+
+@kernel(enable_backward=False)
+def add_transpose(upper: Any, sources: Any, values: Any) -> None:
+    """A source is four times a position in `upper`, plus one for that block and two for its transpose."""
+    i = tid()
+    source = sources[i]
+    block = upper[source >> 2]
+    nothing = values.dtype()
+    values[i] = where(source & 1 != 0, block, nothing) + where(source & 2 != 0, transpose(block), nothing)
 
 
 @kernel(enable_backward=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -56,7 +56,7 @@ class Elements:
         shape = self.width, self.count
         table = empty(shape, int64, self.device) if kernels.sizes else full(shape, ABSENT, int64, self.device)
         written = empty(outputs, int64, self.device)
-        self._run(kernels.addressing, 0, threads, table, written)
+        self._run(kernels.addressing, table, written)
         self.addresses: Integers = contents(table).view(np.int64)
         """Those of the unknowns, with a column for each element."""
         self._written: Integers = contents(written).view(np.int64)
@@ -65,7 +65,7 @@ class Elements:
 
     def _count(self) -> None:
         table = empty((3, self._threads), int32, self.device)
-        self._run(self.kernels.counting, 0, self._threads, table)
+        self._run(self.kernels.counting, table)
         elements, widest, outputs = contents(table).astype(np.int64)
         self.width = int(widest.max())
         self.most_outputs = int(outputs.max())
@@ -115,14 +115,23 @@ class Elements:
         # An odd number of cache lines keeps the rows of a block out of each other's way.
         blocks = zeros((directions, self.width, 16 * (-(-room // 16) | 1)), self.kernels.scalar, self.device)
         on_device: array[Any] = array(weights, float64, device=self.device)
-        for first, end in pairwise(bounds.tolist()):
+        for launch, (first, end) in zip(self._launches(compiled, bounds, on_device, blocks), pairwise(starts[bounds])):
             if first and not sets_all:
                 blocks.zero_()
-            self._run(compiled, first, end - first, on_device, blocks)
-            yield Chunk(blocks, int(starts[first]), int(starts[end] - starts[first]))
+            submit(launch)
+            yield Chunk(blocks, int(first), int(end - first))
 
-    def _run(self, compiled: Compiled, first: int, count: int, *tables: Buffer) -> None:
-        launch = self.launch
-        settings: array[Any] = array(np.array([first, self._origin, *launch.dim], np.int64), device=self.device)
-        buffers = (*launch.buffers, settings, self._starts, *tables)
-        submit(Launch.planned(compiled, (count,), buffers, launch.scalars, self.device, False, True))
+    def _run(self, compiled: Compiled, *tables: Buffer) -> None:
+        submit(*self._launches(compiled, [0, self._threads], *tables))
+
+    def _launches(self, compiled: Compiled, bounds: Iterable[int], *tables: Buffer) -> list[Launch]:
+        """One for the threads between each two bounds. Python is quicker before kernels push it out of the caches."""
+        own = self.launch
+        ranges = [(int(first), int(end - first)) for first, end in pairwise(bounds)]
+        rows = np.array([[first, self._origin, *own.dim] for first, _ in ranges], np.int64)
+        settings: array[Any] = array(rows, device=self.device)
+        launches = []
+        for k, (_, count) in enumerate(ranges):
+            buffers = (*own.buffers, settings[k], self._starts, *tables)
+            launches.append(Launch.planned(compiled, (count,), buffers, own.scalars, self.device, False, True))
+        return launches
