@@ -92,6 +92,7 @@ class GradientStep(Subtrace):
         self._loss = loss
         self._gradients = gradients
         self._trace = Trace(self._log.commands)
+        del self._log  # It stands on the recorders that will hold this step, and so would make a cycle.
         self.results = [*gradients.values(), *(b for b in real_buffers(returned) if self._is_own(b._memory))]
         reads, writes = self._trace.effects
         self._regions = [*reads, *writes]
