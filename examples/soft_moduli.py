@@ -5,6 +5,7 @@ import argparse
 import matplotlib.pyplot as plt
 import numpy as np
 import scipy.optimize
+from matplotlib.collections import PolyCollection
 from scipy.spatial import Delaunay
 from tqdm import tqdm
 
@@ -14,7 +15,8 @@ STEPS, DT, GRAVITY = 24, 0.02, 9.8
 VELOCITY = (3.0, -3.0)
 REACH, BARRIER = 0.02, 2000.0
 TRUTH, GUESS = (25.0, 120.0), (90.0, 30.0)
-Doubles, Points = wp.array[wp.float64], wp.array[wp.vec2d]
+Doubles = wp.array[wp.float64]
+Points = wp.array[wp.vec2d]
 
 
 @wp.kernel
@@ -84,7 +86,7 @@ def draw(ball, film, history, path):
         frames = ball.motion(wp.array(log_moduli))
         for k, t in enumerate(range(0, STEPS + 1, 6)):
             x, seen = (each[t].numpy() + np.array([0.9 * k, 0]) for each in (frames, film))
-            axes.tripcolor(*seen.T, ball.triangles, facecolors=np.ones(len(ball.triangles)), cmap="Greys", clim=(0, 4))
+            axes.add_collection(PolyCollection(seen[ball.triangles], color="0.85"))
             axes.triplot(*x.T, ball.triangles, color="tab:blue", linewidth=0.6)
         axes.axhline(0, color="black")
         axes.set(title=f"{title}, over the film in grey", aspect="equal", ylim=(-0.05, 1.7), xticks=[], yticks=[])

@@ -12,7 +12,7 @@ import treadle as wp
 LENGTH, HEIGHT, FILL = 96, 32, 0.4
 RADIUS, POISSON = 2, 0.3
 GAUSS = wp.float64(0.5 - 0.5 / 3**0.5), wp.float64(0.5 + 0.5 / 3**0.5)
-Cells, Nodes, Total = wp.array2d[wp.float64], wp.array2d[wp.vec2d], wp.array[wp.float64]
+Cells = wp.array2d[wp.float64]
 
 
 @wp.kernel
@@ -29,7 +29,7 @@ def blur(design: Cells, density: Cells):
 
 
 @wp.kernel
-def elasticity(u: Nodes, density: Cells, total: Total):
+def elasticity(u: wp.array2d[wp.vec2d], density: Cells, total: wp.array[wp.float64]):
     """Bilinear squares in plane stress. The cube makes half-filled cells a bad bargain."""
     i, j = wp.tid()
     a, b, c, d = u[i, j], u[i + 1, j], u[i, j + 1], u[i + 1, j + 1]

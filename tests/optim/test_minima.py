@@ -279,6 +279,18 @@ def test_a_body_that_is_free_has_a_minimum_but_no_gradient(dtype):
         backward()
 
 
+def test_a_rod_that_is_too_stiff_for_float32_is_not_said_to_have_converged():
+    def rod(x, _):
+        bends = x[2:] - 2.0 * x[1:-1] + x[:-2]
+        return 1e3 * bends * bends + 1e-5 * x[2:]
+
+    options = {"fixed": np.arange(200) < 2}
+    exact, result, _ = differentiated(rod, np.full(200, 5.0), **options)
+    assert result.converged and exact[-1] == pytest.approx(5 - 1e-5 / 2e3 * 199**4 / 8, rel=0.01)
+    found, result, _ = differentiated(rod, np.full(200, 5.0), wp.float32, **options)
+    assert not result.converged or found[-1] == pytest.approx(exact[-1], rel=0.01)
+
+
 def test_an_entry_that_nothing_depends_on_is_no_obstacle():
     x, _, backward = differentiated(lambda x, p: (x[:1] - 2.0 * p) ** 2.0, [0.0, 5.0])
     np.testing.assert_allclose([*x, backward()], [2.0, 5.0, 2.0])

@@ -21,6 +21,10 @@ from treadle.types.composites import matrix, scalar_of
 from treadle.types.named import vec2i
 
 
+def _table(numbers: Integers, device: Any) -> array[Any]:
+    return array(numbers.astype(np.int32), device=device)
+
+
 class Pattern:
     """Which blocks a square matrix has: those with the `keys`, which are `row * size + column`, and the diagonal."""
 
@@ -33,11 +37,11 @@ class Pattern:
     @cached_property
     def offsets(self) -> array[Any]:
         starts = np.searchsorted(self.keys, np.arange(self.size + 1, dtype=np.int64) * self.size)
-        return array(starts.astype(np.int32), device=self.device)
+        return _table(starts, self.device)
 
     @cached_property
     def columns(self) -> array[Any]:
-        return array((self.keys % max(self.size, 1)).astype(np.int32), device=self.device)
+        return _table(self.keys % max(self.size, 1), self.device)
 
 
 class Term(NamedTuple):
@@ -63,7 +67,7 @@ def total(unknowns: Unknowns, terms: Sequence[Term]) -> Term:
         result = zero_term(unknowns, Pattern(size, [term.pattern.keys for term in terms], device))
         places = [positions_in(result.pattern.keys, term.pattern.keys) for term in others]
     for term, found in zip(others, places):
-        launch(add_at, len(found), [term.values, array(found.astype(np.int32), device=device), result.values])
+        launch(add_at, len(found), [term.values, _table(found, device), result.values])
     return result
 
 
@@ -105,9 +109,9 @@ class Assembly:
             slots = (slots * whole + low % whole) * whole + high % whole
         slots = np.where(is_present, 2 * slots + (first > second), -1)
         self.pattern = Pattern(size, [upper, upper % size * size + upper // size], unknowns.device)
-        self.numbers, self._slots, self._sources = (
-            array(table.astype(np.int32), device=unknowns.device) for table in (numbers, slots, self._mirrored(upper))
-        )
+        self.numbers = _table(numbers, unknowns.device)
+        self._slots = _table(slots, unknowns.device)
+        self._sources = _table(self._mirrored(upper), unknowns.device)
         self._pairs: array[Any] = array(np.stack(pairs, 1), vec2i, device=unknowns.device)
 
     def _mirrored(self, upper: Integers) -> Integers:
@@ -127,7 +131,7 @@ class Assembly:
         for chunk in chunks:
             arguments = [chunk.blocks, self._pairs, self._slots, chunk.first, squares]
             launch(adding_blocks(self._step), (len(self._pairs), chunk.count), arguments)
-        values = array._new(layout_of(upper.dtype, self._sources.shape), unknowns.device, is_zeroed=False)
+        values = upper._new(layout_of(upper.dtype, self._sources.shape), unknowns.device, is_zeroed=False)
         launch(add_transpose, len(values), [as_blocks(upper), self._sources, as_blocks(values)])
         return Term(self.pattern, values)
 

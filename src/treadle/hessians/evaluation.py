@@ -202,11 +202,8 @@ def _kernels_for(step: Step, useful: set[Allocation], unknowns: Unknowns) -> Ele
         are_aliased = bool(base.effects.overlaps(launch.buffers))
         threads_conflict = base.effects.dependences(Specialisation.INTEGERS, base.recorded.kind, call)[0].one_at_a_time
     varied, written = (frozenset(root for root, b in pairs if b._memory in each) for each in (step.sources, useful))
-    key = (
-        Roles(varied, written & base.effects.written, plan.read_write, are_aliased, threads_conflict),
-        len(launch.dim),
-        unknowns.scalar,
-    )
+    roles = Roles(varied, written & base.effects.written, plan.read_write, are_aliased, threads_conflict)
+    key = roles, len(launch.dim), unknowns.scalar
     derived = cast("dict[Any, ElementKernels]", base.derived)
     return remembered(derived, key, lambda: ElementKernels(base, *key))
 

@@ -19,8 +19,8 @@ from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.flow import describes_blocks, executed
 from treadle.runtime.kernels.compiled import Compiled
 
-_Field = tuple[Value, Value, int, object]
-"""A pointer, an offset, and the offset and the type of one scalar in that element."""
+_Field = tuple[object, ...]
+"""The first three operands of a memory op, and the offset and the type of one scalar in that element."""
 
 
 class Roles(NamedTuple):
@@ -135,7 +135,7 @@ class _Isolator(Rewriter):
             self.stale.update(values)
         elif not aliases.isdisjoint(self.written):
             self.stale.update(values)
-            known = [self.stored.get((data, offset, *field)) for field in zip(inst.field_offsets, types)]
+            known = [self.stored.get((*operands[:3], *field)) for field in zip(inst.field_offsets, types)]
             return [value if found is None else found[1] for found, value in zip(known, values)]
         return values
 
@@ -146,7 +146,7 @@ class _Isolator(Rewriter):
         self.builder.forget_memory()
         self.note_writes([inst])
         if inst.op is ops.STORE and self.aliases(inst):
-            self.stored |= {(data, offset, at, x.type): (inst, x) for at, x in zip(inst.field_offsets, values)}
+            self.stored |= {(data, grad, offset, at, x.type): (inst, x) for at, x in zip(inst.field_offsets, values)}
         floats = {at: value for at, value in zip(inst.field_offsets, values) if value.type.kind == "f"}
         if floats and not self.roots[inst].isdisjoint(self.roles.useful):
             if inst.op not in (ops.STORE, ops.ACCUMULATE, ops.FETCH_ADD):

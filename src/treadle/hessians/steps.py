@@ -96,7 +96,7 @@ def _sources_of(command: Command) -> Sequence[Region]:
     if not isinstance(command, Launch):
         return real_buffers(command.reads())
     effects = command.plan.effects
-    loaded = real_buffers(command.buffers[k] for k in effects.positions(effects.read))
+    loaded = real_buffers(command.buffers[k] for k in effects.positions(effects.read) if k not in effects.only_added_to)
     return (
         loaded + (stored_floats(command) if INDIRECT in effects.read else []) if command.compiled.has_backward else []
     )

@@ -119,9 +119,14 @@ class Solver:
         return system.unscaled(solution * largest)
 
 
-def _curvature(solution: Numbers, load: Numbers) -> float:
+def _curvature(solution: Numbers, load: Numbers) -> Any:
     """A solution is mostly made of the softest modes, so this is near the least eigenvalue."""
-    return float(solution @ load / (solution @ solution))
+    return inner(solution, load) / inner(solution, solution)
+
+
+def inner(a: Numbers, b: Numbers) -> Any:
+    """Without BLAS, whose threads would go on spinning on the cores that the kernels need."""
+    return np.einsum("i,i", a, b)
 
 
 class _NotDefinite(Exception):

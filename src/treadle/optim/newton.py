@@ -14,14 +14,14 @@ import numpy as np
 from treadle.hessians.addresses import Unknowns
 from treadle.hessians.calls import Run
 from treadle.hessians.evaluation import Evaluation
-from treadle.optim.definite import SINGULAR, Mask, Solver, System
+from treadle.optim.definite import SINGULAR, Mask, Solver, System, inner
 from treadle.solvers.vectors import EPSILON
 from treadle.types.composites import scalar_of
 from treadle.utils import components
 from treadle.utils.components import Numbers
 
 SUFFICIENT_DECREASE = 1e-4
-STEP_TOLERANCE = 1e-5
+STEP_TOLERANCE = 1e-4
 """For the linear system of a step, if it is solved by iterations."""
 PATIENCE = 3
 """So many steps in a row without progress show that only rounding is left."""
@@ -61,7 +61,10 @@ class _Point:
     @property
     def residual(self) -> float:
         largest = _length(self.gradient)
-        return largest * float(np.linalg.norm(self.gradient / largest)) if 0 < largest < math.inf else largest
+        if not 0 < largest < math.inf:
+            return largest
+        scaled = self.gradient / largest
+        return largest * math.sqrt(inner(scaled, scaled))
 
     def is_finite(self) -> bool:
         return math.isfinite(self.energy) and bool(np.isfinite(self.gradient).all())
@@ -69,6 +72,10 @@ class _Point:
 
 def _length(vector: Numbers) -> float:
     return float(np.abs(vector).max(initial=0.0))
+
+
+def _are_parallel(a: Numbers, b: Numbers) -> bool:
+    return bool(inner(a, b) > 0.9 * np.sqrt(inner(a, a) * inner(b, b)))
 
 
 class Newton:
@@ -109,18 +116,21 @@ class Newton:
             if self._point.residual <= (tolerance or 0.0):
                 return End.CONVERGED, iteration
             step = self._step()
-            decrement = -float(step @ self._point.gradient)
-            length = _length(step)
+            decrement = -float(inner(step, self._point.gradient))
+            # Steps that keep their direction are short because of the shift, and not because the minimum is near.
+            is_held_back = self._is_shifted and _are_parallel(step, last_step)
+            is_tiny = _length(step) <= self._epsilon**0.75 * self._size()
+            is_near = is_tiny or (self._is_short(step) and not is_held_back)
             if not self._search(step, decrement):
-                return self._at_a_standstill(tolerance, length), iteration
-            # Steps are short next to a barrier too, but there they do not get shorter.
-            if tolerance is None and length <= self._epsilon**0.75 * self._size() and decrement <= last_decrement / 4:
+                return self._at_a_standstill(tolerance, is_near), iteration
+            # Steps are tiny next to a barrier too, but there they do not get shorter.
+            if tolerance is None and is_tiny and decrement <= last_decrement / 4:
                 return End.CONVERGED, iteration + 1
             has_fallen = self._point.energy < least_energy - 8 * self._epsilon * abs(least_energy)
-            is_held_back = self._relax_shift(step, last_step)
-            idle = 0 if has_fallen or is_held_back or decrement < 0.9 * least_decrement else idle + 1
+            is_released = is_held_back and self._relax_shift()
+            idle = 0 if has_fallen or is_released or decrement < 0.9 * least_decrement else idle + 1
             if idle == PATIENCE:
-                return self._at_a_standstill(tolerance, length), iteration + 1
+                return self._at_a_standstill(tolerance, is_near), iteration + 1
             least_energy, least_decrement = min(least_energy, self._point.energy), min(least_decrement, decrement)
             last_step, last_decrement = step, decrement
         return End.CONVERGED if self._point.residual <= (tolerance or 0.0) else End.OUT_OF_ITERATIONS, max_iterations
@@ -128,22 +138,19 @@ class Newton:
     def _size(self) -> float:
         return max(self._start_size, _length(self._point.x))
 
-    def _is_short(self, length: float) -> bool:
-        """Whether rounding may hide what a step of this length does to the energy. Near zero, `x` gives no scale."""
-        return length <= max(math.sqrt(self._epsilon) * self._size(), 16 * self._epsilon)
+    def _is_short(self, step: Numbers) -> bool:
+        """Whether rounding may hide what a step does to the energy. Near zero, `x` gives no scale."""
+        return _length(step) <= max(math.sqrt(self._epsilon) * self._size(), 16 * self._epsilon)
 
-    def _at_a_standstill(self, tolerance: float | None, length: float) -> End:
-        is_good = self._is_short(length) if tolerance is None else self._point.residual <= tolerance
+    def _at_a_standstill(self, tolerance: float | None, is_near: bool) -> End:
+        is_good = is_near if tolerance is None else self._point.residual <= tolerance
         return End.CONVERGED if is_good else End.STALLED
 
-    def _relax_shift(self, step: Numbers, last_step: Numbers) -> bool:
-        """Steps that keep their direction are held back by the shift, and not by rounding."""
-        is_parallel = step @ last_step > 0.9 * np.linalg.norm(step) * np.linalg.norm(last_step)
-        least = 2 * SINGULAR * EPSILON[self._unknowns.scalar]
-        if not (self._is_shifted and is_parallel and self._shift > least):
-            return False
-        self._shift = max(self._shift / 10, least)
-        return True
+    def _relax_shift(self) -> bool:
+        """Return whether it could be made smaller."""
+        before = self._shift
+        self._shift = max(before / 10, 2 * SINGULAR * EPSILON[self._unknowns.scalar])
+        return self._shift < before
 
     def _step(self) -> Numbers:
         """The first that goes downhill, of ever more cautious ones."""
@@ -152,7 +159,7 @@ class Newton:
             system = System(point.evaluation.hessian(project), self._unknowns, self._is_free, -point.gradient)
             for shift in (0.0, *(factor * self._shift for factor in shifts)):
                 step = self._solver.solve(system, shift)
-                if step is not None and -math.inf < step @ point.gradient <= 0:
+                if step is not None and -math.inf < inner(step, point.gradient) <= 0:
                     self._is_shifted = shift > 0
                     return step
         return -point.gradient
@@ -182,6 +189,6 @@ class Newton:
         if rise <= -SUFFICIENT_DECREASE * decrement:
             return point.is_finite()
         is_hidden = rise <= math.sqrt(self._epsilon) * abs(point.energy)
-        if not is_hidden and self._is_short(_length(step)):  # The terms may be far larger than their sum.
+        if not is_hidden and self._is_short(step):  # The terms may be far larger than their sum.
             is_hidden = point.is_finite() and point.residual <= 10 * self._point.residual
-        return is_hidden and point.is_finite() and bool(step @ point.gradient <= 0.9 * decrement)
+        return is_hidden and point.is_finite() and bool(inner(step, point.gradient) <= 0.9 * decrement)
