@@ -33,7 +33,7 @@ def own_kernel(python: Callable[..., None]) -> Kernel:
 class _Unvectorised(Kernel):
     def compiled(self, *args: Any) -> Compiled:
         compiled = super().compiled(*args)
-        compiled.plain.is_serial = True
+        compiled.plain.is_serial = compiled.plain.has_long_threads = True
         return compiled
 
 
@@ -43,7 +43,7 @@ def build_kernel(python: Callable[..., None], kind: type[Kernel] = Kernel) -> Ke
 
 
 def run_kernel(python: Callable[..., None]) -> Kernel:
-    """A kernel whose threads each move a run of elements, one by one, for which SIMD lanes are no help."""
+    """A kernel whose threads each move a long run of elements, one by one, for which SIMD lanes are no help."""
     return build_kernel(python, _Unvectorised)
 
 

@@ -122,6 +122,8 @@ def make_plan(
     )
     code = planner.code(variant, CpuCode)
     work = int(layouts.cycles(grid))
+    if planner.has_long_threads:
+        work = max(work, grid.units * WORK_IN_A_CHUNK)
     schedule = _schedule(code, planner.effects, grid, work, analysis, call.buffers)
     is_brief = work < WORK_FOR_A_WORKER and not layouts.ops & {ops.LOOP, ops.CALL, ops.PRINT}
     return CpuPlan(planner, grid, code, schedule, is_brief), analysis.specialisation
