@@ -197,6 +197,8 @@ KEEP = Op("keep", 1, INTEGERS, fold=lambda x: x)
 """The same integer. A recorded launch logs it, so that its adjoint need not repeat the search that found it."""
 LIBM = Op("libm", effect=Effect.READS, attribute=Op)
 """The elementary `library_op`, as the C library computes it. Back ends use this for what they do not expand."""
+SCALE = Op("scale", 2, fold=lambda x, n: float(np.ldexp(x, int(n))) if n == n else n)
+"""`(x, n)`: `x * 2**n`, for `x` near 1 and a whole `n` within twice the type's exponents. Only back ends use this."""
 REDUCE_ANGLE = Op("reduce_angle")
 """`(x, quarters)`: an angle within a quarter turn of zero that has the sine of `x` plus so many quarter turns.
 

@@ -27,7 +27,7 @@ class Lanes:
         self.width = width
         self.variance = variance
         self.out = MaskWriter(target.has("avx512f"))
-        self.arithmetic = Arithmetic(self.out, target.converts_halves)
+        self.arithmetic = Arithmetic(self.out, target.converts_halves, target.has("avx512f"))
         self.all_lanes = self.mask = literal("i1", width, 1)
         self._scalars: dict[Value, Reg] = {}
         self._vectors: dict[Value, Reg] = {}

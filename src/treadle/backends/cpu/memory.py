@@ -260,7 +260,7 @@ class Memory:
                 old = self.update_at(inst, row, pointer, new) if new else out.load(row.element, nothing.lanes, pointer)
                 return deinterleave(out, old, count) if inst.results else []
 
-            if is_rare or (count == 1 and lanes.target.has("avx512f") and mask is not lanes.all_lanes):
+            if is_rare or (lanes.target.has("avx512f") and mask is not lanes.all_lanes):
                 return some()
             return list(lanes.if_some_are_idle(mask, some, every))
 

@@ -203,8 +203,12 @@ class Pool(Extension):
         extents: Sequence[int] = (),
         argument_size: int = 0,
         private: Sequence[Private] = (),
+        starts_alone: bool = False,
     ) -> Any:
-        """Return a plan. A launch's arguments start with its address."""
+        """Return a plan. A launch's arguments start with its address.
+
+        One that `starts_alone` has a single worker until a trial shows that more are faster.
+        """
         stack_size = entry.stack_size + argument_size if isinstance(entry, EntryPoint) else 0
         if stack_size > _WORKER_STACK - _STACK_RESERVE:
             workers = 1
@@ -222,7 +226,9 @@ class Pool(Extension):
             len(private),
             total,
             *(*extents, 1, 1, 1, 1)[:4],
-            *[0] * 3 * _PACE_WORDS,
+            *[0] * _PACE_WORDS,
+            starts_alone,
+            *[0] * (2 * _PACE_WORDS - 1),
             stack_size + _CALLEES_STACK if stack_size > _UNCHECKED_STACK else 0,
             *ranges,
         ]

@@ -36,8 +36,9 @@ _ROUNDS_TO = {op: dtype for dtype, op in ops.ROUNDING.items()}
 
 
 class Arithmetic:
-    def __init__(self, out: Writer, converts_halves: bool) -> None:
+    def __init__(self, out: Writer, converts_halves: bool, has_avx512: bool = False) -> None:
         self.out = out
+        self.has_avx512 = has_avx512
         self.converts_halves = converts_halves
         """Whether the target converts float16 without a call to a run-time library."""
 
@@ -59,6 +60,8 @@ class Arithmetic:
             return self.divide_integers(op, dtype, x, args[1])
         if op in _INSTRUCTIONS:
             return out.binary(_INSTRUCTIONS[op][column], x, args[1])
+        if op is ops.SCALE:
+            return self.scale(dtype, x, args[1])
         if op is ops.CANCEL:
             return out.select(out.binary("fcmp oeq", x, x.like(0)), x.like(0), args[1])
         if op is ops.NOT:
@@ -68,6 +71,24 @@ class Arithmetic:
         if op is ops.ABS and column:
             return out.intrinsic("abs", x, literal("i1", 0, 0)) if column == 1 else x
         return out.intrinsic(_INTRINSICS[op][column], *args)
+
+    def scale(self, dtype: ScalarType, x: Reg, n: Reg) -> Reg:
+        out = self.out
+        if self.has_avx512 and dtype is float32 and x.lanes > 16:
+            halves = [range(start, start + x.lanes // 2) for start in (0, x.lanes // 2)]
+            low, high = (self.scale(dtype, out.shuffle(x, x, half), out.shuffle(n, n, half)) for half in halves)
+            return out.shuffle(low, high, range(x.lanes))
+        if self.has_avx512 and dtype is float32 and x.lanes == 16:
+            every_lane, usual_rounding = literal("i16", 0, -1), literal("i32", 0, 4)
+            return out.call("float", 16, "llvm.x86.avx512.mask.scalef.ps.512", x, n, x, every_lane, usual_rounding)
+        # Two factors reach the results that overflow or are subnormal, which one could not.
+        fraction_bits, bias = (23, 127) if dtype is float32 else (52, 1023)
+        whole = self.cast(n, dtype, scalars.int32)
+        half = out.binary("ashr", whole, 1)
+        for exponent in (half, out.binary("sub", whole, half)):
+            biased = out.convert("sext", out.binary("add", exponent, bias), f"i{dtype.bits}")
+            x = out.binary("fmul", x, out.convert("bitcast", out.binary("shl", biased, fraction_bits), x.element))
+        return x
 
     def divide_integers(self, op: Op, dtype: ScalarType, a: Reg, b: Reg) -> Reg:
         """Division that cannot trap, whatever an idle lane holds."""

@@ -90,20 +90,18 @@ def _split_exponential(x: Expr) -> tuple[Expr, Expr]:
     n = (x * float(1 / LOG_TWO)).apply(ops.RINT)
     r = n.apply(ops.FMA, float(_LOG_TWO_HEAD - LOG_TWO), n.apply(ops.FMA, -float(_LOG_TWO_HEAD), x))
     series = polynomial(r, (1 / math.factorial(k) for k in range(2, _by_precision(x, 8, 14))))
-    return n.cast(SIGNED[32]), (r * r).apply(ops.FMA, series, r)
+    return n, (r * r).apply(ops.FMA, series, r)
 
 
 def _exp(x: Expr) -> Expr:
     limit = _by_precision(x, 110.0, 760.0)
     n, m = _split_exponential(_at_most((x < -limit).where(-limit, x), limit))
-    # Two factors reach the results that overflow or are subnormal, which one could not.
-    first = _power_of_two(n >> 1, x)
-    return m.apply(ops.FMA, first, first) * _power_of_two(n - (n >> 1), x)
+    return (m + 1.0).apply(ops.SCALE, n)
 
 
 def _exp_minus_one(x: Expr) -> Expr:
     n, m = _split_exponential(x)
-    scale = _power_of_two(n, x)
+    scale = _power_of_two(n.cast(SIGNED[32]), x)
     return m.apply(ops.FMA, scale, scale - 1.0)
 
 

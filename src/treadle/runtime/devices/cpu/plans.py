@@ -13,7 +13,7 @@ from treadle.backends.cpu.lowering import Variant
 from treadle.backends.cpu.pool import Failure, Private, worker_count
 from treadle.backends.cpu.target import host
 from treadle.ir import ops
-from treadle.passes.accesses import INDIRECT
+from treadle.passes.accesses import INDIRECT, Access
 from treadle.passes.dependences import Dependences, Pass, Split
 from treadle.passes.footprints import Footprints
 from treadle.runtime.devices.cpu.assumptions import Assumptions
@@ -29,6 +29,8 @@ from treadle.runtime.memory.regions import MemorySpace, boxed, span
 WORK_FOR_A_WORKER = 4_000
 WORK_IN_A_CHUNK = 100_000
 WORK_TO_MERGE_A_BYTE = 0.5
+WORK_TO_PASS_A_LINE = 300
+"""From one core's cache to another's, as workers do with a counter that they share."""
 MERGES_AT_ONCE = 4
 """So many cores use up the bandwidth of memory."""
 
@@ -199,4 +201,12 @@ def _schedule(
     retains = any(root is effects.parameters[root][1].retained for root in effects.written - {INDIRECT})
     size = effects.signature.size + (8 * len(buffers) if retains else 0)
     extents = grid.jammed_extents
-    return lambda: thread_pool().plan(code.address, units, grain * grains, workers, phases, extents, size, private)
+    counts = (access for group in dependences.contested for access in group if access.inst.op is ops.FETCH_ADD)
+    is_contended = work < WORK_TO_PASS_A_LINE * units and any(_is_at_one_element(access) for access in counts)
+    return lambda: thread_pool().plan(
+        code.address, units, grain * grains, workers, phases, extents, size, private, starts_alone=is_contended
+    )
+
+
+def _is_at_one_element(access: Access) -> bool:
+    return access.indices is not None and all(index.constant is not None for index in access.indices)
