@@ -5,6 +5,7 @@ tangent in the imaginary parts, which checks the gradient along a random directi
 """
 
 import itertools
+import math
 import random
 import runpy
 from types import SimpleNamespace
@@ -14,7 +15,7 @@ import pytest
 
 import treadle as wp
 from treadle.backends.cpu.pool import worker_count
-from treadle.runtime.devices.cpu import grids, plans
+from treadle.runtime.devices.cpu import grids, plans, schedules
 
 SIDE = 100
 STEP = 1e-30
@@ -94,6 +95,14 @@ KERNELS = {
         {y[m, i] = u * v | wp.atomic_add(y, m, j, u) | pass}
     """,
     ),
+    "disjoint_updates": (
+        [(100,)],
+        """
+    k = wp.tid()
+    i, j = {(37 * k + t[0, 0]) % SIDE | (k + t[0, 0] + 3) % 97}, t[1, k]
+    y[i, j] = {y[i, t[2, k]] * a[0, k] | a[0, k] * b[0, k]}
+    """,
+    ),
     "red_and_black": (
         [(6, 90)],
         """
@@ -110,11 +119,10 @@ def chosen(monkeypatch, program_seed):
     """The grids of the launches."""
     found = []
     costs = random.Random(program_seed)
-    schedule = plans._schedule
     monkeypatch.setenv("TREADLE_NUM_THREADS", "3")
     monkeypatch.setattr(grids, "MARGIN", 3.0)
     monkeypatch.setattr(grids.Layouts, "cycles", lambda self, grid: 1e6 * costs.uniform(1, 9) / (1 + len(grid.jams)))
-    monkeypatch.setattr(plans, "_schedule", lambda *args: found.append(args[2]) or schedule(*args))
+    monkeypatch.setattr(plans, "Scheduler", lambda *args: found.append(args[1]) or schedules.Scheduler(*args))
     worker_count.cache_clear()
     yield found
     worker_count.cache_clear()
@@ -178,3 +186,26 @@ def test_an_error_names_the_thread_at_fault_in_any_layout(program_seed, chosen):
         columns[thread := (rng.randrange(dim[0]), rng.randrange(dim[1]))] = 77
         with pytest.raises(IndexError, match=rf"index 77 .*thread \({thread[0]}, {thread[1]}\)"):
             wp.launch(kernel, dim, [wp.zeros(dim), wp.array(columns), wp.zeros((dim[0], min(dim[1], 48)))])
+
+
+def test_a_graph_follows_indices_that_come_to_conflict(monkeypatch):
+    @wp.kernel
+    def relay(pairs: wp.array[wp.vec2i], x: wp.array[wp.float64]):
+        pair = pairs[wp.tid()]
+        x[pair[0]] = wp.sin(x[pair[1]]) + x[pair[0]]
+
+    monkeypatch.setenv("TREADLE_NUM_THREADS", "4")
+    worker_count.cache_clear()
+    rng, count = np.random.default_rng(0), 60_000
+    indices, expected = rng.permutation(2 * count).reshape(-1, 2), rng.random(2 * count)
+    pairs, x = wp.array(indices, dtype=wp.vec2i), wp.array(expected)
+    with wp.ScopedCapture() as capture:
+        wp.launch(relay, count, [pairs, x])
+    worker_count.cache_clear()
+    for writer, reader in [(0, 0), (count // 4 - 9, count // 2 + 40), (count - 9, count - 7)]:
+        indices[reader, 1] = indices[writer, 0]
+        pairs.assign(indices)
+        wp.capture_launch(capture.graph)
+        for target, source in indices.tolist():
+            expected[target] += math.sin(expected[source])
+        np.testing.assert_allclose(x.numpy(), expected, rtol=1e-12)

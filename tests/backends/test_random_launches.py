@@ -11,7 +11,7 @@ import pytest
 
 import treadle as wp
 from treadle.backends.cpu.pool import worker_count
-from treadle.runtime.devices.cpu import plans
+from treadle.runtime.devices.cpu import plans, schedules
 
 SIDE = 48
 SOURCE = """
@@ -33,7 +33,9 @@ def kernel(a: wp.array2d[{dtype}], b: wp.array2d[{dtype}], out: wp.array2d[{dtyp
 def eager_workers(monkeypatch):
     monkeypatch.setenv("TREADLE_NUM_THREADS", "4")
     monkeypatch.setattr(plans, "WORK_FOR_A_WORKER", 1)
-    monkeypatch.setattr(plans, "WORK_TO_MERGE_A_BYTE", 0)
+    monkeypatch.setattr(schedules, "WORK_FOR_A_WORKER", 1)
+    monkeypatch.setattr(schedules, "WORK_WORTH_MARKING", 0)
+    monkeypatch.setattr(schedules, "WORK_TO_MERGE_A_BYTE", 0)
     worker_count.cache_clear()
     yield
     worker_count.cache_clear()

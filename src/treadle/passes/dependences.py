@@ -59,7 +59,7 @@ class Dependences:
     contested: list[list[Access]] = field(default_factory=list)
     """The groups of accesses, not all of them loads, in which different threads may conflict at one element."""
     ordered: list[frozenset[Value]] = field(default_factory=list)
-    """The roots of those that are not all adds, or `INDIRECT` where equal offsets do not tell a conflict."""
+    """The roots of those that neither bands nor private buffers resolve. `INDIRECT` if offsets tell nothing."""
 
     @property
     def is_independent(self) -> bool:
@@ -103,8 +103,6 @@ def _constrain(
         return
     dependences.contested.append(cluster)
     is_direct = shape is not None and all(access.inst.operands[0] is access.root for access in cluster)
-    if used != {ops.ACCUMULATE}:
-        dependences.ordered.append(frozenset(roots if is_direct else [INDIRECT]))
 
     types = {value.type for access in cluster for value in access.scalars}
     if used == {ops.ACCUMULATE}:
@@ -116,7 +114,8 @@ def _constrain(
         if has_one_wide_type and is_direct:
             dependences.private.update(dict.fromkeys(roots, cluster))
             return
-    elif kind is not Pass.ADJOINT:
+    dependences.ordered.append(frozenset(roots if is_direct else [INDIRECT]))
+    if used != {ops.ACCUMULATE} and kind is not Pass.ADJOINT:
         has_gradient = kind is Pass.RECORDED and any(dtype.kind == "f" for dtype in types)
         if ops.LOAD in used or (has_gradient and used & {ops.FETCH_MIN, ops.FETCH_MAX, ops.COMPARE_EXCHANGE}):
             dependences.one_at_a_time = True

@@ -7,12 +7,12 @@ arguments, and `sums` a copy in which pointers may lead to this worker's private
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from treadle.backends.cpu import pool
 from treadle.backends.cpu.blocks import prepare_blocks
-from treadle.backends.cpu.collisions import lanes_collide
+from treadle.backends.cpu.collisions import Collisions, Marker
 from treadle.backends.cpu.deferred import defer_adds
 from treadle.backends.cpu.emitter import Emitter, Site
 from treadle.backends.cpu.frames import LOG_HEADER_SIZE, FrameLayout
@@ -22,15 +22,11 @@ from treadle.backends.cpu.memory import AccessPattern
 from treadle.backends.cpu.pool import WORKER, WORKER_FUEL
 from treadle.backends.cpu.target import Target
 from treadle.backends.cpu.variance import analyse_variance
-from treadle.backends.llvm.text import Reg, i64, integers, literal
+from treadle.backends.llvm.text import Reg, i64, integers
 from treadle.ir import ops
 from treadle.ir.calls import called
 from treadle.ir.core import Block, Effect, Inst, Program, Value
-from treadle.passes.inspector import Inspector
 from treadle.passes.interior import Interior
-
-MAX_UNINSPECTED = 64
-"""Where lanes keep colliding, up to so many vectors run in order before the next is inspected."""
 
 
 class Emitted(NamedTuple):
@@ -98,6 +94,8 @@ class _Kernel(Emitter):
         self.memory.offsets_32_bit = variant.offsets_32_bit
         self.memory.read_write = variant.read_write
         self.extents: list[Reg] = []
+        self.collisions: Collisions | None = None
+        self.marker: Marker | None = None
 
     def load_arguments(self, params: Sequence[Value], offsets: Mapping[Value, int]) -> None:
         out = self.out
@@ -126,7 +124,12 @@ class _Kernel(Emitter):
         counts = list(self.extents)
         threads = out.binary("add", counts[variant.lane_axis], variant.skew + variant.width - 1)
         counts[variant.lane_axis] = out.binary("udiv", threads, variant.width)
-        backoff = self.lanes.spill(i64(0)), self.lanes.spill(i64(1))
+        if variant.only_marks:
+            self.marker = Marker(self.lanes, out.load("ptr", 0, Reg("ptr", 0, "%args")), Reg("i64", 0, "%first"))
+            if not self.lowered.inspector:
+                self.marker.fill(-1)
+        elif self.lowered.inspector:
+            self.collisions = Collisions(self.lanes, self.lowered.inspector.touches)
 
         def next_row(first: Reg, last: Reg) -> list[Reg]:
             self.unit = out.binary("add", last, -1) if variant.is_adjoint else first
@@ -140,7 +143,7 @@ class _Kernel(Emitter):
             if interior:
                 start, stop = self.run_row(block, interior, origin, start, stop)
             else:
-                self.run_span(block, origin, start, stop, False, backoff)
+                self.run_span(block, origin, start, stop, is_full=False)
             self.spend_fuel(out.binary("mul", out.binary("sub", stop, start), sum(1 for _ in block.walk()) + 1))
             first, last = (first, start) if variant.is_adjoint else (stop, last)
             return [out.binary("icmp ult", first, last), first, last]
@@ -190,9 +193,7 @@ class _Kernel(Emitter):
         out.repeat([begin], next_span)
         return start, stop
 
-    def run_span(
-        self, block: Block, origin: Reg, start: Reg, stop: Reg, is_full: bool, backoff: Sequence[Reg] = ()
-    ) -> None:
+    def run_span(self, block: Block, origin: Reg, start: Reg, stop: Reg, is_full: bool) -> None:
         """Run some units of a row, of which there is at least one. In those that are full, no lane is idle."""
         out = self.out
         lanes = self.lanes
@@ -214,12 +215,7 @@ class _Kernel(Emitter):
             self.move_to(variant.ndim - 1, out.binary("sub", unit, origin), is_full)
             position = out.binary("add", out.binary("mul", unit, self.frames.sizes[ops.LOG_ROOT]), LOG_HEADER_SIZE)
             self.root_frames[ops.LOG_ROOT] = out.binary("add", out.convert("ptrtoint", self.log, "i64"), position)
-            if self.lowered.inspector:
-                out.either(self.may_collide(self.lowered.inspector, *backoff), self.run_in_order, in_lockstep)
-            elif self.lowered.in_order:
-                self.run_in_order()
-            else:
-                in_lockstep()
+            self.run_threads(in_lockstep)
             if variant.is_adjoint:
                 return [out.binary("icmp ne", unit, start), out.binary("add", unit, -1)]
             following = out.binary("add", unit, 1)
@@ -250,24 +246,20 @@ class _Kernel(Emitter):
             extent = out.splat(out.convert("trunc", self.extents[axis], "i32"), lanes.width)
             lanes.mask = out.binary("icmp ult", threads, extent)
 
-    def may_collide(self, inspector: Inspector, uninspected: Reg, patience: Reg) -> Reg:
-        """The two stack slots hold how many more vectors are taken to collide, and how many will be after the next."""
-        out = self.out
-        left = out.load("i64", 0, uninspected)
-
-        def assume() -> list[Reg]:
-            out.store(out.binary("add", left, -1), uninspected)
-            return [literal("i1", 0, 1)]
-
-        def inspect() -> list[Reg]:
+    def run_threads(self, in_lockstep: Callable[[], None]) -> None:
+        """Run those of one unit."""
+        inspector = self.lowered.inspector
+        if inspector and self.marker:
             self.block(inspector.block)
-            collide = lanes_collide(self.lanes, inspector.touches)
-            grown = out.intrinsic("umin", out.binary("shl", out.load("i64", 0, patience), 1), i64(8 * MAX_UNINSPECTED))
-            out.store(grown := out.select(collide, grown, i64(1)), patience)
-            out.store(out.binary("lshr", grown, 3), uninspected)
-            return [collide]
-
-        return out.either(out.binary("icmp ne", left, 0), assume, inspect)[0]
+            for touch in inspector.touches:
+                self.marker.mark(touch)
+        elif inspector and self.collisions:
+            collide = self.collisions.may_happen(lambda: self.block(inspector.block))
+            self.out.either(collide, self.run_in_order, in_lockstep)
+        elif self.lowered.in_order:
+            self.run_in_order()
+        else:
+            in_lockstep()
 
     def run_in_order(self) -> None:
         assert self.lowered.in_order is not None

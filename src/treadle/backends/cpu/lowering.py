@@ -14,7 +14,7 @@ from treadle.backends.cpu.variance import analyse_variance
 from treadle.backends.llvm.elementary import expand_elementary
 from treadle.ir import ops
 from treadle.ir.calls import transform_called
-from treadle.ir.core import Inst, Program, Value
+from treadle.ir.core import Block, Inst, Program, Value
 from treadle.ir.rewriter import Rewriter
 from treadle.passes.coalesce import coalesce
 from treadle.passes.dead_code import remove_dead_code
@@ -52,6 +52,8 @@ class Variant:
     jams: tuple[Jam, ...] = ()
     ordered: tuple[frozenset[Value], ...] = ()
     """The groups of roots in which lanes may collide. Those of a vector in which they do run one at a time."""
+    only_marks: bool = False
+    """Whether the code, in place of the program, only marks which elements of those roots the threads will touch."""
 
     @property
     def slides(self) -> bool:
@@ -72,6 +74,8 @@ def lower(program: Program, variant: Variant, target: Target) -> Lowered:
     special = unroll_and_jam(specialise(program, dict(variant.constants), variant.in_bounds), variant.jams)
     if variant.ordered:
         inspector = make_inspector(special, variant.ordered, variant.read_write)
+        if variant.only_marks:
+            return Lowered(Program(program.name, Block(program.block.params)), None, inspector)
         in_order = _prepared(Rewriter().run(special), variant, target)
         return Lowered(_prepared(special, variant, target), None, inspector, in_order)
     interior = _second_copy(special, variant, target)

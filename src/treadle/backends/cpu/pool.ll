@@ -1,14 +1,14 @@
-; The thread pool. pool.py compiles this file with pace.ll, stacks.ll and support.ll, and fills in their $$placeholders.
+; The thread pool. pool.py compiles this file with marks.ll, pace.ll, stacks.ll and support.ll, and fills in their $$placeholders.
 ;
 ; The pool holds one job. Its chunks are dealt out evenly, so that a worker meets the same memory launch after launch;
 ; whoever runs out takes from the others. The caller works too, and waits only for workers that have joined the job, so
 ; one that is late or missing is harmless.
 
 ; What pool.py prepares for a launch: entry, units, units in a chunk, workers, phases, bytes of arguments,
-; private buffers, their bytes in all, extents, a `%Pace` with padding, since the workers read its neighbours, and the
-; bytes of stack to check for, or 0.
+; private buffers, their bytes in all, extents, a `%Pace` with padding, since the workers read its neighbours, the
+; bytes of stack to check for, or 0, and the marks.
 ; The first field of a launch's arguments points to its plan.
-%Plan = type { ptr, i64, i64, i64, i64, i64, i64, i64, [4 x i64], [3 x %Pace], i64, [0 x %Private] }
+%Plan = type { ptr, i64, i64, i64, i64, i64, i64, i64, [4 x i64], [3 x %Pace], i64, %Marks, [0 x %Private] }
 ; Where the pointer is among the arguments, the start and the length of its range, its place in a worker's buffer, and
 ; the function that adds that buffer to the range.
 %Private = type { i64, i64, i64, i64, ptr }
@@ -210,9 +210,13 @@ unshared:
   br label %release
 prepare:
   %ready = call i1 @prepare_seats(i64 %workers, i64 %private)
-  br i1 %ready, label %phase, label %unshared
+  br i1 %ready, label %inspect, label %unshared
+inspect:
+  %marks = getelementptr %Plan, ptr %plan, i32 0, i32 11
+  %are_apart = call i1 @chunks_are_apart(ptr %job, ptr %marks, i64 %units, i64 %chunk, i64 %workers)
+  br i1 %are_apart, label %phase, label %unshared
 phase:
-  %number = phi i64 [0, %prepare], [%next, %phase]
+  %number = phi i64 [0, %inspect], [%next, %phase]
   call void @share(ptr %job, ptr %kernel, i64 %units, i64 %chunk, i64 %workers, i64 %number, i64 %phases)
   %next = add i64 %number, 1
   %more = icmp ult i64 %next, %phases
@@ -526,7 +530,7 @@ duplicate:
   br label %move
 move:
   %k = phi i64 [0, %duplicate], [%next, %move]
-  %private_at = getelementptr %Plan, ptr %plan, i32 0, i32 11, i64 %k
+  %private_at = getelementptr %Plan, ptr %plan, i32 0, i32 12, i64 %k
   %private = load %Private, ptr %private_at
   %argument = extractvalue %Private %private, 0
   %start = extractvalue %Private %private, 1
@@ -555,7 +559,7 @@ entry:
   br label %range
 range:
   %k = phi i64 [0, %entry], [%next, %merged]
-  %private_at = getelementptr %Plan, ptr %plan, i32 0, i32 11, i64 %k
+  %private_at = getelementptr %Plan, ptr %plan, i32 0, i32 12, i64 %k
   %private = load %Private, ptr %private_at
   %argument = extractvalue %Private %private, 0
   %start = extractvalue %Private %private, 1

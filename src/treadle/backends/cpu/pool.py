@@ -32,6 +32,8 @@ SUPPORT = ["treadle_poll", "treadle_fail", "treadle_grow", "treadle_printed"]
 SUPPORT += ["printf"] if sys.platform == "win32" else []
 _PIECE = 1 << 18
 _PACE_WORDS = 7
+CHUNK, MARKS = 2, EXTENTS + 4 + 3 * _PACE_WORDS + 1
+"""Where a plan has the units of a chunk, and its marks."""
 _WORKER_STACK = 16 << 20
 _STACK_RESERVE = 1 << 20
 """What a new thread has beyond a kernel's needs, for the C library and for thread-local variables."""
@@ -51,6 +53,14 @@ class Private(NamedTuple):
     start: int
     size: int
     type: ScalarType
+
+
+class Marks(NamedTuple):
+    """How to find out, before each launch, whether its chunks may run at once. `marks.ll` describes the fields."""
+
+    marker: int
+    words: int
+    shift: int
 
 
 class Failure(NamedTuple):
@@ -104,7 +114,7 @@ def jump(address: int, dtype: ScalarType, if_zero: int, otherwise: int) -> bytes
 
 
 def pool_text(target: Target) -> str:
-    names = ("pace", "pool", "stacks", "support")
+    names = ("marks", "pace", "pool", "stacks", "support")
     text = "".join(Path(__file__).with_name(f"{name}.ll").read_text() for name in names)
     return Template(text).substitute(
         max_workers=MAX_WORKERS,
@@ -175,6 +185,7 @@ class Pool(Extension):
         super().__init__(text, code, entries, [*exports, *(f"merge_{name}" for name in _MERGED)])
         if ctypes.PYFUNCTYPE(ctypes.c_int)(self.library["create_stack_key"])():
             raise MemoryError("cannot start the thread pool")
+        self._rooms: list[ctypes.Array[ctypes.c_int64]] = []
         self.support = {name: self.library[name] for name in SUPPORT}
         self.free_blocks = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.library["free_blocks"])
         self.ticks: Callable[[], int] = ctypes.PYFUNCTYPE(ctypes.c_int64)(self.library["ticks"])
@@ -204,6 +215,7 @@ class Pool(Extension):
         argument_size: int = 0,
         private: Sequence[Private] = (),
         starts_alone: bool = False,
+        marks: Marks | None = None,
     ) -> Any:
         """Return a plan. A launch's arguments start with its address.
 
@@ -230,9 +242,16 @@ class Pool(Extension):
             starts_alone,
             *[0] * (2 * _PACE_WORDS - 1),
             stack_size + _CALLEES_STACK if stack_size > _UNCHECKED_STACK else 0,
+            *((marks.marker, self._maps(marks.words * -(-units // chunk)), *marks[1:]) if marks else [0] * 4),
             *ranges,
         ]
         return (ctypes.c_int64 * len(words))(*words)
+
+    def _maps(self, words: int) -> int:
+        """The address of so many words. Plans share them, since the pool holds one job."""
+        if not self._rooms or len(self._rooms[-1]) < words:
+            self._rooms.append((ctypes.c_int64 * (1 << (words - 1).bit_length()))())
+        return ctypes.addressof(self._rooms[-1])
 
     def copying(self, words: Sequence[int]) -> Moves:
         """Return the arguments of a launch that copies ranges of bytes, in no order.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import cached_property
 
 from treadle.backends.cpu.collisions import comparisons
@@ -11,7 +11,7 @@ from treadle.backends.cpu.costs import Costs
 from treadle.backends.cpu.variance import Variance, analyse_variance
 from treadle.ir import ops
 from treadle.passes.dependences import Dependences
-from treadle.passes.inspector import make_inspector
+from treadle.passes.inspector import Inspector, make_inspector
 from treadle.passes.jam import CANNOT_BE_JAMMED, Jam
 from treadle.runtime.kernels.effects import MemoryEffects
 from treadle.runtime.kernels.plans import Grid
@@ -40,6 +40,7 @@ class Layouts:
         self.ops = {inst.op for inst in self.insts}
         self.native = native
         self._variances: dict[int, Variance] = {}
+        self._inspectors: dict[Hashable, Inspector | None] = {}
         self._costs: dict[tuple[int, int, tuple[Jam, ...]], float] = {}
 
     def cycles(self, grid: Grid) -> float:
@@ -59,6 +60,12 @@ class Layouts:
             return self._inspected(usual, dependences)
         best = min(others, key=self.cycles, default=usual)
         return best if self.cycles(best) < MARGIN * self.cycles(usual) else usual
+
+    def inspector(self, dependences: Dependences) -> Inspector | None:
+        key = tuple(dependences.ordered), frozenset(dependences.read_write)
+        if key not in self._inspectors:
+            self._inspectors[key] = make_inspector(self.program, *key)
+        return self._inspectors[key]
 
     def _vectors(self, extents: tuple[int, ...], dependences: Dependences, may_jam: bool) -> Iterator[Grid]:
         """Memory is usually contiguous along the last axis, so that comes first."""
@@ -94,7 +101,7 @@ class Layouts:
         grid = Grid(in_order.extents, self.native, in_order.lane_axis, is_inspected=True)
         if self.ops & {*CANNOT_BE_JAMMED, *ops.ATOMICS} or self.cycles(grid) > MARGIN * self.cycles(in_order):
             return in_order
-        if (inspector := make_inspector(self.program, dependences.ordered, dependences.read_write)) is None:
+        if (inspector := self.inspector(dependences)) is None:
             return in_order
         inspection = sum(len(turns) for *_, turns in comparisons(inspector.touches, self.native)) * 1.5
         return grid if self.cycles(grid) + grid.units * inspection < MARGIN * self.cycles(in_order) else in_order

@@ -1,38 +1,28 @@
-"""Plans for the CPU: how threads become vectors, and how the thread pool spreads those over its workers."""
+"""Plans for the CPU: a layout of the threads, the code for it, and a schedule."""
 
 from __future__ import annotations
 
 import ctypes
-import math
 import struct
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from treadle import config
 from treadle.backends.cpu.lowering import Variant
-from treadle.backends.cpu.pool import Failure, Private, worker_count
+from treadle.backends.cpu.pool import Failure, worker_count
 from treadle.backends.cpu.target import host
 from treadle.ir import ops
-from treadle.passes.accesses import INDIRECT, Access
-from treadle.passes.dependences import Dependences, Pass, Split
+from treadle.passes.dependences import Dependences, Pass
 from treadle.passes.footprints import Footprints
 from treadle.runtime.devices.cpu.assumptions import Assumptions
 from treadle.runtime.devices.cpu.code import CpuCode, CpuLog
 from treadle.runtime.devices.cpu.grids import Layouts
+from treadle.runtime.devices.cpu.schedules import WORK_FOR_A_WORKER, WORK_IN_A_CHUNK, Scheduler, needs_marks
 from treadle.runtime.kernels.cache import thread_pool
-from treadle.runtime.kernels.effects import Invocation, MemoryEffects, Specialisation
+from treadle.runtime.kernels.effects import Invocation, Specialisation
 from treadle.runtime.kernels.plans import Grid, Plan, Planner
 from treadle.runtime.kernels.signatures import Buffers
-from treadle.runtime.memory.regions import MemorySpace, boxed, span
-
-# Work is counted in cycles.
-WORK_FOR_A_WORKER = 4_000
-WORK_IN_A_CHUNK = 100_000
-WORK_TO_MERGE_A_BYTE = 0.5
-WORK_TO_PASS_A_LINE = 300
-"""From one core's cache to another's, as workers do with a counter that they share."""
-MERGES_AT_ONCE = 4
-"""So many cores use up the bandwidth of memory."""
+from treadle.runtime.memory.regions import MemorySpace
 
 _NO_LOG = bytes(8)
 
@@ -126,7 +116,10 @@ def make_plan(
     work = int(layouts.cycles(grid))
     if planner.has_long_threads:
         work = max(work, grid.units * WORK_IN_A_CHUNK)
-    schedule = _schedule(code, planner.effects, grid, work, analysis, call.buffers)
+    marker = None
+    if needs_marks(layouts, dependences, work) and not (planner.is_serial or planner.has_blocks):
+        marker = planner.code(replace(variant, ordered=tuple(dependences.ordered), only_marks=True), CpuCode)
+    schedule = Scheduler(planner.effects, grid, work, dependences, call.buffers).plan(code, marker, analysis.footprints)
     is_brief = work < WORK_FOR_A_WORKER and not layouts.ops & {ops.LOOP, ops.CALL, ops.PRINT}
     return CpuPlan(planner, grid, code, schedule, is_brief), analysis.specialisation
 
@@ -166,47 +159,3 @@ def _grid(
     if forward and (has_log or dependences.ordered):
         return forward._replace(jams=())
     return layouts.best(extents, dependences, may_jam=not has_log)
-
-
-def _schedule(
-    code: CpuCode, effects: MemoryEffects, grid: Grid, work: int, analysis: _Analysis, buffers: Buffers
-) -> Callable[[], Any]:
-    _, dependences, footprints = analysis
-    units = grid.units
-    workers = max(1, min(worker_count(), units, work // WORK_FOR_A_WORKER))
-    keeps_order = dependences.split is Split.NOWHERE or config.serial or config.interpret or config.deterministic
-    if keeps_order or (dependences.private and footprints is None):
-        workers = 1
-    private = []
-    if workers > 1 and footprints:
-        for root, adds in dependences.private.items():
-            target = buffers[effects.parameters[root][0]]
-            dtype = adds[0].scalars[0].type
-            box = footprints.box(adds, target.shape)
-            if any(low > high for low, high in box) or any(stride % dtype._size_ for stride in target.strides):
-                workers = 1
-            else:
-                low, high = span(boxed(target, box))
-                private.append(Private(effects.signature.offsets[root], low - target._address, high - low, dtype))
-    # Each worker but the first clears and merges a buffer of its own, so more of them gain less and less.
-    if merge := sum(part.size for part in private) * WORK_TO_MERGE_A_BYTE:
-        workers = min(range(1, workers + 1), key=lambda n: work / n + merge * (n - 1) / min(n, MERGES_AT_ONCE))
-
-    # Chunks that are not neighbours cannot conflict, so the even ones run first and then the odd ones.
-    phases = 2 if dependences.halo else 1
-    grain = 1 if dependences.split is Split.ANYWHERE else math.prod(grid.counts[1:]) or 1
-    chunks = phases * workers * max(1, min(16, work // (WORK_IN_A_CHUNK * workers * phases)))
-    halo = -(-dependences.halo // grid.width) if grid.lane_axis == 0 else dependences.halo
-    grains = max(-(-units // (grain * chunks)), halo, 1)
-    retains = any(root is effects.parameters[root][1].retained for root in effects.written - {INDIRECT})
-    size = effects.signature.size + (8 * len(buffers) if retains else 0)
-    extents = grid.jammed_extents
-    counts = (access for group in dependences.contested for access in group if access.inst.op is ops.FETCH_ADD)
-    is_contended = work < WORK_TO_PASS_A_LINE * units and any(_is_at_one_element(access) for access in counts)
-    return lambda: thread_pool().plan(
-        code.address, units, grain * grains, workers, phases, extents, size, private, starts_alone=is_contended
-    )
-
-
-def _is_at_one_element(access: Access) -> bool:
-    return access.indices is not None and all(index.constant is not None for index in access.indices)
