@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import treadle as wp
 from treadle.backends.cpu.pool import Pool, worker_count
-from treadle.utils import radix, scans, sorting
+from treadle.utils import radix, runs, scans, sorting
 
 RUNS = 1234
 """Elements that make two levels of runs, each with a rest."""
@@ -18,6 +18,7 @@ RUNS = 1234
 def short_runs(monkeypatch):
     monkeypatch.setattr(scans, "SERIAL_ON_CPU", 32)
     monkeypatch.setattr(scans, "SERIAL_ON_GPU", 32)
+    monkeypatch.setattr(runs, "FEWEST_CORES", 1)
     monkeypatch.setattr(radix, "RUN_ON_CPU", 300)
 
 
@@ -212,5 +213,5 @@ def test_each_run_of_a_sort_gets_a_core(monkeypatch):
     radix.count_digits.forget_code(), radix.move_by_digit.forget_code()
     monkeypatch.setattr(Pool, "plan", noting)
     sorter.sort(0, 3)
-    runs = min(3, worker_count())
-    assert schedules.count((runs, runs)) >= 2
+    cores = min(3, worker_count())
+    assert schedules.count((cores, cores)) >= 2

@@ -25,6 +25,9 @@ from treadle.utils.common import (
 )
 from treadle.utils.scans import is_short, scan
 
+FEWEST_CORES = 3
+"""With fewer, one pass in one thread is quicker than several that are shared."""
+
 
 @build_kernel
 def encode_all(values: Any, run_values: Any, run_lengths: array[int32], run_count: array[int32]) -> None:
@@ -93,7 +96,7 @@ def runlength_encode(
     if any(overlap(values, output) for output in outputs):
         values = clone(values)
     with building():
-        if is_short(values) or (values.device.is_cpu and worker_count() == 1):
+        if is_short(values) or (values.device.is_cpu and worker_count() < FEWEST_CORES):
             launch(encode_all, 1, [values], outputs)
         else:
             _encode(values, *outputs)
