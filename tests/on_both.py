@@ -29,3 +29,11 @@ def shapes_of(driver, name):
 
 def waits_of(driver):
     return sum(count for name, count in driver.calls.items() if "Synchronize" in name or "DtoH" in name)
+
+
+def replay_as_one_graph(driver, graph):
+    driver.calls.clear()
+    wp.capture_launch(graph)
+    assert set(driver.calls) == {"cuCtxGetCurrent", "cuGraphLaunch"} and driver.calls["cuGraphLaunch"] == 1, (
+        driver.calls
+    )

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from on_both import replay_as_one_graph
 
 import treadle as wp
 
@@ -109,10 +110,41 @@ def test_a_warm_call_waits_for_nothing_and_a_captured_one_is_one_graph(driver, g
         check(results)
         with wp.ScopedCapture() as capture:
             results = run()
-        wp.capture_launch(capture.graph), driver.calls.clear()
         wp.capture_launch(capture.graph)
-        assert set(driver.calls) == {"cuCtxGetCurrent", "cuGraphLaunch"} and driver.calls["cuGraphLaunch"] == 1
+        replay_as_one_graph(driver, capture.graph)
         check(results)
+
+
+Halves = wp.array[wp.float16]
+
+
+@wp.kernel
+def weigh(x: Halves, weights: Halves, totals: Halves):
+    i = wp.tid()
+    totals[i % 2] += x[i] * weights[0]
+
+
+@pytest.mark.parametrize("how", ["value_and_grad", "checkpoint", "jit"])
+def test_long_sums_of_halves_are_nodes_of_one_graph(driver, gpu, how):
+    def loss(weights, x):
+        totals = wp.zeros(3, wp.float16)
+        if how == "checkpoint":
+            wp.autograd.checkpoint(lambda t: wp.launch(weigh, len(x), [x, weights, totals[::-2]]), 2)
+        else:
+            wp.launch(weigh, len(x), [x, weights, totals[::-2]]), wp.launch(weigh, len(x), [x, weights, totals[::-2]])
+        return totals.sum()
+
+    step = wp.jit(wp.value_and_grad(loss)) if how == "jit" else wp.value_and_grad(loss)
+    with wp.ScopedDevice(gpu):
+        x, weights = wp.ones(8192, wp.float16), wp.array([0.5], wp.float16)
+        step(weights, x)
+        with wp.ScopedCapture() as capture:
+            value, gradient = step(weights, x)
+        wp.capture_launch(capture.graph), wp.capture_launch(capture.graph)
+        for number in (1.0, 0.25):
+            x.fill_(number)
+            replay_as_one_graph(driver, capture.graph)
+            assert (value.list(), gradient.list()) == ([8192 * number], [16384 * number])
 
 
 def test_seeds_from_another_library_are_not_read(driver, gpu):

@@ -12,7 +12,7 @@ from treadle.runtime.commands.handlers import Control, Level, OnTop
 from treadle.runtime.commands.launches import Launch
 from treadle.runtime.memory.layout import holds_arrays
 from treadle.runtime.memory.pinned import await_copies, in_flight
-from treadle.runtime.memory.references import note_written
+from treadle.runtime.memory.references import add_references, note_written
 from treadle.runtime.memory.regions import Allocation, MemorySpace, Region, Work
 from treadle.runtime.memory.watched import Watched
 
@@ -136,12 +136,28 @@ class _Batch:
                         watcher.before_write(writer, target)
                 if watcher.level is None:
                     break
-        for launch in self._indirect:
-            EXECUTOR.barrier(_ANY_WRITE, launch.find_stored(may_read=False).buffers)
-        self._run_works()
+        if self._indirect:
+            self._run_with_indirect_writes()
+        else:
+            self._run_works()
         for command in self._movers:
             for written in command.moved_references():
                 note_written(*written)
+
+    def _run_with_indirect_writes(self) -> None:
+        """Meanwhile each holder lists all that the batch stores in it, since a launch may come after that."""
+        before: dict[Allocation, dict[bytes, object]] = {}
+        for command in self._movers:
+            for holder, references, _ in command.moved_references():
+                before.setdefault(holder._memory, dict(holder._memory.references))
+                add_references(holder._memory, references)
+        try:
+            for launch in self._indirect:
+                EXECUTOR.barrier(_ANY_WRITE, launch.find_stored(may_read=False).buffers)
+            self._run_works()
+        finally:
+            for memory, references in before.items():
+                memory.references = references
 
 
 def _may_move_references(command: Command) -> bool:

@@ -299,12 +299,18 @@ class Adjoint(Command):
         if not planner.effects.written:
             return None
         key = plan_key(forward.grid, touched)
-        invocation = Invocation(forward.grid.extents, self.buffers, self.packed, forward.bounds)
+        memories = {buffer._memory for buffer in self.buffers} if self.stored else ()
+        aliases = [buffer for buffer in self.stored.values() if buffer._memory in memories]
+        invocation = Invocation(forward.grid.extents, (*self.buffers, *aliases), self.packed, forward.bounds)
         return planner.plans.get(key) or planner.find(key, invocation, not key[1], forward.device, forward.grid)
 
     @property
     def name(self) -> str:  # type: ignore[override]
         return f"the adjoint of {self.forward.name}"
+
+    @property
+    def _with_stored(self) -> Buffers:
+        return (*self.buffers, *self.stored.values()) if self.stored else self.buffers
 
     def reads(self) -> Sequence[Region]:
         return [*self.forward.reads(), *self.writes()]
@@ -312,15 +318,15 @@ class Adjoint(Command):
     def writes(self) -> Sequence[Region]:
         if self.plan is None:
             return ()
-        gradients = [buffer._grad for buffer in (*self.buffers, *self.stored.values()) if buffer._grad is not None]
+        gradients = [buffer._grad for buffer in self._with_stored if buffer._grad is not None]
         return gradients + [self.buffers[k] for k in self.plan.written]
 
     def run(self) -> None:
         if self.plan is not None:
-            self.plan.run(self.packed, self.forward.log, self.buffers)
+            self.plan.run(self.packed, self.forward.log, self._with_stored)
 
     def prepare(self, is_replayed: bool) -> Prepared | None:
         if (plan := self.plan) is None:
             return self.forward.plan.device, ()
-        work = plan.work(self.packed, self.forward.log, self.buffers, is_replayed)
+        work = plan.work(self.packed, self.forward.log, self._with_stored, is_replayed)
         return None if work is None else (plan.device, (work,))

@@ -123,7 +123,7 @@ class Finally(Nested):
     def can_be_inlined(self) -> bool:
         commands = [command for body in self.bodies for command in body.commands]
         regions = (region for command in commands for region in command.writes())
-        calls_python = any(isinstance(command, Custom | Control) for command in commands)
+        calls_python = any(isinstance(c, Control) or (isinstance(c, Custom) and not c.prepare(True)) for c in commands)
         return not calls_python and not any(region._memory.device.stops_at_failure for region in regions)
 
     def prepare(self, is_replayed: bool) -> Prepared | None:

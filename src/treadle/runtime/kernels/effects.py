@@ -43,6 +43,7 @@ class Invocation(NamedTuple):
 
     extents: tuple[int, ...]
     buffers: Buffers
+    """The arguments. After those an adjoint may list stored buffers, with the gradients of its pass."""
     packed: bytes
     bounds: Bounds | None
     """With None the launch is about to run, so its index arrays may be read."""
@@ -89,6 +90,7 @@ class MemoryEffects:
         """The memory that accesses through `root` may touch, as far as it can overlap an argument."""
         if root is INDIRECT:
             found = [*reachable_buffers(buffers), *(buffers[k] for k in self.stored), *buffers_behind_ids(buffers)]
+            found += buffers[len(self.signature.arrays) :]
             return found + [buffer._grad for buffer in found if buffer._grad is not None]
         position, parameter = self.parameters[root]
         view = buffers[position] if root is parameter.data else buffers[position]._grad

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, cast
 
@@ -22,14 +22,16 @@ from treadle.runtime.kernels.plans import Grid, LaunchLog, Plan, Planner
 from treadle.runtime.kernels.signatures import ArrayParameter, Buffers, Signature, plan_key
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.layout import layout_of
-from treadle.runtime.memory.regions import MemorySpace, span
+from treadle.runtime.memory.regions import Allocation, MemorySpace, Work, span
 from treadle.types.arrays import array_type
 from treadle.types.composites import vector
 from treadle.types.functions import Definition
+from treadle.types.layout import round_up
 from treadle.types.scalars import HALVES, ScalarType, float32
 
 MAX_NARROW_ADDS = 2
 """So few adds to one element lose next to nothing."""
+_ALIGNMENT = 64
 
 
 class SummingPlanner(Planner):
@@ -39,7 +41,9 @@ class SummingPlanner(Planner):
         if not (sums := self._long_sums(call)):
             return super().make_plan(device, specialisations, call, forward)
         wide = remembered(self.analyses.setdefault(_WidePlan, {}), sums, lambda: self._widened(sums))
-        buffers, packed = _with_accumulators(self.effects, sums, call.buffers, call.packed)
+        accumulators = _Accumulators(self.effects, sums, call.buffers)
+        added = accumulators.placed_in(device.allocate(accumulators.size, is_zeroed=False))
+        buffers, packed = _with_accumulators(self.effects, added, call.buffers, call.packed)
         inner, reached = wide.make_plan(device, specialisations, call._replace(buffers=buffers, packed=packed), forward)
         return _WidePlan(self, inner, sums), reached
 
@@ -89,16 +93,32 @@ class _WidePlan(Plan):
         return self.inner.failed_at
 
     def run(self, packed: bytes, log: LaunchLog, buffers: Buffers) -> None:
-        extended, packed = _with_accumulators(self.effects, self.sums, buffers, packed)
-        self.inner.run(packed, log, extended)
-        for (root, dtype), accumulator in zip(self.sums, extended[len(buffers) :]):
-            [target] = self.effects.views(root, buffers)
+        accumulators = _Accumulators(self.effects, self.sums, buffers)
+        for plan, launch in self._launches(accumulators, self.device.allocate(accumulators.size), packed, log):
+            plan.run(*launch)
+
+    def work(self, packed: bytes, log: LaunchLog, buffers: Buffers, is_replayed: bool) -> Work | None:
+        accumulators = _Accumulators(self.effects, self.sums, buffers)
+
+        def prepare(memory: Allocation) -> list[Work]:
+            clear = self.device.filling([memory.region(memory.address, memory.address + accumulators.size)], b"", True)
+            launches = self._launches(accumulators, memory, packed, log)
+            return [*(clear or ()), *(plan.work(*launch, True) for plan, launch in launches)]
+
+        return self.device.with_scratch(accumulators.size, prepare) if is_replayed else None
+
+    def _launches(
+        self, accumulators: _Accumulators, memory: Allocation, packed: bytes, log: LaunchLog
+    ) -> Iterator[tuple[Plan, tuple[bytes, LaunchLog, Buffers]]]:
+        """The widened launch, and those that add its sums to their targets."""
+        added = accumulators.placed_in(memory)
+        extended, packed = _with_accumulators(self.effects, added, accumulators.arguments, packed)
+        yield self.inner, (packed, log, extended)
+        for (_, dtype), accumulator, target in zip(self.sums, added, accumulators.targets):
             sides = _flat(accumulator, float32), _flat(target, dtype)
             call = Invocation(sides[0].shape, sides, b"".join(side._packed for side in sides), {})
-            _merging(dtype).find(plan_key(call.extents, sides), call, False, self.device).run(call.packed, None, sides)
-
-    def work(self, packed: bytes, log: LaunchLog, buffers: Buffers, is_replayed: bool) -> None:
-        """Each run has accumulators of its own."""
+            merge = _merging(dtype).find(plan_key(call.extents, sides), call, False, self.device)
+            yield merge, (call.packed, None, sides)
 
     def new_log(self) -> LaunchLog:
         return self.inner.new_log()
@@ -110,18 +130,31 @@ def _accumulator_for(own: ArrayParameter) -> ArrayParameter:
     return made._replace(shape=own.shape)
 
 
+class _Accumulators:
+    """Those of one launch, in one block of `size` bytes. Each is laid out as its target, at twice the size."""
+
+    def __init__(self, effects: MemoryEffects, sums: Sequence[Sum], arguments: Buffers) -> None:
+        self.arguments = arguments
+        self.targets = [effects.views(root, arguments)[0] for root, _ in sums]
+        self.size = 0
+        self._places = []
+        for target in self.targets:
+            strides = [2 * stride for stride in target.strides]
+            layout = layout_of(vector(target.dtype._size_ // 2, float32), target.shape, strides)
+            self._places.append((layout, self.size - layout.low))
+            self.size += round_up(layout.high - layout.low, _ALIGNMENT)
+
+    def placed_in(self, memory: Allocation) -> list[Buffer]:
+        return [Buffer._on(layout, memory, memory.address + offset) for layout, offset in self._places]
+
+
 def _with_accumulators(
-    effects: MemoryEffects, sums: Sequence[Sum], buffers: Buffers, packed: bytes
+    effects: MemoryEffects, added: Buffers, buffers: Buffers, packed: bytes
 ) -> tuple[Buffers, bytes]:
-    added = []
-    for root, _ in sums:
-        [target] = effects.views(root, buffers)
-        strides = [2 * stride for stride in target.strides]
-        layout = layout_of(vector(target.dtype._size_ // 2, float32), target.shape, strides)
-        added.append(Buffer._new(layout, target._memory.device))
     start = effects.signature.values_start
     parts = [packed[:start], *(buffer._packed for buffer in added), packed[start:], bytes(8 * len(added))]
-    return (*buffers, *added), b"".join(parts)
+    count = len(effects.signature.arrays)
+    return (*buffers[:count], *added, *buffers[count:]), b"".join(parts)
 
 
 def _flat(buffer: Buffer, dtype: ScalarType) -> Buffer:

@@ -65,6 +65,10 @@ class MemorySpace(ABC):
     def filling(self, targets: Sequence[Region], element: bytes, is_replayed: bool) -> list[Work] | None:
         """Prepare a `fill` in the same way."""
 
+    def with_scratch(self, size: int, prepare: Callable[[Allocation], Sequence[Work]]) -> Work | None:
+        """Prepare steps of a replay that need some memory only while they run, if a batch can share that out."""
+        return None
+
     def jumping(self, condition: Region, if_zero: int, otherwise: int) -> Work | None:
         """Prepare a step after which a batch goes on so many steps further, as a number decides, if it can."""
         return None

@@ -16,7 +16,7 @@ from treadle.runtime.devices.cuda.memory import allocate
 from treadle.runtime.devices.cuda.plans import make_plan
 from treadle.runtime.devices.cuda.replays import Replay
 from treadle.runtime.devices.cuda.streams import CudaEvent, CudaStream
-from treadle.runtime.devices.cuda.work import ChangingWork, GpuWork
+from treadle.runtime.devices.cuda.work import ChangingWork, GpuWork, ScratchWork
 from treadle.runtime.kernels.effects import Invocation, Specialisation
 from treadle.runtime.kernels.plans import Grid, Plan, Planner
 from treadle.runtime.memory.pinned import Pinned
@@ -110,7 +110,10 @@ class CudaDevice(CudaBase):
     def filling(self, targets: Sequence[Region], element: bytes, is_replayed: bool) -> list[GpuWork] | None:
         return [moves.filling(self, part, element) for part in targets if part._layout.size] if is_replayed else None
 
-    def batch(self, works: Sequence[GpuWork | ChangingWork]) -> Callable[[], None]:
+    def with_scratch(self, size: int, prepare: Callable[[Allocation], Sequence[GpuWork | ChangingWork]]) -> ScratchWork:
+        return ScratchWork(size, prepare)
+
+    def batch(self, works: Sequence[GpuWork | ChangingWork | ScratchWork]) -> Callable[[], None]:
         return Replay(self, works).run
 
     def plan(

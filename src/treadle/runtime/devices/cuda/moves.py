@@ -40,11 +40,11 @@ def copying(device: CudaBase, target: Region, source: Region) -> GpuWork:
 
         def halves(scratch: int) -> list[GpuWork]:
             between = dense_like(source, Allocation(device, scratch, size, None))
-            return [_copying_apart(device, between, source), _copying_apart(device, target, between)]
+            return [copying_apart(device, between, source), copying_apart(device, target, between)]
 
         halves(0)  # The scratch is aligned for any word, so this loads the kernels that the work will need.
         return GpuWork(lambda stream, scratch: [half.enqueue(stream, 0) for half in halves(scratch)], halves, size)
-    return _copying_apart(device, target, source)
+    return copying_apart(device, target, source)
 
 
 def filling(device: CudaBase, target: Region, element: bytes) -> GpuWork:
@@ -78,23 +78,26 @@ def _word_size(*multiples: int) -> int:
     return math.gcd(8, *multiples)
 
 
-def _copying_apart(device: CudaBase, target: Region, source: Region) -> GpuWork:
+def copying_apart(device: CudaBase, target: Region, source: Region, guard: int = 0) -> GpuWork:
+    """The regions do not overlap. With a `guard`, the device decides: see `move_arguments`."""
     layout = target._layout
-    if layout.is_contiguous and source._layout.is_contiguous:
+    if layout.is_contiguous and source._layout.is_contiguous and not guard:
         memcpy = "cuMemcpyDtoDAsync", target._address, source._address, layout.high
         return GpuWork(lambda stream, _: device.driver.call(*memcpy, stream), (target, source))
     axes = [*zip(layout.shape, layout.strides, source._layout.strides), (layout.item_size, 1, 1)]
-    return _moving(device, Move.COPY, target._address, source._address, axes, (target, source))
+    return _moving(device, Move.COPY, target._address, source._address, axes, (target, source), guard)
 
 
-def _moving(device: CudaBase, move: Move, target: int, source: int, axes: Sequence[_Axis], alive: object) -> GpuWork:
+def _moving(
+    device: CudaBase, move: Move, target: int, source: int, axes: Sequence[_Axis], alive: object, guard: int = 0
+) -> GpuWork:
     """The last axis is that of an element's bytes. A fill's element is one word, which is its `source`."""
     *outer, (length, _, _) = _merged(axes)
     strides = [stride for axis in outer for stride in axis[1:]]
     size = axes[-1][0] if move is Move.FILL else _word_size(target, source, length, *strides)
     axes = [axis for axis in [*outer, (length // size, size, size)] if axis[0] > 1] or [(1, 0, 0)]
     kernel = MoveKernel(device, move, size, len(axes))
-    return GpuWork(lambda stream, _: kernel.launch(stream, target, source, axes), alive)
+    return GpuWork(lambda stream, _: kernel.launch(stream, target, source, axes, guard), alive)
 
 
 def _merged(axes: Sequence[_Axis]) -> list[_Axis]:

@@ -31,7 +31,7 @@ from treadle.runtime.devices.cuda.code import GpuCode
 from treadle.runtime.devices.cuda.driver import Function
 from treadle.runtime.devices.cuda.races import RaceDetection, conflict_pages
 from treadle.runtime.devices.cuda.room import GpuLog, Room
-from treadle.runtime.devices.cuda.snapshots import Reach, Snapshot, can_roll_back
+from treadle.runtime.devices.cuda.snapshots import Reach, Snapshot, can_roll_back, stored_views
 from treadle.runtime.devices.cuda.status import read_reports
 from treadle.runtime.devices.cuda.variants import choose_variant
 from treadle.runtime.devices.cuda.work import ChangingWork, GpuWork
@@ -133,19 +133,19 @@ class GpuPlan(Plan):
             return None
         prepare = partial(self._work, packed, log, buffers, self._setup)
         is_speculative = bool(self.code.variant.watched) and not self._inspector
-        # Which stored arrays a snapshot must hold is known only as the launch comes up.
-        needs_python = is_speculative and INDIRECT in self.effects.written
+        saves_stored = is_speculative and INDIRECT in self.effects.written
         log_may_move = log is not None and (log.may_move or (self.is_adjoint and log.memory is None))
-        if not (needs_python or log_may_move or self._room.is_paged(self._read_integers(packed))):
+        if not (saves_stored or log_may_move or self._room.is_paged(self._read_integers(packed))):
             return prepare()
         if log and not self.is_adjoint:
             log.may_move = True
 
         def version() -> Hashable:
             is_cold = self._must_wait(packed) or (log is not None and log.memory is None)
-            return None if is_cold else (self._room.version, log and log.version)
+            stored = saves_stored and frozenset(stored_views(self.device, self.effects, buffers, packed))
+            return None if is_cold else (self._room.version, log and log.version, stored)
 
-        return None if needs_python else ChangingWork(version, prepare, partial(self.run, packed, log, buffers))
+        return ChangingWork(version, prepare, partial(self.run, packed, log, buffers))
 
     def _must_wait(self, packed: bytes) -> bool:
         may_wait = self.device.verifies or (self._room.is_cold and not self.device.is_in_foreign_graph)

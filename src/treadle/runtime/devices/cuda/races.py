@@ -17,6 +17,7 @@ from treadle.runtime.devices.cuda.base import CudaBase
 from treadle.runtime.devices.cuda.code import GpuCode
 from treadle.runtime.devices.cuda.moves import MoveKernel
 from treadle.runtime.devices.cuda.snapshots import Reach, Snapshot
+from treadle.runtime.memory.regions import span
 from treadle.types.layout import round_up
 
 SHARE_FOR_CONFLICTS = 1 / 8
@@ -35,7 +36,7 @@ def conflict_pages(reach: Reach, code: GpuCode) -> int:
     for root in code.variant.watched:
         own = [access for access in watched if access.root is root]
         grain = grains.get(root, code.needs.grain)
-        pages += sum((high - low) // (ENTRIES_IN_A_PAGE * grain) + 2 for low, high in reach.ranges(own))
+        pages += sum((high - low) // (ENTRIES_IN_A_PAGE * grain) + 2 for low, high in map(span, reach.regions(own)))
         entries += sum(-(-sum(value.type._size_ for value in access.scalars) // grain) for access in own)
     if not code.needs.has_blocks and not any(access.in_loop for access in watched):
         pages = min(pages, entries * math.prod(reach.call.extents))

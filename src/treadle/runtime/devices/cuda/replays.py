@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from treadle.runtime.devices.cuda.base import CudaBase
 from treadle.runtime.devices.cuda.transfers import PinnedEnds, using_pinned
-from treadle.runtime.devices.cuda.work import ChangingWork, CudaGraph, GpuWork
+from treadle.runtime.devices.cuda.work import ChangingWork, CudaGraph, GpuWork, ScratchWork
 
 
 class Replay:
     """Its graph is captured anew whenever some work has changed."""
 
-    def __init__(self, device: CudaBase, works: Sequence[GpuWork | ChangingWork]) -> None:
+    def __init__(self, device: CudaBase, steps: Sequence[GpuWork | ChangingWork | ScratchWork]) -> None:
         self._device = device
-        self._works = list(works)
+        self._works = works = list(_with_shared_scratch(device, steps))
         self._changing = [work for work in works if isinstance(work, ChangingWork)]
         fixed = [work for work in works if isinstance(work, GpuWork)]
         self._pinned = [work.alive.memory for work in fixed if isinstance(work.alive, PinnedEnds)]
@@ -58,3 +58,15 @@ class Replay:
         prepared = work.prepare()
         self._versions.append(work.version())
         return prepared
+
+
+def _with_shared_scratch(
+    device: CudaBase, steps: Sequence[GpuWork | ChangingWork | ScratchWork]
+) -> Iterator[GpuWork | ChangingWork]:
+    scratch = None
+    for step in steps:
+        if isinstance(step, ScratchWork):
+            scratch = scratch or device.allocate(max(s.size for s in steps if isinstance(s, ScratchWork)), False)
+            yield from step.prepare(scratch)
+        else:
+            yield step

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator
 
-from treadle.backends.cuda.moves import Move
 from treadle.ir import ops
 from treadle.ir.core import Value
 from treadle.passes.accesses import INDIRECT, Access
 from treadle.runtime.devices.cuda.base import CudaBase
-from treadle.runtime.devices.cuda.moves import MoveKernel
+from treadle.runtime.devices.cuda.moves import copying_apart, dense_like, dense_size
 from treadle.runtime.kernels.effects import Invocation, MemoryEffects, Specialisation
+from treadle.runtime.kernels.signatures import Buffers
 from treadle.runtime.memory import handles
+from treadle.runtime.memory.access_sets import View
 from treadle.runtime.memory.buffers import Buffer
-from treadle.runtime.memory.regions import boxed, span
+from treadle.runtime.memory.regions import Allocation, Region, boxed, span
 from treadle.types.layout import round_up
 
 
@@ -22,6 +22,15 @@ def can_roll_back(effects: MemoryEffects) -> bool:
     """Nothing bounds a write to a raw address."""
     origins = (a.inst.operands[0].inst for a in effects.accesses if a.root is INDIRECT and a.inst.op is not ops.LOAD)
     return not any(origin is not None and origin.op in (ops.CAST, ops.BITCAST) for origin in origins)
+
+
+def stored_views(device: CudaBase, effects: MemoryEffects, buffers: Buffers, packed: bytes) -> dict[View, Buffer]:
+    """What a launch can now reach through descriptors and ids, gradients included."""
+    views = effects.views(INDIRECT, buffers)
+    headers = map(handles.headers.get, effects.possible_ids([*buffers, *views], packed, may_read=False))
+    behind_ids = [buffer for header in headers if header for buffer in handles.buffers_behind(header)]
+    views += [*behind_ids, *(buffer.grad for buffer in behind_ids if buffer.grad is not None)]
+    return {(view._address, view._layout): view for view in views if view._memory.device is device}
 
 
 class Reach:
@@ -32,53 +41,59 @@ class Reach:
         self.effects = effects
         self.call = call
         self._footprints = effects.footprints(Specialisation.INTEGERS, call)
-        self._held: list[Buffer] = []
-        """The collector could otherwise free an unused mesh between its save and its restore."""
 
-    def ranges(self, accesses: Iterable[Access]) -> Iterator[tuple[int, int]]:
+    def regions(self, accesses: Iterable[Access]) -> Iterator[Region]:
         happening = list(filter(self._footprints.happens, accesses))
         for root in dict.fromkeys(access.root for access in happening):
             own = [access for access in happening if access.root is root]
-            for view, distance in self._views(root):
-                box = None if root is INDIRECT else self._footprints.box(own, view.shape)
-                if view.size and all(low <= high for low, high in box or ()):
-                    low, high = span(view if box is None else boxed(view, box))
-                    yield low + distance, high + distance
+            for view in self._views(root):
+                box = None if root is INDIRECT else self._footprints.box(own, view._layout.shape)
+                if view._layout.size and all(low <= high for low, high in box or ()):
+                    yield view if box is None else boxed(view, box)
 
-    def _views(self, root: Value) -> list[tuple[Buffer, int]]:
-        """Buffers, and how far from each the memory lies that a root reaches."""
+    def _views(self, root: Value) -> Iterable[Region]:
         effects = self.effects
-        views = effects.views(root, self.call.buffers)
+        call = self.call
         if root is INDIRECT:
-            headers = [header for header in list(handles.headers.values()) if header.device is self.device]
-            behind_ids = [buffer for header in headers for buffer in handles.buffers_behind(header)]
-            views += [*behind_ids, *(buffer.grad for buffer in behind_ids if buffer.grad is not None)]
-            self._held += views
-        elif root is effects.parameters[root][1].retained:
-            grad = self.call.buffers[effects.parameters[root][0]].grad
-            [retained] = effects.signature.reader([root])(self.call.packed)
-            return [(grad, retained - grad._address)]
-        return [(view, 0) for view in views]
+            return stored_views(self.device, effects, call.buffers, call.packed).values()
+        position, parameter = effects.parameters[root]
+        if root is parameter.retained:
+            grad = call.buffers[position].grad
+            [address] = effects.signature.reader([root])(call.packed)
+            return [Region(grad._memory, address, grad._layout)]
+        return effects.views(root, call.buffers)
 
 
 class Snapshot:
-    """It needs `size` bytes of scratch, whose address its methods take. They only queue work."""
+    """It needs `size` bytes of scratch, whose address its methods take. They only queue work.
+
+    It keeps what it saves alive, which may be a mesh that the launch does not use.
+    """
 
     def __init__(self, reach: Reach) -> None:
-        self.reach = reach
-        self.device = reach.device
-        self.size = 0
-        self._parts = []
-        for low, high in dict.fromkeys(reach.ranges(a for a in reach.effects.accesses if a.inst.op is not ops.LOAD)):
-            word = math.gcd(8, low, high)
-            self._parts.append((low, high - low, self.size, word, MoveKernel(self.device, Move.COPY, word, 1)))
-            self.size += round_up(high - low, 16)
+        self.device = device = reach.device
+        written = reach.regions(access for access in reach.effects.accesses if access.inst.op is not ops.LOAD)
+        self._parts = {(part._address, part._layout): part for part in map(_without_repeats, written)}.values()
+        self.size = sum(round_up(dense_size(part), 16) for part in self._parts)
+        device.keep_for_replays(self._parts)
+        for part, saved in self._pairs(0):  # The scratch is aligned for any word, so this loads the kernels.
+            copying_apart(device, part, saved, guard=1)
+
+    def _pairs(self, scratch: int) -> Iterator[tuple[Region, Region]]:
+        for part in self._parts:
+            yield part, dense_like(part, Allocation(self.device, scratch, dense_size(part), None))
+            scratch += round_up(dense_size(part), 16)
 
     def save(self, stream: int, scratch: int) -> None:
-        for address, size, at, _, _ in self._parts:
-            self.device.driver.call("cuMemcpyDtoDAsync", scratch + at, address, size, stream)
+        for part, saved in self._pairs(scratch):
+            copying_apart(self.device, saved, part).enqueue(stream, 0)
 
     def restore(self, stream: int, scratch: int, guard: int = 0) -> None:
-        """With a `guard`, the device decides: see `move_arguments`."""
-        for address, size, at, word, kernel in self._parts:
-            kernel.launch(stream, address, scratch + at, [(size // word, word, word)], guard)
+        for part, saved in self._pairs(scratch):
+            copying_apart(self.device, part, saved, guard).enqueue(stream, 0)
+
+
+def _without_repeats(region: Region) -> Region:
+    """Its bytes, unless it has gaps: another stream may be writing to those."""
+    low, high = span(region)
+    return region if dense_size(region) < high - low else region._memory.region(low, high)

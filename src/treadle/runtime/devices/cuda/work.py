@@ -10,6 +10,7 @@ from treadle.runtime.devices.cuda.base import CudaBase
 from treadle.runtime.devices.cuda.driver import NON_BLOCKING, bindings
 from treadle.runtime.devices.cuda.memory import Block
 from treadle.runtime.devices.cuda.status import Reporters
+from treadle.runtime.memory.regions import Allocation
 
 
 class GpuWork(NamedTuple):
@@ -30,12 +31,19 @@ class GpuWork(NamedTuple):
 
 
 class ChangingWork(NamedTuple):
-    """A launch whose room for loops may grow between the replays of a graph."""
+    """A launch whose room for loops may grow between the replays of a graph, or which may find other stored arrays."""
 
     version: Callable[[], Hashable]
     """What `prepare` depends on, or None while the launch has to `run` from Python."""
     prepare: Callable[[], GpuWork]
     run: Callable[[], None]
+
+
+class ScratchWork(NamedTuple):
+    """Steps that can be prepared once they have `size` bytes, which other steps of their batch use too."""
+
+    size: int
+    prepare: Callable[[Allocation], Sequence[GpuWork | ChangingWork]]
 
 
 class CudaGraph:
