@@ -33,7 +33,7 @@ from treadle.runtime.transforms.diagnostics import refuse_gradients_as_values
 from treadle.runtime.transforms.host_writes import Mirror
 from treadle.runtime.transforms.recorder import PRIVATE, Recorder, Subtrace, Transposer, WasAccessed, is_store
 from treadle.runtime.transforms.recording import Recording
-from treadle.runtime.transforms.snapshots import Saver, Snapshot
+from treadle.runtime.transforms.snapshots import Saver, Snapshot, never_rewound
 from treadle.runtime.transforms.transposition import buffers_of
 from treadle.types.values import describe
 
@@ -223,8 +223,7 @@ class Checkpoint(Subtrace):
             self._run(below, self._steps_of(segment), self._draft, [*others, self._snapshots[-1][1]])
 
     def _run(self, below: Handler, steps: range, recording: Recording, snapshots: list[Snapshot]) -> None:
-        lasting = self._lasting
-        saver = Saver(snapshots, lambda target: lasting is None or target._memory in lasting)
+        saver = Saver(snapshots, partial(_is_state, self._lasting))
         recorder = Recorder(recording, self._owner)
         with OnTop(below, saver, _Checker(self.check, recording), recorder):
             for t in steps:
@@ -254,6 +253,10 @@ def _clear_results_of_inner_passes(recording: Recording, sweep: Transposer) -> N
         refuse_gradients_as_values(recording, results)
         with recording.muted():
             submit(Reset(results))
+
+
+def _is_state(lasting: set[Allocation] | None, target: Region) -> bool:
+    return (lasting is None or target._memory in lasting) and target._memory not in never_rewound
 
 
 class _Checker(Handler):

@@ -237,7 +237,8 @@ class Splitter:
         if not any(used.pool for used in fields):
             return ()
         written = {used for used in fields if self.compilation.fields[used][0].leaves[0] in compiled.effects.written}
-        return tuple(used.pool if used.pool and used.pool.counts not in written else None for used in fields)
+        pools = (used.pool for used in fields)
+        return tuple(pool if pool and written.isdisjoint((pool.counts, pool.used)) else None for pool in pools)
 
     def _exported(self, values: Sequence[Value], region: _SerialRegion) -> Reader:
         if (element := region.element) is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import numpy as np
 
@@ -20,6 +20,8 @@ _LARGEST_SHARED = 1 << 13
 _LARGEST_CHUNK = 1 << 17
 SAVED_WHOLE = 1 << 16
 """Bytes. To copy so few is quicker than to find out which of them a launch writes."""
+never_rewound: WeakSet[Allocation] = WeakSet()
+"""Memory in which the steps of a checkpoint leave their choices, so that they make the same when they are run again."""
 
 
 def room_for(region: Region) -> Region:

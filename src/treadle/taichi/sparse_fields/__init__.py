@@ -1,6 +1,6 @@
 """Fields under `pointer`, `bitmasked` and `dynamic` nodes. Start with `levels`, which finds the cell of an index.
 
-Activation is kept in arrays of integers and changed by launches, so tapes, checkpoints and graphs need no rule for it.
+Activation is kept in arrays of integers and changed by launches, so tapes and graphs need no rule for it.
 Two invariants make the gradients right:
 
 - An inactive cell holds zero, because deactivation stores that. Like any store, this consumes the gradient.

@@ -3,6 +3,9 @@
 An *entry* is a place in the parent's blocks where a block may hang. Row 0 stands for all inactive blocks, and holds
 zeros. The arrays have room for `capacity` blocks, but a launch is given only the rows that have been used, so the
 others take no time and, on the CPU, no memory.
+
+Threads take rows in any order. So a checkpoint does not rewind which block holds which row, and a step that is run
+again finds those of its first run.
 """
 
 from __future__ import annotations
@@ -16,11 +19,12 @@ from treadle.ir.core import TRUE, Value, const
 from treadle.ir.expr import Expr
 from treadle.runtime.api.array import array
 from treadle.runtime.memory.regions import contents
+from treadle.runtime.transforms.snapshots import never_rewound
 from treadle.taichi.fields import DenseField, ScalarField
 from treadle.taichi.sparse_fields.code import Activation, Address, Code
 from treadle.types.scalars import int32, int64
 
-_TAKEN, _USED, _ROUND = range(3)
+_TAKEN, _ROUND = range(2)
 _LOCKED = -1
 _SEGMENT = 256
 """How many entries one thread gives rows to."""
@@ -37,7 +41,11 @@ def table(name: str, pool: Pool | None, width: int) -> DenseField:
 
 def rows_of(pool: Pool | None, code: Code) -> Expr | int:
     """How many rows have been used."""
-    return code.load(pool.counts, code.at(0, _USED)) + 1 if pool else 1
+    return code.load(pool.used, code.at(0, 0)) + 1 if pool else 1
+
+
+def _first_number(table: DenseField) -> int:
+    return int((contents(table.array).view("i4").ravel() if table._scalars is None else table._scalars)[0])
 
 
 class Pool:
@@ -54,13 +62,16 @@ class Pool:
         self.owners = table("owners of rows", self, 2)
         self.spare = table("spare rows", self, 1)
         """The rows in the order in which they are taken, each as its difference from the natural order."""
-        self.counts = table("counts of rows", None, 3)
-        """How many rows are taken, how many have been used, and the number of the current round of requests."""
+        self.counts = table("counts of rows", None, 2)
+        """How many rows are taken, and the number of the current round of requests."""
+        self.used = table("last row", None, 1)
+        """The highest that has been active."""
         self.requests = table("requests for blocks", parent, width)
         self.needs = table("rows needed", parent, -(-width // _SEGMENT))
         self.starts = table("rows granted", parent, -(-width // _SEGMENT))
-        self.tables = [self.active, self.held, self.owners, self.spare, self.counts]
+        self.tables = [self.active, self.held, self.owners, self.spare, self.counts, self.used]
         """Those that hold something from one kernel to the next."""
+        never_rewound.update(part.array._memory for part in (self.held, self.owners, self.counts))
         self._views: dict[tuple[int, int, bool], array[Any]] = {}
         self._full = ops.Fault(
             MemoryError,
@@ -69,14 +80,10 @@ class Pool:
         )
 
     def used_rows(self) -> int:
-        return self._count(_USED) + 1
+        return _first_number(self.used) + 1
 
     def taken_rows(self) -> int:
-        return self._count(_TAKEN)
-
-    def _count(self, which: int) -> int:
-        counts = self.counts._scalars
-        return int((contents(self.counts.array).view("i4").ravel() if counts is None else counts)[which])
+        return _first_number(self.counts)
 
     def in_use(self, whole: array[Any]) -> array[Any]:
         """The used rows of one of its arrays, and up to a quarter more, so that few views serve."""
@@ -93,7 +100,8 @@ class Pool:
     # Finding blocks
 
     def find(self, code: Code, entry: Address, even_if_inactive: bool = False) -> Expr:
-        return code.load(self.held if even_if_inactive else self.active, entry).apply(ops.MAX, 0)
+        row = code.load(self.held if even_if_inactive else self.active, entry).apply(ops.MAX, 0)
+        return (row < rows_of(self, code)).where(row, 0) if even_if_inactive else row
 
     def owner(self, code: Code, row: Expr) -> tuple[Address, Expr]:
         """The entry of a row, and whether its block is active."""
@@ -106,6 +114,9 @@ class Pool:
     def row_at(self, code: Code, position: Expr) -> Expr:
         """The row that is taken after so many others."""
         return position + 1 + code.load(self.spare, code.at(position, 0))
+
+    def _note_use(self, code: Code, row: Expr | Value) -> None:
+        code.atomic(ops.FETCH_MAX, self.used, code.at(0, 0), row)
 
     # Activation by one thread
 
@@ -124,6 +135,7 @@ class Pool:
         def publish() -> Values:
             held = code.load(self.held, entry)
             [row] = builder.branch((held > 0).value, lambda: [held.value], lambda: [self._take(code, entry).value])
+            self._note_use(code, row)
             code.atomic(ops.EXCHANGE, self.active, entry, row)
             return [row]
 
@@ -142,7 +154,6 @@ class Pool:
         position = code.atomic(ops.FETCH_ADD, self.counts, code.at(0, _TAKEN), 1)
 
         def grant() -> Values:
-            code.atomic(ops.FETCH_MAX, self.counts, code.at(0, _USED), position + 1)
             return [self._assign(code, entry, position).value]
 
         def refuse() -> Values:
@@ -158,7 +169,7 @@ class Pool:
             code.store(self.owners, code.at(row, k), part)
         return row
 
-    # Activation by launches. Rows go to entries in their order, so a step that runs again gets the same ones.
+    # Activation by launches. Rows go to entries in their order.
 
     def begin_requests(self, code: Code) -> None:
         code.store(self.counts, code.at(0, _ROUND), self.round(code) + 1)
@@ -181,6 +192,7 @@ class Pool:
         def count() -> None:
             held = code.load(self.held, entry)
             code.store(self.active, entry, held)
+            self._note_use(code, held)
             segment = Address(entry.row, entry.column / _SEGMENT)
             code.when(held.apply(ops.EQ, 0), lambda: code.access(ops.ACCUMULATE, self.needs, segment, 1))
 
@@ -201,7 +213,7 @@ class Pool:
         taken = code.number(code.builder.loop(code.extent(rows * segments), [before.value], step)[1])
         taken = (taken <= self.capacity).apply(ops.CHECK, taken, attr=self._full)
         code.store(self.counts, code.at(0, _TAKEN), taken)
-        code.atomic(ops.FETCH_MAX, self.counts, code.at(0, _USED), taken)
+        code.when(taken > before, lambda: self._note_use(code, taken))
 
     def _grant_segment(self, code: Code, segment: Address) -> None:
         start = code.load(self.starts, segment)
@@ -237,7 +249,7 @@ class Pool:
 
         def start_afresh() -> None:
             code.repeat(rows_of(self, code), lambda row: code.store(self.spare, code.at(row, 0), 0))
-            code.store(self.counts, code.at(0, _USED), 0)
+            code.store(self.used, code.at(0, 0), 0)
 
         self.for_each_row(code, visit)
         code.when(self.taken(code).apply(ops.EQ, 0), start_afresh)

@@ -1,0 +1,86 @@
+"""Threads that activate blocks come in another order each time that a checkpoint runs its steps."""
+
+import numpy as np
+import pytest
+
+import treadle as wp
+import treadle.taichi as ti
+from treadle.runtime.devices.cuda.plans import GpuPlan
+
+COUNT, STEPS = 64, 4
+
+
+@pytest.fixture(autouse=True)
+def changing_orders(gpu, monkeypatch):
+    """The emulation takes threads in an order that follows from the size of their blocks."""
+    sizes = np.random.default_rng(0)
+
+    def shape(self, *args, original=GpuPlan._shape):
+        blocks, size = original(self, *args)
+        return (blocks * size, 1) if sizes.integers(2) else (blocks, size)
+
+    def run(self, *args, original=GpuPlan.run):
+        self._plain = None
+        original(self, *args)
+
+    monkeypatch.setattr(GpuPlan, "_shape", shape)
+    monkeypatch.setattr(GpuPlan, "run", run)
+    ti.init(arch=ti.cuda)
+    yield
+    ti.reset()
+
+
+@pytest.mark.parametrize("how", ["tape", "few snapshots", "graph"])
+@pytest.mark.parametrize("kind", ["pointer", "dynamic"])
+def test_a_gradient_stays_with_its_cell(kind, how):
+    x, loss, cells = ti.field(float, COUNT, needs_grad=True), ti.field(float, (), needs_grad=True), ti.field(float)
+    rows = ti.root.pointer(ti.i, COUNT * STEPS)
+    (rows.dynamic(ti.j, 2, chunk_size=1) if kind == "dynamic" else rows.pointer(ti.j, 2)).place(cells)
+    rows.lazy_grad()
+
+    @ti.kernel
+    def write(t: int):
+        for i in x:
+            if not ti.is_active(rows, t * COUNT + i):  # So each thread has to activate its own block.
+                cells[t * COUNT + i, 0] = x[i] * x[i]
+
+    @ti.kernel
+    def weigh():
+        for i, j in cells:
+            loss[None] += i * cells[i, j]
+
+    def run():
+        wp.autograd.checkpoint(write, STEPS, snapshots=1 if how == "few snapshots" else STEPS)
+        weigh()
+
+    x.fill(1.0)  # No cell can be told from another by its value.
+    if how == "graph":
+        with wp.ScopedCapture("cuda:0") as capture:
+            run()
+    for _ in range(2):
+        rows.deactivate_all()
+        with ti.ad.Tape(loss):
+            wp.capture_launch(capture.graph) if how == "graph" else run()
+        assert x.grad.to_numpy().tolist() == [2 * sum(range(i, COUNT * STEPS, COUNT)) for i in range(COUNT)]
+
+
+def test_lists_that_are_filled_in_another_order_are_refused():
+    x, loss, items = ti.field(float, COUNT, needs_grad=True), ti.field(float, (), needs_grad=True), ti.field(float)
+    ti.root.dynamic(ti.i, COUNT * STEPS).place(items, items.grad)
+
+    @ti.kernel
+    def push():
+        for i in x:
+            ti.append(items.parent(), [], x[i])
+
+    @ti.kernel
+    def total():
+        for k in items:
+            loss[None] += items[k] ** 2
+
+    x.from_numpy(np.arange(COUNT, dtype=np.float32))
+    with pytest.raises(RuntimeError, match="left other values"):
+        with ti.ad.Tape(loss):
+            wp.autograd.checkpoint(lambda t: push(), STEPS, snapshots=STEPS)
+            total()
+        ti.sync()
