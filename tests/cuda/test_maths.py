@@ -8,6 +8,7 @@ import pytest
 import treadle as wp
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -2.0, 3.0, -3.0, math.inf, -math.inf, math.nan, 1e-42, -1e-310, 1e38]
+NEAREST_TO_RIGHT_ANGLES = [6381956970095103 * 2.0**797, 16367173 * 2.0**72, -16367173 * 2.0**73, 3.4028234e38]
 
 
 def spread(rng, count, low, high):
@@ -61,7 +62,7 @@ def quiet_numpy():
 def test_functions_of_one_number(gpu, request, name, dtype):
     (oracle, exponents, limit), count, rng = UNARY[name], request.config.getoption("samples"), np.random.default_rng(0)
     exponents = np.clip(exponents, -44, 38) if dtype is np.float32 else exponents
-    x = np.array([*SPECIAL, 6381956970095103 * 2.0**797, *spread(rng, count, *exponents)], dtype)
+    x = np.array([*SPECIAL, *NEAREST_TO_RIGHT_ANGLES, *spread(rng, count, *exponents)], dtype)
     got = wp.map(getattr(wp, name), wp.array(x, device=gpu)).numpy()
     assert ulps(got, oracle(x), dtype) <= limit
 

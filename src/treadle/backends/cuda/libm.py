@@ -15,7 +15,7 @@ from treadle.ir.core import Block, Inst, Op, Program, Value, const
 from treadle.ir.expr import Expr
 from treadle.ir.rewriter import Rewriter
 from treadle.passes.dead_code import remove_dead_code
-from treadle.types.scalars import float32, float64, int64
+from treadle.types.scalars import float32, float64, int64, uint32, uint64
 
 _LOG_TEN = Fraction("2.302585092994045684017991454684364207601101488628772976033327900")
 Pair = tuple[Expr, Expr]
@@ -47,7 +47,7 @@ class _WithoutRareArms(Rewriter):
 def _function(op: Op, is_double: bool) -> Block:
     dtype = float64 if is_double else float32
     builder = Builder([Value(dtype) for _ in op.partials])
-    precision = dtype if op in (ops.REM, ops.CBRT, ops.ERF, ops.ERFC) else float64
+    precision = dtype if op in (ops.SIN, ops.COS, ops.TAN, ops.REM, ops.CBRT, ops.ERF, ops.ERFC) else float64
     result = _FUNCTIONS[op](*(Expr(builder, param).cast(precision) for param in builder.block.params))
     program = expand_elementary(Program(op.name, builder.finish([result.cast(dtype).value])), True)
     return remove_dead_code(_WithoutRareArms().run(program)).block
@@ -62,8 +62,29 @@ def _choose(condition: Expr, then: Callable[[], Expr], otherwise: Callable[[], E
     return condition.like(value)
 
 
-def _sine(x: Expr, quarters: float) -> Expr:
-    return (abs(x) < math.inf).where(x.apply(ops.LIBM, quarters, attr=ops.REDUCE_ANGLE).apply(ops.SIN), math.nan)
+def _sine(x: Expr, quarters: int) -> Expr:
+    angle = _reduce_single(x, quarters) if x.type is float32 else x.apply(ops.LIBM, quarters, attr=ops.REDUCE_ANGLE)
+    return (abs(x) < math.inf).where(angle.apply(ops.SIN), math.nan)
+
+
+def _reduce_single(x: Expr, quarters: int) -> Expr:
+    """As `reduce_angle_text`, with a window of 96 bits, for x of 1 or more. That one takes far more registers."""
+    bits = abs(x).bitcast(uint32)
+    integer = (bits & 2**23 - 1 | 2**23).cast(uint64)
+    shift = 254 - (bits >> 23)
+
+    def word(k: int) -> Expr:
+        a, b, c, d = (bits.like(_one_over_pi(104 + 95) >> 32 * (k + n) & 2**32 - 1) for n in range(4))
+        return (shift < 64).where((shift < 32).where(a, b), (shift < 96).where(c, d)).cast(uint64)
+
+    low, middle, high = (
+        ((word(k + 1) << 32 | word(k)) >> (shift & 31).cast(uint64) & 2**32 - 1) * integer for k in range(3)
+    )
+    size = (high << 32) + middle + (low >> 32)
+    half_turns = ((x < 0.0).where(0 - size, size) + (quarters << 62)).bitcast(int64)
+    rest = half_turns << 1
+    angle = (rest.cast(float64) * (math.pi * 2.0**-64)).cast(float32)
+    return ((rest ^ half_turns) < 0).where(-angle, angle)
 
 
 def _half_exponential(x: Expr) -> Expr:
@@ -194,9 +215,9 @@ def _erfc(x: Expr) -> Expr:
 
 
 _FUNCTIONS: dict[Op, Callable[..., Expr]] = {
-    ops.SIN: lambda x: _sine(x, 0.0),
-    ops.COS: lambda x: _sine(x, 1.0),
-    ops.TAN: lambda x: _sine(x, 0.0) / _sine(x, 1.0),
+    ops.SIN: lambda x: _sine(x, 0),
+    ops.COS: lambda x: _sine(x, 1),
+    ops.TAN: lambda x: _sine(x, 0) / _sine(x, 1),
     ops.SINH: lambda x: _half_exponential(x).apply(ops.COPYSIGN, x),
     ops.COSH: _half_exponential,
     ops.ATAN2: _atan2,
@@ -211,10 +232,14 @@ _FUNCTIONS: dict[Op, Callable[..., Expr]] = {
 
 
 @cache
-def reduce_angle_text() -> str:
-    """Payne and Hanek's method, on x / pi modulo 2 in fixed point. Only a window of the bits of 1 / pi matters."""
+def _one_over_pi(fraction_bits: int) -> int:
     unit = 1 << 1300
     arctangents = [sum((-1) ** k * (unit // (n ** (2 * k + 1) * (2 * k + 1))) for k in range(300)) for n in (5, 239)]
-    bits = (unit << 971 + 191) // (16 * arctangents[0] - 4 * arctangents[1])
-    table = "".join(f"\\{byte:02x}" for byte in bits.to_bytes(288, "little"))
+    return int((unit << fraction_bits) // (16 * arctangents[0] - 4 * arctangents[1]))
+
+
+@cache
+def reduce_angle_text() -> str:
+    """Payne and Hanek's method, on x / pi modulo 2 in fixed point. Only a window of the bits of 1 / pi matters."""
+    table = "".join(f"\\{byte:02x}" for byte in _one_over_pi(971 + 191).to_bytes(288, "little"))
     return Path(__file__).with_name("reduce_angle.ll").read_text().replace("$table", table)
