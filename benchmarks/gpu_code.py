@@ -13,6 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 
 from llvmlite import binding
@@ -29,6 +30,7 @@ from treadle.runtime.kernels.effects import Invocation, Specialisation
 INSTRUCTION_SIZE = 16
 
 
+@cache
 def find_ptxas():
     spec = importlib.util.find_spec("nvidia")
     folders = (spec and spec.submodule_search_locations) or ()

@@ -1,26 +1,18 @@
 """NVIDIA's assembler for PTX, which needs no driver."""
 
-import importlib.util
 import os
 import re
 import subprocess
-from functools import cache
-from pathlib import Path
 
 import pytest
 
-
-@cache
-def find_ptxas():
-    spec = importlib.util.find_spec("nvidia")
-    found = [
-        path for folder in (spec and spec.submodule_search_locations) or () for path in Path(folder).glob("*/bin/ptxas")
-    ]
-    return found[0] if found else pytest.skip("ptxas is not installed: it comes with the package nvidia-cuda-nvcc")
+from benchmarks.gpu_code import find_ptxas
 
 
 def stack_size(ptx, arch):
     """Assemble PTX, and return the bytes of stack that the kernel needs with all that it calls."""
+    if not find_ptxas():
+        pytest.skip("ptxas is not installed: it comes with the package nvidia-cuda-nvcc")
     command = [find_ptxas(), "-v", f"-arch={arch}", "-o", os.devnull, "--input-as-string", ptx]
     if len(ptx) > 100_000:
         command[-2:] = ["-"]

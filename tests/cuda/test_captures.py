@@ -147,3 +147,36 @@ def test_the_double_spoils_a_capture(driver, gpu, call):
     with pytest.raises(AssertionError, match=r"CAPTURE_INVALIDATED|901"), TheirGraph().capturing(handle):
         assert int(attempt()[0]) in (900, 905, 906)
     checked(cuda.cuCtxSynchronize())
+
+
+@wp.struct
+class Cell:
+    values: wp.array[float]
+
+
+@wp.kernel
+def double_and_count(cells: wp.array[Cell], places: wp.array[int], count: wp.array[wp.float16]):
+    k = wp.atomic_add(places, wp.tid() % 2, 0)
+    if wp.tid() < 3:
+        cells[0].values[k] = 2.0 * cells[0].values[k]
+    count[0] += wp.float16(1.0)
+
+
+@pytest.mark.parametrize("is_in_own_graph", [False, True])
+def test_a_rollback_of_stored_arrays_and_a_long_sum_of_halves_are_captured(gpu, stream, is_in_own_graph):
+    def work():
+        with wp.Tape():
+            wp.launch(double_and_count, 1000, [cells, places, count])
+
+    with wp.ScopedDevice(gpu):
+        y, places, count = wp.ones(2), wp.zeros(2, int), wp.zeros(1, wp.float16)
+        cells = wp.array([Cell(y)], Cell)
+        with wp.ScopedCapture() as inner:
+            work()
+        run = (lambda: wp.capture_launch(inner.graph)) if is_in_own_graph else work
+        run()
+        with TheirGraph().capturing(stream.cuda_stream) as graph, wp.ScopedStream(stream, sync_exit=True):
+            run()
+    for _ in range(3):
+        graph.replay(), wp.synchronize()
+    assert (y.list(), count.list()) == ([8**4, 1], [4000])

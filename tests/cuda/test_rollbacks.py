@@ -146,3 +146,18 @@ def test_a_rollback_leaves_what_lies_between_the_elements_of_a_view(gpu, monkeyp
         table = wp.ones((6, 2), wp.float64, requires_grad=True)
         wp.launch(compound_and_count, 6, [wp.array(X), wp.array(ORDERS[1], int), table[::-1, 0]])
     np.testing.assert_allclose(table.numpy()[::-1], np.c_[compounded(X, ORDERS[1]), np.full(6, 7)])
+
+
+@wp.kernel
+def with_the_first(x: Doubles, cells: wp.array[Cell], y: Doubles):
+    i = wp.tid()
+    y[i] = x[i] * cells[0].values[0]
+
+
+def test_an_argument_that_is_also_stored_gets_both_parts_of_its_gradient(gpu):
+    def loss(x):
+        wp.launch(with_the_first, 6, [x, wp.array([Cell(x)], Cell), y := wp.zeros_like(x)])
+        return y.sum()
+
+    with wp.ScopedDevice(gpu):
+        np.testing.assert_allclose(wp.value_and_grad(loss)(wp.array(X))[1].numpy(), X[0] + np.eye(6)[0] * X.sum())

@@ -22,6 +22,7 @@ import threading
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -31,6 +32,8 @@ from treadle.backends.cpu.background import Pending
 from treadle.backends.cpu.pool import Pool, pool_text
 from treadle.backends.cpu.target import PASSES, Target, host, llvm, start_compiling
 from treadle.installation import STAMP
+from treadle.ir.core import Program
+from treadle.ir.encoding import Unencodable, decode, digest_of, encode
 from treadle.runtime.kernels.compiling import compiling
 
 MAX_BYTES = 1 << 30
@@ -94,6 +97,24 @@ def key_for(stage: str, digest: bytes) -> bytes | None:
         return None
     settings = [getattr(config, name) for name in (*config._COMPILED_IN, "legacy_scalar_return_types")]
     return hashlib.sha256(_installed() + f"{stage} {settings}".encode() + digest).digest()
+
+
+class Entry:
+    """What a stage makes of a program and some details. Nothing is kept unless all of those can be encoded."""
+
+    def __init__(self, stage: str, program: Program, *details: object) -> None:
+        self._key = None
+        with contextlib.suppress(Unencodable):
+            self._key = key_for(stage, digest_of(program, *details))
+
+    def load(self) -> Any:
+        """None if it has not been stored."""
+        return decode(stored) if self._key and (stored := read(self._key)) else None
+
+    def store(self, made: object) -> None:
+        if self._key:
+            with contextlib.suppress(Unencodable):
+                write(self._key, encode(made))
 
 
 @cache

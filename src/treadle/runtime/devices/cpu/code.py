@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +17,6 @@ from treadle.backends.cpu.pool import EntryPoint, stack_allocated_by
 from treadle.backends.cpu.target import host, link
 from treadle.ir import ops
 from treadle.ir.core import Program, Value
-from treadle.ir.encoding import Unencodable, decode, digest_of, encode
 from treadle.runtime.devices.cpu.blocks import new_block
 from treadle.runtime.devices.cpu.profiling import name_code
 from treadle.runtime.kernels import cache
@@ -62,18 +60,14 @@ def _compile(
     program: Program, variant: Variant, offsets: Mapping[Value, int], log: Sequence[ops.Slot]
 ) -> tuple[Pending, Sequence[Site], int]:
     """Return the object code, its checks, and the bytes that it allocates on the stack."""
-    key = None
-    with suppress(Unencodable):
-        key = cache.key_for("emitter", digest_of(program, log, variant, offsets, cache.describe_target(host())))
-    if key and (stored := cache.read(key)):
-        code_key, sites, allocated = decode(stored)
+    entry = cache.Entry("emitter", program, log, variant, offsets, cache.describe_target(host()))
+    if stored := entry.load():
+        code_key, sites, allocated = stored
         if code := cache.read(code_key):
             return Pending(code), sites, allocated
     emitted = emit_kernel(program, variant, host(), offsets, log)
     pending, allocated = cache.pending_code(emitted.text), stack_allocated_by(emitted.text)
-    if key:
-        with suppress(Unencodable):
-            cache.write(key, encode((cache.key_of_code(emitted.text, host()), tuple(emitted.sites), allocated)))
+    entry.store((cache.key_of_code(emitted.text, host()), tuple(emitted.sites), allocated))
     return pending, emitted.sites, allocated
 
 

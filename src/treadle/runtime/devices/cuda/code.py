@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 from treadle.backends.cpu.emitter import Site
 from treadle.backends.cuda.emission import emit_kernel
@@ -12,7 +11,6 @@ from treadle.backends.cuda.interface import GpuVariant, Needs
 from treadle.backends.cuda.target import MAX_ARGUMENTS
 from treadle.ir import ops
 from treadle.ir.core import Program, Value
-from treadle.ir.encoding import Unencodable, decode, digest_of, encode
 from treadle.runtime.kernels import cache
 from treadle.runtime.kernels.signatures import ArgumentError
 
@@ -35,14 +33,8 @@ class GpuCode:
 def _emit(
     program: Program, variant: GpuVariant, offsets: Mapping[Value, int], log: Sequence[ops.Slot], frames: Frames
 ) -> tuple[str, str, Sequence[Site], Needs]:
-    key = None
-    with suppress(Unencodable):
-        key = cache.key_for("emitter for CUDA", digest_of(program, log, variant, offsets))
-    if key and (stored := cache.read(key)):
-        return decode(stored)  # type: ignore[no-any-return]
-    emitted = emit_kernel(program, variant, offsets, frames)
-    kept = emitted.text, emitted.entry, tuple(emitted.sites), emitted.needs
-    if key:
-        with suppress(Unencodable):
-            cache.write(key, encode(kept))
-    return kept
+    entry = cache.Entry("emitter for CUDA", program, log, variant, offsets)
+    if (kept := entry.load()) is None:
+        emitted = emit_kernel(program, variant, offsets, frames)
+        entry.store(kept := (emitted.text, emitted.entry, tuple(emitted.sites), emitted.needs))
+    return kept  # type: ignore[no-any-return]
