@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from treadle.errors import UnsupportedError
+from treadle.runtime.api import arguments
+from treadle.types.arrays import ArrayType
 from treadle.types.composites import composite_named
 
 _SUBPACKAGES = (
@@ -94,3 +96,13 @@ def find(name: str) -> Any:
     raise AttributeError(
         f"module 'treadle' has no attribute {name!r}", name=name, obj=importlib.import_module("treadle")
     )
+
+
+def _tensor_argument(value: Any, wanted: ArrayType) -> Any:
+    """A program may give a launch a tensor without having named any part of `interop`."""
+    if "torch" not in sys.modules:
+        return None
+    return importlib.import_module("treadle.interop.torch").as_argument(value, wanted)
+
+
+arguments.ADAPTERS.append(_tensor_argument)

@@ -1,6 +1,8 @@
 """Tensors as arrays, and kernels as operations of PyTorch. Expected gradients are PyTorch's own."""
 
 import gc
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -440,3 +442,21 @@ def test_a_tangent_has_a_gradient_for_its_direction_and_refuses_any_other():
     ):
         with pytest.raises(RuntimeError, match="no third derivatives"):
             refused()
+
+
+def test_a_launch_takes_a_tensor_before_anything_has_named_the_bridge():
+    script = """
+import torch, treadle as wp
+
+@wp.kernel
+def square(x: wp.array[float], y: wp.array[float]):
+    y[0] = x[0] * x[0]
+
+x, y = torch.tensor([3.0], requires_grad=True), wp.zeros(1, requires_grad=True)
+with wp.Tape() as tape:
+    wp.launch(square, 1, [x, y])
+tape.backward(y)
+print(x.grad.tolist())
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "[6.0]\n", done.stderr

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.interop.foreign import Foreign, check_shareable
-from treadle.runtime.api import arguments
 from treadle.runtime.api.array import array
 from treadle.runtime.api.streams import get_stream
 from treadle.runtime.commands.executor import EXECUTOR
@@ -245,7 +244,7 @@ def stream_to_torch(stream_or_device: Stream | DeviceLike = None) -> Any:
     return theirs
 
 
-def _as_argument(value: Any, wanted: ArrayType) -> Any:
+def as_argument(value: Any, wanted: ArrayType) -> Any:
     """A tensor that is given to a launch gets a `.grad` only if a tape may fill it."""
     if isinstance(value, Descriptor):
         return value.source
@@ -260,6 +259,3 @@ def _as_argument(value: Any, wanted: ArrayType) -> Any:
     if stack.top is EXECUTOR:  # Nothing will keep the array.
         return _with_gradient(value, wanted.dtype, has_gradient, None, False)
     return from_torch(value, wanted.dtype, has_gradient)
-
-
-arguments.ADAPTERS.append(_as_argument)
