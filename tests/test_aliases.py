@@ -94,3 +94,21 @@ def test_alias_must_come_before_the_import(tmp_path):
     done = python(tmp_path, "-c", "import treadle; treadle.alias(); treadle.alias(); import warp; print(warp.__name__)")
     assert done.stdout == "treadle\n"
     assert "imported already" in python(tmp_path, "-c", "import warp, treadle; treadle.alias()").stderr
+
+
+def test_a_spawned_process_has_the_aliases_too(tmp_path):
+    (script := tmp_path / "program.py").write_text("""
+import multiprocessing
+import warp as wp
+import warp.examples
+
+def report():
+    import taichi
+
+    print(wp.__name__, taichi.__name__, warp.examples.ASSET)
+
+if __name__ == "__main__":
+    multiprocessing.get_context("spawn").Process(target=report).start()
+""")
+    done = python(tmp_path, "-m", "treadle", "run", script)
+    assert done.stdout == "treadle treadle.taichi bunny\n", done.stderr

@@ -6,11 +6,14 @@ import importlib
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 from types import ModuleType
 
 from treadle.runtime.devices.device import prefer_gpu
 
 _REPLACEMENTS = {"warp": "treadle", "taichi": "treadle.taichi"}
+_FOR_CHILDREN = str(Path(__file__).with_name("aliased"))
+"""A spawned process gets its parent's `sys.path`, but none of its finders."""
 
 
 class _Finder:
@@ -24,7 +27,7 @@ class _Finder:
             return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
         # Examples are programs like any other, and stay where they were installed, beside their assets.
         if len(inner) == 1:
-            installed = PathFinder.find_spec(package)
+            installed = PathFinder.find_spec(package, [entry for entry in sys.path if entry != _FOR_CHILDREN])
             path = installed.submodule_search_locations if installed else None
         return PathFinder.find_spec(name, path or [])
 
@@ -49,5 +52,7 @@ def alias() -> None:
             raise RuntimeError(f"`{package}` has been imported already: call `treadle.alias()` before that")
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
+    if _FOR_CHILDREN not in sys.path:
+        sys.path.insert(1, _FOR_CHILDREN)  # Programs expect their own folder to be the first.
     prefer_gpu()
     importlib.import_module("treadle._src.attributes").install()
