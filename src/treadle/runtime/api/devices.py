@@ -98,12 +98,16 @@ class ScopedDevice:
         self.device = get_device(device)
 
     def __enter__(self) -> Device:
-        self.saved_device = get_device()
-        self._was_scoped = bool(vars(chosen))
+        self._outer: Device | None = vars(chosen).get("device")
         chosen.device = self.device
         return self.device
 
     def __exit__(self, *exception: object) -> None:
-        chosen.device = self.saved_device
-        if not self._was_scoped:
+        chosen.device = self._outer or self.device
+        if not self._outer:
             del chosen.device
+
+    @property
+    def saved_device(self) -> Device:
+        """The current device outside the block. It is found only if asked for, since that may start CUDA."""
+        return self._outer or type(chosen).device
