@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -108,6 +110,7 @@ def tensor(stream, monkeypatch):
         detach = contiguous = untyped_storage = lambda self: self
         is_neg = is_inference = lambda self: False
         is_contiguous, element_size, stride = (lambda self: True), (lambda self: 4), (lambda self: (1,))
+        requires_grad, is_leaf, grad, storage_offset = False, True, None, lambda self: 0
         new_zeros = lambda self, shape: new(shape).zero_()  # noqa: E731
 
         def zero_(self):
@@ -132,7 +135,6 @@ def tensor(stream, monkeypatch):
     monkeypatch.setattr(conversions, "is_tensor", is_tensor)
     theirs = SimpleNamespace(device=str(stream.device), cuda_stream=stream.cuda_stream)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: theirs)
-    monkeypatch.setattr(conversions, "_last_captured", {})
     return made
 
 
@@ -152,7 +154,8 @@ def test_an_operation_on_tensors(driver, stream, tensor, target, is_traced, is_c
         calls = [Call(traces, "cuda:0", is_recorded=True) for _ in range(2)]
         outputs = [call.outputs([x, scale, 3])[0] for call, scale in zip(calls, (0.5, 2.0))]
         assert (calls[0].run is not None) == is_traced
-        return outputs[0], calls[0].gradients([x, 0.5, 3], [seed], (0,))[0]
+        with ThreadPoolExecutor(1) as autograd:  # Its thread has no context, and none of Treadle's choices.
+            return outputs[0], autograd.submit(calls[0].gradients, [x, 0.5, 3], [seed], (0,)).result()[0]
 
     run(), x.late()
     count, before = operation.trace_count, driver.waits
@@ -162,6 +165,45 @@ def test_an_operation_on_tensors(driver, stream, tensor, target, is_traced, is_c
     if is_captured:
         graph.replay(), graph.replay(), wp.synchronize()
     assert y.values().tolist() == [0.5, 4, 13.5] and gradient.values().tolist() == [1.5, 60, 1350]
+
+
+def test_a_launch_waits_for_the_current_stream_of_its_tensors(stream, tensor):
+    x, y = tensor([1.0, 2.0, 3.0]), wp.zeros(3, device=stream.device)
+    wp.launch(power, 3, [x.late(), 2.0, 2, y])
+    assert y.list() == [2, 8, 18]
+
+
+@pytest.mark.parametrize("dialect", ["Warp", "Taichi"])
+def test_a_launch_that_pytorchs_graph_would_miss_is_refused(stream, tensor, dialect, monkeypatch, request):
+    import treadle.taichi as ti
+
+    def cube(x: ti.types.ndarray(ti.f32, ndim=1), y: ti.types.ndarray(ti.f32, ndim=1)):
+        for i in x:
+            y[i] = x[i] ** 3
+
+    x, y = tensor([1.0, 2.0, 3.0]), tensor([0.0] * 3)
+    run = partial(wp.launch, power, 3, [x, 1.0, 3, y])
+    if dialect == "Taichi":
+        monkeypatch.setattr("treadle.taichi.parameters.is_tensor", lambda value: isinstance(value, Memory))
+        ti.init(arch=ti.cuda), request.addfinalizer(partial(ti.init, arch=ti.cpu))
+        run = partial(ti.kernel(cube), x, y)
+    run(), wp.synchronize(), y.zero_()
+    with TheirGraph().capturing(stream.cuda_stream) as graph:
+        with pytest.raises(TypeError, match="which would miss this launch"):
+            run()
+        with wp.ScopedStream(wp.stream_from_torch()):
+            run()
+    assert y.values().tolist() == [0] * 3
+    graph.replay(), wp.synchronize()
+    assert y.values().tolist() == [1, 8, 27]
+
+
+def test_cudas_default_stream_goes_back_to_pytorch_as_its_own(gpu, monkeypatch):
+    torch = pytest.importorskip("torch")
+    theirs = SimpleNamespace(device=str(gpu), cuda_stream=0)
+    for name in ("current_stream", "default_stream"):
+        monkeypatch.setattr(torch.cuda, name, lambda device: theirs)
+    assert wp.stream_to_torch(wp.stream_from_torch()) is wp.stream_to_torch(gpu.null_stream) is theirs
 
 
 # JAX

@@ -180,3 +180,34 @@ def test_a_rollback_of_stored_arrays_and_a_long_sum_of_halves_are_captured(gpu, 
     for _ in range(3):
         graph.replay(), wp.synchronize()
     assert (y.list(), count.list()) == ([8**4, 1], [4000])
+
+
+def test_what_the_run_before_a_capture_has_reported_keeps_its_own_words(gpu, stream, monkeypatch):
+    """The other library waits for that run, so Treadle first sees the report during the capture."""
+
+    @wp.kernel
+    def multiply(x: wp.array[float], places: wp.array[int], y: wp.array[float]):
+        y[places[wp.tid()]] *= x[wp.tid()]
+
+    monkeypatch.setattr(wp.config, "verify_cuda", False)
+    x, y = (wp.ones(1024, device=gpu, requires_grad=True) for _ in range(2))
+    places = wp.zeros(1024, int, gpu)
+
+    def work():
+        x.grad.zero_(), y.fill_(3.0)
+        with wp.Tape() as tape:
+            wp.launch(multiply, 1024, [x, places, y])
+        tape.backward(grads={y: wp.ones_like(y)})
+
+    with pytest.warns(RuntimeWarning, match="one thread at a time"):
+        work(), wp.synchronize(), work()
+        with TheirGraph().capturing(stream.cuda_stream) as graph, wp.ScopedStream(stream):
+            work()
+        x[:1].fill_(2.0)
+        graph.replay(), wp.synchronize()
+    assert x.grad.list() == [3] + [6] * 1023
+    wp.launch(square, 1025, [x, y])
+    with TheirGraph().capturing(stream.cuda_stream), wp.ScopedStream(stream), pytest.raises(IndexError, match="square"):
+        wp.launch(square, 1024, [x, y])
+    with pytest.raises(IndexError, match="square"):
+        wp.synchronize()

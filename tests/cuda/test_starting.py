@@ -56,6 +56,7 @@ def test_without_a_driver():
     [
         ("driver.version = 11_080", "supports CUDA 11.8, but Treadle needs 12.1. Update the NVIDIA driver."),
         ("driver.is_hidden = True", "CUDA_ERROR_NO_DEVICE (100). Check that the machine has an NVIDIA GPU"),
+        ("driver.gpus[1].attributes.clear()", "CUDA cannot describe its devices: `cuDeviceGetAttribute` failed"),
         ("driver.gpus[0].attributes[75] = 5", "is sm_56, but Treadle needs sm_70 or later"),
     ],
 )
@@ -86,6 +87,9 @@ def default(variable="", alias=False):
     wp.array(dtype=float)
     return wp.zeros(1).device if driver.is_started else (driver.is_started, wp.zeros(1).device)
 
+wp.alias()
+with wp.ScopedDevice("cpu"):
+    wp.zeros(1)
 assert default() == default("cpu", alias=True) == (False, "cpu") and not driver.is_started
 driver.is_hidden = True
 assert default(alias=True) == (False, "cpu")
@@ -127,7 +131,7 @@ def test_an_alias_does_not_import_the_bindings_without_a_driver():
 
 def test_the_output_and_the_error_of_the_last_kernels_are_not_lost(driver):
     script = """
-import atexit, treadle as wp
+import atexit, os, treadle as wp
 atexit.register(print, "cleaned up")
 wp.alias()
 
@@ -138,6 +142,13 @@ def greet():
 @wp.kernel
 def overrun(x: wp.array[float]):
     x[wp.tid()] = 1.0
+
+wp.copy(wp.zeros(2, device="cpu", pinned=True), wp.ones(2))
+if not os.fork():
+    driver.gpus[0].crash = 3  # So NVIDIA's driver answers a forked child.
+    wp.synchronize()
+    os._exit((wp.ones(2, device="cpu") * 2.0).list() != [2, 2])
+assert os.wait()[1] == 0
 
 wp.launch(greet, 1)
 assert driver.calls["cuLaunchKernel"] == 1

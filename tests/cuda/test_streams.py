@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import treadle as wp
+from treadle.runtime.api.capsules import relabel
+from treadle.runtime.memory.regions import outline
 
 
 @wp.kernel
@@ -210,3 +212,67 @@ def test_a_tensor_whose_interface_names_no_stream_is_awaited_all_the_same(gpu):
     tensor.requires_grad = True
     with pytest.raises(RuntimeError, match=r"use `wp.from_torch\(tensor\)`"):
         wp.array(tensor)
+
+
+def test_a_thread_keeps_the_device_that_other_libraries_would_take(driver):
+    def work():
+        wp.launch(double, 2, [x := wp.ones(2, device="cuda:1")])
+        found.extend([x.list(), list(driver.stack)])
+
+    found = []
+    (thread := threading.Thread(target=work)).start()
+    thread.join()
+    assert found == [[2, 2], [0]]
+
+
+def test_the_handle_of_a_dropped_stream_stays_valid_and_is_used_again(gpu):
+    handle, x = wp.Stream(gpu, priority=-1).cuda_stream, wp.ones(2, device=gpu)
+    with wp.ScopedStream(wp.Stream(gpu, cuda_stream=handle), sync_exit=True):
+        wp.launch(double, 2, [x])
+    assert x.list() == [2, 2] and wp.Stream(gpu).cuda_stream != handle == wp.Stream(gpu, priority=-1).cuda_stream
+
+
+def test_a_stream_that_its_library_has_destroyed_is_never_named_again(gpu, driver, monkeypatch):
+    """NVIDIA's driver may crash at such a handle."""
+    shifted = wp.jit(lambda x: x + 1.0)
+    handle = int(gpu.driver.call("cuStreamCreateWithPriority", 1, 0))
+    with wp.ScopedStream(wp.Stream(gpu, cuda_stream=handle), sync_exit=True):
+        x = shifted(wp.array([1.0, 2.0], float))
+    gpu.driver.call("cuStreamDestroy", handle)
+    named, find = [], driver.find
+    monkeypatch.setattr(driver, "find", lambda handle, *fields: named.append(handle) or find(handle, *fields))
+    with wp.ScopedDevice(gpu):
+        assert shifted(x).list() == [3, 4]
+    wp.synchronize()
+    assert named and handle not in named
+
+
+@pytest.mark.parametrize("protocol", ["array interface", "DLPack"])
+def test_borrowed_memory_is_not_given_back_while_a_launch_needs_it(gpu, protocol):
+    """The other library would use it again at once, in a stream that knows nothing of Treadle's."""
+    theirs = int(gpu.driver.call("cuStreamCreateWithPriority", 1, 0))
+    address, returned = int(gpu.driver.call("cuMemAlloc", 16)), []
+    gpu.driver.call("cuMemsetD32Async", address, 3, 4, theirs)
+    gpu.driver.call("cuStreamSynchronize", theirs)
+
+    class Temporary:
+        @property
+        def __cuda_array_interface__(self):
+            return {"shape": (4,), "typestr": "<i4", "data": (address, False), "stream": theirs, "version": 3}
+
+        def __del__(self):
+            gpu.driver.call("cuMemsetD8Async", address, 0, 16, theirs)
+            gpu.driver.call("cuStreamSynchronize", theirs)
+            returned.append(True)
+
+    if protocol == "DLPack":
+        capsule = outline(address, (4,), (4,), np.dtype("i4"), Temporary()).__dlpack__()
+        relabel(capsule, (2, gpu.ordinal))
+        borrowed = wp.from_dlpack(capsule)
+    else:
+        borrowed = wp.array(Temporary(), copy=False)
+    result = borrowed * 2
+    del borrowed
+    assert result.list() == [6] * 4
+    wp.synchronize()
+    assert returned

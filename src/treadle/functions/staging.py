@@ -10,6 +10,7 @@ from __future__ import annotations
 import operator
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
@@ -22,7 +23,7 @@ from treadle.functions.stand_ins import form_of, with_gradients
 from treadle.functions.transformed import Transformed
 from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import stack
-from treadle.runtime.devices.device import Device, chosen
+from treadle.runtime.devices.device import LEGACY_STREAM, Device, Stream, chosen
 from treadle.runtime.memory.buffers import Buffer
 
 MAX_TRACES = 64
@@ -55,7 +56,7 @@ class Jitted(Transformed):
         self._latest: Traced | None = None
         self._lock = threading.Lock()
         """A trace has one set of temporary arrays."""
-        self._streams: dict[Device, int] = {}
+        self._streams: dict[Device, weakref.ref[Stream]] = {}
         self._calls = 0
         self._trace_count = 0
         self._impure_calls = 0
@@ -116,9 +117,11 @@ class Jitted(Transformed):
     def _follow_streams(self, traced: Traced) -> None:
         """The last call may still be using the temporary arrays, in another stream."""
         for device in traced.executable.gpus:
-            stream = device.stream.cuda_stream
-            device.order(stream, self._streams.get(device, stream))
-            self._streams[device] = stream
+            stream = device.stream
+            last = self._streams[device]() if device in self._streams else stream
+            # A stream that is gone may have been destroyed, but CUDA's default stream comes after its work.
+            device.order(stream.cuda_stream, last.cuda_stream if last else LEGACY_STREAM)
+            self._streams[device] = weakref.ref(stream)
 
     def _remember(self, key: Hashable, traced: Traced, reason: str | None) -> None:
         self._trace_count += 1

@@ -42,7 +42,7 @@ def _from_exporter(source: Any, dtype: type | None) -> array[Any]:
             source = source.__dlpack__(**options)
     if device_in(source)[0] == CUDA:
         memory, scalar, is_writable, device = from_gpu_capsule(source)
-        foreign = Foreign(memory.address, scalar, memory.shape, memory.strides, memory, device)
+        foreign = Foreign(memory.address, scalar, memory.shape, memory.strides, device.borrow(memory, None), device)
         return foreign.as_array(dtype, is_writable)
     host, scalar, is_writable = from_capsule(source)
     return Foreign.of(host, scalar).as_array(dtype, is_writable)

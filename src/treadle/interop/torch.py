@@ -14,7 +14,7 @@ from treadle.runtime.api.array import array
 from treadle.runtime.api.streams import get_stream
 from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import stack
-from treadle.runtime.devices.device import Device, DeviceLike, Stream, get_device
+from treadle.runtime.devices.device import LEGACY_STREAM, Device, DeviceLike, Stream, get_device
 from treadle.runtime.kernels.signatures import ArgumentError
 from treadle.runtime.memory.regions import watch_changes
 from treadle.types.arrays import ArrayType
@@ -24,8 +24,6 @@ from treadle.types.scalars import SCALARS, SIGNED, ScalarType, bfloat16, is_scal
 from treadle.types.values import describe
 
 _BY_NAME = {f"torch.{scalar.__name__}": scalar for scalar in SCALARS}
-_last_captured: dict[Device, Stream] = {}
-"""While such a stream lives, a wait for its device is refused during the capture, and does not spoil that."""
 
 
 class Descriptor(NamedTuple):
@@ -105,6 +103,8 @@ def borrow(tensor: Any, dtype: Any = None, is_writable: bool = True) -> array[An
     strides = [size * stride for stride in tensor.stride()]
     scalar = dtype_from_torch(tensor.dtype)
     device = device_from_torch(tensor.device)
+    if device.is_cuda and not (theirs := stream_from_torch(tensor.device)).foreign_graph():
+        owner = device.borrow(owner, theirs.cuda_stream)
     storage = tensor.untyped_storage()
     whole = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
     foreign = Foreign(tensor.data_ptr(), scalar, tensor.shape, strides, owner, device, whole)
@@ -225,10 +225,7 @@ def stream_from_torch(stream_or_device: Any = None) -> Stream:
 
     is_stream = isinstance(stream_or_device, torch.cuda.Stream)
     theirs = stream_or_device if is_stream else torch.cuda.current_stream(stream_or_device)
-    stream = Stream(device_from_torch(theirs.device), cuda_stream=theirs.cuda_stream)
-    if stream.foreign_graph():
-        _last_captured[stream.device] = stream
-    return stream
+    return Stream(device_from_torch(theirs.device), cuda_stream=theirs.cuda_stream)
 
 
 def stream_to_torch(stream_or_device: Stream | DeviceLike = None) -> Any:
@@ -238,10 +235,23 @@ def stream_to_torch(stream_or_device: Stream | DeviceLike = None) -> Any:
     stream = stream_or_device if isinstance(stream_or_device, Stream) else get_stream(stream_or_device)
     if not stream.device.is_cuda:
         raise ValueError(f"PyTorch has streams only for CUDA devices, not for {stream.device!r}")
+    if stream.cuda_stream == LEGACY_STREAM:  # PyTorch takes an odd handle for the number of a stream of its own.
+        return torch.cuda.default_stream(stream.device.alias)
     stream.share()
     theirs = torch.cuda.ExternalStream(stream.cuda_stream, device=stream.device.alias)
-    theirs.owner = stream  # The handle lasts only as long as the stream.
+    theirs.owner = stream  # Otherwise a new stream could take the handle over.
     return theirs
+
+
+def check_not_missed(tensor: Any) -> None:
+    """Raise if PyTorch is capturing the work on a tensor, and a launch now would be no part of that."""
+    if tensor.is_cuda:
+        theirs = stream_from_torch(tensor.device)
+        if theirs.foreign_graph() and not theirs.device.is_in_foreign_graph:
+            raise ArgumentError(
+                "PyTorch is capturing a CUDA graph, which would miss this launch: "
+                "put it inside `wp.ScopedStream(wp.stream_from_torch())`"
+            )
 
 
 def as_argument(value: Any, wanted: ArrayType) -> Any:
@@ -250,11 +260,7 @@ def as_argument(value: Any, wanted: ArrayType) -> Any:
         return value.source
     if not is_tensor(value):
         return None
-    is_captured = value.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing()
-    if is_captured and not device_from_torch(value.device).is_in_foreign_graph:
-        raise ArgumentError(
-            "PyTorch is capturing a CUDA graph, which would miss this launch: give it `stream=wp.stream_from_torch()`"
-        )
+    check_not_missed(value)
     has_gradient = value.requires_grad and (stack.top.records or (value.is_leaf and value.grad is not None))
     if stack.top is EXECUTOR:  # Nothing will keep the array.
         return _with_gradient(value, wanted.dtype, has_gradient, None, False)

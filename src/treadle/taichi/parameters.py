@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.interop.foreign import Foreign
-from treadle.interop.torch import dtype_from_torch, from_torch, is_tensor
+from treadle.interop.torch import check_not_missed, dtype_from_torch, from_torch, is_tensor
 from treadle.runtime.api.arguments import as_value
 from treadle.runtime.api.array import array
 from treadle.runtime.api.indexed import indexedarray
@@ -84,6 +84,7 @@ class Parameter:
             key = self._key(scalar := dtype_from_numpy(arg.dtype), arg.shape, None)
             result = Foreign.of(arg, scalar).as_array(key.dtype, arg.flags.writeable)
         elif is_tensor(arg):
+            check_not_missed(arg)
             key = self._key(dtype_from_torch(arg.dtype), tuple(arg.shape), None)
             result = from_torch(arg, key.dtype, _has_gradient(arg, may_create=self.array.needs_grad is not False))
         else:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from treadle.runtime.api.capsules import CPU_DEVICE, CUDA, device_in, from_capsule, relabel, to_capsule
 from treadle.runtime.commands.handlers import check_host_read
 from treadle.runtime.devices import CPU
-from treadle.runtime.devices.device import Device, find_gpus, get_device
+from treadle.runtime.devices.device import LEGACY_STREAM, Device, find_gpus, get_device
 from treadle.runtime.memory.borrowing import adopt
 from treadle.runtime.memory.buffers import Self
 from treadle.runtime.memory.layout import as_extents, dense_strides, layout_of
@@ -19,8 +19,6 @@ from treadle.runtime.memory.regions import outline
 from treadle.types.composites import scalar_of
 from treadle.types.generics import type_name
 from treadle.types.scalars import ScalarType, bfloat16, dtype_from_numpy, is_scalar
-
-_LEGACY_STREAM = 1
 
 
 def plain_view(array: Any, protocol: str) -> NDArray[Any]:
@@ -89,12 +87,12 @@ def borrow(cls: type[Self], source: Any, dtype: Any = Any) -> Self:
         return cls._new(layout_of(dtype, shape[:depth]), device)
     if len(find_gpus()) > 1:
         device = get_device(f"cuda:{device.ordinal_at(address)}")
-    if (stream := interface.get("stream")) is not None:
-        device.order(device.stream.cuda_stream, stream or _LEGACY_STREAM)
-    elif "stream" not in interface and hasattr(source, "__dlpack__"):
+    if "stream" not in interface and hasattr(source, "__dlpack__"):
         source.__dlpack__(stream=device.stream.cuda_stream)  # PyTorch names no stream, but this waits for its own.
+    stream = interface.get("stream")
+    owner = device.borrow(source, LEGACY_STREAM if stream == 0 else stream)
     layout = layout_of(dtype, as_extents(shape[:depth] or 1, "shape"), strides[:depth] or None, not is_read_only)
-    return cls._on(layout, adopt(address + layout.low, address + layout.high, source, device), address)
+    return cls._on(layout, adopt(address + layout.low, address + layout.high, owner, device), address)
 
 
 def dlpack_device(device: Device) -> tuple[int, int]:
@@ -127,7 +125,7 @@ def dlpack(array: Any, stream: Any = None, **options: Any) -> Any:
     if not shared._layout.is_writable:
         addresses.flags.writeable = False
     if stream != -1:
-        device.order(stream or _LEGACY_STREAM, device.stream.cuda_stream)
+        device.order(stream or LEGACY_STREAM, device.stream.cuda_stream)
     relabel(capsule := to_capsule(addresses, scalar, **options), dlpack_device(device))
     return capsule
 

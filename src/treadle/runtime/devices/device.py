@@ -19,6 +19,9 @@ from treadle.runtime.commands.handlers import stack, submit
 from treadle.runtime.kernels.plans import Processor
 from treadle.runtime.memory.regions import Allocation, MemorySpace
 
+LEGACY_STREAM = 1
+"""CUDA's default stream. It waits for the streams that Treadle makes, and they wait for it."""
+
 
 class Device(Processor):
     """A place where arrays live and kernels run."""
@@ -71,6 +74,13 @@ class Device(Processor):
     @abstractmethod
     def ordinal_at(self, address: int) -> int:
         """Return the number of the device of this kind on which some memory lies."""
+
+    def borrow(self, owner: object, stream: int | None) -> object:
+        """Have the current stream wait for that of another library's memory, if that is known.
+
+        Return what arrays on the memory must hold, so that its `owner` outlives their work.
+        """
+        return owner
 
     def get_cuda_compile_arch(self) -> int | None:
         """Return the compute capability for which kernels are compiled, or None for the CPU."""

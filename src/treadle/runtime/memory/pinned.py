@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +13,8 @@ from treadle.runtime.memory.regions import Allocation, Region
 
 in_flight: dict[Pinned, Any] = {}
 """For memory that is being copied, the event after its last copy. Native code reads the length."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=in_flight.clear)
 
 
 class Pinned(Allocation):

@@ -6,6 +6,7 @@ import atexit
 import os
 import threading
 import uuid
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
 from types import MappingProxyType
@@ -16,6 +17,7 @@ from treadle.runtime.devices.cuda.captures import CaptureError
 from treadle.runtime.devices.cuda.driver import Context, CudaError, Function, bindings, call, text_of
 from treadle.runtime.devices.cuda.ending import finish
 from treadle.runtime.devices.cuda.late_reads import LateReads
+from treadle.runtime.devices.cuda.loans import Loans
 from treadle.runtime.devices.cuda.status import Reporters, Status
 from treadle.runtime.devices.device import Device, DeviceError
 from treadle.runtime.memory.pinned import forget_finished_copies
@@ -46,6 +48,9 @@ class CudaBase(Device):
         self.pci_bus_id = text_of(call("cuDeviceGetPCIBusId", 32, self.handle))
         self._size = int(call("cuDeviceTotalMem", self.handle))
         self._functions: dict[str, Function] = {}
+        self._process = os.getpid()
+        self.spare_streams: defaultdict[int, list[int]] = defaultdict(list)
+        """By priority. No stream is destroyed, since another library may still have its handle."""
 
     def attribute(self, name: str) -> int:
         number = getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -91,7 +96,7 @@ class CudaBase(Device):
     def driver(self) -> Context:
         self.check_age()
         context = Context(self.handle)
-        atexit.register(finish, self, os.getpid())
+        atexit.register(finish, self)
         if self.is_mempool_supported:
             threshold = bindings().CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
             pool = context.call("cuDeviceGetMemPool", self.handle)
@@ -116,7 +121,8 @@ class CudaBase(Device):
         return self._functions[text]
 
     def synchronize(self) -> None:
-        if self.has_context:
+        if self.has_context and self._process == os.getpid():  # A forked child has none of its parent's work.
+            self.loans.return_idle(self.stream)
             self.driver.synchronize()
             self.report()
             forget_finished_copies()
@@ -125,8 +131,14 @@ class CudaBase(Device):
     def late_reads(self) -> LateReads:
         return LateReads(self.driver)
 
+    @cached_property
+    def loans(self) -> Loans:
+        with starting:
+            return vars(self).setdefault("loans", Loans(self.driver))  # type: ignore[no-any-return]
+
     def report(self) -> None:
         """After a wait, raise or warn of what the GPU has found."""
+        self.loans.return_idle(self.stream)
         self.status.check()
         self.late_reads.finish_arrived()
 

@@ -53,6 +53,8 @@ class Captures:
     def __init__(self, call: Callable[..., Any]) -> None:
         self._call = call
         self._shared: dict[int, int] = {}
+        self._last_captured: set[int] = set()
+        """Handles, until each is seen to be captured no longer. The streams that stood for them may be gone."""
         self._graphs: dict[int, ForeignGraph] = {}
 
     def watch(self, stream: object, handle: int) -> None:
@@ -62,6 +64,7 @@ class Captures:
     def graph_of(self, stream: int) -> ForeignGraph | None:
         if not int(self._call("cuStreamIsCapturing", stream)):
             return None
+        self._last_captured.add(stream)
         status, number, handle = self._call("cuStreamGetCaptureInfo", stream)
         if status != _ACTIVE:  # It has failed, and will never be replayed.
             return ForeignGraph()
@@ -72,7 +75,8 @@ class Captures:
         return self._graphs[number]
 
     def is_under_way(self) -> bool:
-        return bool(self._shared) and any(map(self._is_captured, tuple(self._shared.values())))
+        self._last_captured.difference_update([old for old in tuple(self._last_captured) if not self._is_captured(old)])
+        return bool(self._last_captured) or any(map(self._is_captured, tuple(self._shared.values())))
 
     def refuse(self, *error: str) -> None:
         if self.is_under_way():

@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 from treadle.runtime.devices.cuda import moves, transfers
 from treadle.runtime.devices.cuda.base import CudaBase, starting
-from treadle.runtime.devices.cuda.driver import bindings, start
+from treadle.runtime.devices.cuda.driver import CudaError, bindings, start
 from treadle.runtime.devices.cuda.memory import allocate
 from treadle.runtime.devices.cuda.plans import make_plan
 from treadle.runtime.devices.cuda.replays import Replay
 from treadle.runtime.devices.cuda.streams import CudaEvent, CudaStream
 from treadle.runtime.devices.cuda.work import ChangingWork, GpuWork, ScratchWork
+from treadle.runtime.devices.device import LEGACY_STREAM, DeviceError
 from treadle.runtime.kernels.effects import Invocation, Specialisation
 from treadle.runtime.kernels.plans import Grid, Plan, Planner
 from treadle.runtime.memory.pinned import Pinned
@@ -24,7 +25,10 @@ from treadle.runtime.memory.regions import Allocation, Region, host_elements, op
 
 
 def find_devices() -> list[CudaDevice]:
-    return [CudaDevice(ordinal) for ordinal in range(start())]
+    try:
+        return [CudaDevice(ordinal) for ordinal in range(start())]
+    except CudaError as error:
+        raise DeviceError(f"CUDA cannot describe its devices: {error}") from None
 
 
 class CudaDevice(CudaBase):
@@ -43,6 +47,15 @@ class CudaDevice(CudaBase):
     def order(self, waiting: int, working: int) -> None:
         if waiting != working:
             self.driver.join(waiting, working)
+
+    def borrow(self, owner: object, stream: int | None) -> object:
+        current = self.stream
+        if stream == current.cuda_stream or (stream == LEGACY_STREAM and cast(CudaStream, current).is_blocking):
+            return owner
+        if stream is not None:
+            self.order(current.cuda_stream, stream)
+        self.loans.return_idle(current)
+        return self.loans.take(owner)
 
     def ordinal_at(self, address: int) -> int:
         ordinal = bindings().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL

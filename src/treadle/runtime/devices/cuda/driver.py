@@ -10,18 +10,16 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, SupportsInt
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends.cuda.target import OLDEST_DRIVER, Gpu
 from treadle.runtime.devices.cuda.captures import CaptureError, Captures, ForeignGraph
-from treadle.runtime.devices.device import DeviceError
+from treadle.runtime.devices.device import LEGACY_STREAM, DeviceError
 from treadle.runtime.kernels.cache import machine_code
 
-LEGACY_STREAM = 1
-"""CUDA's default stream. It waits for the streams that Treadle makes, and they wait for it."""
 BLOCKING, NON_BLOCKING = 0, 1
 OUT_OF_MEMORY, NOT_READY = 2, 600
 WITHOUT_TIMING = 2
@@ -149,8 +147,9 @@ def start() -> int:
 class Context:
     """A device's primary context, which PyTorch, JAX and CuPy use too."""
 
-    def __init__(self, device: object) -> None:
+    def __init__(self, device: SupportsInt) -> None:
         self.handle = int(call("cuDevicePrimaryCtxRetain", device))
+        self._is_first = int(device) == 0
         self._capture_lock = threading.RLock()
         self.captures = Captures(self.call)
         self._returned: list[tuple[int, bool]] = []
@@ -192,11 +191,11 @@ class Context:
                     gc.enable()
 
     def call(self, name: str, *args: Any) -> Any:
-        """Another library takes its device from the thread's context, so one that is current stays so."""
+        """Another library takes its device from the thread's context, or else the first. That stays as it is."""
         present = int(call("cuCtxGetCurrent"))
-        if not present:
-            call("cuCtxSetCurrent", self.handle)
-        if present in (0, self.handle):
+        if not present and self._is_first:
+            call("cuCtxSetCurrent", present := self.handle)
+        if present == self.handle:
             return call(name, *args)
         call("cuCtxPushCurrent", self.handle)
         try:

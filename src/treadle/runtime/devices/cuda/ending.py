@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import sys
 
 from treadle.runtime.devices.cuda.driver import CudaError, raised_codes
 from treadle.runtime.devices.device import Device
 
 
-def finish(device: Device, process: int) -> None:
-    """A forked child cannot use its parent's context, and Ctrl-C must end a program whose kernel does not end."""
-    if process != os.getpid() or isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+def finish(device: Device) -> None:
+    """Ctrl-C must end a program whose kernel does not end."""
+    if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
         return
     known = set(raised_codes)
     try:

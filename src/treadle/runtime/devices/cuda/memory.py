@@ -5,7 +5,8 @@ from __future__ import annotations
 import gc
 
 from treadle.runtime.devices.cuda.base import CudaBase
-from treadle.runtime.devices.cuda.driver import LEGACY_STREAM, OUT_OF_MEMORY, CudaError, when_dropped
+from treadle.runtime.devices.cuda.driver import OUT_OF_MEMORY, CudaError, when_dropped
+from treadle.runtime.devices.device import LEGACY_STREAM
 from treadle.runtime.memory.regions import Allocation
 from treadle.types.layout import round_up
 

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from treadle.runtime.devices.cuda.base import CudaBase
 from treadle.runtime.devices.cuda.streams import CudaEvent
-from treadle.runtime.devices.device import Stream
 from treadle.types.layout import round_up
 
 LARGEST_STAGED = 1 << 20
@@ -22,8 +21,8 @@ class _Chunk:
     def __init__(self, device: CudaBase) -> None:
         self.content = device.driver.pinned_zeros(LARGEST_STAGED)
         self.used = 0
-        self.marks: dict[int, tuple[Stream, CudaEvent]] = {}
-        """Each stream that reads it, which must keep its handle, and the event after its last copy."""
+        self.marks: dict[int, CudaEvent] = {}
+        """For each stream that reads it, the event after its last copy."""
 
 
 class Staging:
@@ -34,26 +33,26 @@ class Staging:
 
     def upload(self, address: int, content: NDArray[np.uint8]) -> None:
         device = self._device
-        stream = device.stream
+        stream = device.stream_handle
         with self._lock:
             chunk = self._with_room(content.size)
             room = chunk.content[chunk.used : chunk.used + content.size]
             chunk.used += round_up(content.size, 64)
             room[...] = content
-            device.driver.call("cuMemcpyHtoDAsync", address, room.ctypes.data, room.size, stream.cuda_stream)
-            if stream.cuda_stream not in chunk.marks:
-                chunk.marks[stream.cuda_stream] = stream, CudaEvent(device)
-            device.driver.call("cuEventRecord", chunk.marks[stream.cuda_stream][1].cuda_event, stream.cuda_stream)
+            device.driver.call("cuMemcpyHtoDAsync", address, room.ctypes.data, room.size, stream)
+            if stream not in chunk.marks:
+                chunk.marks[stream] = CudaEvent(device)
+            device.driver.call("cuEventRecord", chunk.marks[stream].cuda_event, stream)
 
     def _with_room(self, size: int) -> _Chunk:
         chunks = self._chunks
         if chunks and chunks[-1].used + size <= LARGEST_STAGED:
             return chunks[-1]
-        is_busy = not chunks or not all(event.is_complete for _, event in chunks[0].marks.values())
+        is_busy = not chunks or not all(event.is_complete for event in chunks[0].marks.values())
         if is_busy and len(chunks) < _MOST_CHUNKS:
             chunks.append(_Chunk(self._device))
             return chunks[-1]
-        for _, event in chunks[0].marks.values() if is_busy else ():
+        for event in chunks[0].marks.values() if is_busy else ():
             event.synchronize()
         chunks.rotate(-1)
         chunks[-1].used = 0

@@ -11,7 +11,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from treadle.backends.cuda.interface import KNOWN_FINGERPRINTS, REPORTS_SIZE, STATUS_SIZE, Outcome, Report
-from treadle.runtime.devices.cuda.driver import LEGACY_STREAM, Context
+from treadle.runtime.devices.cuda.driver import Context
+from treadle.runtime.devices.device import LEGACY_STREAM
 
 _MOST_EXPECTED = 4096
 
@@ -63,9 +64,12 @@ class Status:
         if not any(self._launches.tolist()):
             return
         with self._lock:
-            self._driver.synchronize()
-            reports = read_reports(self._reports.tobytes())
-            self._reset()
+            if self._driver.captures.is_under_way():  # To clear the reports takes a wait, so they will come again.
+                reports = read_reports(self._reports.tobytes())
+            else:
+                self._driver.synchronize()
+                reports = read_reports(self._reports.tobytes())
+                self._reset()
         reporters = {**self._earlier, **self._reporters, **latest}
         for outcome, report in reports.items():
             reporters.get(report.launch, _report_unknown)(outcome, report)

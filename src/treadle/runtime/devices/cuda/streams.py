@@ -9,8 +9,8 @@ from treadle.runtime.commands.command import Custom
 from treadle.runtime.commands.handlers import submit
 from treadle.runtime.devices.cuda.base import CudaBase
 from treadle.runtime.devices.cuda.captures import CaptureError, ForeignGraph
-from treadle.runtime.devices.cuda.driver import BLOCKING, LEGACY_STREAM, WITHOUT_TIMING, check_same_graph
-from treadle.runtime.devices.device import DeviceLike, Event, Stream
+from treadle.runtime.devices.cuda.driver import BLOCKING, WITHOUT_TIMING, check_same_graph, when_dropped
+from treadle.runtime.devices.device import LEGACY_STREAM, DeviceLike, Event, Stream
 
 
 class CudaEvent(Event):
@@ -60,9 +60,13 @@ class CudaStream(Stream):
             self.is_blocking = self.cuda_stream == LEGACY_STREAM
             self.share()
         else:
-            self.cuda_stream = int(context.call("cuStreamCreateWithPriority", BLOCKING, priority))
+            spare = self.device.spare_streams[priority]
+            try:
+                self.cuda_stream = spare.pop()
+            except IndexError:
+                self.cuda_stream = int(context.call("cuStreamCreateWithPriority", BLOCKING, priority))
             self.is_blocking = True
-            context.destroy_with(self, "cuStreamDestroy", self.cuda_stream)
+            when_dropped(self, spare.append, self.cuda_stream)
 
     def __cuda_stream__(self) -> tuple[int, int]:
         self.share()
