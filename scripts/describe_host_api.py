@@ -51,7 +51,7 @@ PACKAGES = {
 KERNEL_SIDE = re.compile(r"treadle(\.library\..*|\.geometry\.queries\..*)?")
 INTERNAL_BASES = {"MemorySpace", "Picklable", "PicklableCode", "Processor"}
 INTERNAL_MEMBERS = {
-    "Device": {"default_stream", "order", "ordinal_at", "pin", "use_stream"},
+    "Device": {"borrow", "default_stream", "order", "ordinal_at", "pin", "use_stream"},
     "Event": {"milliseconds_until"},
     "Function": {"call_from_python"},
     "Kernel": {"compiled", "compiled_for", "forget_code", "instance", "option", "takes"},
