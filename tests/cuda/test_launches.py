@@ -57,6 +57,48 @@ def test_a_lock_works_and_a_failure_within_it_does_not_hang(gpu):
         wp.synchronize()
 
 
+def test_a_warp_adds_inside_a_lock_on_which_its_other_threads_spin(gpu):
+    @wp.kernel
+    def add_in_turn(lock: wp.array[int], turns: wp.array[int], total: wp.array[float]):
+        while wp.atomic_cas(lock, 0, 0, 1) == 1:
+            pass
+        total[0] += float(turns[0])
+        turns[0] = turns[0] + 1
+        wp.atomic_exch(lock, 0, 0)
+
+    wp.launch(add_in_turn, 70, [wp.zeros(1, int, gpu), wp.zeros(1, int, gpu), total := wp.zeros(1, float, gpu)])
+    assert total.list() == [sum(range(70))]
+    assert "summed over the warp" in wp.explain(add_in_turn, arch="sm_90")
+
+
+def test_a_thread_sees_its_own_term_of_a_sum_over_the_warp(gpu):
+    @wp.kernel
+    def add_and_look(total: wp.array[int], seen: wp.array[int], other: wp.array[int]):
+        i = wp.tid()
+        if i < 31:
+            total[0] += 1 << i
+            seen[i] = total[other[i]] >> i & 1
+
+    for size in (31, 128):
+        wp.launch(add_and_look, size, [wp.zeros(1, int, gpu), seen := wp.zeros(31, int, gpu), wp.zeros(31, int, gpu)])
+        assert seen.list() == [1] * 31
+
+
+@pytest.mark.parametrize("start", [0, 1, 2])
+@pytest.mark.parametrize("dtype", [wp.vec2, wp.vec3, wp.vec4, wp.mat33])
+def test_atomics_add_several_floats_at_any_alignment(gpu, dtype, start):
+    @wp.kernel
+    def scatter(x: wp.array[dtype], places: wp.array[int], out: wp.array[dtype]):
+        out[places[wp.tid()]] += x[wp.tid()]
+
+    x, places = np.arange(40.0 * dtype._length_).reshape(40, *dtype._shape_), np.arange(40) % 5
+    memory = wp.zeros(50, float, gpu)
+    out = wp.array(ptr=memory.ptr + 4 * start, dtype=dtype, shape=5, device=gpu)
+    wp.launch(scatter, 40, [wp.array(x, dtype, device=gpu), wp.array(places, int, device=gpu), out])
+    sums = x.reshape(8, -1).sum(0)
+    np.testing.assert_array_equal(memory.numpy(), np.pad(sums, (start, 50 - start - sums.size)))
+
+
 @wp.kernel
 def shifted(x: wp.array2d[float], shift: int, y: wp.array2d[float]):
     i, j = wp.tid()
@@ -122,12 +164,12 @@ def test_the_driver_gets_real_ptx_for_its_gpu(driver, monkeypatch):
 
     @wp.kernel
     def mark(out: wp.array[int]):
-        out[0] = 86
+        out[0] = 90
 
     monkeypatch.setattr(driver, "makes_ptx", True)
     wp.launch(mark, 1, [out := wp.zeros(1, int, "cuda:0")])
-    assert out.list() == [86] == [out.device.get_cuda_compile_arch()]
-    assert any(b".target sm_86" in image and b".entry treadle_mark(" in image for image in driver.sources)
+    assert out.list() == [90] == [out.device.get_cuda_compile_arch()]
+    assert any(b".target sm_90" in image and b".entry treadle_mark(" in image for image in driver.sources)
 
 
 @pytest.mark.parametrize("dtype", [wp.float32, wp.int64, wp.vec2d, wp.vec3, wp.mat33, wp.types.vector(40, float)])

@@ -83,6 +83,20 @@ def test_floats_are_rounded_as_written():
     assert not re.search(r"\tadd\.f32", ptx)
 
 
+@wp.kernel
+def scatter(x: wp.array[wp.vec3], places: wp.array[int], out: wp.array[wp.vec3], counts: wp.array[int]):
+    out[places[wp.tid()]] += x[wp.tid()]
+    counts[places[wp.tid()]] += 1
+
+
+@pytest.mark.parametrize(("arch", "count"), [("sm_75", 3), ("sm_90", 2)])
+def test_adds_wait_for_no_result(arch, count):
+    """The assembler makes a `red` of an `atom` too, but only in a kernel without a fence."""
+    ptx = wp.explain(scatter, "ptx", arch=arch)
+    assert len(re.findall(r"\bred\.", ptx)) == count and not re.search("membar|fence", ptx)
+    assert stack_size(ptx, arch) == 0
+
+
 def test_no_kernel_changes_the_code_of_another():
     script = "import treadle as wp, test_ptx; print(wp.explain(test_ptx.iterate, 'ptx', True, 'sm_90'))"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])}

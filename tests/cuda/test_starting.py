@@ -57,7 +57,7 @@ def test_without_a_driver():
         ("driver.version = 11_080", "supports CUDA 11.8, but Treadle needs 12.1. Update the NVIDIA driver."),
         ("driver.is_hidden = True", "CUDA_ERROR_NO_DEVICE (100). Check that the machine has an NVIDIA GPU"),
         ("driver.gpus[1].attributes.clear()", "CUDA cannot describe its devices: `cuDeviceGetAttribute` failed"),
-        ("driver.gpus[0].attributes[75] = 5", "is sm_56, but Treadle needs sm_70 or later"),
+        ("driver.gpus[0].attributes[75] = 5", "is sm_50, but Treadle needs sm_70 or later"),
     ],
 )
 def test_with_a_driver_that_will_not_do(driver, change, message):

@@ -54,7 +54,7 @@ class Driver:
         self.machine, self.memory = machine, Memory(machine, 1 << 35)
         common = {PROCESSORS: 2, THREADS_PER_PROCESSOR: 1024}
         self.gpus = [
-            Gpu(0, 1 << 31, common | {MAJOR: 8, MINOR: 6, SHARED_OPT_IN: 99 << 10, HAS_POOLS: 1}),
+            Gpu(0, 1 << 31, common | {MAJOR: 9, MINOR: 0, SHARED_OPT_IN: 99 << 10, HAS_POOLS: 1}),
             Gpu(1, 1 << 28, common | {MAJOR: 7, MINOR: 5, SHARED_OPT_IN: 64 << 10, HAS_POOLS: 0}),
         ]
         self.version, self.is_started, self.calls, self.launches = OLDEST_DRIVER, False, Counter(), []

@@ -1,7 +1,8 @@
 /* A stand-in for libcuda.so.1, for tests: the entry point that cuda-bindings looks for, and a GPU made of fibres.
  *
  * The threads of a warp take turns before every write to memory, so that an update which should be atomic gets lost.
- * Each warp runs as far as it can before the next one starts, so that a missing barrier shows.
+ * Each warp runs as far as it can before the next one starts, so that a missing barrier shows. Every fourth warp seems
+ * to have diverged, as any may.
  */
 #undef _FORTIFY_SOURCE
 #include <setjmp.h>
@@ -19,7 +20,7 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t
     return 0;
 }
 
-enum { WARP = 32, MAX_BLOCK = 1024, STACK = 1 << 20, GRANULE = 16, MAX_SHARED = 256 << 10 };
+enum { WARP = 32, MAX_BLOCK = 1024, STACK = 1 << 20, GRANULE = 16, MAX_SHARED = 256 << 10, PATIENCE = 16 };
 enum { ILLEGAL_ADDRESS = 700, ILLEGAL_INSTRUCTION = 715, MISALIGNED_ADDRESS = 716 };
 enum State { NEW, RUNNING, IN_WARP_OP, AT_BARRIER, DONE };
 
@@ -33,6 +34,7 @@ static struct Fibre {
     enum State state;
     void *site, *seen_site;
     uint64_t value, seen_value;
+    unsigned needed;
 } fibres[MAX_BLOCK], *self;
 static jmp_buf scheduler;
 static void (*kernel)(void *, void *);
@@ -76,19 +78,44 @@ static void make_fibre(struct Fibre *fibre) {
     if (!_setjmp(scheduler)) setcontext(&context);
 }
 
-/* Until each thread has ended or is at a barrier. An op of the warp takes place once no thread can do anything else. */
+/* Whether each lane that an op of the warp names has come to it with the same mask, or has ended. */
+static int is_complete(struct Fibre *warp, int lanes, struct Fibre *fibre) {
+    for (int k = 0; k < WARP; k++) {
+        if (!(fibre->needed >> k & 1) || (k < lanes && warp[k].state == DONE)) continue;
+        if (k >= lanes || warp[k].state != IN_WARP_OP) return 0;
+        if (warp[k].site != fibre->site || warp[k].needed != fibre->needed) return 0;
+    }
+    return 1;
+}
+
+/* Returns whether any op of the warp has taken place. If none can, and no thread can do anything else, it hangs. */
+static int complete_ops(struct Fibre *warp, int lanes, int is_idle) {
+    unsigned waiting = 0, going = 0;
+    for (int k = 0; k < lanes; k++) {
+        if (warp[k].state != IN_WARP_OP) continue;
+        waiting |= 1u << k;
+        if (!(going >> k & 1) && is_complete(warp, lanes, warp + k)) going |= 1u << k | warp[k].needed;
+    }
+    going &= waiting;
+    if (is_idle && waiting && !going) fault = ILLEGAL_INSTRUCTION;
+    for (int k = 0; k < lanes; k++) {
+        warp[k].seen_site = going >> k & 1 ? warp[k].site : 0, warp[k].seen_value = warp[k].value;
+        if (going >> k & 1) warp[k].state = RUNNING;
+    }
+    return going != 0;
+}
+
+/* Until each thread has ended or is at a barrier. An op of the warp waits only so long for lanes that it does not name,
+ * since those may be spinning on a lock that it holds.
+ */
 static void run_warp(struct Fibre *warp, int lanes, int is_backward) {
-    for (int busy = 1; busy && !fault;) {
+    for (int busy = 1, turn = 1; busy && !fault; turn++) {
         busy = 0;
         for (int k = 0; k < lanes && !fault; k++) {
             struct Fibre *fibre = warp + (is_backward ? lanes - 1 - k : k);
             if (fibre->state <= RUNNING) resume(fibre), busy = 1;
         }
-        for (int k = 0, is_idle = !busy; k < lanes && is_idle; k++) {
-            int waits = warp[k].state == IN_WARP_OP;
-            warp[k].seen_site = waits ? warp[k].site : 0, warp[k].seen_value = warp[k].value;
-            if (waits) warp[k].state = RUNNING, busy = 1;
-        }
+        if (!busy || turn % PATIENCE == 0) busy |= complete_ops(warp, lanes, !busy);
     }
 }
 
@@ -155,7 +182,6 @@ unsigned emulated_read_ptx_sreg_laneid(void) { return (self - fibres) % WARP; }
 unsigned emulated_read_ptx_sreg_lanemask_lt(void) { return (1u << emulated_read_ptx_sreg_laneid()) - 1; }
 unsigned emulated_read_ptx_sreg_lanemask_gt(void) { return -2u << emulated_read_ptx_sreg_laneid(); }
 void emulated_membar_gl(void) {}
-void emulated_membar_sys(void) {}
 
 void emulated_barrier_sync(unsigned number) {
     self->site = __builtin_return_address(0);
@@ -164,37 +190,44 @@ void emulated_barrier_sync(unsigned number) {
 
 static struct Fibre *lane(unsigned number) { return fibres + (self - fibres) / WARP * WARP + number; }
 
-/* Returns the lanes that have come to the same place. Those in `needed` must have, or have ended. */
-static unsigned meet(void *site, uint64_t value, unsigned needed) {
-    unsigned present = 0;
-    self->site = site, self->value = value;
+/* Wait for the lanes in a mask, which must name this one. */
+static void meet(void *site, uint64_t value, unsigned needed) {
+    if (!(needed >> emulated_read_ptx_sreg_laneid() & 1)) crash(ILLEGAL_INSTRUCTION);
+    self->site = site, self->value = value, self->needed = needed;
     pause_as(IN_WARP_OP);
-    for (unsigned k = 0; k < WARP && lane(k) < fibres + block_size; k++) {
-        present |= (unsigned)(lane(k)->seen_site == site) << k;
-        needed &= ~((unsigned)(lane(k)->state == DONE) << k);
-    }
-    if (needed & ~present) crash(ILLEGAL_INSTRUCTION);
-    return present;
 }
 
-unsigned emulated_activemask(void) { return meet(__builtin_return_address(0), 0, 0); }
-
-unsigned emulated_shfl_sync_bfly_i32(unsigned mask, unsigned value, unsigned distance, unsigned clamp) {
-    meet(__builtin_return_address(0), value, mask);
-    return lane(emulated_read_ptx_sreg_laneid() ^ distance)->seen_value;
-}
-
-/* A lane that is not in the mask gives anything. */
-unsigned emulated_shfl_sync_idx_i32(unsigned mask, unsigned value, unsigned source, unsigned clamp) {
-    meet(__builtin_return_address(0), value, mask);
-    return mask >> source % WARP & 1 ? lane(source % WARP)->seen_value : 0xffffffff;
+static int took_part(unsigned mask, unsigned number) {
+    return mask >> number & 1 && lane(number) < fibres + block_size && lane(number)->seen_site == self->site;
 }
 
 static unsigned lanes_with(unsigned mask, uint64_t value) {
     unsigned found = 0;
-    if (!(mask >> emulated_read_ptx_sreg_laneid() & 1)) crash(ILLEGAL_INSTRUCTION);
-    for (unsigned k = 0; k < WARP; k++) found |= (unsigned)(mask >> k & 1 && lane(k)->seen_value == value) << k;
+    for (unsigned k = 0; k < WARP; k++) found |= (unsigned)(took_part(mask, k) && lane(k)->seen_value == value) << k;
     return found;
+}
+
+unsigned emulated_activemask(void) {
+    unsigned own = emulated_read_ptx_sreg_laneid(), has_diverged = (block + (self - fibres) / WARP) % 4 == 3;
+    unsigned part = has_diverged && own % 3;
+    meet(__builtin_return_address(0), part, 1u << own);
+    return lanes_with(~0u, part);
+}
+
+void emulated_bar_warp_sync(unsigned mask) { meet(__builtin_return_address(0), 0, mask); }
+
+/* A lane that is not in the mask, or has ended, gives anything. */
+static unsigned shuffle(void *site, unsigned mask, unsigned value, unsigned source) {
+    meet(site, value, mask);
+    return took_part(mask, source % WARP) ? lane(source % WARP)->seen_value : 0xffffffff;
+}
+
+unsigned emulated_shfl_sync_bfly_i32(unsigned mask, unsigned value, unsigned distance, unsigned clamp) {
+    return shuffle(__builtin_return_address(0), mask, value, emulated_read_ptx_sreg_laneid() ^ distance);
+}
+
+unsigned emulated_shfl_sync_idx_i32(unsigned mask, unsigned value, unsigned source, unsigned clamp) {
+    return shuffle(__builtin_return_address(0), mask, value, source);
 }
 
 unsigned emulated_match_any_sync_i64(unsigned mask, uint64_t value) {
@@ -243,7 +276,9 @@ static double widened(uint16_t bits, int is_bfloat) {
 
 void emulated_mma(void *site, struct Fragments *own, int is_bfloat) {
     double a[16][16], b[16][8];
-    if (meet(site, (uint64_t)own, ~0u) != ~0u) crash(ILLEGAL_INSTRUCTION);
+    meet(site, (uint64_t)own, ~0u);
+    for (int id = 0; id < WARP; id++)
+        if (!took_part(~0u, id)) crash(ILLEGAL_INSTRUCTION);
     /* The first thread to go on does the work of the warp, and leaves the others a null. */
     if (!self->seen_value) return;
     for (int id = 0; id < WARP; id++) {

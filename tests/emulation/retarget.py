@@ -10,6 +10,7 @@ from treadle.backends.cpu.target import host, link, llvm
 _POINTER = re.compile(r"\s*(%[\w.]+) = inttoptr (i64 \S+) to (ptr(?: addrspace\(1\))?)$")
 _WRITE = re.compile(r"(store|atomicrmw|cmpxchg|load volatile) .*ptr addrspace")
 _SHARED = re.compile(r"(%\w+) = getelementptr i8, (ptr addrspace\(3\)) @shared, (i64 \S+)$")
+_RED = re.compile(r'call void asm sideeffect "red\.relaxed\.gpu\.global\.add.*"\(ptr addrspace\(1\) (%\w+), (.*)\)')
 _MMA = re.compile(r"declare (.*) @emulated_(mma_m16n8k16_row_col_(f32_f32|bf16))\((.*)\)")
 
 
@@ -26,6 +27,7 @@ def retarget(text, machine):
     text = re.sub(r"@llvm\.nvvm\.([\w.]+)", lambda found: f"@emulated_{found[1].replace('.', '_')}", text)
     text = text.replace("@vprintf", "@emulated_vprintf").replace("@llvm.fmuladd", "@llvm.fma")
     text = _MMA.sub(_mma_through_memory, text).replace("@emulated_mma_", "@mma_")
+    text = _RED.sub(_as_atomics, text)
     lines = list(_with_checked_accesses(text.splitlines()))
     declarations = dict.fromkeys(line for line in lines if line.startswith("declare"))
     text = "\n".join([*(line for line in lines if line not in declarations), *declarations])
@@ -35,6 +37,18 @@ def retarget(text, machine):
     module.triple, module.data_layout = host().triple, str(_compiler().target_data)
     module.verify()
     return HostKernel(link(_compiler().emit_object(module), [entry], imports), entry, sizes)
+
+
+def _as_atomics(instruction):
+    """Each float is added by itself, but the address must be aligned for all of them."""
+    pointer, terms = instruction[1], instruction[2].split(", ")
+    kind = terms[0].split()[0]
+    size = 4 if kind == "float" else 8
+    return "\n".join(
+        f"{pointer}.{k} = getelementptr {kind}, ptr addrspace(1) {pointer}, i32 {k}\n"
+        f"atomicrmw fadd ptr addrspace(1) {pointer}.{k}, {term} monotonic, align {size * (1 if k else len(terms))}"
+        for k, term in enumerate(terms)
+    )
 
 
 def _mma_through_memory(declaration):

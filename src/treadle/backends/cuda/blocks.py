@@ -77,7 +77,7 @@ class BlockKernel(Kernel):
     def run_launch(self, block: Block) -> None:
         out = self.out
         needs = self.needs
-        out.globals["shared"] = "@shared = external addrspace(3) global [0 x i8], align 16"
+        out.declare_shared()
         start = self.block_scratch() if needs.tiles_in_scratch else i64(self.tiles_start)
         offsets = self.placement.offsets
         self.lanes.define(list(offsets), [out.binary("add", start, at) for at in offsets.values()])
@@ -197,7 +197,7 @@ class BlockKernel(Kernel):
         self.out.either(self.out.binary("icmp eq", self.lane, 0), act)
 
     def barrier(self) -> None:
-        self.out.call("void", 0, "llvm.nvvm.barrier.sync", i32(0))
+        self.out.barrier()
         self.has_read = False
 
     def wait_for_readers(self) -> None:

@@ -110,7 +110,7 @@ class Setup(NamedTuple):
     status: Word
     """A bit for each `Outcome`, which the first thread to have that outcome sets."""
     reports: Word
-    """The `Report` of that thread for each outcome. The host can read it at any time."""
+    """The `Report` of that thread for each outcome. It lies in the host's memory."""
     buffers: Word = 0
     findings: Word = 0
     """The `Findings` about races, which the conflict table follows."""
@@ -149,7 +149,7 @@ class Outcome(enum.IntEnum):
 
 
 class Report(NamedTuple):
-    """`launch` is written last, and is zero until then."""
+    """`launch` is zero until there is one. The rest is sure to be there only once the kernel has ended."""
 
     site: int
     thread: int

@@ -58,6 +58,7 @@ class Kernel(Thread):
         """Each `foreach` that one thread runs alone."""
         swaps = any(inst.op in (ops.EXCHANGE, ops.COMPARE_EXCHANGE) for inst in program.block.walk())
         self.may_spin = swaps and not (variant.is_adjoint or variant.only_inspects)
+        self._loops: list[Inst] = []
 
     def _setup_words(self, count: int) -> list[Reg]:
         start = self.needs.setup
@@ -165,9 +166,15 @@ class Kernel(Thread):
         else:
             self.out.either(failed, note, rare=True)
 
+    def emit_loop(self, inst: Inst) -> list[Reg]:
+        self._loops.append(inst)
+        results = super().emit_loop(inst)
+        self._loops.pop()
+        return results
+
     def spend_fuel(self, work: Reg | int) -> None:
         """A thread that has stopped may hold the lock for which this loop waits."""
-        if self.may_spin:
+        if self.may_spin and any(map(self.device.sees_other_threads, self._loops[-1].blocks[0].walk())):
             self.stop_if(self.outcomes.has_any_thread(Outcome.STOPPED))
 
     # Buffers and saved values

@@ -19,7 +19,7 @@ from treadle.ir import ops
 from treadle.ir.core import Block, Inst, Program, Value
 from treadle.passes.accesses import INDIRECT, LOCAL, find_accesses
 from treadle.passes.flow import storage_of
-from treadle.types.scalars import HALVES, ScalarType, uint8
+from treadle.types.scalars import HALVES, ScalarType, float32, float64, uint8
 
 # For floats, signed integers, and everything else
 _VERBS = {
@@ -48,6 +48,8 @@ class GpuMemory:
         self.addresses = Addresses(lanes, variant)
         self.contested = set(variant.contested)
         self.read_write = set(variant.read_write)
+        self._only_added_to = variant.deferrable - variant.read_write
+        self._target = variant.target
         self.roots: dict[Inst, set[Value]] = defaultdict(set)
         accesses = find_accesses(program, {})
         for access in accesses:
@@ -75,6 +77,12 @@ class GpuMemory:
     @property
     def threads_communicate(self) -> bool:
         return not self.contested.isdisjoint(self.read_write) or any(inst.op is ops.LOAD for inst in self.conflicting)
+
+    def sees_other_threads(self, inst: Inst) -> bool:
+        """Whether the results of an instruction may show what another thread has done."""
+        if inst.op is ops.LOAD:
+            return inst in self.conflicting or not self.roots[inst].isdisjoint(self.contested & self.read_write)
+        return inst.op in ops.ATOMICS
 
     def choose(self, inst: Inst) -> AccessPattern:
         roots = self.roots[inst]
@@ -128,7 +136,8 @@ class GpuMemory:
         """The positions of the scalars, in groups that one instruction can move."""
         offsets = inst.field_offsets
         types = _types(inst)
-        is_wide = pattern in (AccessPattern.PLAIN, AccessPattern.CONSTANT)
+        adds_vectors = pattern is AccessPattern.ATOMIC and self._adds_floats(inst) and self._target.adds_vectors
+        is_wide = adds_vectors or pattern in (AccessPattern.PLAIN, AccessPattern.CONSTANT)
         alignment = self.addresses.alignment(inst) if is_wide else 1
 
         def is_run(first: int, count: int) -> bool:
@@ -136,17 +145,24 @@ class GpuMemory:
             run = range(first, min(first + count, len(offsets)))
             is_aligned = count * size <= WIDEST and alignment % (count * size) == offsets[first] % (count * size) == 0
             is_dense = all(types[k] is types[first] and offsets[k] == offsets[first] + (k - first) * size for k in run)
+            if adds_vectors:
+                is_aligned = types[first] is float32 and (is_aligned or count == 3)
             return len(run) == count and is_aligned and is_dense and len(set(skipped[first : first + count])) <= 1
 
         first = 0
         while first < len(offsets):
-            count = next((count for count in (4, 2) if is_run(first, count)), 1)
+            count = next((count for count in (4, 2, 3)[: 2 + adds_vectors] if is_run(first, count)), 1)
             yield range(first, first + count)
             first += count
 
+    def _space(self, inst: Inst) -> str:
+        return self.tile_space if storage_of(inst) else GENERIC if LOCAL in self.roots[inst] else GLOBAL
+
     def _pointer(self, inst: Inst, address: Reg, field: int) -> Reg:
-        space = self.tile_space if storage_of(inst) else GENERIC if LOCAL in self.roots[inst] else GLOBAL
-        return self.out.pointer(address, inst.field_offsets[field], space)
+        return self.out.pointer(address, inst.field_offsets[field], self._space(inst))
+
+    def _adds_floats(self, inst: Inst) -> bool:
+        return inst.op is ops.ACCUMULATE and self._space(inst) == GLOBAL and set(_types(inst)) <= {float32, float64}
 
     def _plain(
         self, inst: Inst, pattern: AccessPattern, address: Reg, values: Sequence[Reg], run: Sequence[int]
@@ -171,9 +187,25 @@ class GpuMemory:
         return self.lanes.arithmetic.apply(ops.COMBINER[inst.op], dtype, [old, new]) if inst.op in ops.COMBINER else new
 
     def _atomic(self, inst: Inst, address: Reg, values: Sequence[Reg], run: Sequence[int]) -> list[Reg]:
-        types = _types(inst)
-        old = [self.atomically(inst, types[k], self._pointer(inst, address, k), values[k], values[-1]) for k in run]
-        return old if inst.results else []
+        if not self._adds_floats(inst):
+            types = _types(inst)
+            old = [self.atomically(inst, types[k], self._pointer(inst, address, k), values[k], values[-1]) for k in run]
+            return old if inst.results else []
+        if len(run) == 3:
+            self._add_three(self.out.binary("add", address, inst.field_offsets[run[0]]), *(values[k] for k in run))
+        else:
+            self.out.add_floats(self._pointer(inst, address, run[0]), [values[k] for k in run])
+        return []
+
+    def _add_three(self, address: Reg, x: Reg, y: Reg, z: Reg) -> None:
+        """Either the first two are aligned as a pair, or the last two."""
+        out = self.out
+        skew = out.binary("and", address, 4)
+        is_odd = out.binary("icmp ne", skew, 0)
+        pair = [out.select(is_odd, y, x), out.select(is_odd, z, y)]
+        out.add_floats(out.pointer(out.binary("add", address, skew)), pair)
+        single = out.binary("add", address, out.select(is_odd, address.like(0), address.like(8)))
+        out.add_floats(out.pointer(single), [out.select(is_odd, x, z)])
 
     def atomically(self, inst: Inst, dtype: ScalarType, pointer: Reg, new: Reg, expected: Reg) -> Reg:
         out = self.out
@@ -199,11 +231,14 @@ class GpuMemory:
         """A warp that is here whole has a quicker way than a part of one."""
         out = self.out
         peers = warps.peers_at(out, address)
-        fields = range(len(values))
         [dtype, *others] = _types(inst)
         first = inst.field_offsets[0]
         is_dense = all(other is dtype for other in others) and len(values) <= WARP
         is_dense &= all(at == first + k * dtype._size_ for k, at in enumerate(inst.field_offsets))
+
+        def add(terms: Sequence[Reg]) -> None:
+            for run in self._runs(inst, AccessPattern.ATOMIC, ()):
+                self._atomic(inst, address, terms, run)
 
         def whole() -> None:
             lane = out.special("laneid")
@@ -213,16 +248,18 @@ class GpuMemory:
                 out.either(out.binary("icmp ult", lane, len(values)), lambda: self._atomic(inst, own, [total], [0]))
             else:
                 totals = [warps.warp_total(out, value) for value in values]
-                out.either(out.binary("icmp eq", lane, 0), lambda: self._atomic(inst, address, totals, fields))
+                out.either(out.binary("icmp eq", lane, 0), lambda: add(totals))
 
         def part() -> None:
             if inst in self._diverged:
                 is_first, sums = warps.sum_over_peers(out, peers, values)
-                out.either(is_first, lambda: self._atomic(inst, address, sums, fields))
+                out.either(is_first, lambda: add(sums))
             else:
-                self._atomic(inst, address, values, fields)
+                add(values)
 
         out.either(out.binary("icmp eq", peers, -1), whole, part)
+        if not (self.roots[inst] and self.roots[inst] <= self._only_added_to) or self.threads_communicate:
+            warps.wait_for(out, peers)  # A thread must not get ahead of its own term, which another one adds.
 
 
 def _types(inst: Inst) -> list[ScalarType]:

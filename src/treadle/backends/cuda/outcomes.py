@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from treadle.backends.cpu.emitter import Site
-from treadle.backends.cuda.interface import REPORT_SIZE, Outcome, Report, Setup
+from treadle.backends.cuda.interface import REPORT_SIZE, Outcome, Setup
 from treadle.backends.cuda.text import GpuWriter, i32
 from treadle.backends.llvm.text import Reg, literal
 
@@ -60,15 +60,16 @@ class Outcomes:
         return out.binary("icmp ne", out.binary("and", status, 1 << outcome), 0)
 
     def _report_if(self, condition: Reg, outcome: Outcome, words: Sequence[Reg]) -> None:
-        """Write a `Report` if this thread is the first with the outcome. `words` are its fields but the last."""
+        """Write a `Report` if this thread is the first with the outcome. `words` are its fields but the last.
+
+        The host waits before it reads those, so there is no fence. One would have all atomics wait for their results.
+        """
         out = self.out
 
         def write() -> None:
             start = out.binary("add", self.setup.reports, outcome * REPORT_SIZE)
-            for position, word in enumerate(words):
+            for position, word in enumerate([*words, self.setup.launch]):
                 out.write(out.convert("sext", word, "i64"), out.pointer(start, 8 * position), volatile=True)
-            out.fence("sys")
-            out.write(self.setup.launch, out.pointer(start, 8 * Report._fields.index("launch")), volatile=True)
 
         def write_if_first() -> None:
             earlier = out.atomic("or", out.pointer(self.setup.status), literal("i32", 0, 1 << outcome))

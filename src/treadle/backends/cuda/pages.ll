@@ -35,7 +35,7 @@ compare:
 taken:
   %attempts = add i32 %attempt, 1
   %is_full = icmp eq i32 %attempts, 256
-  br i1 %is_full, label %none, label %probe
+  br i1 %is_full, label %none, label %probe, !llvm.loop !2
 claimed:
   %marked = or i64 %doubled, 1
   ret i64 %marked
@@ -44,3 +44,7 @@ found:
 none:
   ret i64 -1
 }
+
+; The assembler would unroll the probes a hundredfold.
+!2 = distinct !{!2, !3}
+!3 = !{!"llvm.loop.unroll.disable"}

@@ -25,6 +25,11 @@ class Gpu(Target):
         return int(self.cpu.removeprefix("sm_"))
 
     @property
+    def adds_vectors(self) -> bool:
+        """Whether one atomic can add two or four `float32`."""
+        return self.capability >= 90
+
+    @property
     def converts_halves(self) -> bool:
         return True
 

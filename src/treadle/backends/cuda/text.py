@@ -94,8 +94,24 @@ class GpuWriter(MaskWriter):
         text = f"cmpxchg {pointer}, {expected}, {desired} {ORDER} monotonic, align {size_of(word)}"
         return self.let(word, 0, f"extractvalue {self.let(f'{{{word}, i1}}', 0, text)}, 0")
 
-    def fence(self, scope: str = "gl") -> None:
-        self.call("void", 0, f"llvm.nvvm.membar.{scope}")
+    def add_floats(self, pointer: Reg, values: Sequence[Reg]) -> None:
+        """Atomically add one, two or four to global memory. LLVM has no such instruction, which waits for nothing."""
+        terms = ", ".join(f"${k + 1}" for k in range(len(values)))
+        shape, terms = (f".v{len(values)}", f"{{{terms}}}") if values[1:] else ("", terms)
+        size = size_of(values[0].element)
+        instruction = f"red.relaxed.gpu.global.add{shape}.f{8 * size} [$0], {terms};"
+        registers = "l" + (",f" if size == 4 else ",d") * len(values)
+        self.do(f'call void asm sideeffect "{instruction}", "{registers}"({", ".join(map(str, [pointer, *values]))})')
+
+    def fence(self) -> None:
+        self.call("void", 0, "llvm.nvvm.membar.gl")
+
+    def barrier(self) -> None:
+        self.call("void", 0, "llvm.nvvm.barrier.sync", i32(0))
+
+    def declare_shared(self) -> None:
+        """The launch says how much shared memory there is."""
+        self.globals["shared"] = "@shared = external addrspace(3) global [0 x i8], align 16"
 
     def special(self, name: str, element: str = "i64") -> Reg:
         """One of the registers that tell a thread where it is, such as `tid.x`."""

@@ -55,6 +55,11 @@ def peers_at(out: GpuWriter, address: Reg) -> Reg:
     return out.call("i32", 0, "llvm.nvvm.match.any.sync.i64", out.call("i32", 0, "llvm.nvvm.activemask"), address)
 
 
+def wait_for(out: GpuWriter, peers: Reg) -> None:
+    """What each of these lanes has written comes before all that the others do next."""
+    out.call("void", 0, "llvm.nvvm.bar.warp.sync", peers)
+
+
 def _rank(out: GpuWriter, peers: Reg) -> Reg:
     return out.intrinsic("ctpop", out.binary("and", peers, out.special("lanemask.lt", "i32")))
 
