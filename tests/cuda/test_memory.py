@@ -180,3 +180,26 @@ def test_an_id_on_the_wrong_device(gpu):
     mesh = wp.Mesh(wp.array(np.eye(3), wp.vec3), wp.array([0, 1, 2], int))
     with pytest.raises(RuntimeError, match=f"the object with the id {mesh.id} is on 'cpu'"):
         wp.launch(corner, 1, [mesh.id, wp.zeros(1, wp.vec3, gpu)])
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_many_arrays_are_cleared_by_few_kernels(gpu, driver, is_captured):
+    sizes = [2, 8192, 8194, 20_000, 3, 3, *[2] * 150]
+    starts = np.cumsum([0, *sizes[:-1]]) + 2 * np.arange(len(sizes))
+    memory = wp.ones(starts[-1] + 4, wp.float16, gpu)
+    expected = np.ones(len(memory))
+    parts = [memory[start : start + size] for start, size in zip(starts, sizes)]
+    for start, size in zip(starts, sizes):
+        expected[start : start + size] = 0
+    if is_captured:
+        with wp.ScopedCapture(gpu) as capture:
+            for part in parts:
+                part.zero_()
+    wp.synchronize()
+    driver.launches.clear()
+    if is_captured:
+        wp.capture_launch(capture.graph)
+    else:
+        gpu.fill(parts, b"")
+    np.testing.assert_array_equal(memory.numpy(), expected)
+    assert [name for name, *_ in driver.launches] == ["clear"] * 3

@@ -11,6 +11,9 @@ import pytest
 from assembler import stack_size
 
 import treadle as wp
+from treadle.backends.cpu.target import compile_text
+from treadle.backends.cuda import clearing, radix, scans
+from treadle.backends.cuda.target import named_gpu
 
 ARCHITECTURES = ("sm_75", "sm_90", "sm_120")
 TESTS = Path(__file__).parents[1]
@@ -95,6 +98,20 @@ def test_adds_wait_for_no_result(arch, count):
     ptx = wp.explain(scatter, "ptx", arch=arch)
     assert len(re.findall(r"\bred\.", ptx)) == count and not re.search("membar|fence", ptx)
     assert stack_size(ptx, arch) == 0
+
+
+@pytest.mark.parametrize(
+    "make_text",
+    [
+        clearing.clear_text,
+        radix.count_text,
+        radix.move_text,
+        lambda: scans.add_up_text("double"),
+        lambda: scans.scan_text("float", inclusive=False),
+    ],
+)
+def test_the_back_ends_own_kernels_assemble(make_text):
+    assert stack_size(compile_text(make_text(), named_gpu("sm_75"), assembly=True), "sm_90") <= 64
 
 
 def test_no_kernel_changes_the_code_of_another():

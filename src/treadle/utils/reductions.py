@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 from treadle.ir import ops
 from treadle.library.definitions import helper
@@ -16,6 +17,7 @@ from treadle.runtime.memory.regions import overlap
 from treadle.runtime.transforms.host_reads import read_from
 from treadle.types.composites import scalar_of
 from treadle.types.datatypes import NumericType
+from treadle.types.scalars import int32
 from treadle.utils.common import (
     as_row,
     check_arrays,
@@ -25,6 +27,9 @@ from treadle.utils.common import (
     own_kernel,
     refuse_in_capture,
 )
+
+WARP, FEWEST_TERMS, MOST_THREADS = 32, 16, 1 << 17
+"""A GPU divides a long sum among threads, each of which adds up some terms before it adds to the result."""
 
 
 @helper
@@ -65,6 +70,35 @@ def inner_along(a: Any, b: Any, out: Any) -> None:
     out[0, i, j, k] = total
 
 
+@own_kernel
+def sum_in_parts(values: Any, parts: int32, out: Any) -> None:
+    """Add one part of a sum along the first of four axes."""
+    i, j, k, part = tid()
+    total = out.dtype(0)
+    for n in range(part, values.shape[0], parts):
+        total += values[n, i, j, k]
+    out[0, i, j, k] += total
+
+
+@own_kernel
+def inner_in_parts(a: Any, b: Any, parts: int32, out: Any) -> None:
+    """Add one part of a sum of dot products along the first of four axes."""
+    i, j, k, part = tid()
+    total = out.dtype(0)
+    for n in range(part, a.shape[0], parts):
+        total += _inner(a[n, i, j, k], b[n, i, j, k])
+    out[0, i, j, k] += total
+
+
+class _Kernels(NamedTuple):
+    of_all: Kernel
+    along: Kernel
+    in_parts: Kernel
+
+
+_SUM, _INNER = _Kernels(sum_all, sum_along, sum_in_parts), _Kernels(inner_all, inner_along, inner_in_parts)
+
+
 def array_sum(
     values: array[Any], out: array[Any] | None = None, value_count: int | None = None, axis: int | None = None
 ) -> Any:
@@ -74,7 +108,7 @@ def array_sum(
     """
     check_arrays(values=values)
     check_numeric("values", values)
-    return _reduce("array_sum", sum_all if axis is None else sum_along, [values], values.dtype, out, value_count, axis)
+    return _reduce("array_sum", _SUM, [values], values.dtype, out, value_count, axis)
 
 
 def array_inner(
@@ -86,13 +120,12 @@ def array_inner(
         raise ValueError(f"`a` and `b` must have one shape, but have {a.shape} and {b.shape}")
     check_numeric("a", a)
     check_dtype("b", b, a.dtype)
-    kernel = inner_all if axis is None else inner_along
-    return _reduce("array_inner", kernel, [a, b], scalar_of(a.dtype), out, count, axis)
+    return _reduce("array_inner", _INNER, [a, b], scalar_of(a.dtype), out, count, axis)
 
 
 def _reduce(
     name: str,
-    kernel: Kernel,
+    kernels: _Kernels,
     inputs: list[array[Any]],
     dtype: NumericType,
     out: array[Any] | None,
@@ -114,16 +147,28 @@ def _reduce(
             raise RuntimeError(f"`out` must have the shape {shape}, not {out.shape}")
         result = out
         inputs = [clone(operand) if overlap(operand, out) else operand for operand in inputs]
-    if axis is not None:
-        views = [_with_axis_first(operand, axis)[:count] for operand in inputs]
-        launch(kernel, views[0].shape[1:], views, [_with_axis_first(result, axis)])
-        return result
-    if out is not None:
+    parts = _parts(count, math.prod(shape)) if first.device.is_cuda else 0
+    if out is not None and (parts or axis is None):
         out.zero_()
-    elif count:
-        refuse_in_capture(name, "out")
-    launch(kernel, count, list(map(as_row, inputs)), [result])
-    return read_from(result, result._values()[0]) if out is None else out
+    if axis is None:
+        if out is None and count:
+            refuse_in_capture(name, "out")
+        inputs = list(map(as_row, inputs))
+    if axis is None and not parts:
+        launch(kernels.of_all, count, inputs, [result])
+    else:
+        views = [_with_axis_first(operand, axis or 0)[:count] for operand in inputs]
+        extents, sums = views[0].shape[1:], _with_axis_first(result, axis or 0)
+        if parts:
+            launch(kernels.in_parts, (*extents, parts), [*views, parts], [sums])
+        else:
+            launch(kernels.along, extents, views, [sums])
+    return read_from(result, result._values()[0]) if out is None and axis is None else result
+
+
+def _parts(count: int, sums: int) -> int:
+    """Whole warps for each sum, or none if the sums are short or many."""
+    return min(count // FEWEST_TERMS, MOST_THREADS // max(sums, 1)) // WARP * WARP
 
 
 def _with_axis_first(values: array[Any], axis: int) -> array[Any]:

@@ -1,6 +1,7 @@
 """Prefix sums. Each thread adds up a short run, the totals are scanned in the same way, and each run starts from one.
 
-A run is loaded as one vector or matrix, so the CPU transposes the runs of a vector of threads in its registers.
+A run is loaded as one vector or matrix, so the CPU transposes the runs of a vector of threads in its registers. Where
+no derivative is needed, a GPU has a quicker way: see `backends/cuda/scans.py`.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from treadle.runtime.memory.layout import layout_of
 from treadle.runtime.memory.regions import overlap
 from treadle.types.composites import is_composite, matrix, scalar_of, vector, with_scalar
 from treadle.types.scalars import HALVES, float32, int32
-from treadle.utils.common import as_row, check_arrays, check_dtype, check_numeric, own_kernel
+from treadle.utils.common import WithRoutine, as_row, check_arrays, check_dtype, check_numeric, own_kernel
 
 RUN_SCALARS = 32
 SHORTEST_RUN = 4
@@ -41,6 +42,9 @@ def scan_from(first: int32, total: Any, values: Any, inclusive: bool, sums: Any)
 def scan_all(values: Any, inclusive: bool, sums: Any) -> None:
     """Scan an array in one thread."""
     scan_from(0, values.dtype(0), values, inclusive, sums)
+
+
+scan_by_routine = WithRoutine(scan_all, "scan")
 
 
 @own_kernel
@@ -92,7 +96,9 @@ def _most_in_series(values: array[Any]) -> int:
 
 def scan(values: array[Any], sums: array[Any], inclusive: bool) -> None:
     """The arrays have one dimension, and are the same or do not overlap."""
-    if is_short(values):
+    if values.device.is_cuda and len(values) and scalar_of(values.dtype).bits >= 32 and not _may_need_gradient(values):
+        launch(scan_by_routine, 1, [values, inclusive], [sums])
+    elif is_short(values):
         launch(scan_all, 1, [values, inclusive], [sums])
     elif sums.is_contiguous:
         _scan_in_runs(values.contiguous(), sums, inclusive)

@@ -115,7 +115,8 @@ class GpuMemory:
             self._add_over_warp(inst, address, values)
             return []
         if pattern is AccessPattern.COUNTED:
-            return [warps.take_tickets(out, address, values[0], lambda n: self._atomic(inst, address, [n], [0])[0])]
+            peers = warps.peers_at(out, address)
+            return [warps.take_tickets(out, peers, values[0], lambda n: self._atomic(inst, address, [n], [0])[0])]
         # Threads that pass data to each other signal by an atomic, which must not overtake that data.
         is_signal = pattern is AccessPattern.ATOMIC and inst.op in ops.ATOMICS and self.threads_communicate
         if is_signal:

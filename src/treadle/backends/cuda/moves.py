@@ -32,7 +32,7 @@ def move_arguments(target: int, source: int, count: int, axes: Sequence[tuple[in
 def move_text(move: Move, word_size: int, ndim: int) -> str:
     out = GpuWriter()
     word = f"i{8 * word_size}"
-    target, source, count, guard, *axes = (out.argument("i64", "%args", 8 * k) for k in range(4 + 3 * ndim))
+    target, source, count, guard, *axes = out.words(4 + 3 * ndim)
     [flag] = out.either(
         out.binary("icmp ne", guard, 0), lambda: [out.read("i32", out.pointer(guard))], lambda: [i32(1)]
     )
@@ -40,7 +40,7 @@ def move_text(move: Move, word_size: int, ndim: int) -> str:
 
     def address(start: Reg, position: Sequence[Reg], strides: Sequence[Reg]) -> Reg:
         for index, stride in zip(position, strides):
-            start = out.binary("add", start, out.binary("mul", index, stride))
+            start = out.element_at(start, stride, index)
         return out.pointer(start)
 
     def one_word(index: Reg) -> None:
@@ -53,5 +53,4 @@ def move_text(move: Move, word_size: int, ndim: int) -> str:
 
     first = out.binary("add", out.binary("mul", out.special("ctaid.x"), out.special("ntid.x")), out.special("tid.x"))
     out.count(first, count, out.binary("mul", out.special("nctaid.x"), out.special("ntid.x")), one_word)
-    out.do("ret void")
-    return out.finish(f"define ptx_kernel void @{move.value}(ptr byval([{_ARGUMENTS.size} x i8]) align 8 %args)")
+    return out.kernel(move.value, _ARGUMENTS.size // 8)

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from treadle.backends.cpu.masks import MaskWriter
-from treadle.backends.llvm.text import Reg, shaped
+from treadle.backends.llvm.text import Reg, i64, shaped
 
 GENERIC, GLOBAL, SHARED = "ptr", "ptr addrspace(1)", "ptr addrspace(3)"
 ORDER = 'syncscope("device") monotonic'
@@ -47,6 +47,13 @@ class GpuWriter(MaskWriter):
         if space == SHARED:
             return self.let(SHARED, 0, f"getelementptr i8, {SHARED} @shared, {address}")
         return self.convert("inttoptr", address, space)
+
+    def element_at(self, start: Reg, stride: Reg | int, index: Reg) -> Reg:
+        """The address of an element. The index is not negative."""
+        return self.binary("add", start, self.binary("mul", self.convert("zext", index, "i64"), stride))
+
+    def in_shared(self, start: int, stride: int, index: Reg) -> Reg:
+        return self.pointer(self.element_at(i64(start), stride, index), 0, SHARED)
 
     def read(self, element: str, pointer: Reg, volatile: bool = False, constant: bool = False) -> Reg:
         return self.read_all(element, 1, pointer, volatile, constant)[0]
@@ -120,6 +127,15 @@ class GpuWriter(MaskWriter):
     def argument(self, element: str, block: str, at: int) -> Reg:
         alignment = min(size_of(element), at & -at or 8)
         return self.let(element, 0, f"load {element}, {self.offset(Reg('ptr', 0, block), at)}, align {alignment}")
+
+    def words(self, count: int) -> list[Reg]:
+        """The first arguments of a `kernel`."""
+        return [self.argument("i64", "%args", 8 * k) for k in range(count)]
+
+    def kernel(self, entry: str, words: int, attributes: str = "") -> str:
+        """End a kernel whose arguments are so many words of 64 bits, and return its module."""
+        self.do("ret void")
+        return self.finish(f"define ptx_kernel void @{entry}(ptr byval([{8 * words} x i8]) align 8 %args) {attributes}")
 
     def count(self, first: Reg, end: Reg, step: Reg | int, body: Callable[[Reg], object]) -> None:
         """Emit `for index in range(first, end, step): body(index)`."""

@@ -8,7 +8,7 @@ from treadle.backends.cuda.target import WARP
 from treadle.backends.cuda.text import GpuWriter, i32
 from treadle.backends.llvm.text import Reg
 
-_ALL = i32(-1)
+ALL = i32(-1)
 
 
 def _shuffled(out: GpuWriter, mode: str, among: Reg, value: Reg, lane: Reg) -> Reg:
@@ -24,14 +24,14 @@ def _shuffled(out: GpuWriter, mode: str, among: Reg, value: Reg, lane: Reg) -> R
     )
 
 
-def _add(out: GpuWriter, a: Reg, b: Reg) -> Reg:
+def add(out: GpuWriter, a: Reg, b: Reg) -> Reg:
     return out.binary("add" if a.element[0] == "i" else "fadd", a, b)
 
 
 def warp_total(out: GpuWriter, value: Reg, first_step: int = 0) -> Reg:
     """The sum over a whole warp, or over those lanes that agree in the bits before `first_step`."""
     for step in range(first_step, WARP.bit_length() - 1):
-        value = _add(out, value, _shuffled(out, "bfly", _ALL, value, i32(1 << step)))
+        value = add(out, value, _shuffled(out, "bfly", ALL, value, i32(1 << step)))
     return value
 
 
@@ -44,10 +44,42 @@ def warp_totals(out: GpuWriter, values: Sequence[Reg]) -> Reg:
         halved = []
         for even, odd in zip(values[::2], [*values[1::2], values[-1]]):
             kept, passed = out.select(is_odd, odd, even), out.select(is_odd, even, odd)
-            halved.append(_add(out, kept, _shuffled(out, "bfly", _ALL, passed, i32(1 << step))))
+            halved.append(add(out, kept, _shuffled(out, "bfly", ALL, passed, i32(1 << step))))
         values = halved
         step += 1
     return warp_total(out, values[0], step)
+
+
+def from_lane(out: GpuWriter, value: Reg, lane: Reg) -> Reg:
+    return _shuffled(out, "idx", ALL, value, lane)
+
+
+def from_earlier_lane(out: GpuWriter, value: Reg, distance: int) -> Reg:
+    """In a whole warp. The first lanes get zero."""
+    lane = out.special("laneid", "i32")
+    passed = from_lane(out, value, out.binary("sub", lane, distance))
+    return out.select(out.binary("icmp uge", lane, distance), passed, value.like(0))
+
+
+def warp_scan(out: GpuWriter, value: Reg) -> Reg:
+    """The sum over a whole warp's lanes up to this one."""
+    for step in range(WARP.bit_length() - 1):
+        value = add(out, from_earlier_lane(out, value, 1 << step), value)
+    return value
+
+
+def _ballot(out: GpuWriter, among: Reg, condition: Reg) -> Reg:
+    return out.call("i32", 0, "llvm.nvvm.vote.ballot.sync", among, condition)
+
+
+def peers_by_bits(out: GpuWriter, number: Reg, bits: int) -> Reg:
+    """The lanes of a whole warp that have the same small number. `match` is slow where there are many numbers."""
+    peers = ALL
+    for bit in range(bits):
+        is_set = out.binary("icmp ne", out.binary("and", number, 1 << bit), 0)
+        with_bit = _ballot(out, ALL, is_set)
+        peers = out.binary("and", peers, out.select(is_set, with_bit, out.binary("xor", with_bit, ALL)))
+    return peers
 
 
 def peers_at(out: GpuWriter, address: Reg) -> Reg:
@@ -75,12 +107,10 @@ def sum_over_peers(out: GpuWriter, peers: Reg, values: Sequence[Reg]) -> tuple[R
     def one_round(later: Reg, rank: Reg, *sums: Reg) -> list[Reg]:
         has_partner = out.binary("icmp ne", later, 0)
         partner = _lowest(out, later)
-        added = [_add(out, own, _shuffled(out, "idx", peers, own, partner)) for own in sums]
-        staying = out.call(
-            "i32", 0, "llvm.nvvm.vote.ballot.sync", peers, out.binary("icmp eq", out.binary("and", rank, 1), 0)
-        )
+        added = [add(out, own, _shuffled(out, "idx", peers, own, partner)) for own in sums]
+        staying = _ballot(out, peers, out.binary("icmp eq", out.binary("and", rank, 1), 0))
         later = out.binary("and", later, staying)
-        again = out.call("i32", 0, "llvm.nvvm.vote.ballot.sync", peers, out.binary("icmp ne", later, 0))
+        again = _ballot(out, peers, out.binary("icmp ne", later, 0))
         following = [out.select(has_partner, new, old) for new, old in zip(added, sums)]
         return [out.binary("icmp ne", again, 0), later, out.binary("lshr", rank, 1), *following]
 
@@ -94,11 +124,15 @@ def add_over_warp(out: GpuWriter, pointer: Reg, value: Reg) -> None:
     out.either(is_first, lambda: [out.atomic("add", pointer, total)])
 
 
-def take_tickets(out: GpuWriter, address: Reg, step: Reg, fetch_add: Callable[[Reg], Reg]) -> Reg:
-    """Have one lane add the same `step` for all of its peers, and give each what it would have fetched in its turn."""
-    peers = peers_at(out, address)
+def take_tickets(
+    out: GpuWriter, peers: Reg, step: Reg, fetch_add: Callable[[Reg], Reg], among: Reg | None = None
+) -> Reg:
+    """Have one lane add the same `step` for all of its peers, and give each what it would have fetched in its turn.
+
+    Groups of peers take turns, unless they are known to be here together, `among` more lanes.
+    """
     rank = _rank(out, peers)
     total = out.binary("mul", out.convert("zext", out.intrinsic("ctpop", peers), step.element), step)
     [first] = out.either(out.binary("icmp eq", rank, 0), lambda: [fetch_add(total)], lambda: [step.like(0)])
-    first = _shuffled(out, "idx", peers, first, _lowest(out, peers))
+    first = _shuffled(out, "idx", among or peers, first, _lowest(out, peers))
     return out.binary("add", first, out.binary("mul", out.convert("zext", rank, step.element), step))

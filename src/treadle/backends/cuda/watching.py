@@ -151,10 +151,9 @@ def _place_among_known(out: GpuWriter, known: Reg, fingerprint: Reg) -> Reg:
 def look_up_text() -> str:
     """A kernel for one thread, which says if the fingerprint is unknown. Other streams may change that at any time."""
     out = GpuWriter()
-    setup = Setup(*(out.argument("i64", "%setup", 8 * k) for k in range(len(Setup._fields))))
+    setup = Setup(*out.words(len(Setup._fields)))
     fingerprint = out.read("i64", out.pointer(setup.findings, Findings.FINGERPRINT.value))
     known = out.read("i64", _place_among_known(out, setup.known_fingerprints, fingerprint), volatile=True)
     is_unknown = out.convert("zext", out.binary("icmp ne", known, fingerprint), "i32")
     out.write(is_unknown, out.pointer(setup.findings, Findings.IS_UNKNOWN.value))
-    out.do("ret void")
-    return out.finish(f"define ptx_kernel void @look_up(ptr byval([{8 * len(setup)} x i8]) align 8 %setup)")
+    return out.kernel("look_up", len(setup))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from treadle.geometry.builders.trees import TOP_NODES, Step, levels, run
+from treadle.geometry.builders.trees import Step, levels, run, top_nodes
 from treadle.geometry.kernels.meshes import COINS, MOMENTS, Summary, find_face_moments, fit_quads
 from treadle.geometry.records import Box, Children, Coin, Coins, Moments, TreeRecord
 from treadle.runtime.api.array import array
@@ -57,8 +57,9 @@ def _level(nodes: array[Any], first: int, shape: tuple[int, ...], dtype: Any) ->
 
 def _summarising(summary: Summary, boxes: array[Any], values: array[Any], count: int) -> list[Step]:
     """The steps that fill the first `count` boxes and values, from those that follow."""
+    top = top_nodes(boxes)
     steps: list[Step] = [
         (summary.at_level, ups.stop - ups.start, [boxes[lows], values[lows], boxes[ups], values[ups]])
-        for lows, ups in levels(count)
+        for lows, ups in levels(count, top)
     ]
-    return [*steps, (summary.at_top, 1, [min(count, TOP_NODES), boxes, values])]
+    return [*steps, (summary.at_top, 1, [min(count, top), boxes, values])]

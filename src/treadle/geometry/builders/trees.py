@@ -33,11 +33,11 @@ from treadle.utils.radix import Sorter, room_for
 from treadle.utils.scans import scan
 
 MAX_PACKED = 1 << RANK_BITS
-HEIGHT_ON_GPU, LEAST_HEIGHT, CACHED_HEIGHT = 5, 10, 14
+HEIGHT_ON_GPU, LEAST_HEIGHT, CACHED_HEIGHT = 3, 10, 14
 """Of the subtree that one thread splits. On a CPU it is low enough to occupy all cores, and to stay in the cache."""
 PADDING = 40
 """Entries after each list, so that the lists do not compete for the same lines of the cache."""
-TOP_NODES = 64
+TOP_NODES_ON_CPU, TOP_NODES_ON_GPU = 64, 8
 """One thread fits this many nodes at the top, where a launch for each level would cost more."""
 
 Step = tuple[Kernel, int, list[Any]]
@@ -80,9 +80,9 @@ def _split(coordinates: array[Any], lists: array[Any], sides: list[array[Any]], 
     depth = (count - 1).bit_length()
     low = _subtree_height(depth, lists.device)
     slots, length, runs = 1 << depth, 1 << low, 1 << depth - low
+    rights = scratch((runs,), vec3i, lists.device)
     for level in range(depth - low):
         args = [coordinates, sides[level % 2], count, slots >> level, length]
-        rights = scratch((runs,), vec3i, lists.device)
         launch(count_rights, runs, args, [rights])
         scan(rights, rights, inclusive=False)
         launch(split_runs, runs, [*args, rights], [sides[1 - level % 2]])
@@ -95,16 +95,24 @@ def _subtree_height(depth: int, device: Device) -> int:
     return min(depth, min(max(for_all_cores, LEAST_HEIGHT), CACHED_HEIGHT) if device.is_cpu else HEIGHT_ON_GPU)
 
 
-def levels(count: int) -> list[tuple[slice, slice]]:
+def top_nodes(boxes: array[Any]) -> int:
+    """How many nodes one thread fits."""
+    return TOP_NODES_ON_CPU if boxes.device.is_cpu else TOP_NODES_ON_GPU
+
+
+def levels(count: int, top: int) -> list[tuple[slice, slice]]:
     """The children and the parents in each level of a tree below its top, from the bottom up."""
-    firsts = [1 << level for level in range(TOP_NODES.bit_length() - 1, max(count - 1, 0).bit_length())]
+    firsts = [1 << level for level in range(top.bit_length() - 1, max(count - 1, 0).bit_length())]
     return [(slice(2 * a, 2 * min(2 * a, count)), slice(a, min(2 * a, count))) for a in reversed(firsts)]
 
 
 def fitting_parents(boxes: array[Any], count: int) -> list[Step]:
     """The steps that make each of the first `count` boxes the union of its children's."""
-    steps: list[Step] = [(fit_level, ups.stop - ups.start, [boxes[lows], boxes[ups]]) for lows, ups in levels(count)]
-    return [*steps, (fit_top, 1, [min(count, TOP_NODES), boxes])]
+    top = top_nodes(boxes)
+    steps: list[Step] = [
+        (fit_level, ups.stop - ups.start, [boxes[lows], boxes[ups]]) for lows, ups in levels(count, top)
+    ]
+    return [*steps, (fit_top, 1, [min(count, top), boxes])]
 
 
 def run(steps: list[Step]) -> None:

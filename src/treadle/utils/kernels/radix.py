@@ -1,7 +1,7 @@
 """A stable radix sort of pairs, from the lowest digit up. A pair is one word: a key in its low half, and an item.
 
 Each thread takes one run of a row. It counts the digits there, a prefix sum over all the counts says where its pairs
-with each digit go, and it moves them. A GPU needs a thread for each pair, and so has a merge sort.
+with each digit go, and it moves them. A GPU does the same with blocks: see `backends/cuda/radix.py`.
 """
 
 from typing import Any
@@ -11,13 +11,11 @@ from treadle.library.definitions import helper
 from treadle.library.intrinsics import primitive, tid
 from treadle.runtime.api.array import array, array2d, array3d
 from treadle.types.composites import vector
-from treadle.types.scalars import int32, int64, uint32, uint64
-from treadle.utils.common import build_kernel, run_kernel
+from treadle.types.scalars import int32, uint32, uint64
+from treadle.utils.common import WithRoutine, build_kernel, run_kernel
 
 BATCH = 4
 """So many pairs are loaded at once, since some processors let no load pass a store whose address is not yet known."""
-WAYS = 4
-"""So many runs are merged at once."""
 
 Batch = vector(BATCH, uint64)
 Pairs, Batches = array2d[uint64], array2d[Batch]
@@ -117,23 +115,5 @@ def move_by_rank(pairs: Pairs, count: int32, mask: uint32, moved: Pairs):
     moved[row, rank] = pair
 
 
-@build_kernel
-def merge_runs(pairs: Pairs, count: int32, mask: uint32, length: int64, moved: Pairs):
-    """Merge sorted runs, whose length is a power of two. Each pair finds by bisection how many of each come first."""
-    row, position = tid()
-    if position >= count:
-        return
-    pair = pairs[row, position]
-    key = uint32(pair) & mask
-    first = int64(position) & -(WAYS * length)
-    place = int32(first)
-    for way in range(WAYS):
-        start, end = [int32(min(first + int64(k) * length, int64(count))) for k in (way, way + 1)]
-        low, high = (position, position) if start <= position < end else (start, end)
-        while low < high:
-            middle = low + ((high - low) >> 1)
-            other = uint32(pairs[row, middle]) & mask
-            is_before = (other < key) | ((other == key) & (middle < position))
-            low, high = (middle + 1, high) if is_before else (low, middle)
-        place += low - start
-    moved[row, place] = pair
+move_by_byte = WithRoutine(move_by_rank, "radix pass")
+"""For a mask of up to 8 neighbouring bits."""

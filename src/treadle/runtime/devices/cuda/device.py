@@ -15,6 +15,7 @@ from treadle.runtime.devices.cuda.driver import CudaError, bindings, start
 from treadle.runtime.devices.cuda.memory import allocate
 from treadle.runtime.devices.cuda.plans import make_plan
 from treadle.runtime.devices.cuda.replays import Replay
+from treadle.runtime.devices.cuda.routines import ROUTINES
 from treadle.runtime.devices.cuda.streams import CudaEvent, CudaStream
 from treadle.runtime.devices.cuda.work import ChangingWork, GpuWork, ScratchWork
 from treadle.runtime.devices.device import LEGACY_STREAM, DeviceError
@@ -102,11 +103,14 @@ class CudaDevice(CudaBase):
 
     def fill(self, targets: Sequence[Region], element: bytes) -> None:
         self.keep_for_replays(targets)
+        works = []
         for target in targets:
             if element and target._layout.size == 1:  # For a large struct, that spares a launch for each word.
                 transfers.upload(self, target, np.frombuffer(element, opaque_dtype(len(element))))
             elif target._layout.size:
-                moves.filling(self, target, element).run(self)
+                works.append(moves.filling(self, target, element))
+        for work in moves.with_clears_joined(self, works) if works[1:] else works:
+            work.run(self)
 
     def copying(self, target: Region, source: Region, is_replayed: bool) -> list[GpuWork] | None:
         if not (is_replayed and {target._memory.device, source._memory.device} <= {self, self.host}):
@@ -127,9 +131,11 @@ class CudaDevice(CudaBase):
         return ScratchWork(size, prepare)
 
     def batch(self, works: Sequence[GpuWork | ChangingWork | ScratchWork]) -> Callable[[], None]:
-        return Replay(self, works).run
+        return Replay(self, list(moves.with_clears_joined(self, works))).run
 
     def plan(
         self, planner: Planner, specialisations: Sequence[Specialisation], call: Invocation, forward: Grid | None
     ) -> tuple[Plan, Specialisation]:
+        if planner.routine:
+            return ROUTINES[planner.routine](self, planner, call), specialisations[0]
         return make_plan(self, planner, specialisations, call)

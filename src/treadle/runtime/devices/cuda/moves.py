@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from typing import TypeVar, cast
 
+from treadle.backends.cuda import clearing
 from treadle.backends.cuda.moves import Move, move_arguments, move_text
 from treadle.runtime.devices.cuda.base import CudaBase
 from treadle.runtime.devices.cuda.work import GpuWork
@@ -14,8 +17,9 @@ from treadle.runtime.memory.regions import Allocation, Region, span
 
 _BLOCK_SIZE = 256
 _MOST_BLOCKS = 1 << 16
-_move_text = cache(move_text)
+_move_text, _clear_text = cache(move_text), cache(clearing.clear_text)
 
+Work = TypeVar("Work")
 _Axis = tuple[int, int, int]
 """An extent, and the strides in the target and in the source."""
 
@@ -55,11 +59,30 @@ def filling(device: CudaBase, target: Region, element: bytes) -> GpuWork:
     for size in (1, 2, 4):
         if layout.is_contiguous and size <= alignment and element == element[:size] * (len(element) // size):
             memset = f"cuMemsetD{8 * size}Async", target._address, _number(element[:size]), layout.high // size
-            return GpuWork(lambda stream, _: device.driver.call(*memset, stream), target)  # noqa: B023
+            cleared = None if any(element) else range(*span(target))
+            return GpuWork(lambda stream, _: device.driver.call(*memset, stream), target, cleared=cleared)  # noqa: B023
     axes = [*zip(layout.shape, layout.strides, layout.strides), (alignment, 1, 1)]
     words = {target._address + at: _number(element[at : at + alignment]) for at in range(0, len(element), alignment)}
     parts = [_moving(device, Move.FILL, address, word, axes, None) for address, word in words.items()]
     return GpuWork(lambda stream, _: [part.enqueue(stream, 0) for part in parts], target)
+
+
+def with_clears_joined(device: CudaBase, works: Iterable[Work]) -> Iterator[Work | GpuWork]:
+    """A tape has a gradient to clear for each step, and most take less time than it does to start them."""
+    for can_be_joined, group in itertools.groupby(works, _clears_words):
+        while batch := list(itertools.islice(group, clearing.MOST_RANGES)):
+            yield from [_clearing(device, cast(list[GpuWork], batch))] if can_be_joined and batch[1:] else batch
+
+
+def _clears_words(work: object) -> bool:
+    cleared = work.cleared if isinstance(work, GpuWork) else None
+    return cleared is not None and cleared.start % clearing.WORD == cleared.stop % clearing.WORD == 0
+
+
+def _clearing(device: CudaBase, works: Sequence[GpuWork]) -> GpuWork:
+    function = device.function(_clear_text(), "clear")
+    blocks, arguments = clearing.clear_arguments([work.cleared for work in works if work.cleared])
+    return GpuWork(lambda stream, _: function.launch(stream, blocks, clearing.BLOCK_SIZE, arguments), works)
 
 
 def dense_size(region: Region) -> int:

@@ -21,6 +21,8 @@ class GpuWork(NamedTuple):
     """The memory that it uses."""
     scratch: int = 0
     reporters: Reporters = MappingProxyType({})
+    cleared: range | None = None
+    """The addresses of some bytes, if all it does is set those to zero."""
 
     def run(self, device: CudaBase) -> None:
         stream = device.stream_handle
