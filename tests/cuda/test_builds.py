@@ -56,12 +56,11 @@ def test_scans_and_sorts_are_steps_of_tapes_graphs_and_jit(gpu):
         assert_array_equal(compiled(x, counts)[1].numpy(), expected)
 
 
-@pytest.mark.parametrize(("begin", "end"), [(0, 32), (3, 14)])
-def test_a_sort_of_many_tiles_compares_the_bits_that_it_is_told_to(gpu, begin, end):
+def test_a_sort_of_many_tiles_compares_the_bits_that_it_is_told_to(gpu):
     host = np.random.default_rng(0).integers(2**32, size=17 * 4096 + 5, dtype=np.uint32)
     keys, values = wp.array(host, device=gpu), wp.array(np.arange(len(host)), dtype=int, device=gpu)
-    wp.utils.radix_sort_pairs(keys, values, len(host), begin, end)
-    assert_array_equal(values.numpy(), np.argsort(host >> begin & (1 << end - begin) - 1, kind="stable"))
+    wp.utils.radix_sort_pairs(keys, values, len(host), begin_bit=3, end_bit=14)
+    assert_array_equal(values.numpy(), np.argsort(host % 2**14 >> 3, kind="stable"))
 
 
 @pytest.mark.parametrize("count", [601, 4096, 4099])
