@@ -204,7 +204,7 @@ def test_one_more_try_is_enough_if_only_an_early_step_has_long_loops(gpu, no_spa
     np.testing.assert_allclose(slope(), np.prod(np.cos(values)))
 
 
-def test_the_logs_of_a_loop_that_ends_early_take_a_bounded_share_of_memory(gpu, monkeypatch):
+def test_the_logs_of_a_loop_that_ends_early_take_a_bounded_share_of_memory(gpu, driver, monkeypatch):
     @wp.kernel
     def settle(x: wp.array[wp.float64], y: wp.array[wp.float64]):
         i = wp.tid()

@@ -64,7 +64,8 @@ def test_a_gradient_stays_with_its_cell(kind, how):
         assert x.grad.to_numpy().tolist() == [2 * sum(range(i, COUNT * STEPS, COUNT)) for i in range(COUNT)]
 
 
-def test_lists_that_are_filled_in_another_order_are_refused():
+def test_lists_that_are_filled_in_another_order_are_refused(driver):
+    """A real GPU may well keep to one order."""
     x, loss, items = ti.field(float, COUNT, needs_grad=True), ti.field(float, (), needs_grad=True), ti.field(float)
     ti.root.dynamic(ti.i, COUNT * STEPS).place(items, items.grad)
 
