@@ -3,6 +3,8 @@
 The steps are cut into segments. The first run records none of them, and takes snapshots at some of their starts. A
 backward pass takes the segments last to first: it goes back to the nearest snapshot, runs on to the segment, records
 that, and transposes it.
+
+A graph captures all of that, if the steps are the same commands at each replay. Otherwise each replay does it anew.
 """
 
 from __future__ import annotations
@@ -12,32 +14,30 @@ import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import cast
 from weakref import WeakSet
 
 from treadle.autograd.divergence import ReplayCheck
 from treadle.autograd.drift import check_drift
+from treadle.autograd.reuse import Lease
 from treadle.autograd.schedules import segment_length, snapshot_points
-from treadle.runtime.commands.command import Command, Copy, Custom, Fill, NewGradient, RecordedFunction, Reset
-from treadle.runtime.commands.handlers import Handler, OnTop, active, is_tracing, stack, submit
+from treadle.runtime.commands.command import Command, Custom, NewGradient, RecordedFunction, Reset
+from treadle.runtime.commands.handlers import Handler, Level, OnTop, active, is_tracing, stack, submit
 from treadle.runtime.commands.launches import Launch
-from treadle.runtime.commands.traces import Repeat, Trace
+from treadle.runtime.commands.traces import Repeat
 from treadle.runtime.devices.cpu.blocks import recycling
-from treadle.runtime.devices.device import Device
 from treadle.runtime.kernels.utility_kernels import assign_where
 from treadle.runtime.memory.access_sets import AccessSet
 from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.regions import Allocation, Region
-from treadle.runtime.transforms.capture import captured
+from treadle.runtime.transforms.capture import Capture, captured
 from treadle.runtime.transforms.diagnostics import refuse_gradients_as_values
 from treadle.runtime.transforms.host_writes import Mirror
 from treadle.runtime.transforms.recorder import PRIVATE, Recorder, Subtrace, Transposer, WasAccessed, is_store
 from treadle.runtime.transforms.recording import Recording
+from treadle.runtime.transforms.replays import refuse_other_arrays
 from treadle.runtime.transforms.snapshots import Saver, Snapshot, never_rewound
 from treadle.runtime.transforms.transposition import buffers_of
 from treadle.types.values import describe
-
-SHARE_FOR_A_PLAIN_LOOP = 1 / 64
 
 
 def checkpoint(step: Callable[[int], object], steps: int, snapshots: int | None = None) -> None:
@@ -59,34 +59,11 @@ def checkpoint(step: Callable[[int], object], steps: int, snapshots: int | None 
             for t in range(steps):
                 step(t)
             return
-        if _fit_in_one_cuda_graph(bodies):
-            for body in bodies:
-                body.replay()
-            return
         submit(Repeat(lambda t: bodies[t].replay(), steps, record, bodies))
     elif steps:
         repeat = Repeat(step, steps, record, ())
         repeat.is_static = is_unrolled
         submit(repeat)
-
-
-def _fit_in_one_cuda_graph(bodies: Sequence[Trace]) -> bool:
-    """Whether a GPU can well afford to keep all that the steps overwrite. A replay then needs no Python."""
-    commands = [command for body in bodies for command in body.commands]
-    targets = [target for command in commands for target in command.writes()]
-    devices = {target._memory.device for target in targets}
-    if len(devices) != 1 or not all(map(_has_bounded_log, commands)):
-        return False
-    device = cast(Device, devices.pop())
-    size = sum(target._layout.high - target._layout.low for target in targets)
-    return device.is_cuda and size <= SHARE_FOR_A_PLAIN_LOOP * device.total_memory
-
-
-def _has_bounded_log(command: Command) -> bool:
-    if not isinstance(command, Launch):
-        return isinstance(command, Copy | Fill)
-    effects = command.plan.effects
-    return not any(a.in_loop and a.inst.results and a.root in effects.written for a in effects.accesses)
 
 
 def _count(name: str, number: int, least: int) -> int:
@@ -129,8 +106,10 @@ class Checkpoint(Subtrace):
         self._most_snapshots = snapshots
         self._length = segment_length(repeat.count, snapshots)
         self._segments = -(-repeat.count // self._length)
-        self._snapshots = [(0, Snapshot())]
+        self._snapshots = [(0, _new_snapshot(recorder.level))]
         """Each with the segment at whose start it was taken. The last one saves what any step overwrites."""
+        self._captured: Sequence[tuple[int, Snapshot]] = ()
+        """Those of a first run in a graph. Each replay fills them again, so a backward pass leaves them alone."""
         self._is_intact = True
         self.check = ReplayCheck()
         self._draft = _Draft()
@@ -148,6 +127,9 @@ class Checkpoint(Subtrace):
         self._lasting = {region._memory for region in self.regions()}
         if any(root.grad is not None and self.check.writes.overlaps(root.grad) for root in self.reached):
             raise RuntimeError("the steps of a checkpoint cannot write to the gradients of their arrays")
+        if isinstance(capture := recorder.level.base, Capture):
+            self._captured = tuple(self._snapshots)
+            refuse_other_arrays(capture, [memory for memory in self._lasting if memory.references])
 
     def regions(self) -> Sequence[Region]:
         return list(self.check.regions)
@@ -176,36 +158,52 @@ class Checkpoint(Subtrace):
             self.check.used_elsewhere = WeakSet(used)
         self._is_intact = False
         level = stack.top.level
-        end = Snapshot()
-        try:
+        end = _new_snapshot(level)
+        if level.is_deferred:  # A replay that fails must not bring back what it has not yet saved.
+            level.submit_all(end.saves(region for _, snapshot in self._snapshots for region, _ in snapshot.parts()))
+
+        def transpose_segments() -> None:
             with recycling():
                 for segment in reversed(range(self._segments)):
                     self._transpose_segment(segment, end, sweep, earlier)
+
+        try:
+            level.guard(transpose_segments, partial(self._return_to, end))
         finally:
-            while self._snapshots:
-                level.submit_all(self._snapshots.pop()[1].restores([end]))
-            start = Snapshot()
-            level.submit_all(end.restores([start]))
-            self._snapshots = [(0, start)]  # Enough for another backward pass, which then runs the steps once more.
-            self._is_intact = True
+            if self._captured:
+                self._snapshots = list(self._captured)
+                self._is_intact = True
+
+    def _return_to(self, end: Snapshot) -> None:
+        level = stack.top.level
+        if self._captured:
+            level.submit_all(end.restores())
+            return
+        while self._snapshots:
+            level.submit_all(self._snapshots.pop()[1].restores([end]))
+        start = Snapshot()
+        level.submit_all(end.restores([start]))
+        self._snapshots = [(0, start)]  # Enough for another backward pass, which then runs the steps once more.
+        self._is_intact = True
 
     def _transpose_segment(self, segment: int, end: Snapshot, sweep: Transposer, earlier: WasAccessed) -> None:
         """Take memory, and the gradients, from the end of a segment to its start."""
         level = stack.top.level
-        after = Snapshot()
+        after = _new_snapshot(level)
         if self._snapshots[-1][0] > segment:
             self._snapshots.pop()
         level.submit_all(self._snapshots[-1][1].restores([end, after]))
         self._advance(level, segment, segment + 1, [end, after])
         start, latest = self._snapshots[-1]
-        before = latest if start == segment else Snapshot()
+        before = latest if start == segment else _new_snapshot(level)
         steps = self._steps_of(segment)
-        recording = Recording()
+        lease = Lease(level)
+        recording = Recording(lease)
         recording.open()
         try:
-            self._run(level, steps, recording, [end, after, before, latest])
-            if not level.is_deferred:
-                check_drift(self.reached, sweep.gradient_of, after, steps)
+            self._run(level, steps, recording, [end, after, before, latest], lease)
+            roots = dict.fromkeys(buffer._root for buffer in buffers_of(recording.steps))
+            check_drift(roots, sweep.gradient_of, after, steps)
             _clear_results_of_inner_passes(recording, sweep)
             accesses = self._draft.accesses
             sweep.transpose(recording, lambda region: accesses.overlaps(region, steps[0]) or earlier(region), False)
@@ -215,17 +213,21 @@ class Checkpoint(Subtrace):
 
     def _advance(self, below: Handler, stop: int, end: int, others: list[Snapshot]) -> None:
         """Run from the last snapshot to the segment `stop`, with new snapshots for reversing those before `end`."""
+        level = below.level
         start = self._snapshots[-1][0]
         points = set(snapshot_points(start, end, self._most_snapshots - len(self._snapshots)))
         for segment in range(start, stop):
             if segment in points:
-                self._snapshots.append((segment, Snapshot()))
-            self._run(below, self._steps_of(segment), self._draft, [*others, self._snapshots[-1][1]])
+                self._snapshots.append((segment, _new_snapshot(level)))
+            self._run(below, self._steps_of(segment), self._draft, [*others, self._snapshots[-1][1]], Lease(level))
 
-    def _run(self, below: Handler, steps: range, recording: Recording, snapshots: list[Snapshot]) -> None:
-        saver = Saver(snapshots, partial(_is_state, self._lasting))
+    def _run(self, below: Handler, steps: range, recording: Recording, snapshots: list[Snapshot], logs: Lease) -> None:
+        complete = {snapshot for _, snapshot in self._captured}
+        incomplete = [snapshot for snapshot in snapshots if snapshot not in complete]
+        saver = Saver(incomplete, partial(_is_state, self._lasting))
+        recording.level = recording.barrier.level = below.level  # No replay of a graph need renew it.
         recorder = Recorder(recording, self._owner)
-        with OnTop(below, saver, _Checker(self.check, recording), recorder):
+        with OnTop(below, saver, _Checker(self.check, recording, logs), recorder):
             for t in steps:
                 self._draft.time = t
                 self.check.begin(t)
@@ -237,6 +239,10 @@ class Checkpoint(Subtrace):
 
     def _steps_of(self, segment: int) -> range:
         return self._steps[segment * self._length : (segment + 1) * self._length]
+
+
+def _new_snapshot(level: Level) -> Snapshot:
+    return Snapshot(Lease(level).room_for) if level.is_deferred else Snapshot()
 
 
 def _report_before_steps(recorder: Recorder, mirror: Mirror, roots: Sequence[Buffer]) -> None:
@@ -260,9 +266,10 @@ def _is_state(lasting: set[Allocation] | None, target: Region) -> bool:
 
 
 class _Checker(Handler):
-    def __init__(self, check: ReplayCheck, recording: Recording) -> None:
+    def __init__(self, check: ReplayCheck, recording: Recording, logs: Lease) -> None:
         self._check = check
         self._recording = recording
+        self._logs = logs
 
     def before_sharing(self, buffer: Buffer) -> None:
         self._recording.mirrors.keep(buffer._memory, [buffer])
@@ -279,6 +286,8 @@ class _Checker(Handler):
         if not (isinstance(command, RecordedFunction) or getattr(command, "kernel", None) is assign_where):
             self._check.note(command)
         self.below.submit(command)
+        if isinstance(command, Launch) and self.is_deferred and not self.below.records:
+            self._logs.lend_log(command)
 
 
 class _Draft(Recording):

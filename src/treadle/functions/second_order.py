@@ -80,12 +80,12 @@ class CommandLog(Handler):
 
 class GradientStep(Subtrace):
     name = _NAME
-    is_dynamic = False
     shows_steps = False
 
     def __init__(self, variables: Sequence[Buffer], start: int) -> None:
         self._variables = variables
         self._start = start
+        self.is_dynamic = not stack.top.is_deferred
         self._log = CommandLog()
         self._before = Snapshot()
 

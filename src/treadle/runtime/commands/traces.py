@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import cast
 
 from treadle import config
-from treadle.runtime.commands.command import Command, Custom, Declared, NewGradient, Prepared
+from treadle.runtime.commands.command import Command, Copy, Custom, Declared, Fill, NewGradient, Prepared
 from treadle.runtime.commands.executor import EXECUTOR, Action, compile_commands, works_alone
 from treadle.runtime.commands.handlers import Control, Handler, Pause, paused, stack, submit
 from treadle.runtime.commands.launches import Launch
@@ -47,6 +47,16 @@ class Trace:
     def interpret(self) -> None:
         for command in self.commands:
             submit(_planned_again(command) if isinstance(command, Launch) else command)
+
+    @property
+    def is_straight(self) -> bool:
+        """Whether it comes to the same launches, copies and fills at each replay, and to nothing else."""
+        return all(
+            command.is_static and all(body.is_straight for body in command.bodies)
+            if isinstance(command, Nested)
+            else isinstance(command, Launch | Copy | Fill)
+            for command in self.commands
+        )
 
     @cached_property
     def effects(self) -> tuple[Sequence[Region], Sequence[Region]]:
@@ -205,6 +215,7 @@ class Repeat(Nested):
         self.step = step
         self.count = count
         self.record = record
+        self.is_static = bool(bodies) and all(body.is_straight for body in bodies)
 
     def can_be_inlined(self) -> bool:
         return True

@@ -138,6 +138,10 @@ class Plan(ABC):
     def new_log(self) -> LaunchLog:
         """Return an empty log for one launch."""
 
+    def log_form(self, packed: bytes) -> Hashable:
+        """Launches for which this is equal can use one log in turn."""
+        return ()
+
     def footprint(self, effects: MemoryEffects, position: int, buffers: Buffers, packed: bytes) -> Footprint:
         """The elements of an argument that the launch writes or, given its adjoint's effects, that this loads."""
         writes = effects is self.effects

@@ -9,7 +9,7 @@ from treadle.runtime.commands.command import Command, Custom
 from treadle.runtime.commands.executor import Action
 from treadle.runtime.commands.handlers import Control, Handler, Level, OnTop, stack
 from treadle.runtime.commands.launches import Adjoint, Launch
-from treadle.runtime.commands.traces import OPAQUE, Detached, Finally, Nested, Trace
+from treadle.runtime.commands.traces import OPAQUE, Detached, Finally, Nested, Repeat, Trace
 from treadle.runtime.kernels.duals import Dual
 from treadle.runtime.memory.references import add_references
 from treadle.runtime.memory.regions import Allocation, Region, covers, now
@@ -54,7 +54,8 @@ class Capture(Level):
         return any(isinstance(command, Control | Custom) for command, _ in self.written.get(memory, ()))
 
     def submit(self, command: Command) -> None:
-        if isinstance(command, Control) and (command.is_static or command.is_for_level):
+        may_meet_a_tape = isinstance(command, Repeat) and command.bodies
+        if isinstance(command, Control) and (command.is_static or command.is_for_level) and not may_meet_a_tape:
             self.expand(command)
             return
         targets = command.writes()

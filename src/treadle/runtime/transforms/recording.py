@@ -99,7 +99,7 @@ class _Barrier(Watcher):
 
 
 class Recording:
-    def __init__(self) -> None:
+    def __init__(self, arena: Arena | None = None) -> None:
         self.steps: list[Command] = []
         self.uses: dict[Allocation, list[Command]] = {}
         """The steps that were given each allocation."""
@@ -124,7 +124,7 @@ class Recording:
         self._touched = AccessSet()
         self._touched_by: dict[Allocation, int] = {}
         """How many of each allocation's uses that has."""
-        self._arena = Arena()
+        self._arena = arena or Arena()
         self.meanwhile: dict[View, tuple[Region, bool]] = {}
         """What was written since it was closed, and whether each was replaced. It counts if it is opened again."""
         self._unwatched: set[Allocation] = set()

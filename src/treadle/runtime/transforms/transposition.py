@@ -40,9 +40,13 @@ def assigned_by(steps: Sequence[Command]) -> Sequence[Region]:
     return [target for step in steps if isinstance(step, Fill | Assign) for target in step.writes()]
 
 
+def _transposes_itself(step: Command) -> bool:
+    return isinstance(step, RecordedFunction | Subtrace) or (isinstance(step, Custom) and step.vjp is not None)
+
+
 def needs_python(step: Command) -> bool:
     """Whether the commands of a step's transpose are known only when it runs."""
-    return isinstance(step, RecordedFunction | Subtrace) or (isinstance(step, Custom) and step.vjp is not None)
+    return step.is_dynamic if isinstance(step, Subtrace) else _transposes_itself(step)
 
 
 def first_accesses(steps: Sequence[Command]) -> AccessSet:
@@ -143,8 +147,8 @@ class _Transpose:
 
     def _submit(self) -> None:
         end = len(self.steps)
-        if any(map(needs_python, self._others)):
-            for index in reversed([k for k, step in enumerate(self.steps) if needs_python(step)]):
+        if any(map(_transposes_itself, self._others)):
+            for index in reversed([k for k, step in enumerate(self.steps) if _transposes_itself(step)]):
                 self._submit_between(index, end)
                 self._call(self.steps[index], index)
                 end = index
@@ -252,7 +256,7 @@ class _Transpose:
     def _call(self, step: Command, index: int) -> None:
         level = self.sweep.level
         with OnTop(level):
-            if level.is_deferred and (not isinstance(step, Subtrace) or step.is_dynamic):
+            if level.is_deferred and needs_python(step):
                 level.submit(self._left_to_replay(step, index))
             elif isinstance(step, Subtrace):
                 step.transpose(self.sweep, partial(self._was_accessed, index))

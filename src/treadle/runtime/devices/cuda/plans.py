@@ -109,6 +109,9 @@ class GpuPlan(Plan):
     def new_log(self) -> GpuLog:
         return GpuLog(self._room)
 
+    def log_form(self, packed: bytes) -> Hashable:
+        return frozenset(self._room.capacities(self._read_integers(packed)).items())
+
     def run(self, packed: bytes, log: GpuLog | None, buffers: Buffers) -> None:
         device = self.device
         device.status.expect(self._reporters)
