@@ -53,6 +53,20 @@ def taped(retain_grad=False, steps=0, seeds="loss"):
     return run
 
 
+def twice_without_seeds():
+    rate, x = wp.ones(3), new()
+
+    def run():
+        x.assign([0.5, 1.0, 1.5])
+        with wp.Tape() as tape:
+            wp.launch(decay, 3, [rate, x])
+        x.grad.fill_(1.0)
+        tape.backward(), tape.backward()
+        return [x.grad]
+
+    return run
+
+
 def by_hand():
     x, y = new(), new(retain_grad=True)
 
@@ -87,6 +101,9 @@ PROGRAMS = {
     "seeds in the gradient": lambda: taped(seeds="set"),
     "retain_grad": lambda: taped(retain_grad=True),
     "checkpoint": lambda: taped(steps=5),
+    "no seeds but results": twice_without_seeds,
+    "jit of retain_grad": lambda: wp.jit(taped(retain_grad=True)),
+    "jit of a tape with a checkpoint": lambda: wp.jit(taped(steps=5)),
     "adjoint by hand": by_hand,
     "value_and_grad": lambda: called(wp.value_and_grad(with_constants)),
     "jit": lambda: called(wp.jit(wp.value_and_grad(with_constants))),
@@ -106,7 +123,7 @@ def test_a_warm_call_waits_for_nothing_and_a_captured_one_is_one_graph(driver, g
         run(), run(), driver.calls.clear()
         before = driver.waits
         results = run()
-        assert driver.waits == before and driver.calls["cuGraphLaunch"] == (name == "jit")
+        assert driver.waits == before and driver.calls["cuGraphLaunch"] == name.startswith("jit")
         check(results)
         with wp.ScopedCapture() as capture:
             results = run()

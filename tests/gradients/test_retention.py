@@ -209,3 +209,25 @@ def test_each_replay_retains_what_the_plain_program_does(steps):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", wp.GradientWarning)  # Nothing clears the gradients.
         assert list(results(is_captured=True)) == list(results(is_captured=False))
+
+
+@pytest.mark.parametrize("size", [2, 40_000])
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_what_a_jitted_function_retains_is_no_seed(size, is_argument):
+    x, middles = variable(np.full(size, 2.0)), [blank(size, retain_grad=True) for _ in range(2)]
+
+    def differentiate(x, middle):
+        middle = blank(size, retain_grad=True) if middle is None else middle
+        with wp.Tape() as tape:
+            wp.launch(square, size, [x, middle])
+            wp.launch(add_triple, size, [middle, out := blank(size)])
+        backward_from(tape, out)
+        return middle
+
+    jitted = wp.jit(differentiate)
+    for call in range(4):
+        middle = jitted(x, middles[call % 2] if is_argument else None)
+        assert_grad(x, np.full(size, 12 * (call + 1)))
+    differentiate(x, middle)
+    assert_grad(x, np.full(size, 60))
+    assert_grad(middle, np.full(size, 9 if is_argument else 6))

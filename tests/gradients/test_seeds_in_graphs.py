@@ -47,3 +47,48 @@ def test_the_unseeded_part_gathers_results(seeding, is_captured):
     for passes in (1, 2, 3):
         wp.capture_launch(capture.graph) if is_captured else backward()
         assert_grad(state, [15 * passes, 10])
+
+
+@wp.kernel
+def double(x: Reals):
+    x[wp.tid()] *= wp.float64(2.0)
+
+
+@pytest.mark.parametrize("way", ["plain", "graph", "jit", "jvp"])
+@pytest.mark.parametrize("seed, expected", [(0.0, [4, 4]), (5.0, [10, 2])])
+def test_a_pass_with_no_other_seeds_starts_from_the_results_of_the_last(way, seed, expected):
+    state, seeds = variable([1, 1]), variable([seed])
+
+    def run(scale):
+        with wp.Tape() as tape:
+            wp.launch(double, 2, [state])
+        tape.backward(grads={state: wp.ones_like(state) * scale})
+        wp.copy(state.grad[:1], seeds) if seed else None
+        tape.backward()
+        return wp.clone(state.grad)
+
+    one = wp.ones(1, wp.float64)
+    if way == "graph":
+        with wp.ScopedCapture() as capture:
+            run(one)
+        wp.capture_launch(capture.graph)
+    elif way == "jvp":
+        [tangent] = wp.autograd.jvp(run, [one], [wp.clone(one)])
+        assert tangent.list() == ([0, 2] if seed else [4, 4])
+    else:
+        (wp.jit(run) if way == "jit" else run)(one)
+    assert_grad(state, expected)
+
+
+def test_a_graph_warns_of_stale_results_beside_those_that_a_kernel_replaces():
+    state, loss = variable([2, 5]), variable([0])
+    with wp.ScopedCapture() as capture:
+        with wp.Tape() as tape:
+            wp.launch(double, 2, [state])
+            wp.copy(loss, state.sum())
+        wp.launch(seed_first, 1, [state.grad])
+        tape.backward(loss)
+    wp.capture_launch(capture.graph)
+    with pytest.warns(wp.GradientWarning, match="an earlier backward pass left a gradient"):
+        wp.capture_launch(capture.graph)
+        wp.synchronize()

@@ -65,6 +65,7 @@ class Executable:
             for block, own, is_written in zip(lowered.arguments, map(relocate, lowered.arguments), lowered.is_written)
         ]
         self._results = list(map(relocate, lowered.results))
+        self._pinned_results = [own for block, own in zip(lowered.results, self._results) if block._memory in pinned]
         self._copied_results = Twins([result for result in self._results if result._memory not in self._in_place])
 
     def __call__(self, arguments: Sequence[Buffer]) -> list[Buffer]:
@@ -87,6 +88,8 @@ class Executable:
             for transfer in written:
                 _copy(*transfer)
         copies = self._copied_results.make()
+        for own in self._pinned_results:
+            mirror_leftovers(copies[own], own)
         return [copies[own] if own in copies else twin_of(own, *placement[own._memory]) for own in self._results]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cache
 from typing import Any, cast
 
@@ -122,6 +122,9 @@ class _WidePlan(Plan):
 
     def new_log(self) -> LaunchLog:
         return self.inner.new_log()
+
+    def log_form(self, packed: bytes) -> Hashable:
+        return packed
 
 
 def _accumulator_for(own: ArrayParameter) -> ArrayParameter:

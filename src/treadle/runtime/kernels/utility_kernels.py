@@ -37,6 +37,14 @@ def split_unchanged(earlier: Any, stays: Any, target: Any, rest: Any) -> None:
 
 
 @_own
+def move_unless(source: Any, target: Any, flag: Any) -> None:
+    index = thread_indices(source)
+    if flag[0] == 0:
+        target[index] += source[index]
+        source[index] = source.dtype(0)
+
+
+@_own
 def add_where_nonzero(source: Any, condition: Any, target: Any) -> None:
     index = thread_indices(source)
     if condition[index] != condition.dtype(0):

@@ -24,7 +24,7 @@ from treadle.runtime.transforms.host_writes import refresh_mirrors
 from treadle.runtime.transforms.outputs import Outputs
 from treadle.runtime.transforms.recorder import Subtrace, is_store
 from treadle.runtime.transforms.recording import Recording
-from treadle.runtime.transforms.seeds import Seeds, is_mixed, only_a_replay_can_retain, set_seeds
+from treadle.runtime.transforms.seeds import Seeds, are_uncertain, set_seeds
 from treadle.runtime.transforms.snapshots import Snapshot
 from treadle.runtime.transforms.transposition import Sweep, assigned_by, buffers_of, needs_python
 
@@ -73,25 +73,21 @@ class Backward(Control):
             self._run_now(is_elsewhere)
             return
         recording.check()
-        capture = cast(Capture, level.base)
-        calls_python = (self.gradients.are_attached or is_elsewhere) and any(map(needs_python, self.steps))
-        is_uncertain = self.gradients.are_attached and self._has_uncertain_seeds(capture, is_elsewhere)
-        if only_a_replay_can_retain(self._retained, level) or calls_python or is_uncertain:
+        if self._needs_python(level, is_elsewhere):
             level.submit(Call(self.name, lambda: self._run_now(is_elsewhere), self.reads(), self.writes()))
-            capture.trace.is_opaque = True
+            cast(Capture, level.base).trace.is_opaque = True
         elif is_elsewhere:
             self._capture_apart(level)
         else:
             self._run(level)
 
-    def _has_uncertain_seeds(self, capture: Capture, is_elsewhere: bool) -> bool:
-        """Whether only a replay can tell the seeds in the outputs' gradients from earlier results."""
-        outputs = Outputs(self.steps, self.recording.uses).may_hold_results
-        if any(output.grad is not None and capture.is_uncertain(output.grad._memory) for output in outputs):
+    def _needs_python(self, level: Level, is_elsewhere: bool) -> bool:
+        """Whether a graph must leave all of the pass to each replay."""
+        are_attached = self.gradients.are_attached
+        if (are_attached or is_elsewhere) and any(map(needs_python, self.steps)):
             return True
-        adds_to_last_replay = is_elsewhere and bool(self.seeds)
-        roots = {output._root for output in outputs}
-        return adds_to_last_replay and any(root.grad is not None and is_mixed(root.grad, capture) for root in roots)
+        outputs = Outputs(self.steps, self.recording.uses).may_hold_results if are_attached else ()
+        return are_uncertain([*outputs, *self._retained], level)
 
     def _run_now(self, is_elsewhere: bool) -> None:
         """The steps may have been recorded outside this level, and memory overwritten since this command was made."""

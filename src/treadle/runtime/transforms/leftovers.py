@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from numpy.typing import NDArray
@@ -31,7 +31,7 @@ from treadle.runtime.memory.regions import (
     span,
     watch_changes,
 )
-from treadle.runtime.transforms.flags import Flag, with_zeros
+from treadle.runtime.transforms.flags import Flag, Pair, with_zeros
 from treadle.runtime.transforms.gradients import zeros_like
 from treadle.runtime.transforms.intervals import Interval
 
@@ -109,6 +109,24 @@ class Leftover:
             self._assigned = []
         return self.earlier
 
+    def take_after(self, other: Leftover, part: Buffer) -> None:
+        """Stand for a copy of a part of another's gradient. The other's buffers may be a graph's, which reuses them."""
+        whole = other.gradient(part._memory)
+
+        @cache
+        def copied(side: Buffer | None) -> Buffer | None:
+            if side is None:
+                return None
+            EXECUTOR.submit(Move(own := zeros_like(part), _twin(part, whole, side)))
+            return own
+
+        self.earlier = None if other.is_untouched else copied(other.copy(part._memory, EXECUTOR))
+        self.for_this_tape = copied(other.for_this_tape)
+        self.for_no_seeds = copied(other.for_no_seeds)
+        self.for_others = copied(other.for_others)
+        self.seeded_if = other.seeded_if
+        self.is_ambiguous = other.is_ambiguous
+
     def holds_result(self, memory: Allocation, regions: Iterable[Region]) -> bool:
         """Whether it still holds a result that is not zero, in any of some regions of the gradient."""
         own = self.gradient(memory)
@@ -152,6 +170,13 @@ class Leftover:
         if self.earlier is None:
             return any(is_nonzero(_twin(Region(memory, *view), own, own)) for view in self._assigned)
         return any(((a != b) & (a != 0)).any() for a, b in zip(_bits(own), _bits(self.earlier)))
+
+    def changes(self, memory: Allocation) -> list[Pair]:
+        """The parts that may have been written since, each beside what it would hold otherwise."""
+        own = self.gradient(memory)
+        if self.earlier is None:
+            return [with_zeros(_twin(Region(memory, *view), own, own)) for view in self._assigned]
+        return [(own, self.earlier)]
 
 
 class Leftovers(Watcher):
@@ -300,7 +325,7 @@ def signs_of_seeds(gradients: Iterable[Buffer]) -> dict[Buffer, bool | Flag]:
     signs: dict[Buffer, bool | Flag] = {}
     for grad in gradients:
         if grad._memory.device is not MemorySpace.host:
-            signs[grad] = Flag(grad._memory.device).set_if_any(equal=(grad, grad), unequal=with_zeros(grad))
+            signs[grad] = Flag(grad._memory.device).set_if_new(with_zeros(grad))
         elif is_nonzero(grad):
             signs[grad] = True
     return signs
@@ -320,9 +345,14 @@ def _lies_within(inner: Region, outer: Region) -> bool:
 
 
 def mirror_leftovers(target: Buffer, source: Buffer) -> None:
-    """A gradient has been copied. If it was all a result of some pass, so is the copy."""
+    """A gradient has been copied. What was a result of some pass there is one in the copy too."""
     for leftovers in leftovers_on(source._memory, EXECUTOR):
-        if any(leftover.is_untouched and not leftover.is_retained for leftover in leftovers.of(source)):
-            mirror = Leftovers(leftovers.interval, [source._with_grad(target)])
-            mirror.begin(EXECUTOR, [target._memory])
-            mirror.start = leftovers.start
+        for leftover in leftovers.of(source):
+            is_whole = _lies_within(source, Region(source._memory, *leftover.whole))
+            if is_whole or (leftover.is_untouched and not leftover.is_retained):
+                mirror = Leftovers(leftovers.interval, [source._with_grad(target)])
+                for twin in mirror.of(target) if is_whole else ():
+                    twin.take_after(leftover, source)
+                mirror.begin(EXECUTOR, [target._memory])
+                mirror.start = leftovers.start
+                break

@@ -19,7 +19,7 @@ from treadle.runtime.memory.regions import Region, boxed, overlap
 from treadle.runtime.transforms.gradients import Gradients
 from treadle.runtime.transforms.intervals import Interval
 from treadle.runtime.transforms.outputs import Outputs
-from treadle.runtime.transforms.seeds import Seeds, only_a_replay_can_retain
+from treadle.runtime.transforms.seeds import Seeds, are_uncertain
 from treadle.runtime.transforms.tangents import Tangents
 from treadle.runtime.transforms.transposition import Sweep
 
@@ -54,7 +54,7 @@ class ManualAdjoint(Control):
         retained = [buffer._root for buffer in launch.buffers if buffer._retain_grad and buffer._grad is not None]
         if not (retained or launch.stored):
             level.submit(Adjoint(launch, launch.buffers, {}, {}))
-        elif level.is_deferred and only_a_replay_can_retain(retained, level):
+        elif are_uncertain(retained, level):
             level.submit(Call(self.name, self.expand, self.reads(), self.writes()))
         else:
             seeds = Seeds(level, _ALWAYS, Outputs((), {}), ())
