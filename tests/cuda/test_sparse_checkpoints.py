@@ -1,5 +1,7 @@
 """Threads that activate blocks come in another order each time that a checkpoint runs its steps."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ import treadle as wp
 import treadle.taichi as ti
 from treadle.runtime.devices.cuda.plans import GpuPlan
 
+pytestmark = pytest.mark.filterwarnings("error::treadle.GradientWarning")
 COUNT, STEPS = 64, 4
 
 
@@ -85,3 +88,39 @@ def test_lists_that_are_filled_in_another_order_are_refused(driver):
             wp.autograd.checkpoint(lambda t: push(), STEPS, snapshots=STEPS)
             total()
         ti.sync()
+
+
+@wp.kernel
+def enlist(x: wp.array[float], count: wp.array[int], values: wp.array[float], ids: wp.array[int]):
+    place = wp.atomic_add(count, 0, 1)
+    values[place] = x[wp.tid()]
+    ids[place] = wp.tid()
+
+
+@wp.kernel
+def add_by_id(values: wp.array[float], ids: wp.array[int], loss: wp.array[float]):
+    loss[0] += float(ids[wp.tid()]) * values[wp.tid()]
+
+
+@pytest.mark.parametrize("is_jitted", [False, True])
+@pytest.mark.parametrize("is_carried", [False, True])
+def test_equal_values_that_change_places_are_warned_of_if_a_later_step_reads_them(gpu, is_carried, is_jitted):
+    with wp.ScopedDevice(gpu):
+        count, values, ids = wp.zeros(1, int), wp.zeros(COUNT), wp.zeros(COUNT, int)
+
+        def loss(x):
+            total = wp.zeros(1)
+
+            def step(t):
+                is_carried and wp.launch(add_by_id, COUNT, [values, ids, total])
+                count.zero_()
+                wp.launch(enlist, COUNT, [x, count, values, ids])
+                is_carried or wp.launch(add_by_id, COUNT, [values, ids, total])
+
+            wp.autograd.checkpoint(step, 8, snapshots=8)
+            return total
+
+        function = wp.jit(wp.value_and_grad(loss)) if is_jitted else wp.value_and_grad(loss)
+        with pytest.warns(wp.GradientWarning, match="left other integers") if is_carried else nullcontext():
+            gradient = function(wp.ones(COUNT))[1].list()
+        assert is_carried or gradient == [8 * i for i in range(COUNT)]

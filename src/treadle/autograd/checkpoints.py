@@ -17,7 +17,7 @@ from functools import partial
 from weakref import WeakSet
 
 from treadle.autograd.divergence import ReplayCheck
-from treadle.autograd.drift import check_drift
+from treadle.autograd.drift import DriftCheck
 from treadle.autograd.reuse import Lease
 from treadle.autograd.schedules import segment_length, snapshot_points
 from treadle.runtime.commands.command import Command, Custom, NewGradient, RecordedFunction, Reset
@@ -153,9 +153,12 @@ class Checkpoint(Subtrace):
         """Memory is as the last step left it, before and after."""
         if not self._is_intact:
             raise RuntimeError("cannot differentiate this tape: a checkpoint was interrupted while it restored memory")
-        if not sweep.gradients.are_attached and (recording := self._recording()) is not None:
-            used = [memory for memory, steps in recording.uses.items() if any(step is not self for step in steps)]
+        uses = recording.uses if (recording := self._recording()) is not None else {}
+        if not sweep.gradients.are_attached and uses:
+            used = [memory for memory, steps in uses.items() if any(step is not self for step in steps)]
             self.check.used_elsewhere = WeakSet(used)
+        used_later = {memory for memory, steps in uses.items() if steps[-1] is not self}
+        drift = DriftCheck(sweep.gradient_of, self._written, used_later)
         self._is_intact = False
         level = stack.top.level
         end = _new_snapshot(level)
@@ -165,7 +168,7 @@ class Checkpoint(Subtrace):
         def transpose_segments() -> None:
             with recycling():
                 for segment in reversed(range(self._segments)):
-                    self._transpose_segment(segment, end, sweep, earlier)
+                    self._transpose_segment(segment, end, drift, sweep, earlier)
 
         try:
             level.guard(transpose_segments, partial(self._return_to, end))
@@ -186,7 +189,9 @@ class Checkpoint(Subtrace):
         self._snapshots = [(0, start)]  # Enough for another backward pass, which then runs the steps once more.
         self._is_intact = True
 
-    def _transpose_segment(self, segment: int, end: Snapshot, sweep: Transposer, earlier: WasAccessed) -> None:
+    def _transpose_segment(
+        self, segment: int, end: Snapshot, drift: DriftCheck, sweep: Transposer, earlier: WasAccessed
+    ) -> None:
         """Take memory, and the gradients, from the end of a segment to its start."""
         level = stack.top.level
         after = _new_snapshot(level)
@@ -202,8 +207,7 @@ class Checkpoint(Subtrace):
         recording.open()
         try:
             self._run(level, steps, recording, [end, after, before, latest], lease)
-            roots = dict.fromkeys(buffer._root for buffer in buffers_of(recording.steps))
-            check_drift(roots, sweep.gradient_of, after, steps)
+            drift.check(recording.steps, after, steps)
             _clear_results_of_inner_passes(recording, sweep)
             accesses = self._draft.accesses
             sweep.transpose(recording, lambda region: accesses.overlaps(region, steps[0]) or earlier(region), False)

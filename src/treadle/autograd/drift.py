@@ -1,12 +1,14 @@
 """Whether steps that were run again have ended where they did before.
 
 Bits may differ, since threads add in any order, and scratch arrays may differ freely. So each difference is weighted by
-the gradient there, which makes it the change that the loss would see.
+the gradient there, which makes it the change that the loss would see. That cannot find equal floats which have changed
+places, as in a list that threads append to. But the integers that go with those then differ.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,6 +17,7 @@ from numpy.typing import NDArray
 
 from treadle.autograd.divergence import ADVICE
 from treadle.autograd.reuse import Lease
+from treadle.errors import GradientWarning
 from treadle.frontend.objects import Tree
 from treadle.frontend.scope import Scope
 from treadle.ir import ops
@@ -22,15 +25,17 @@ from treadle.library.definitions import private_intrinsic
 from treadle.library.intrinsics import thread_indices
 from treadle.runtime.api.array import array
 from treadle.runtime.api.launching import launch
-from treadle.runtime.commands.command import Move, Reset
+from treadle.runtime.commands.command import Command, DerivativeOf, Move, Reset
 from treadle.runtime.commands.handlers import OnTop, stack
 from treadle.runtime.devices import CPU
 from treadle.runtime.kernels.kernel import Kernel
 from treadle.runtime.memory.buffers import Buffer, float_views, is_real
-from treadle.runtime.memory.layout import layout_of
+from treadle.runtime.memory.layout import holds_arrays, layout_of
 from treadle.runtime.memory.regions import Allocation, contents, span
 from treadle.runtime.transforms.gradients import on_floats
 from treadle.runtime.transforms.snapshots import Snapshot
+from treadle.runtime.transforms.transposition import buffers_of
+from treadle.types.functions import Function
 from treadle.types.scalars import float64, int64
 
 ALLOWED = {2: 5e-2, 4: 1e-3, 8: 1e-7}
@@ -41,6 +46,12 @@ _DRIFT = ops.Fault(
     RuntimeError,
     "steps {value} to {size} of a checkpoint did something else when they were run again: they left other values\n"
     f"{ADVICE} If the order of threads matters, set `config.serial`.",
+)
+_OTHER_INTEGERS = ops.Fault(
+    GradientWarning,
+    "steps {value} to {size} of a checkpoint left other integers when they were run again, and later steps read those. "
+    "If they tell where floats lie, gradients may have changed places: set `config.serial`.",
+    stops=False,
 )
 
 
@@ -58,9 +69,23 @@ def _weigh(new: Any, old: Any, weight: Any, sums: Any) -> None:
         sums[2, lane] += float64(1)
 
 
-@private_intrinsic
-def _require_no_drift(scope: Scope, condition: Tree, first: Tree, last: Tree) -> None:
-    scope.builder.apply(ops.REPORT, *condition.leaves, *first.leaves, *last.leaves, attr=_DRIFT)
+def _reporting(fault: ops.Fault) -> Function:
+    """A function for kernels, which reports a fault with the numbers of two steps unless a condition holds."""
+
+    @private_intrinsic
+    def require(scope: Scope, condition: Tree, first: Tree, last: Tree) -> None:
+        scope.builder.apply(ops.REPORT, *condition.leaves, *first.leaves, *last.leaves, attr=fault)
+
+    return require
+
+
+_require_no_drift = _reporting(_DRIFT)
+_expect_same_integers = _reporting(_OTHER_INTEGERS)
+
+
+def _compare(new: Any, old: Any, first: int64, last: int64) -> None:
+    index = thread_indices(new)
+    _expect_same_integers(new[index] == old[index], first, last)
 
 
 def _judge_in_graph(sums: Any, allowed: float64, first: int64, last: int64) -> None:
@@ -79,44 +104,97 @@ def _judge_in_graph(sums: Any, allowed: float64, first: int64, last: int64) -> N
     _require_no_drift(not drift > allowed * scale, first, last)
 
 
+_COMPARE = Kernel(_compare, "compare_integers", enable_backward=False)
 _WEIGH = Kernel(_weigh, "weigh_drift", enable_backward=False)
 _JUDGE = Kernel(_judge_in_graph, "judge_drift", enable_backward=False)
 
 
-def check_drift(
-    buffers: Iterable[Buffer], gradient_of: Callable[[Buffer], Buffer | None], before: Snapshot, steps: range
-) -> None:
-    """A GPU is not awaited, so its error comes later."""
+class DriftCheck:
+    """That of one backward pass, which takes the segments last to first. A GPU is not awaited, and reports later."""
+
+    def __init__(self, gradient_of: DerivativeOf, written: Iterable[Buffer], used_later: Container[Allocation]) -> None:
+        self._gradient_of = gradient_of
+        self._is_live = {root._memory: root._memory in used_later for root in written if _integer_views(root)}
+        """For the integers that the steps write, whether later steps read them before they write them."""
+
+    def check(self, commands: Sequence[Command], before: Snapshot, steps: range) -> None:
+        """The `commands` of a segment have just been run again, and `before` has what their first run left."""
+        changed = _changed(before, may_read=not stack.top.is_deferred)
+        roots = dict.fromkeys(buffer._root for buffer in buffers_of(commands))
+        rows = [_rows(root, *changed[root._memory]) for root in roots if root._memory in changed]
+        weights = {part: grad for part in rows if is_real(part) and (grad := self._gradient_of(part)) is not None}
+        exact = [part for part in rows if self._is_live.get(part._memory) and _integer_views(part)]
+        if weights or exact:
+            with _first_values(before, dict.fromkeys([*weights, *exact])) as found:
+                _compare_integers(exact, found, steps)
+                results = _weigh_floats(weights, found)
+            allowed = max((ALLOWED[view.dtype._size_] for part in weights for view in float_views(part)), default=0.0)
+            for sums in results:
+                _submit_judgement(sums, allowed, steps)
+        if self._is_live:
+            self._pass_over(commands)
+
+    def _pass_over(self, commands: Sequence[Command]) -> None:
+        is_live = self._is_live
+        for command in reversed([command for command in commands if not command.is_internal]):
+            is_live |= {target._memory: False for target in command.writes() if target._memory in is_live}
+            is_live |= {source._memory: True for source in command.reads() if source._memory in is_live}
+
+
+@contextmanager
+def _first_values(before: Snapshot, parts: Iterable[Buffer]) -> Iterator[dict[Buffer, Buffer]]:
+    """Within this block memory is as the first run left it. It gets copies of what some parts hold now."""
     level = stack.top.level
-    changed = _changed(before, may_read=not level.is_deferred)
-    rows = [_rows(buffer, *changed[buffer._memory]) for buffer in buffers if buffer._memory in changed]
-    state = {part: grad for part in rows if is_real(part) and (grad := gradient_of(part)) is not None}
-    if not state:
-        return
-    base = level.base  # None of this has tangents.
     lease = Lease(level)
-    rooms = {part: lease.room_for(part) for part in state}
+    rooms = {part: lease.room_for(part) for part in parts}
     found = {part: Buffer._on(room._layout, room._memory, room._address) for part, room in rooms.items()}
-    base.submit_all(Move(copy, part) for part, copy in found.items())
+    level.base.submit_all(Move(copy, part) for part, copy in found.items())
     present = Snapshot(lease.room_for)
     level.submit_all(before.restores([present]))
+    try:
+        with OnTop(level.base):  # No comparison has tangents.
+            yield found
+    finally:
+        level.submit_all(present.restores())
+
+
+def _integer_views(buffer: Buffer) -> list[Buffer]:
+    """Descriptors are left out, since a step's own arrays are new each time."""
+    leaves = () if holds_arrays(buffer.dtype) or not buffer.size else buffer.dtype._leaves_
+    return [
+        array._on(layout_of(dtype, buffer.shape, buffer.strides), buffer._memory, buffer._address + offset)
+        for offset, dtype in leaves
+        if dtype.kind != "f"
+    ]
+
+
+def _compare_integers(parts: Iterable[Buffer], found: Mapping[Buffer, Buffer], steps: range) -> None:
+    for part in parts:
+        for new, old in zip(_integer_views(found[part]), _integer_views(part)):
+            launch(_COMPARE, new.shape, [new, old, steps[0], steps[-1]])
+
+
+def _weigh_floats(weights: Mapping[Buffer, Buffer], found: Mapping[Buffer, Buffer]) -> list[Buffer]:
+    """Return the sums of each device."""
+    level = stack.top.level
     results: list[Buffer] = []
-    for device in {part._memory.device for part in state}:
-        parts = [part for part in state if part._memory.device is device]
-        sums: Buffer = array._new(layout_of(float64, (len(parts), 3, _LANES)), device, is_zeroed=False)
-        results.append(sums)
-        base.submit(Reset([sums]))
+    for device in {part._memory.device for part in weights}:
+        parts = [part for part in weights if part._memory.device is device]
+        results.append(array._new(layout_of(float64, (len(parts), 3, _LANES)), device, is_zeroed=False))
+        sums = results[-1]
+        level.submit(Reset([sums]))
         for k, part in enumerate(parts):
             own = sums._view((3, _LANES), None, k * sums.strides[0])
-            base.submit_all(on_floats(_WEIGH, found[part], part, state[part], others=[own]))
-    level.submit_all(present.restores())
-    allowed = max(ALLOWED[view.dtype._size_] for part in state for view in float_views(part))
-    for sums in results:
-        if level.is_deferred:
-            with OnTop(base):
-                launch(_JUDGE, 1, [sums, allowed, steps[0], steps[-1]])
-        else:
-            sums._memory.device.read_later(sums, partial(_judge, allowed, steps))
+            level.submit_all(on_floats(_WEIGH, found[part], part, weights[part], others=[own]))
+    return results
+
+
+def _submit_judgement(sums: Buffer, allowed: float, steps: range) -> None:
+    if stack.top.is_deferred:
+        with OnTop(stack.top.level.base):
+            launch(_JUDGE, 1, [sums, allowed, steps[0], steps[-1]])
+    else:
+        sums._memory.device.read_later(sums, partial(_judge, allowed, steps))
 
 
 def _judge(allowed: float, steps: range, content: NDArray[np.uint8]) -> None:
