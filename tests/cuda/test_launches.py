@@ -99,6 +99,17 @@ def test_atomics_add_several_floats_at_any_alignment(gpu, dtype, start):
     np.testing.assert_array_equal(memory.numpy(), np.pad(sums, (start, 50 - start - sums.size)))
 
 
+def test_a_thread_sees_what_it_has_written_to_a_raw_address(gpu):
+    @wp.kernel
+    def alias(address: wp.uint64, x: wp.array[float], y: wp.array[float]):
+        wp.array(ptr=address, shape=(4,), dtype=float)[wp.tid()] = 2.0
+        y[wp.tid()] = x[wp.tid()]
+
+    x, y = wp.ones(4, device=gpu), wp.zeros(4, device=gpu)
+    wp.launch(alias, 4, [x.ptr, x, y])
+    assert y.list() == [2] * 4
+
+
 @wp.kernel
 def shifted(x: wp.array2d[float], shift: int, y: wp.array2d[float]):
     i, j = wp.tid()

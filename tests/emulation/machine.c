@@ -23,6 +23,7 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t
 enum { WARP = 32, MAX_BLOCK = 1024, STACK = 1 << 20, GRANULE = 16, MAX_SHARED = 256 << 10, PATIENCE = 16 };
 enum { ILLEGAL_ADDRESS = 700, ILLEGAL_INSTRUCTION = 715, MISALIGNED_ADDRESS = 716 };
 enum State { NEW, RUNNING, IN_WARP_OP, AT_BARRIER, DONE };
+enum Use { READ, CACHED_READ, WRITE };
 
 /* The host may not touch `device`. The bytes are in `backing`, and `owners` says which GPU has each granule. */
 char *device, *backing, *owners, shared[MAX_SHARED] __attribute__((aligned(64)));
@@ -39,7 +40,7 @@ static struct Fibre {
 static jmp_buf scheduler;
 static void (*kernel)(void *, void *);
 static void **arguments;
-static unsigned block, blocks, block_size, shared_size, gpu, fault;
+static unsigned block, blocks, block_size, shared_size, gpu, fault, launch;
 
 void reserve(uint64_t size) {
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
@@ -141,7 +142,7 @@ static void run_block(void) {
 /* The odd blocks run first, upward, and then the even ones, downward. Returns a CUresult. */
 unsigned run_grid(void *entry, void **given, unsigned grid, unsigned threads, unsigned shared_bytes, unsigned ordinal) {
     kernel = entry, arguments = given, blocks = grid, block_size = threads, shared_size = shared_bytes;
-    gpu = ordinal + 1, fault = 0;
+    gpu = ordinal + 1, fault = 0, launch++;
     for (unsigned k = 0; k < threads; k++)
         if (!fibres[k].stack) make_fibre(fibres + k);
     for (unsigned k = 0; k < grid && !fault; k++) {
@@ -157,8 +158,17 @@ static int within(uint64_t address, void *start, uint64_t size) { return address
 
 void emulated_pause(void) { pause_as(RUNNING); }
 
-void *emulated_access(uint64_t address, uint64_t alignment, int is_global) {
+/* The read-only cache need not show what the same launch writes. This remembers the latest accesses of both kinds. */
+static void check_cache(uint64_t address, enum Use use) {
+    static struct Access { uint64_t address; unsigned launch, use; } latest[1 << 12];
+    struct Access *entry = latest + (address * 0x9e3779b97f4a7c15 >> 52);
+    if (entry->address == address && entry->launch == launch && entry->use != use) crash(ILLEGAL_ADDRESS);
+    *entry = (struct Access){address, launch, use};
+}
+
+void *emulated_access(uint64_t address, uint64_t alignment, int is_global, enum Use use) {
     if (address % alignment) crash(MISALIGNED_ADDRESS);
+    if (use != READ) check_cache(address, use);
     if (!is_global && within(address, self->stack, STACK)) return (void *)address;
     if (!is_global && within(address, shared, shared_size)) return (void *)address;
     if (within(address, device, device_size) && owners[(address - (uint64_t)device) / GRANULE] == gpu)
@@ -171,7 +181,7 @@ void *emulated_access(uint64_t address, uint64_t alignment, int is_global) {
 
 void *emulated_shared_access(uint64_t offset, uint64_t alignment) {
     if (offset >= shared_size) crash(ILLEGAL_ADDRESS);
-    return emulated_access((uint64_t)shared + offset, alignment, 0);
+    return emulated_access((uint64_t)shared + offset, alignment, 0, READ);
 }
 
 unsigned emulated_read_ptx_sreg_tid_x(void) { return self - fibres; }

@@ -72,20 +72,24 @@ ret {result} %sums
 
 def _with_checked_accesses(lines):
     """Each access makes its own pointer from an integer, and is the next thing to state an alignment."""
-    yield "declare ptr @emulated_access(i64, i64, i32)"
+    yield "declare ptr @emulated_access(i64, i64, i32, i32)"
     yield "declare void @emulated_pause()"
     yield "declare ptr @emulated_shared_access(i64, i64)"
 
+    def access(number):
+        return next(lines[k] for k in range(number, len(lines)) if ", align " in lines[k])
+
     def alignment(number):
-        access = next(lines[k] for k in range(number, len(lines)) if ", align " in lines[k])
-        return re.search(r", align (\d+)", access)[1]
+        return re.search(r", align (\d+)", access(number))[1]
+
+    def use(number):
+        return 1 if "!invariant.load" in access(number) else 0 if "= load " in access(number) else 2
 
     for number, line in enumerate(lines):
         if found := _POINTER.match(line):
             name, address, kind = found.groups()
-            line = (
-                f"{name} = call {kind} @emulated_access({address}, i64 {alignment(number)}, i32 {int(kind != 'ptr')})"
-            )
+            facts = f"i64 {alignment(number)}, i32 {int(kind != 'ptr')}, i32 {use(number)}"
+            line = f"{name} = call {kind} @emulated_access({address}, {facts})"
         elif found := _SHARED.match(line):
             line = f"{found[1]} = call {found[2]} @emulated_shared_access({found[3]}, i64 {alignment(number)})"
         elif _WRITE.search(line):

@@ -54,6 +54,7 @@ class GpuMemory:
         accesses = find_accesses(program, {})
         for access in accesses:
             self.roots[access.inst].add(access.root)
+        self._writes_anywhere = any(a.root is INDIRECT and a.inst.op is not ops.LOAD for a in accesses)
         has_signals = any(access.inst.op in ops.ATOMICS for access in accesses)
         self._may_wait_for_others = {access.inst for access in accesses if has_signals or access.in_loop}
         self.in_warp = analyse_variance(program, variant.ndim - 1)
@@ -93,7 +94,7 @@ class GpuMemory:
             if inst in self.conflicting or (may_be_written and inst in self._may_wait_for_others):
                 return AccessPattern.VOLATILE
             is_constant = inst.op is ops.LOAD and roots and roots.isdisjoint({LOCAL, INDIRECT, *self.read_write})
-            return AccessPattern.CONSTANT if is_constant else AccessPattern.PLAIN
+            return AccessPattern.CONSTANT if is_constant and not self._writes_anywhere else AccessPattern.PLAIN
         if not is_contested:
             return AccessPattern.PLAIN
         terms = inst.operands[3:]
