@@ -55,7 +55,7 @@ class Command:
         """Return the same effect as work for a device's batch, unless it needs Python."""
         return None
 
-    def prepare_with_jumps(self) -> Prepared | None:
+    def prepare_conditional(self) -> Prepared | None:
         """The same for a branch or a loop of a replay, which may leave out any of its `writes`."""
         return None
 

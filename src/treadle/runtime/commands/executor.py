@@ -94,7 +94,7 @@ class _Batch:
     def __init__(self, device: MemorySpace) -> None:
         self.device = device
         self.works: list[Work] = []
-        self.has_jumps = False
+        self.has_conditionals = False
         self._commands: list[Command] = []
         self._targets: dict[Allocation, dict[object, tuple[Command, Region]]] = {}
         self._watched = Watched(self._targets)
@@ -120,13 +120,13 @@ class _Batch:
         return self.run
 
     @cached_property
-    def _without_jumps(self) -> list[Action]:
-        return compile_commands(self._commands, may_jump=False)
+    def _decided_by_python(self) -> list[Action]:
+        return compile_commands(self._commands, may_decide=False)
 
     def run(self) -> None:
         watched = self._watched.by(EXECUTOR)
-        if watched and self.has_jumps:  # A watcher must hear only of the writes that do happen.
-            for action in self._without_jumps:
+        if watched and self.has_conditionals:  # A watcher must hear only of the writes that do happen.
+            for action in self._decided_by_python:
                 action()
             return
         for watcher, memories in watched:
@@ -175,20 +175,20 @@ def works_alone(commands: Iterable[Command], device: MemorySpace) -> list[Work] 
     for command in commands:
         if _may_move_references(command) or _writes_stored_arrays(command) or isinstance(command, NewGradient):
             return None
-        prepared = command.prepare_with_jumps() or command.prepare(True)
+        prepared = command.prepare_conditional() or command.prepare(True)
         if prepared is None or (prepared[1] and prepared[0] is not device):
             return None
         works += prepared[1]
     return works
 
 
-def compile_commands(commands: Iterable[Command], may_jump: bool = True) -> list[Action]:
+def compile_commands(commands: Iterable[Command], may_decide: bool = True) -> list[Action]:
     """Return functions that run some commands again and again. Python runs only between batches."""
     actions: list[Action] = []
     batch: _Batch | None = None
     for command in commands:
-        with_jumps = command.prepare_with_jumps() if may_jump else None
-        prepared = with_jumps or command.prepare(True)
+        conditional = command.prepare_conditional() if may_decide else None
+        prepared = conditional or command.prepare(True)
         if batch is not None and (prepared is None or (prepared[1] and prepared[0] is not batch.device)):
             actions.append(batch.finish())
             batch = None
@@ -197,5 +197,5 @@ def compile_commands(commands: Iterable[Command], may_jump: bool = True) -> list
         elif prepared[1]:
             batch = batch or _Batch(prepared[0])
             batch.add(command, prepared[1])
-            batch.has_jumps |= with_jumps is not None
+            batch.has_conditionals |= conditional is not None
     return actions if batch is None else [*actions, batch.finish()]

@@ -12,7 +12,7 @@ from treadle.runtime.commands.executor import EXECUTOR, Action, compile_commands
 from treadle.runtime.commands.handlers import Control, Handler, Pause, paused, stack, submit
 from treadle.runtime.commands.launches import Launch
 from treadle.runtime.memory.buffers import Buffer
-from treadle.runtime.memory.regions import Region, Work, contents
+from treadle.runtime.memory.regions import MemorySpace, Region, Work, contents
 
 OPAQUE = "a graph that holds a tape or forward mode"
 
@@ -153,19 +153,15 @@ class _Conditional(Nested):
     def reads(self) -> Sequence[Region]:
         return [self.condition, *super().reads()]
 
-    def prepare_with_jumps(self) -> Prepared | None:
+    def prepare_conditional(self) -> Prepared | None:
         device = self.condition._memory.device
         # A batch reports a NaN only at its end, which a loop that waits for convergence would never reach.
-        if config.verify_fp or config.mode == "debug" or self.jump(1, 1) is None:
+        if config.verify_fp or config.mode == "debug" or not device.has_control_flow:
             return None
         bodies = [works_alone(_inlined(body.commands), device) for body in self.bodies]
-        return None if None in bodies else (device, self.linked(cast("list[list[Work]]", bodies)))
+        return None if None in bodies else (device, self.work(device, cast("list[list[Work]]", bodies)))
 
-    def jump(self, if_zero: int, otherwise: int) -> Work | None:
-        return self.condition._memory.device.jumping(self.condition, if_zero, otherwise)
-
-    def linked(self, bodies: Sequence[Sequence[Work]]) -> list[Work]:
-        """The work of the bodies, with jumps around it."""
+    def work(self, device: MemorySpace, bodies: Sequence[Sequence[Work]]) -> list[Work]:
         raise NotImplementedError
 
 
@@ -180,10 +176,8 @@ class If(_Conditional):
     def expand(self) -> None:
         self.bodies[0 if holds(self.condition) else 1].replay()
 
-    def linked(self, bodies: Sequence[Sequence[Work]]) -> list[Work]:
-        then, otherwise = bodies
-        past = len(otherwise) + 1
-        return [self.jump(len(then) + 2, 1), *then, self.jump(past, past), *otherwise]
+    def work(self, device: MemorySpace, bodies: Sequence[Sequence[Work]]) -> list[Work]:
+        return device.branching(self.condition, *bodies)
 
 
 class While(_Conditional):
@@ -193,9 +187,8 @@ class While(_Conditional):
         while holds(self.condition):
             self.bodies[0].replay()
 
-    def linked(self, bodies: Sequence[Sequence[Work]]) -> list[Work]:
-        [body] = bodies
-        return [self.jump(len(body) + 2, 1), *body, self.jump(1, -len(body))]
+    def work(self, device: MemorySpace, bodies: Sequence[Sequence[Work]]) -> list[Work]:
+        return device.looping(self.condition, *bodies)
 
 
 class Repeat(Nested):

@@ -30,6 +30,8 @@ class MemorySpace(ABC):
     ordinal: int
     stops_at_failure: bool
     """Whether the rest of a batch is left out once a launch has failed."""
+    has_control_flow = False
+    """Whether it offers `branching` and `looping`. Otherwise Python reads each condition."""
     is_in_foreign_graph = False
     """Whether its work now goes into a graph that another library is capturing."""
 
@@ -69,9 +71,13 @@ class MemorySpace(ABC):
         """Prepare steps of a replay that need some memory only while they run, if a batch can share that out."""
         return None
 
-    def jumping(self, condition: Region, if_zero: int, otherwise: int) -> Work | None:
-        """Prepare a step after which a batch goes on so many steps further, as a number decides, if it can."""
-        return None
+    def branching(self, condition: Region, then: Sequence[Work], otherwise: Sequence[Work]) -> list[Work]:
+        """Prepare a choice between steps, by whether a number is not zero."""
+        raise NotImplementedError
+
+    def looping(self, condition: Region, body: Sequence[Work]) -> list[Work]:
+        """Prepare steps that repeat while a number is not zero. The loop ends if one of them fails."""
+        raise NotImplementedError
 
     @abstractmethod
     def batch(self, works: Sequence[Work]) -> Callable[[], None]:

@@ -37,7 +37,7 @@ _pack_move = struct.Struct("5q").pack
 
 class CpuDevice(Device):
     alias = "cpu"
-    is_cpu = stops_at_failure = True
+    is_cpu = stops_at_failure = has_control_flow = True
 
     @property
     def name(self) -> str:
@@ -138,9 +138,12 @@ class CpuDevice(Device):
                 works += self._copying_words(target, repeated)
         return works
 
-    def jumping(self, condition: Region, if_zero: int, otherwise: int) -> CpuWork:
-        dtype = cast(ScalarType, condition._layout.type.dtype)
-        return jump(condition._address, dtype, if_zero, otherwise), None, (condition,)
+    def branching(self, condition: Region, then: Sequence[CpuWork], otherwise: Sequence[CpuWork]) -> list[CpuWork]:
+        past = len(otherwise) + 1
+        return [_jumping(condition, len(then) + 2, 1), *then, _jumping(condition, past, past), *otherwise]
+
+    def looping(self, condition: Region, body: Sequence[CpuWork]) -> list[CpuWork]:
+        return [_jumping(condition, len(body) + 2, 1), *body, _jumping(condition, 1, -len(body))]
 
     def batch(self, works: Sequence[CpuWork]) -> Callable[[], None]:
         run_all = thread_pool().batch([work[0] for work in works])
@@ -193,6 +196,11 @@ class CpuDevice(Device):
         buffers = _as_words(source), _as_words(target)
         launch = Launch.planned(copy_elements.compiled_for(buffers), buffers[1].shape, buffers, b"", self, False, True)
         return [cast(CpuPlan, launch.plan).work(launch.packed, None, buffers, True)]
+
+
+def _jumping(condition: Region, if_zero: int, otherwise: int) -> CpuWork:
+    dtype = cast(ScalarType, condition._layout.type.dtype)
+    return jump(condition._address, dtype, if_zero, otherwise), None, (condition,)
 
 
 def _as_words(region: Region) -> Buffer:
