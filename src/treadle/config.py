@@ -30,6 +30,9 @@ interpret: bool = False
 tensor_cores: bool = False
 """Multiply tiles of 16-bit floats on a GPU's tensor cores. This has only been emulated and assembled."""
 
+conditional_nodes: bool = False
+"""Let a GPU decide the branches and loops of graphs and `jit` functions. This has only been emulated and assembled."""
+
 enable_backward: bool = True
 """Whether the kernels of modules that are made from now on pass gradients on, unless they say otherwise."""
 

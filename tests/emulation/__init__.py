@@ -18,6 +18,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
+from emulation.conditionals import FIRST_VERSIONS
 from emulation.driver import Driver
 from emulation.hardware import Refusal
 
@@ -51,7 +52,7 @@ def install():
     @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int)
     def resolve(name, version):
         """A driver has no function of a later version than its own."""
-        return addresses.get(name) if version <= driver.version else None
+        return addresses.get(name) if FIRST_VERSIONS.get(name, 0) <= version <= driver.version else None
 
     driver.resolve = resolve
     ctypes.c_void_p.in_dll(machine, "resolve").value = ctypes.cast(driver.resolve, ctypes.c_void_p).value

@@ -15,6 +15,7 @@ from ctypes import c_uint as Unsigned
 from ctypes import c_uint64 as Word
 from types import SimpleNamespace
 
+from emulation.conditionals import ConditionalNodes
 from emulation.hardware import (
     CAPTURE_INVALIDATED,
     CAPTURE_ISOLATION,
@@ -47,7 +48,7 @@ def put(address, value, kind=Word):
     kind.from_address(address).value = value
 
 
-class Driver:
+class Driver(ConditionalNodes):
     is_hidden = False
 
     def __init__(self, machine):
@@ -254,8 +255,9 @@ class Driver:
         self.wait()
         require(self.gpu and self.pinned.pop(address, None))
 
-    def is_pinned(self, address, size):
-        return any(start <= address <= start + length - size for start, (_, length, _) in self.pinned.items())
+    def is_pinned(self, address, size, flags=0):
+        blocks = ((start, length) for start, (_, length, own) in self.pinned.items() if own & flags == flags)
+        return any(start <= address <= start + length - size for start, length in blocks)
 
     def cuPointerGetAttribute(self, value: Word, attribute: Int, address: Word):
         require(attribute == 9)
@@ -278,7 +280,10 @@ class Driver:
             ends = zip((target, source), on_device)
             ctypes.memmove(*(self.memory.on_host(gpu, at, size) if is_there else at for at, is_there in ends), size)
 
-        self.stream(handle, may_capture=not is_pageable).put(copy)
+        stream = self.stream(handle, may_capture=not is_pageable)
+        if host and stream.captured and stream.captured.parent:
+            stream.captured.require(self.is_pinned(host, size, flags=2))  # A conditional's body needs it mapped.
+        stream.put(copy)
 
     def cuMemcpyHtoDAsync(self, target: Word, source: Word, size: Word, stream: Word):
         self._copy(target, source, size, stream, (True, False))
@@ -453,11 +458,11 @@ class Driver:
         put(status, 0 if graph is None else 1 + graph.is_spoiled, Int)
 
     def cuStreamGetCaptureInfo(self, handle: Word, status: Word, number: Word, graph: Word, nodes: Word, count: Word):
-        require(not (nodes or count))
         self.cuStreamIsCapturing(handle, status)
         if (captured := self.stream(handle, may_capture=True).captured) and not captured.is_spoiled:
             put(number, captured.handle)
             put(graph, captured.handle)
+            self.give_dependencies(captured, nodes, count)
 
     def cuUserObjectCreate(self, made: Word, pointer: Word, destructor: Word, references: Unsigned, flags: Unsigned):
         require(destructor and references == flags == 1)
@@ -472,7 +477,8 @@ class Driver:
         require(stream.captured is not None)
         captured, stream.captured = stream.captured, None
         if captured.is_spoiled:
-            self.cuGraphDestroy(captured.handle)
+            if captured.parent is None:
+                self.cuGraphDestroy(captured.handle)
             raise Refusal(CAPTURE_INVALIDATED)
         put(graph, captured.handle)
 
@@ -480,8 +486,9 @@ class Driver:
         require(flags == 0)
         self.unsafe()
         graph = self.find(graph, "nodes")
-        actions = [*graph.nodes, graph.user_objects.copy().copy]  # The last only holds those until it has run.
-        put(executable, self.new(SimpleNamespace(actions=actions, gpu=self.gpu)))
+        actions = [*self.actions_of(graph), graph.user_objects.copy().copy]  # The last holds those until it has run.
+        graph.executable = self.new(SimpleNamespace(actions=actions, gpu=self.gpu))
+        put(executable, graph.executable)
 
     def cuGraphLaunch(self, executable: Word, handle: Word):
         graph, stream = self.find(executable, "actions"), self.stream(handle)
@@ -490,8 +497,9 @@ class Driver:
             stream.put(action)
 
     def cuGraphDestroy(self, graph: Word):
-        self.find(graph, "nodes").user_objects = []
-        del self.objects[graph]
+        require(self.find(graph, "nodes").parent is None)
+        self.objects[graph].user_objects = []
+        self.forget(self.objects[graph])
 
     def cuGraphExecDestroy(self, executable: Word):
         self.find(executable, "actions")

@@ -83,6 +83,7 @@ class Graph:
     def __init__(self, mode):
         self.mode, self.thread, self.is_spoiled = mode, threading.get_ident(), False
         self.nodes, self.user_objects = [], []
+        self.conditions, self.parent, self.executable = {}, None, None
 
     def require(self, condition, code=CAPTURE_UNSUPPORTED):
         self.is_spoiled |= not condition

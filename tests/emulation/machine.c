@@ -250,6 +250,14 @@ unsigned emulated_vote_ballot_sync(unsigned mask, unsigned holds) {
     return lanes_with(mask, 1);
 }
 
+/* A handle is the address of one of these. It names a GPU only while its graph runs there. */
+struct Condition { uint32_t gpu, is_set, value; };
+
+void emulated_set_conditional(struct Condition *condition, uint32_t value) {
+    if (condition->gpu != gpu || blocks * block_size > 1) crash(ILLEGAL_INSTRUCTION);
+    condition->is_set = 1, condition->value = value;
+}
+
 int emulated_vprintf(const char *format, char *values) {
     int count = 0;
     for (uint64_t at = 0; *format; format++) {

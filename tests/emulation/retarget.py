@@ -26,6 +26,7 @@ def retarget(text, machine):
     text = re.sub(r"ptx_kernel |byval\(\[\d+ x i\d+\]\) align 8 ", "", text)
     text = re.sub(r"@llvm\.nvvm\.([\w.]+)", lambda found: f"@emulated_{found[1].replace('.', '_')}", text)
     text = text.replace("@vprintf", "@emulated_vprintf").replace("@llvm.fmuladd", "@llvm.fma")
+    text = text.replace("@cudaGraphSetConditional", "@emulated_set_conditional")
     text = _MMA.sub(_mma_through_memory, text).replace("@emulated_mma_", "@mma_")
     text = _RED.sub(_as_atomics, text)
     lines = list(_with_checked_accesses(text.splitlines()))

@@ -9,18 +9,21 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle import config
 from treadle.runtime.devices.cuda import moves, transfers
 from treadle.runtime.devices.cuda.base import CudaBase, starting
-from treadle.runtime.devices.cuda.driver import CudaError, bindings, start
+from treadle.runtime.devices.cuda.conditionals import Conditional
+from treadle.runtime.devices.cuda.driver import CONDITIONAL_NODES, CudaError, bindings, call, start
 from treadle.runtime.devices.cuda.memory import allocate
 from treadle.runtime.devices.cuda.plans import make_plan
-from treadle.runtime.devices.cuda.replays import Replay
+from treadle.runtime.devices.cuda.replays import Replay, Step
 from treadle.runtime.devices.cuda.routines import ROUTINES
 from treadle.runtime.devices.cuda.streams import CudaEvent, CudaStream
 from treadle.runtime.devices.cuda.work import ChangingWork, GpuWork, ScratchWork
 from treadle.runtime.devices.device import LEGACY_STREAM, DeviceError
 from treadle.runtime.kernels.effects import Invocation, Specialisation
 from treadle.runtime.kernels.plans import Grid, Plan, Planner
+from treadle.runtime.memory.buffers import Buffer
 from treadle.runtime.memory.pinned import Pinned
 from treadle.runtime.memory.regions import Allocation, Region, host_elements, opaque_dtype
 
@@ -130,7 +133,20 @@ class CudaDevice(CudaBase):
     def with_scratch(self, size: int, prepare: Callable[[Allocation], Sequence[GpuWork | ChangingWork]]) -> ScratchWork:
         return ScratchWork(size, prepare)
 
-    def batch(self, works: Sequence[GpuWork | ChangingWork | ScratchWork]) -> Callable[[], None]:
+    @property
+    def has_control_flow(self) -> bool:  # type: ignore[override]
+        return config.conditional_nodes and call("cuDriverGetVersion") >= CONDITIONAL_NODES
+
+    def branching(self, condition: Region, then: Sequence[Step], otherwise: Sequence[Step]) -> list[Conditional]:
+        return [self._conditional(condition, then, otherwise)]
+
+    def looping(self, condition: Region, body: Sequence[Step]) -> list[Conditional]:
+        return [self._conditional(condition, body)]
+
+    def _conditional(self, condition: Region, *bodies: Sequence[Step]) -> Conditional:
+        return Conditional(cast(Buffer, condition), [list(moves.with_clears_joined(self, body)) for body in bodies])
+
+    def batch(self, works: Sequence[Step]) -> Callable[[], None]:
         return Replay(self, list(moves.with_clears_joined(self, works))).run
 
     def plan(

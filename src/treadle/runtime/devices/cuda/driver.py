@@ -28,6 +28,13 @@ _SHARED_WITHOUT_ASKING = 48 << 10
 _JIT_LOG_SIZE = 4096
 _LOADS_IN_CAPTURE = 12_030
 """The first driver that can load a module while a stream is being captured."""
+CONDITIONAL_NODES = 12_040
+"""The first driver whose conditional nodes can hold copies, fills and each other."""
+_FOR_CONDITIONAL_NODES = {
+    *("cuGraphConditionalHandleCreate", "cuGraphAddNode"),
+    *("cuStreamBeginCaptureToGraph", "cuStreamUpdateCaptureDependencies"),
+}
+"""These take the C arguments of that version, since `cuda-bindings` 12 and 13 give some of them different ones."""
 _UNSAFE_IN_CAPTURE = {
     *("cuMemAlloc", "cuMemAllocAsync", "cuMemHostAlloc", "cuMemFree", "cuMemFreeAsync", "cuMemFreeHost"),
     *("cuStreamSynchronize", "cuStreamQuery", "cuEventSynchronize", "cuEventQuery"),
@@ -87,6 +94,8 @@ def call(name: str, *args: Any) -> Any:
 
 @cache
 def _entry(name: str) -> Callable[..., Any]:
+    if name in _FOR_CONDITIONAL_NODES:
+        return lambda *args: [_of_version(CONDITIONAL_NODES, name.encode(), *args)]
     own: dict[str, Callable[..., Any]] = {"cuEventElapsedTime": _elapsed_time, "cuStreamGetCaptureInfo": _capture_info}
     function = own.get(name) or getattr(bindings(), name)
     if name not in _UNSAFE_IN_CAPTURE:
@@ -105,21 +114,21 @@ def _entry(name: str) -> Callable[..., Any]:
     return allowed
 
 
-def _oldest_version(name: bytes, *args: Any) -> Any:
+def _of_version(version: int, name: bytes, *args: Any) -> Any:
     """Recent bindings ask for versions of some calls that older drivers lack."""
-    address = call("cuGetProcAddress", name, OLDEST_DRIVER, 0)[0]
+    address = call("cuGetProcAddress", name, version, 0)[0]
     return bindings().CUresult(ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * len(args))(int(address))(*args))
 
 
 def _elapsed_time(start: int, end: int) -> tuple[Any, float]:
     milliseconds = ctypes.c_float()
-    return _oldest_version(b"cuEventElapsedTime", ctypes.byref(milliseconds), start, end), milliseconds.value
+    return _of_version(OLDEST_DRIVER, b"cuEventElapsedTime", ctypes.byref(milliseconds), start, end), milliseconds.value
 
 
-def _capture_info(stream: int) -> tuple[Any, ...]:
-    """The capture's status, its number and its graph."""
+def _capture_info(stream: int, nodes: object = None, count: object = None) -> tuple[Any, ...]:
+    """The capture's status, its number and its graph. Pointers receive the nodes on which the next will depend."""
     results = ctypes.c_int(), ctypes.c_uint64(), ctypes.c_uint64()
-    status = _oldest_version(b"cuStreamGetCaptureInfo", stream, *map(ctypes.byref, results), None, None)
+    status = _of_version(OLDEST_DRIVER, b"cuStreamGetCaptureInfo", stream, *map(ctypes.byref, results), nodes, count)
     return status, *(result.value for result in results)
 
 

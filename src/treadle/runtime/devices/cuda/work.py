@@ -48,6 +48,29 @@ class ScratchWork(NamedTuple):
     prepare: Callable[[Allocation], Sequence[GpuWork | ChangingWork]]
 
 
+def capture(device: CudaBase, works: Sequence[GpuWork], scratch: int, into: int = 0) -> object:
+    """Return a new graph of some work, or fill one that exists.
+
+    Other threads go on using the default stream meanwhile: hence this stream's flag and the capture's mode.
+    """
+    driver = device.driver
+    relaxed = bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    stream = int(driver.call("cuStreamCreateWithPriority", NON_BLOCKING, 0))
+    try:
+        if into:
+            driver.call("cuStreamBeginCaptureToGraph", stream, into, None, None, 0, int(relaxed))
+        else:
+            driver.call("cuStreamBeginCapture", stream, relaxed)
+        try:
+            for work in works:
+                work.enqueue(stream, scratch)
+        finally:
+            graph = driver.call("cuStreamEndCapture", stream)
+    finally:
+        driver.call("cuStreamDestroy", stream)
+    return graph
+
+
 class CudaGraph:
     """Work in a fixed order. All that Python decides has been decided, so the capture is brief and private."""
 
@@ -59,27 +82,12 @@ class CudaGraph:
         device.wait_for_stream()  # Any stream may use the scratch now.
         driver = device.driver
         with driver.undisturbed():
-            graph = self._capture()
+            graph = capture(device, works, self.scratch.address)
         try:
             self.handle = int(driver.call("cuGraphInstantiate", graph, 0))
         finally:
             driver.call("cuGraphDestroy", graph)
         driver.destroy_with(self, "cuGraphExecDestroy", self.handle)
-
-    def _capture(self) -> object:
-        """Other threads go on using the default stream meanwhile: hence this stream's flag and the capture's mode."""
-        driver = self.device.driver
-        stream = int(driver.call("cuStreamCreateWithPriority", NON_BLOCKING, 0))
-        try:
-            driver.call("cuStreamBeginCapture", stream, bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-            try:
-                for work in self.works:
-                    work.enqueue(stream, self.scratch.address)
-            finally:
-                graph = driver.call("cuStreamEndCapture", stream)
-        finally:
-            driver.call("cuStreamDestroy", stream)
-        return graph
 
     def launch(self) -> None:
         self.device.status.expect(self.reporters)
