@@ -67,11 +67,12 @@ class Lowered:
 
 def _zeroing_new_arrays(steps: Sequence[Step], is_own: Callable[[Allocation], bool]) -> Iterator[Step]:
     """An array starts as zeros, even from `empty`. Dead work is removed later."""
-    pending = {target._memory for step in steps for target in step.writes if is_own(target._memory)}
+    arrays = {region._memory for step in steps for region in (*step.reads, *step.writes) if isinstance(region, Buffer)}
+    pending = set(filter(is_own, arrays & {target._memory for step in steps for target in step.writes}))
     for step in steps:
         pending.difference_update(step.replaced())
         for region in (*step.reads, *step.writes):
-            if region._memory in pending and isinstance(region, Buffer):
+            if region._memory in pending:
                 pending.remove(region._memory)
                 yield Step(Reset([region._memory.whole]))
         yield step
