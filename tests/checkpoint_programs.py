@@ -89,4 +89,22 @@ def one_in_another_and_one_after(loop, x, k):
     return k
 
 
-PROGRAMS = [in_place, trading_places, cleared_accumulator, temporaries, long_output, one_in_another_and_one_after]
+def one_kernel_in_both_loops(loop, x, k):
+    def step(t):
+        wp.launch(mix, N, [x, k, 0.1])
+        wp.launch(mix, N, [x, k, 0.2])
+        loop(lambda s: wp.launch(mix, N, [x, k, 0.05]), 2)
+
+    loop(step, 6)
+    return x
+
+
+PROGRAMS = [
+    in_place,
+    trading_places,
+    cleared_accumulator,
+    temporaries,
+    long_output,
+    one_in_another_and_one_after,
+    one_kernel_in_both_loops,
+]

@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 import pytest
-from checkpoint_programs import PROGRAMS, N, mix, plain_loop
+from checkpoint_programs import PROGRAMS, N, mix, plain_loop, pull
 from gradients.support import STEP, Ints, Reals, drawn, integers, variable
 
 import treadle as wp
@@ -62,6 +62,60 @@ def test_each_replay_can_be_differentiated_twice(program, place, snapshots):
         found = sum(np.sum(given.grad.numpy() * direction) for given, direction in zip(inputs, directions))
         np.testing.assert_allclose(found, slope(program, values, weights, directions), rtol=1e-6)
         np.testing.assert_allclose(output.numpy(), program(plain_loop, *map(variable, values)).numpy(), rtol=1e-12)
+
+
+def test_capturing_the_pass_of_an_ordinary_tape_leaves_its_snapshots_alone():
+    def program(loop, x, k):
+        loop(lambda t: wp.launch(mix, N, [x, k, 0.1]), 9)
+        return x
+
+    x, k, seed = variable(drawn(N)), variable(drawn(N, seed=1)), variable(np.ones(N))
+    forward = graph_of(lambda: program(checkpoint, x, k))
+    with wp.Tape() as tape:
+        wp.capture_launch(forward)
+    backward = functools.partial(tape.backward, grads={x: seed})
+    graph = graph_of(backward)
+    for run in (backward, lambda: wp.capture_launch(graph)):
+        tape.zero()
+        run()
+        expected = slope(program, [drawn(N), drawn(N, seed=1)], 1, [0, 1])
+        np.testing.assert_allclose(k.grad.numpy().sum(), expected, rtol=1e-6)
+
+
+def test_jit_takes_a_snapshot_of_an_empty_array_as_zeros():
+    def program(loop, _, k):
+        x, force = k * (3.0 * k + 1.0), wp.empty_like(k)
+
+        def step(t):
+            wp.launch(pull, N, [x, force])
+            wp.launch(mix, N, [x, force, 0.1])
+
+        loop(step, 9)
+        return x.sum()
+
+    function = wp.jit(wp.value_and_grad(functools.partial(program, checkpoint, None)))
+    for _ in range(2):
+        found = function(variable(drawn(N)))[1].numpy().sum()
+        np.testing.assert_allclose(found, slope(program, [drawn(N), drawn(N)], 1, [0, 1]), rtol=1e-6)
+
+
+@wp.kernel(enable_backward=False)
+def tick(clock: Reals):
+    clock[wp.tid()] = wp.sqrt(clock[wp.tid()] + wp.float64(1))
+
+
+@pytest.mark.filterwarnings("error::treadle.GradientWarning")
+def test_a_constant_gets_no_tangent_from_room_that_is_used_again():
+    x, clock = variable(drawn(N)), wp.zeros(N, wp.float64)
+
+    def loss(k):
+        checkpoint(lambda t: wp.launch(mix, N, [x, k, 0.1]) if t % 2 else wp.launch(tick, N, [clock]), 12, 2)
+        return x.sum()
+
+    k, direction, found = variable(drawn(N)), variable(np.ones(N)), []
+    wp.capture_launch(graph_of(lambda: found.extend(wp.autograd.hvp(loss, [k], [direction]))))
+    x.assign(drawn(N))
+    np.testing.assert_allclose(found[0].numpy(), wp.autograd.hvp(loss, [k], [direction])[0].numpy(), rtol=1e-12)
 
 
 @wp.kernel

@@ -124,3 +124,38 @@ def test_equal_values_that_change_places_are_warned_of_if_a_later_step_reads_the
         with pytest.warns(wp.GradientWarning, match="left other integers") if is_carried else nullcontext():
             gradient = function(wp.ones(COUNT))[1].list()
         assert is_carried or gradient == [8 * i for i in range(COUNT)]
+
+
+@wp.kernel
+def list_threads(count: wp.array[int], ids: wp.array[int]):
+    ids[wp.atomic_add(count, 0, 1)] = wp.tid()
+
+
+@wp.kernel
+def add_listed(x: wp.array[float], ids: wp.array[int], loss: wp.array[float]):
+    loss[0] += x[ids[wp.tid()]]
+
+
+@pytest.mark.parametrize("kind", ["not recorded", "a step after", "two in a row", "nested"])
+def test_a_list_that_is_filled_again_before_it_is_read_may_differ(gpu, kind):
+    with wp.ScopedDevice(gpu):
+        x, total = wp.ones(COUNT, requires_grad=True), wp.zeros(1, requires_grad=True)
+        count, ids = wp.zeros(1, int), wp.zeros(COUNT, int)
+
+        def step(t):
+            count.zero_()
+            wp.launch(list_threads, COUNT, [count, ids], record_tape=kind != "not recorded")
+            wp.launch(add_listed, COUNT, [x, ids, total])
+
+        def one_step(t):
+            wp.autograd.checkpoint(step, 1)
+
+        with wp.Tape() as tape:
+            for _ in range(4):
+                if kind == "a step after":
+                    wp.autograd.checkpoint(step, 2)
+                    step(2)
+                else:
+                    wp.autograd.checkpoint(one_step if kind == "nested" else step, 3)
+        tape.backward(total)
+        assert x.grad.list() == [12] * COUNT

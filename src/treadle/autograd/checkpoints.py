@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from weakref import WeakSet
 
@@ -102,7 +102,7 @@ class Checkpoint(Subtrace):
         self._steps = range(repeat.count)
         self._owner = recorder.owner
         self._recording = weakref.ref(recorder.recording)
-        self.is_dynamic = not repeat.is_static
+        self.is_dynamic = not (repeat.is_static and recorder.is_deferred)
         self._most_snapshots = snapshots
         self._length = segment_length(repeat.count, snapshots)
         self._segments = -(-repeat.count // self._length)
@@ -153,12 +153,11 @@ class Checkpoint(Subtrace):
         """Memory is as the last step left it, before and after."""
         if not self._is_intact:
             raise RuntimeError("cannot differentiate this tape: a checkpoint was interrupted while it restored memory")
-        uses = recording.uses if (recording := self._recording()) is not None else {}
-        if not sweep.gradients.are_attached and uses:
-            used = [memory for memory, steps in uses.items() if any(step is not self for step in steps)]
+        recording = self._recording() or Recording()
+        if not sweep.gradients.are_attached and recording.uses:
+            used = [memory for memory, steps in recording.uses.items() if any(step is not self for step in steps)]
             self.check.used_elsewhere = WeakSet(used)
-        used_later = {memory for memory, steps in uses.items() if steps[-1] is not self}
-        drift = DriftCheck(sweep.gradient_of, self._written, used_later)
+        drift = DriftCheck(sweep.gradient_of, self._written, self._steps_after(recording))
         self._is_intact = False
         level = stack.top.level
         end = _new_snapshot(level)
@@ -176,6 +175,10 @@ class Checkpoint(Subtrace):
             if self._captured:
                 self._snapshots = list(self._captured)
                 self._is_intact = True
+
+    def _steps_after(self, recording: Recording) -> Iterator[Command]:
+        steps = recording.steps
+        yield from steps[steps.index(self) + 1 :] if self in steps else ()
 
     def _return_to(self, end: Snapshot) -> None:
         level = stack.top.level
@@ -206,7 +209,8 @@ class Checkpoint(Subtrace):
         recording = Recording(lease)
         recording.open()
         try:
-            self._run(level, steps, recording, [end, after, before, latest], lease)
+            with OnTop(level, observer := drift.observer()):
+                self._run(observer, steps, recording, [end, after, before, latest], lease)
             drift.check(recording.steps, after, steps)
             _clear_results_of_inner_passes(recording, sweep)
             accesses = self._draft.accesses
@@ -290,8 +294,12 @@ class _Checker(Handler):
         if not (isinstance(command, RecordedFunction) or getattr(command, "kernel", None) is assign_where):
             self._check.note(command)
         self.below.submit(command)
-        if isinstance(command, Launch) and self.is_deferred and not self.below.records:
+        if isinstance(command, Launch) and self.is_deferred and self._has_the_only_recorder():
             self._logs.lend_log(command)
+
+    def _has_the_only_recorder(self) -> bool:
+        """Any other tape or checkpoint that records a launch has its own use for the log."""
+        return stack.top.below is self and not self.below.records
 
 
 class _Draft(Recording):

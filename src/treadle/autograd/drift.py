@@ -7,7 +7,7 @@ places, as in a list that threads append to. But the integers that go with those
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.autograd.divergence import ADVICE
+from treadle.autograd.liveness import FirstAccesses, read_by
 from treadle.autograd.reuse import Lease
 from treadle.errors import GradientWarning
 from treadle.frontend.objects import Tree
@@ -112,10 +113,18 @@ _JUDGE = Kernel(_judge_in_graph, "judge_drift", enable_backward=False)
 class DriftCheck:
     """That of one backward pass, which takes the segments last to first. A GPU is not awaited, and reports later."""
 
-    def __init__(self, gradient_of: DerivativeOf, written: Iterable[Buffer], used_later: Container[Allocation]) -> None:
+    def __init__(self, gradient_of: DerivativeOf, written: Iterable[Buffer], later: Iterable[Command]) -> None:
+        """`later` has the steps of the tape that follow the checkpoint."""
         self._gradient_of = gradient_of
-        self._is_live = {root._memory: root._memory in used_later for root in written if _integer_views(root)}
+        self._accesses = FirstAccesses(())
+        integers = {root._memory for root in written if _integer_views(root)}
+        self._is_live = dict.fromkeys(integers, False) | dict.fromkeys(read_by(later, integers), True)
         """For the integers that the steps write, whether later steps read them before they write them."""
+
+    def observer(self) -> FirstAccesses:
+        """The commands of the next segment must pass through this handler."""
+        self._accesses = FirstAccesses(self._is_live)
+        return self._accesses
 
     def check(self, commands: Sequence[Command], before: Snapshot, steps: range) -> None:
         """The `commands` of a segment have just been run again, and `before` has what their first run left."""
@@ -131,14 +140,7 @@ class DriftCheck:
             allowed = max((ALLOWED[view.dtype._size_] for part in weights for view in float_views(part)), default=0.0)
             for sums in results:
                 _submit_judgement(sums, allowed, steps)
-        if self._is_live:
-            self._pass_over(commands)
-
-    def _pass_over(self, commands: Sequence[Command]) -> None:
-        is_live = self._is_live
-        for command in reversed([command for command in commands if not command.is_internal]):
-            is_live |= {target._memory: False for target in command.writes() if target._memory in is_live}
-            is_live |= {source._memory: True for source in command.reads() if source._memory in is_live}
+        self._is_live |= self._accesses.is_read
 
 
 @contextmanager

@@ -11,11 +11,12 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from treadle.runtime.commands.handlers import Level
+from treadle.runtime.commands.handlers import Level, active
 from treadle.runtime.commands.launches import Launch
 from treadle.runtime.memory.regions import Region
 from treadle.runtime.transforms.capture import Capture
 from treadle.runtime.transforms.snapshots import Arena, room_for
+from treadle.runtime.transforms.tangents import Tangents
 
 T = TypeVar("T")
 Vacant = defaultdict[Hashable, list[Any]]
@@ -36,7 +37,9 @@ class Lease(Arena):
         if not self._is_captured or region._memory.references:
             return super().room_for(region)
         dense = region._layout.dense
-        block = self._take((region._memory.device, dense.high), lambda: room_for(region)._memory)
+        # A room that has a shadow would give one to all that is restored from it.
+        shadows = [tangents for tangents in active(Tangents) if tangents.has_shadow(region)]
+        block = self._take((region._memory.device, dense.high, *shadows), lambda: room_for(region)._memory)
         return Region(block, block.address, dense)
 
     def lend_log(self, launch: Launch) -> None:

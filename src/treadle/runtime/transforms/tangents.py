@@ -126,6 +126,9 @@ class Tangents(Level):
         self._numbers = self._numbers or Numbers()
         return self._numbers
 
+    def has_shadow(self, region: Region) -> bool:
+        return region in self._shadows
+
     def varies(self, region: Region) -> bool:
         return region in self._shadows and holds_floats(region._layout.type.dtype)
 
