@@ -10,7 +10,9 @@ import treadle as wp
 from treadle.backends.cpu.target import compile_text
 from treadle.backends.cuda.conditions import setter_text
 from treadle.backends.cuda.target import named_gpu
+from treadle.optim.linear import LinearOperator, aslinearoperator, cg, cr
 from treadle.runtime.devices.cuda import room
+from treadle.sparse import bsr_from_triplets
 
 
 @pytest.fixture
@@ -246,6 +248,87 @@ def test_another_librarys_capture_is_left_whole(nodes, gpu):
         wp.launch(scale, 1, [rate, x])
     theirs.replay(), theirs.destroy()
     assert x.list() == [8.0]
+
+
+SIZE = 12
+LAPLACIAN = 2 * np.eye(SIZE) - np.eye(SIZE, k=1) - np.eye(SIZE, k=-1)
+LOAD = np.arange(SIZE) ** 2.0
+
+
+def dense(values):
+    return wp.array(values, wp.float64)
+
+
+def sparse(values):
+    rows, columns = np.nonzero(values)
+    return bsr_from_triplets(SIZE, SIZE, wp.array(rows, int), wp.array(columns, int), dense(values[rows, columns]))
+
+
+def matrix_free(values):
+    inner = aslinearoperator(dense(values))
+    return LinearOperator(inner.shape, wp.float64, inner.device, lambda *args: inner.matvec(*args))
+
+
+@pytest.mark.parametrize(("solver", "kind"), [(cg, sparse), (cg, matrix_free), (cr, dense)])
+def test_a_solve_is_one_graph_and_waits_for_nothing(nodes, driver, solver, kind):
+    A, M, b = kind(LAPLACIAN), dense(np.full(SIZE, 0.5)), dense(np.full(SIZE, np.nan))
+
+    def solve(b):
+        solver(A, b, x := wp.zeros_like(b), tol=1e-10, maxiter=50, M=M, check_every=4)
+        return x
+
+    compiled = wp.jit(solve)
+    with wp.ScopedCapture() as capture:
+        x = solve(b)
+    compiled(b), wp.capture_launch(capture.graph)
+    b.assign(LOAD)
+    replay_as_one_graph(driver, capture.graph)
+    before = driver.waits, driver.calls["cuGraphLaunch"] + 1
+    y = compiled(b)
+    assert (driver.waits, driver.calls["cuGraphLaunch"]) == before
+    np.testing.assert_allclose([x.numpy(), y.numpy()], [np.linalg.solve(LAPLACIAN, LOAD)] * 2, rtol=1e-9)
+
+
+SOLVES = {
+    "too few iterations": (LAPLACIAN, LOAD, 0.0, {"maxiter": 7, "check_every": 3}),
+    "squares": (LAPLACIAN, LOAD, 0.0, {"atol": 1e-3, "maxiter": 5, "check_every": 0}),
+    "solved already": (np.eye(SIZE), 1.0, 1.0, {"tol": 1e-3}),
+    "no load": (LAPLACIAN, 0.0, LOAD, {"tol": 0.1, "check_every": 1}),
+    "stalled": (np.zeros((SIZE, SIZE)), LOAD, 0.0, {"maxiter": 50, "check_every": 2}),
+    "not finite": (LAPLACIAN * np.nan, LOAD, 0.0, {}),
+    "grown on the way": (np.diag([1.0, -1.0001] * 6), 1.0, 0.0, {"tol": 1e-6, "check_every": 1}),
+}
+
+
+@pytest.mark.parametrize("name", SOLVES)
+def test_a_solve_ends_where_it_does_on_the_cpu(nodes, driver, name):
+    def outcome(matrix, load, start, options):
+        A, b, x = dense(matrix), dense(np.zeros(SIZE) + load), dense(np.zeros(SIZE) + start)
+        with wp.ScopedCapture() as capture:
+            results = cg(A, b, x, **options)
+        wp.capture_launch(capture.graph)
+        return np.concatenate([each.numpy() for each in (*results, x)])
+
+    with wp.ScopedDevice("cpu"):
+        expected = outcome(*SOLVES[name])
+    driver.calls.clear()
+    np.testing.assert_allclose(outcome(*SOLVES[name]), expected, rtol=1e-7, atol=1e-7)
+    assert driver.calls["cuGraphLaunch"] == 1
+
+
+def test_a_gradient_passes_only_through_a_solve_that_has_converged(nodes):
+    A = dense(LAPLACIAN)
+    expected = np.linalg.solve(LAPLACIAN, np.ones(SIZE))
+
+    def loss(b, maxiter):
+        cg(A, b, x := wp.zeros_like(b), tol=1e-10, maxiter=maxiter)
+        return x.sum()
+
+    function = wp.jit(wp.value_and_grad(loss))
+    with pytest.raises(RuntimeError, match="after 3 iterations has not converged"):
+        function(dense(LOAD), 3)
+    value, gradient = function(dense(LOAD), 50)
+    np.testing.assert_allclose([*value.numpy(), *gradient.numpy()], [expected @ LOAD, *expected], rtol=1e-8)
 
 
 @pytest.mark.parametrize(("dtype", "is_loop"), [(wp.int32, True), (wp.float16, False)])

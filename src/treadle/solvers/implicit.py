@@ -12,11 +12,14 @@ import numbers
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from treadle.functions.steps import flattened
 from treadle.runtime.api.creation import empty_like, zeros_like
 from treadle.runtime.api.launching import launch
 from treadle.runtime.api.transfers import clone, copy
-from treadle.runtime.commands.command import Custom, DerivativeOf, Fill, Reset
+from treadle.runtime.commands.command import Custom, DerivativeOf, Fill, Prepared, Reset
+from treadle.runtime.commands.executor import works_alone
 from treadle.runtime.commands.handlers import active, submit
+from treadle.runtime.commands.traces import Trace
 from treadle.runtime.kernels.utility_kernels import add_elements
 from treadle.runtime.memory.buffers import Buffer, real_buffers
 from treadle.runtime.memory.regions import Allocation, Region
@@ -59,11 +62,16 @@ Solve = Callable[[Root, Array, bool], Array]
 
 
 def solve_as_one_step(
-    name: str, solve: Callable[[], object], reads: Iterable[Region], writes: Sequence[Buffer]
+    name: str,
+    solve: Callable[[], object],
+    reads: Iterable[Region],
+    writes: Sequence[Buffer],
+    trace: Trace | None = None,
 ) -> None:
     """Submit a solver as one command whose results are constants.
 
     It runs on the bare executor, now or at each replay, and so may read arrays. No tape or checkpoint sees inside it.
+    A `trace` does the same, and takes its place in a batch if it needs no Python.
     """
 
     def vjp(gradient_of: DerivativeOf) -> None:
@@ -73,8 +81,21 @@ def solve_as_one_step(
     def jvp(tangent_of: DerivativeOf) -> None:
         submit(Fill([tangent for tangent in map(tangent_of, real_buffers(writes)) if tangent is not None]))
 
+    command = _Solver(name, solve, _as_bytes([*writes, *reads]), writes, vjp, jvp)
+    command.trace = trace
     with building():
-        submit(Custom(name, solve, _as_bytes([*writes, *reads]), writes, vjp, jvp))
+        submit(command)
+
+
+class _Solver(Custom):
+    trace: Trace | None
+
+    def prepare(self, is_replayed: bool) -> Prepared | None:
+        if not (is_replayed and self.trace):
+            return None
+        device = self.writes()[0]._memory.device
+        works = works_alone(flattened(self.trace.commands), device)
+        return None if works is None else (device, works)
 
 
 def differentiate_root(

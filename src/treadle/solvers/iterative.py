@@ -18,6 +18,7 @@ from treadle.runtime.api.transfers import clone
 from treadle.runtime.commands.handlers import stack
 from treadle.runtime.kernels.kernel import Kernel
 from treadle.solvers import kernels, krylov
+from treadle.solvers.captured import can_be_captured, submit_solve
 from treadle.solvers.implicit import Root, differentiate_root, not_converged, solve_as_one_step
 from treadle.solvers.krylov import Progress, Settings
 from treadle.solvers.linearised import (
@@ -32,7 +33,7 @@ from treadle.solvers.linearised import (
 from treadle.solvers.operators import LinearOperator
 from treadle.solvers.orders import derivative_order
 from treadle.solvers.products import IDENTITY, Called, Captured, product_of
-from treadle.solvers.subroutines import NotCapturable
+from treadle.solvers.subroutines import NotCapturable, tracing
 from treadle.solvers.systems import LinearSolverState, Operator, residual_of
 from treadle.solvers.vectors import EPSILON, Array, count_of, flat, norm
 from treadle.types.composites import scalar_of
@@ -97,9 +98,9 @@ class _Iterative(LinearSolverState):
                 preconditioner = preconditioner.captured("the `matvec` of `M`")
         solve = _Solve(self._method, System(matrix, preconditioner, A.batch_offsets), b, x, self._settings)
         if not (is_later or self._gives_squares):
-            return solve.submit(is_differentiated, lambda progress: None, ()).worst()
+            return solve.submit(is_differentiated, False, ()).worst()
         results = _arrays_for(b, A.batch_count if self._gives_squares else 1)
-        solve.submit(is_differentiated, lambda progress: _report(progress, self._gives_squares, results), results)
+        solve.submit(is_differentiated, self._gives_squares, results)
         return results
 
 
@@ -115,21 +116,22 @@ class _Solve:
         self._scalar = scalar_of(b.dtype)
         self._progress: Any = None
 
-    def submit(self, is_differentiated: bool, report: Callable[[Progress], None], results: tuple[Array, ...]) -> Any:
+    def submit(self, is_differentiated: bool, gives_squares: bool, results: tuple[Array, ...]) -> Any:
         """Return the progress, if the solve has run."""
         A, M, batch_offsets = self._system
         reads = [*A.reads, *M.reads, *([] if batch_offsets is None else [batch_offsets])]
         b, x = self._b, self._x
-        kept = [empty(6, float64, b.device)] if is_differentiated else []
+        count = 1 if batch_offsets is None else len(batch_offsets) - 1
+        kept = [empty(1 + 3 * count, float64, b.device)] if is_differentiated else []
         start = clone(x) if is_differentiated and batch_offsets is not None else None
 
         def run() -> None:
             _check_batches(batch_offsets, count_of(b))
             with A.undone(), M.undone():
                 self._progress = self._method(A, M, flat(b), flat(x), batch_offsets, self._settings).solve()
-            report(self._progress)
+            _report(self._progress, gives_squares, results)
             for outcome in kept:
-                outcome.assign(self._outcome(self._progress))
+                outcome.assign(np.hstack(self._progress))
 
         def residual(point: Array) -> Array:
             result = residual_of(A, b, point)
@@ -138,18 +140,25 @@ class _Solve:
                 launch(kernels.keep_the_rest, len(result), [batch_offsets, flat(point), flat(start), result])
             return result
 
-        solve_as_one_step(self._method.name, run, [b, *reads], [x, *kept, *results])
+        trace = None
+        if stack.top.is_deferred and can_be_captured(self._method, self._system, self._settings, b.device):
+            with tracing(self._method.name) as capture, A.undone(), M.undone():
+                submit_solve(self._method(A, M, flat(b), flat(x), None, self._settings), gives_squares, results, kept)
+            trace = capture.finish()
+        solve_as_one_step(self._method.name, run, [b, *reads], [x, *kept, *results], trace)
         if is_differentiated:
             [self._kept] = kept
             differentiate_root(self._method.name, x, residual, self._solve_again, [*reads, *kept])
         return self._progress
 
-    def _outcome(self, progress: Progress) -> list[float]:
+    def _outcome(self) -> list[float]:
+        numbers = self._kept._values()
+        progress = Progress(int(numbers[0]), *numbers[1:].reshape(3, -1))
         allowed = np.linalg.norm(allowed_drift(progress, self._scalar))
         return [has_converged(progress, self._scalar), *progress.worst(), float(allowed), float(progress.loads.max())]
 
     def _solve_again(self, root: Root, load: Array, is_transposed: bool) -> Array:
-        is_good, iterations, residual, tolerance, allowed, first_load = self._kept._values().tolist()
+        is_good, iterations, residual, tolerance, allowed, first_load = self._outcome()
         name = self._method.name
         subject = f"there is no derivative through {name}, which after {iterations:.0f} iterations"
         if not is_good:

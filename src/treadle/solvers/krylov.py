@@ -154,10 +154,13 @@ class Method:
 
     def find_residual(self) -> NDArray[Any]:
         """Set `r` to `b - A x`, and return its norms."""
+        self.update_residual()
+        return self._norms(self.squares)
+
+    def update_residual(self) -> None:
         self.clear(self.squares, self.loads)
         self.A(self.x, self.q)
         self.each_number(kernels.first_residual, self.count, self.b, self.q, self.r, self.squares, self.loads)
-        return self._norms(self.squares)
 
     def clear(self, *arrays: Array) -> None:
         for cleared in arrays:
