@@ -296,7 +296,7 @@ SOLVES = {
     "no load": (LAPLACIAN, 0.0, LOAD, {"tol": 0.1, "check_every": 1}),
     "stalled": (np.zeros((SIZE, SIZE)), LOAD, 0.0, {"maxiter": 50, "check_every": 2}),
     "not finite": (LAPLACIAN * np.nan, LOAD, 0.0, {}),
-    "grown on the way": (np.diag([1.0, -1.0001] * 6), 1.0, 0.0, {"tol": 1e-6, "check_every": 1}),
+    "grown on the way": (np.diag([1.0, -1.000001] * 6), 1.0, 0.0, {"tol": 1e-13, "maxiter": 50, "check_every": 1}),
 }
 
 

@@ -62,7 +62,7 @@ def submit_solve(method: Method, gives_squares: bool, results: Sequence[Array], 
 @own_kernel
 def begin(
     tol: float64, atol: float64, squares: Scalars, loads: Scalars, limits: Scalars, norms: Scalars, counts: array[int]
-):
+) -> None:
     residual, load = sqrt(squares[0]), sqrt(loads[0])
     tolerance = tol * (residual if load == 0.0 else load)
     norms[TOLERANCE] = atol if tolerance < atol else tolerance
@@ -73,7 +73,7 @@ def begin(
 
 
 @own_kernel
-def plan_iterations(maxiter: int, check_every: int, squares: Scalars, norms: Scalars, counts: array[int]):
+def plan_iterations(maxiter: int, check_every: int, squares: Scalars, norms: Scalars, counts: array[int]) -> None:
     residual = sqrt(squares[0])
     norms[RESIDUAL] = residual
     if counts[IS_FRESH] != 0:
@@ -83,13 +83,13 @@ def plan_iterations(maxiter: int, check_every: int, squares: Scalars, norms: Sca
 
 
 @own_kernel
-def count_iteration(counts: array[int]):
+def count_iteration(counts: array[int]) -> None:
     counts[ITERATIONS] += 1
     counts[LEFT] -= 1
 
 
 @own_kernel
-def check_residual(squares: Scalars, norms: Scalars, counts: array[int]):
+def check_residual(squares: Scalars, norms: Scalars, counts: array[int]) -> None:
     found = sqrt(squares[0])
     norms[PEAK] = max(norms[PEAK], found)
     has_stalled = found == norms[RESIDUAL] or not isfinite(found)
@@ -100,14 +100,16 @@ def check_residual(squares: Scalars, norms: Scalars, counts: array[int]):
 
 
 @own_kernel
-def report(gives_squares: bool, norms: Scalars, counts: array[int], iterations: array[int], residual: Any, bound: Any):
+def report(
+    gives_squares: bool, norms: Scalars, counts: array[int], iterations: array[int], residual: Any, bound: Any
+) -> None:
     iterations[0] = counts[ITERATIONS]
     residual[0] = residual.dtype(norms[RESIDUAL] * norms[RESIDUAL] if gives_squares else norms[RESIDUAL])
     bound[0] = bound.dtype(norms[TOLERANCE] * norms[TOLERANCE] if gives_squares else norms[TOLERANCE])
 
 
 @own_kernel
-def keep_progress(norms: Scalars, counts: array[int], progress: Scalars):
+def keep_progress(norms: Scalars, counts: array[int], progress: Scalars) -> None:
     progress[0] = float64(counts[ITERATIONS])
     for k in range(LOAD + 1):
         progress[1 + k] = norms[k]

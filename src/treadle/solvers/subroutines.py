@@ -103,11 +103,11 @@ class Subroutine:
     def undone(self) -> Iterator[None]:
         """The calls within this block leave no trace in memory, where a tape may need what an earlier one left."""
         before = Snapshot()
-        stack.top.submit_all(before.saves([self._argument, *self._writes]))
+        stack.top.level.submit_all(before.saves([self._argument, *self._writes]))
         try:
             yield
         finally:
-            stack.top.submit_all(before.restores())
+            stack.top.level.submit_all(before.restores())
 
 
 class Jacobian:
