@@ -107,7 +107,7 @@ class GpuWriter(MaskWriter):
         shape, terms = (f".v{len(values)}", f"{{{terms}}}") if values[1:] else ("", terms)
         size = size_of(values[0].element)
         instruction = f"red.relaxed.gpu.global.add{shape}.f{8 * size} [$0], {terms};"
-        registers = "l" + (",f" if size == 4 else ",d") * len(values)
+        registers = "l" + (",f" if size == 4 else ",d") * len(values) + ",~{memory}"
         self.do(f'call void asm sideeffect "{instruction}", "{registers}"({", ".join(map(str, [pointer, *values]))})')
 
     def fence(self) -> None:
