@@ -37,19 +37,6 @@ class _Unvectorised(Kernel):
         return compiled
 
 
-class WithRoutine(Kernel):
-    """The same as another kernel, but a GPU runs code of its own for it. No derivative may pass through a launch."""
-
-    def __init__(self, kernel: Kernel, routine: str) -> None:
-        super().__init__(kernel.func, routine, options=kernel.options)
-        self._routine = routine
-
-    def compiled(self, *args: Any) -> Compiled:
-        compiled = super().compiled(*args)
-        compiled.plain.routine = compiled.recorded.routine = self._routine
-        return compiled
-
-
 def build_kernel(python: Callable[..., None], kind: type[Kernel] = Kernel) -> Kernel:
     """A kernel of a sort or a build: never in debug mode, and with no adjoint."""
     return kind(python, options={"mode": "release"}, enable_backward=False)

@@ -12,7 +12,7 @@ from treadle.runtime.kernels.kernel import Kernel
 from treadle.types.layout import round_up
 from treadle.types.scalars import uint32, uint64
 from treadle.utils.common import scratches
-from treadle.utils.kernels.radix import BATCH, Batch, count_digits, move_by_byte, move_by_digit, move_by_rank
+from treadle.utils.kernels.radix import BATCH, Batch, count_digits, move_by_digit, move_by_rank, move_by_routine
 from treadle.utils.scans import scan
 
 MAX_RANKED = 600
@@ -50,8 +50,7 @@ class Sorter:
         elif self.pairs.device.is_cpu:
             self._sort_by_digits(begin, end)
         else:
-            for shift in range(begin, end, 8):
-                self._move(move_by_byte, mask & 0xFF << shift)
+            self._move(move_by_routine, mask)
 
     def _move(self, kernel: Kernel, mask: int) -> None:
         launch(kernel, self.pairs.shape, [self.pairs, self.count, mask], [self._spare])

@@ -21,7 +21,8 @@ from treadle.runtime.memory.layout import layout_of
 from treadle.runtime.memory.regions import overlap
 from treadle.types.composites import is_composite, matrix, scalar_of, vector, with_scalar
 from treadle.types.scalars import HALVES, float32, int32
-from treadle.utils.common import WithRoutine, as_row, check_arrays, check_dtype, check_numeric, own_kernel
+from treadle.utils.common import as_row, check_arrays, check_dtype, check_numeric, own_kernel
+from treadle.utils.routines import WithRoutine
 
 RUN_SCALARS = 32
 SHORTEST_RUN = 4
@@ -44,7 +45,7 @@ def scan_all(values: Any, inclusive: bool, sums: Any) -> None:
     scan_from(0, values.dtype(0), values, inclusive, sums)
 
 
-scan_by_routine = WithRoutine(scan_all, "scan")
+scan_by_routine = WithRoutine(scan_all, "Scan")
 
 
 @own_kernel

@@ -28,6 +28,7 @@ from treadle.utils.kernels.sorting import (
     mark_segments,
     pair_up,
     restore_gaps,
+    sort_by_routine,
     take_high_words,
     take_numbers,
     unpair,
@@ -53,10 +54,8 @@ def radix_sort_pairs(
     if not 0 <= begin_bit <= end <= width:
         raise RuntimeError(f"the bits from {begin_bit} up to {end} are not among those of a {width}-bit key")
     if _can_carry(keys, values):
-        items = _as_unsigned(values)
-        pairs = _sorted(keys, items, begin_bit, end).pairs
-        if_clear, if_set = _flips(keys)
-        launch(unpair, len(keys), [pairs, if_set, if_clear], [_as_unsigned(keys), items])
+        with building():
+            _sort_with_items(keys, _as_unsigned(values), begin_bit, end)
     else:
         with building():
             pairs = _sorted(keys, None, begin_bit, end).pairs
@@ -114,7 +113,22 @@ def _bounds(name: str, indices: array[Any]) -> array[Any]:
 def _can_carry(keys: array[Any], values: array[Any]) -> bool:
     """Whether each key and its value fit in a pair, as bits that no derivative has to follow."""
     fit = keys.dtype._size_ <= 4 and values.dtype._size_ == 4
-    return fit and stack.top is EXECUTOR and not overlap(keys, values)
+    has_no_derivative = stack.top is EXECUTOR or not (_has_floats(keys) or _has_floats(values))
+    return fit and has_no_derivative and not overlap(keys, values)
+
+
+def _has_floats(values: array[Any]) -> bool:
+    return any(leaf.kind == "f" for _, leaf in values.dtype._leaves_)
+
+
+def _sort_with_items(keys: array[Any], items: array[Any], begin: int, end: int) -> None:
+    bits = _as_unsigned(keys)
+    if_clear, if_set = _flips(keys)
+    are_words = bits.dtype is uint32 and bits.is_contiguous and items.is_contiguous
+    if keys.device.is_cuda and are_words and len(keys) and begin < end:
+        launch(sort_by_routine, 1, [(1 << end) - (1 << begin), if_clear, if_set], [bits, items])
+    else:
+        launch(unpair, len(keys), [_sorted(keys, items, begin, end).pairs, if_set, if_clear], [bits, items])
 
 
 def _as_unsigned(numbers: array[Any]) -> array[Any]:

@@ -1,4 +1,4 @@
-"""The kernels of one pass of a stable radix sort of 64-bit pairs, whose keys are their low halves.
+"""The kernels of one pass of a stable radix sort of pairs: keys and items of 32 bits each.
 
 One counts the digits in each tile of a row. A prefix sum over the counts, which are listed by row, then by digit and
 then by tile, says where a tile's pairs with each digit go. The other kernel sorts its tile in shared memory, so that
@@ -7,6 +7,7 @@ neighbouring threads store neighbouring pairs.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -32,21 +33,28 @@ _THREE_BLOCKS = f'"nvvm.maxntid"="{RADIX}" "nvvm.minctasm"="3"'
 
 
 class PassArguments(NamedTuple):
-    source: Word
-    target: Word
-    row_size: Word
+    source_keys: Word
+    source_items: Word
+    source_stride: Word
+    target_keys: Word
+    target_items: Word
+    target_stride: Word
+    pitch: Word
+    """The pairs from the start of one row to that of the next."""
     length: Word
     tiles: Word
     """Those of a row."""
+    if_clear: Word
+    if_set: Word
+    """The bits to flip in a key, as its highest one says, so that it sorts as an unsigned integer."""
     shift: Word
     last_digit: Word
     places: Word
-    """The counts, and then their prefix sums."""
+    """The counts, and then their prefix sums. Rows of one tile need none."""
 
 
 class _Tile:
-    def __init__(self, element: str) -> None:
-        """Past the end of a row it has pairs with the last digit, which stay last."""
+    def __init__(self) -> None:
         out = self.out = GpuWriter()
         out.declare_shared()
         args = self.args = PassArguments(*out.words(len(PassArguments._fields)))
@@ -59,56 +67,67 @@ class _Tile:
             args.places, 4, out.binary("add", out.binary("mul", digit, narrow.tiles), self.number)
         )
         """The address of the count of this thread's digit."""
-        source = out.element_at(args.source, args.row_size, self.row)
-        last = out.binary("sub", narrow.length, 1)
         positions = scans.run_positions(out, self.number)
-        self.are_inside = [out.binary("icmp ult", position, narrow.length) for position in positions]
-        self.pairs = []
-        for position, is_inside in zip(positions, self.are_inside):
-            loaded = out.read(element, out.pointer(out.element_at(source, 8, out.intrinsic("umin", position, last))))
-            self.pairs.append(out.select(is_inside, loaded, loaded.like(-1)))
+        self._are_inside = [out.binary("icmp ult", position, narrow.length) for position in positions]
+        last = out.binary("sub", narrow.length, 1)
+        self._positions = [out.intrinsic("umin", position, last) for position in positions]
 
-    def digit_of(self, pair: Reg) -> Reg:
+    def pointers(self, start: Reg, stride: Reg) -> Callable[[Reg], Reg]:
+        """From a position in this tile's row to its key, or to its item."""
         out = self.out
-        shifted = out.binary("lshr", out.convert("trunc", pair, "i32"), self.narrow.shift)
-        return out.binary("and", shifted, self.narrow.last_digit)
+        stride = out.convert("zext", stride, "i64")
+        row = out.element_at(start, out.binary("mul", stride, self.args.pitch), self.row)
+        return lambda position: out.pointer(out.element_at(row, stride, position))
+
+    def load(self, start: Reg) -> list[Reg]:
+        pointer = self.pointers(start, self.narrow.source_stride)
+        return [self.out.read("i32", pointer(position)) for position in self._positions]
+
+    def keys(self) -> list[Reg]:
+        """Past the end of a row they are the greatest, and so stay last."""
+        greatest = self.out.binary("xor", self.narrow.if_clear, -1)
+        return [self.out.select(*each, greatest) for each in zip(self._are_inside, self.load(self.args.source_keys))]
+
+    def digit_of(self, key: Reg) -> Reg:
+        out, narrow = self.out, self.narrow
+        flipped = out.binary("xor", key, out.select(out.binary("icmp slt", key, 0), narrow.if_set, narrow.if_clear))
+        return out.binary("and", out.binary("lshr", flipped, narrow.shift), narrow.last_digit)
 
 
 def count_text() -> str:
-    tile = _Tile("i32")
+    tile = _Tile()
     out = tile.out
+    keys = tile.keys()
     counter = partial(out.in_shared, 0, 4)
-
-    def count(key: Reg) -> None:
-        out.atomic("add", counter(tile.digit_of(key)), i32(1))
-
     out.write(i32(0), counter(tile.thread))
     out.barrier()
-    for key, is_inside in zip(tile.pairs, tile.are_inside):
-        out.either(is_inside, partial(count, key))
+    for key in keys:
+        out.atomic("add", counter(tile.digit_of(key)), i32(1))
     out.barrier()
     out.write(out.read("i32", counter(tile.thread)), out.pointer(tile.place))
     return out.kernel("count_digits", len(tile.args))
 
 
 def move_text() -> str:
-    tile = _Tile("i64")
+    tile = _Tile()
     out = tile.out
-    place = out.read("i32", out.pointer(tile.place))
+    keys, items = tile.keys(), tile.load(tile.args.source_items)
+    is_counted = out.binary("icmp ugt", tile.narrow.tiles, 1)
+    [place] = out.either(is_counted, lambda: [out.read("i32", out.pointer(tile.place))], lambda: [i32(0)])
     warp = scans.warp_number(out)
     for each in range(WARPS):
         out.write(i32(0), _counter(out, i32(each), tile.thread))
     out.barrier()
-    tickets = [_ticket(out, warp, tile.digit_of(pair)) for pair in tile.pairs]
+    tickets = [_ticket(out, warp, tile.digit_of(key)) for key in keys]
     out.barrier()
     start = _turn_counts_into_starts(out, tile.thread)
-    before_row = out.binary("mul", tile.row, tile.narrow.length)
-    out.write(out.binary("sub", out.binary("sub", place, before_row), start), out.in_shared(_OFFSETS, 4, tile.thread))
+    in_row = out.binary("sub", place, out.binary("mul", out.binary("mul", tile.row, tile.narrow.tiles), TILE))
+    out.write(out.select(is_counted, out.binary("sub", in_row, start), i32(0)), out.in_shared(_OFFSETS, 4, tile.thread))
     out.barrier()
-    for pair, ticket in zip(tile.pairs, tickets):
+    for key, item, ticket in zip(keys, items, tickets):
         digit, rank = out.binary("urem", ticket, RADIX), out.binary("udiv", ticket, RADIX)
         position = out.binary("add", out.read("i32", _counter(out, warp, digit)), rank)
-        out.write(pair, out.in_shared(_SORTED, 8, position))
+        out.write_all([key, item], out.in_shared(_SORTED, 8, position))
     out.barrier()
     _store_sorted(tile)
     return out.kernel("move_by_digit", len(tile.args), _THREE_BLOCKS)
@@ -131,22 +150,21 @@ def _turn_counts_into_starts(out: GpuWriter, digit: Reg) -> Reg:
     counts = [out.read("i32", _counter(out, i32(warp), digit)) for warp in range(WARPS)]
     *earlier, total = accumulate(counts, add, initial=i32(0))
     scanned = warps.warp_scan(out, total)
-    start = add(scans.sum_of_earlier_warps(out, scanned), out.binary("sub", scanned, total))
+    start = add(scans.sum_of_warps(out, scanned, scans.warp_number(out)), out.binary("sub", scanned, total))
     for warp, count in enumerate(earlier):
         out.write(add(start, count), _counter(out, i32(warp), digit))
     return start
 
 
 def _store_sorted(tile: _Tile) -> None:
+    """Past the end of a row, threads store its last pair again, which is quicker than to branch."""
     out = tile.out
-    target = out.element_at(tile.args.target, tile.args.row_size, tile.row)
-    left = out.binary("sub", tile.narrow.length, out.binary("mul", tile.number, TILE))
-
-    def store(pair: Reg, place: Reg) -> None:
-        out.write(pair, out.pointer(out.element_at(target, 8, place)))
-
+    to_key = tile.pointers(tile.args.target_keys, tile.narrow.target_stride)
+    to_item = tile.pointers(tile.args.target_items, tile.narrow.target_stride)
+    last = out.binary("sub", out.binary("sub", tile.narrow.length, 1), out.binary("mul", tile.number, TILE))
     for k in range(DEPTH):
-        position = out.binary("add", tile.thread, k * RADIX)
-        pair = out.read("i64", out.in_shared(_SORTED, 8, position))
-        place = out.binary("add", out.read("i32", out.in_shared(_OFFSETS, 4, tile.digit_of(pair))), position)
-        out.either(out.binary("icmp ult", position, left), partial(store, pair, place))
+        position = out.intrinsic("umin", out.binary("add", tile.thread, k * RADIX), last)
+        key, item = out.read_all("i32", 2, out.in_shared(_SORTED, 8, position))
+        place = out.binary("add", out.read("i32", out.in_shared(_OFFSETS, 4, tile.digit_of(key))), position)
+        out.write(key, to_key(place))
+        out.write(item, to_item(place))

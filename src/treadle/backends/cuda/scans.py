@@ -1,7 +1,7 @@
 """The kernels of a prefix sum. A block takes one component of a tile of elements, and each warp a run of that.
 
-One kernel adds up the tiles. Once those totals have been scanned, the other scans each tile from its start. So no block
-waits for another, and floats are always added in the same order.
+One kernel adds up the tiles. The other scans each tile, from the sum of the totals before it. So no block waits for
+another, and floats are always added in the same order.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ DEPTH = 16
 """The elements that one thread holds."""
 RUN = DEPTH * WARP
 TILE = WARPS * RUN
-SHARED_SIZE = 8 * WARPS
+SHARED_SIZE = 2 * 8 * WARPS
 
 
 class ScanArguments(NamedTuple):
@@ -30,8 +30,10 @@ class ScanArguments(NamedTuple):
     target_stride: Word
     length: Word
     components: Word
-    starts: Word = 0
-    """The sum before each tile, as a dense array, if there are several."""
+    totals: Word
+    """Those of the tiles, as a dense array, if there are several."""
+    window: Word
+    """How many of those a tile adds up at most: all that come before it, or one if they have been scanned."""
 
 
 def run_positions(out: GpuWriter, tile: Reg) -> list[Reg]:
@@ -45,17 +47,17 @@ def warp_number(out: GpuWriter) -> Reg:
     return out.binary("udiv", out.special("tid.x", "i32"), WARP)
 
 
-def sum_of_earlier_warps(out: GpuWriter, total: Reg) -> Reg:
-    """Each warp's last lane gives its `total`. This has a barrier, and uses the start of shared memory."""
-    own = warp_number(out)
-    place = partial(out.in_shared, 0, size_of(total.element))
-    out.either(out.binary("icmp eq", out.special("laneid", "i32"), WARP - 1), lambda: out.write(total, place(own)))
+def sum_of_warps(out: GpuWriter, total: Reg, count: Reg, at: int = 0) -> Reg:
+    """That of the first `count`. Each warp's last lane gives its `total` to shared memory, `at` a byte offset."""
+    place = partial(out.in_shared, at, size_of(total.element))
+    is_last = out.binary("icmp eq", out.special("laneid", "i32"), WARP - 1)
+    out.either(is_last, lambda: out.write(total, place(warp_number(out))))
     out.barrier()
-    earlier = total.like(0)
-    for warp in range(WARPS - 1):
-        term = out.select(out.binary("icmp ugt", own, warp), out.read(total.element, place(i32(warp))), total.like(0))
-        earlier = warps.add(out, earlier, term)
-    return earlier
+    terms = [
+        out.select(out.binary("icmp ugt", count, warp), out.read(total.element, place(i32(warp))), total.like(0))
+        for warp in range(WARPS)
+    ]
+    return reduce(partial(warps.add, out), terms)
 
 
 class _Tile:
@@ -67,7 +69,6 @@ class _Tile:
         block = out.special("ctaid.x", "i32")
         if is_reversed:
             block = out.binary("sub", out.binary("sub", out.special("nctaid.x", "i32"), 1), block)
-        self.block = block
         length, components = (out.convert("trunc", word, "i32") for word in (args.length, args.components))
         self.number, self._component = out.unravel(block, [block, components])
         self.positions = run_positions(out, self.number)
@@ -88,6 +89,23 @@ class _Tile:
     def write(self, value: Reg, position: Reg) -> None:
         self.out.write(value, self.pointer(self.args.target, self.args.target_stride, position))
 
+    def start(self) -> Reg:
+        """The sum of all elements before this tile."""
+        out = self.out
+        zero = literal(self.element, 0, 0)
+        stride = out.binary("mul", self.args.components, size_of(self.element))
+        window = out.intrinsic("umin", out.convert("trunc", self.args.window, "i32"), self.number)
+        first = out.binary("add", out.binary("sub", self.number, window), out.special("tid.x", "i32"))
+
+        def add_one(k: Reg, total: Reg) -> list[Reg]:
+            term = out.read(self.element, self.pointer(self.args.totals, stride, k))
+            following = out.binary("add", k, WARPS * WARP)
+            return [out.binary("icmp ult", following, self.number), following, warps.add(out, total, term)]
+
+        has_terms = out.binary("icmp ult", first, self.number)
+        [own] = out.either(has_terms, lambda: out.repeat([first, zero], add_one)[1:], lambda: [zero])
+        return sum_of_warps(out, warps.warp_total(out, own), i32(WARPS), SHARED_SIZE // 2)
+
     def text(self, entry: str) -> str:
         return self.out.kernel(entry, len(self.args))
 
@@ -97,30 +115,23 @@ def add_up_text(element: str) -> str:
     tile = _Tile(element, is_reversed=True)
     out = tile.out
     own = warps.warp_total(out, reduce(partial(warps.add, out), tile.terms))
-    total = warps.add(out, sum_of_earlier_warps(out, own), own)
+    total = sum_of_warps(out, own, i32(WARPS))
     out.either(out.binary("icmp eq", out.special("tid.x"), WARPS * WARP - 1), lambda: tile.write(total, tile.number))
     return tile.text("add_up_tiles")
 
 
 def scan_text(element: str, inclusive: bool) -> str:
-    """A single tile needs only as many warps as it has runs."""
     tile = _Tile(element, is_reversed=False)
     out = tile.out
     add = partial(warps.add, out)
-    zero = literal(element, 0, 0)
-    starts = tile.args.starts
-
-    def read_start() -> list[Reg]:
-        return [out.read(element, out.pointer(out.element_at(starts, size_of(element), tile.block)))]
-
-    [start] = out.either(out.binary("icmp ne", starts, 0), read_start, lambda: [zero])
+    start = tile.start()
     sums = []
-    total = zero
+    total = literal(element, 0, 0)
     for term in tile.terms:
         scanned = warps.warp_scan(out, term)
         sums.append(add(total, scanned if inclusive else warps.from_earlier_lane(out, scanned, 1)))
         total = add(total, warps.from_lane(out, scanned, i32(WARP - 1)))
-    before = add(start, sum_of_earlier_warps(out, total))
+    before = add(start, sum_of_warps(out, total, warp_number(out)))
     for own, position, is_inside in zip(sums, tile.positions, tile.are_inside):
         out.either(is_inside, partial(tile.write, add(before, own), position))
     return tile.text("scan_tiles")

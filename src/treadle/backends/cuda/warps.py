@@ -76,9 +76,9 @@ def peers_by_bits(out: GpuWriter, number: Reg, bits: int) -> Reg:
     """The lanes of a whole warp that have the same small number. `match` is slow where there are many numbers."""
     peers = ALL
     for bit in range(bits):
-        is_set = out.binary("icmp ne", out.binary("and", number, 1 << bit), 0)
-        with_bit = _ballot(out, ALL, is_set)
-        peers = out.binary("and", peers, out.select(is_set, with_bit, out.binary("xor", with_bit, ALL)))
+        is_clear = out.binary("icmp eq", out.binary("and", number, 1 << bit), 0)  # LLVM would shift for the opposite.
+        without_bit = _ballot(out, ALL, is_clear)
+        peers = out.binary("and", peers, out.select(is_clear, without_bit, out.binary("xor", without_bit, ALL)))
     return peers
 
 
@@ -134,5 +134,5 @@ def take_tickets(
     rank = _rank(out, peers)
     total = out.binary("mul", out.convert("zext", out.intrinsic("ctpop", peers), step.element), step)
     [first] = out.either(out.binary("icmp eq", rank, 0), lambda: [fetch_add(total)], lambda: [step.like(0)])
-    first = _shuffled(out, "idx", among or peers, first, _lowest(out, peers))
+    first = _shuffled(out, "idx", among or peers, first, out.intrinsic("cttz", peers, Reg("i1", 0, "true")))
     return out.binary("add", first, out.binary("mul", out.convert("zext", rank, step.element), step))

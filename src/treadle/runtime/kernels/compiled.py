@@ -72,9 +72,10 @@ class Compiled:
         self.signature = signature
         self.effects = MemoryEffects(primal, signature)
         codes: dict[Hashable, object] = {}
-        self.plain = SummingPlanner(self.effects, unrecorded, self.forward, codes=codes)
+        self.plain: Planner = SummingPlanner(self.effects, unrecorded, self.forward, codes=codes)
         # A hand-written gradient that assigns to an array may count on having its threads run one at a time.
         is_serial = any(inst.op is ops.STORE for rule in self.rules for inst in rule.blocks[2].walk())
+        self.recorded: Planner
         self.recorded = SummingPlanner(self.effects, Pass.RECORDED, self.forward, self._log_for, codes, is_serial)
         self.derived: dict[Hashable, Compiled] = {}
         """Kernels that are made from this one. They refer to it, and so go with it."""

@@ -226,8 +226,6 @@ class Planner:
         self.kind = kind
         self.is_recorded = log_for is not None
         self.is_serial = is_serial or config.serial or config.interpret
-        self.routine = ""
-        """The name of a GPU's own code that does what the program does."""
         self.has_blocks = describes_blocks(effects.program.block)
         self.digest: bytes | None = None
         """What stands for the program of `effects` in keys of the disk cache, if anything does."""

@@ -12,7 +12,8 @@ from treadle.library.intrinsics import primitive, tid
 from treadle.runtime.api.array import array, array2d, array3d
 from treadle.types.composites import vector
 from treadle.types.scalars import int32, uint32, uint64
-from treadle.utils.common import WithRoutine, build_kernel, run_kernel
+from treadle.utils.common import build_kernel, run_kernel
+from treadle.utils.routines import WithRoutine
 
 BATCH = 4
 """So many pairs are loaded at once, since some processors let no load pass a store whose address is not yet known."""
@@ -115,5 +116,4 @@ def move_by_rank(pairs: Pairs, count: int32, mask: uint32, moved: Pairs):
     moved[row, rank] = pair
 
 
-move_by_byte = WithRoutine(move_by_rank, "radix pass")
-"""For a mask of up to 8 neighbouring bits."""
+move_by_routine = WithRoutine(move_by_rank, "SortOfPairs")

@@ -9,11 +9,9 @@ from treadle.library.definitions import helper, private_intrinsic
 from treadle.library.intrinsics import require, tid
 from treadle.runtime.api.array import array
 from treadle.types.scalars import int32, uint32, uint64
-from treadle.utils.common import (
-    build_kernel,
-    own_kernel,
-)
+from treadle.utils.common import build_kernel, own_kernel
 from treadle.utils.kernels.radix import Pairs, item_of, paired
+from treadle.utils.routines import WithRoutine
 
 
 @helper
@@ -36,6 +34,22 @@ def unpair(pairs: Pairs, if_clear: uint64, if_set: uint64, keys: Any, items: arr
     i = tid()
     keys[i] = flipped(keys.dtype(pairs[0, i]), if_clear, if_set)
     items[i] = item_of(pairs[0, i])
+
+
+@build_kernel
+def sort_by_insertion(
+    mask: uint32, if_clear: uint64, if_set: uint64, keys: array[uint32], items: array[uint32]
+) -> None:
+    """Sort keys and their items where they are, in one thread."""
+    for last in range(len(keys)):
+        for k in range(last, 0, -1):
+            before, after = [flipped(keys[at], if_clear, if_set) & mask for at in (k - 1, k)]
+            if before > after:
+                keys[k - 1], keys[k] = keys[k], keys[k - 1]
+                items[k - 1], items[k] = items[k], items[k - 1]
+
+
+sort_by_routine = WithRoutine(sort_by_insertion, "SortInPlace")
 
 
 @build_kernel

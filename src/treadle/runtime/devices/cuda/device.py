@@ -17,7 +17,6 @@ from treadle.runtime.devices.cuda.driver import CONDITIONAL_NODES, CudaError, bi
 from treadle.runtime.devices.cuda.memory import allocate
 from treadle.runtime.devices.cuda.plans import make_plan
 from treadle.runtime.devices.cuda.replays import Replay, Step
-from treadle.runtime.devices.cuda.routines import ROUTINES
 from treadle.runtime.devices.cuda.streams import CudaEvent, CudaStream
 from treadle.runtime.devices.cuda.work import ChangingWork, GpuWork, ScratchWork
 from treadle.runtime.devices.device import LEGACY_STREAM, DeviceError
@@ -152,6 +151,4 @@ class CudaDevice(CudaBase):
     def plan(
         self, planner: Planner, specialisations: Sequence[Specialisation], call: Invocation, forward: Grid | None
     ) -> tuple[Plan, Specialisation]:
-        if planner.routine:
-            return ROUTINES[planner.routine](self, planner, call), specialisations[0]
         return make_plan(self, planner, specialisations, call)
