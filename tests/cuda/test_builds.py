@@ -5,6 +5,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import treadle as wp
+from treadle.geometry.builders import trees
+from treadle.runtime.devices.cuda import routines
+from treadle.utils.kernels.sorting import sort_by_insertion
 
 COUNT = 1100
 
@@ -19,6 +22,13 @@ def test_a_scan_goes_by_tiles(gpu, dtype, count):
     wp.utils.array_scan(values[1::2], values[1::2], inclusive=False)
     host[1::2] = host[1::2].cumsum(0) - host[1::2]
     assert_array_equal(values.numpy(), host)
+
+
+def test_a_scan_of_very_many_tiles_scans_their_totals(gpu, monkeypatch):
+    monkeypatch.setattr(routines, "WIDEST_WINDOW", 2)
+    values = wp.array(host := np.random.default_rng(0).integers(9, size=(13_000, 2)), wp.vec2i, device=gpu)
+    wp.utils.array_scan(values, values)
+    assert_array_equal(values.numpy(), host.cumsum(0))
 
 
 def test_an_exclusive_scan_does_not_subtract(gpu):
@@ -61,6 +71,38 @@ def test_a_sort_of_many_tiles_compares_the_bits_that_it_is_told_to(gpu):
     keys, values = wp.array(host, device=gpu), wp.array(np.arange(len(host)), dtype=int, device=gpu)
     wp.utils.radix_sort_pairs(keys, values, len(host), begin_bit=3, end_bit=14)
     assert_array_equal(values.numpy(), np.argsort(host % 2**14 >> 3, kind="stable"))
+
+
+@pytest.mark.parametrize(("count", "begin", "end"), [(90, 0, 32), (4096, 20, 32), (4100, 24, 32), (4100, 9, 32)])
+@pytest.mark.parametrize(("dtype", "flips"), [(np.int32, (1 << 31, 1 << 31)), (np.float32, (1 << 31, 2**32 - 1))])
+def test_a_sort_in_place_does_what_its_program_says(gpu, dtype, flips, count, begin, end):
+    bits = np.random.default_rng(0).integers(2**32, size=count, dtype=np.uint32)
+    bits[-6:] = 0, 1 << 31, 2**31 - 1, 2**32 - 1, 0x7F800000, 2**31 - 1
+    expected = [wp.array(host, device="cpu") for host in (bits, np.arange(count, dtype=np.uint32))]
+    keys, values = wp.array(bits.view(dtype), device=gpu), expected[1].to(gpu)
+    wp.launch(sort_by_insertion, 1, [(1 << end) - (1 << begin), *flips], expected)
+    wp.utils.radix_sort_pairs(keys, values, count, begin, end)
+    assert_array_equal(values.numpy(), expected[1].numpy())
+    assert_array_equal(keys.numpy().view(np.uint32), bits[values.numpy()])
+    if not begin:
+        ordered = keys.numpy()[~np.isnan(keys.numpy())]
+        assert_array_equal(ordered, np.sort(ordered))
+
+
+@pytest.mark.parametrize("count", [1, 3, 6, 4500])
+def test_a_quick_tree_holds_each_item_and_separates_small_clusters(gpu, count, monkeypatch):
+    monkeypatch.setattr(trees, "TOP_ON_GPU", (9, 3))
+    centres = np.random.default_rng(0).random((count, 3), np.float32) * [1.0, 4.0, 0.25]
+    centres[1::3] += 300.0
+    centres[2::9], centres[0] = 0.125, -1e30
+    tree = wp.Bvh(*[wp.array(centres, wp.vec3, device=gpu)] * 2)._tree
+    assert_array_equal(np.sort(tree.items.numpy()), np.arange(count))
+    nodes = tree.boxes.numpy()
+    parents, left, right = nodes[1:count], nodes[2::2], nodes[3::2]
+    assert_array_equal(parents["lower"], np.minimum(left["lower"], right["lower"]))
+    assert_array_equal(parents["upper"], np.maximum(left["upper"], right["upper"]))
+    overlaps = (left["upper"] - right["lower"]).min(1) > 0.1 * (parents["upper"] - parents["lower"]).max(1)
+    assert overlaps.sum() <= count // 100
 
 
 @pytest.mark.parametrize("count", [601, 4096, 4099])

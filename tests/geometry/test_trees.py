@@ -83,7 +83,7 @@ def test_boxes_may_be_endless_or_inside_out():
 def test_a_tree_separates_what_is_far_apart():
     """The answers would be right with any arrangement. Only this notices one that makes queries slow."""
     centres = np.random.default_rng(1).random((5000, 3)) * [1.0, 4.0, 0.25]
-    nodes = wp.Bvh(vec3s(centres), vec3s(centres))._tree.boxes.numpy()
+    nodes = wp.Bvh(vec3s(centres), vec3s(centres), "median")._tree.boxes.numpy()
     left, right = nodes[2::2], nodes[3::2]
     assert (left["upper"] <= right["lower"]).any(axis=1)[:2048].all()
     assert (nodes["upper"] - nodes["lower"])[512:1024].max() < 0.4

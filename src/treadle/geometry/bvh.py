@@ -5,9 +5,10 @@ from __future__ import annotations
 import enum
 from typing import Any
 
-from treadle.geometry.builders.trees import arrange, fitting_parents, run
+from treadle.geometry.builders.slabs import arrange_in_slabs
+from treadle.geometry.builders.trees import arrange, fitting, run
 from treadle.geometry.checks import GeometryError, checked_row
-from treadle.geometry.kernels.trees import find_centres, fit_leaves
+from treadle.geometry.kernels.trees import find_centres, fit_leaves, fit_level, fit_subtrees
 from treadle.geometry.records import BVH, SPAN_DEPTH, Box, BvhRecord, TreeRecord
 from treadle.runtime.api.array import array
 from treadle.runtime.api.creation import zeros
@@ -22,7 +23,7 @@ MAX_ITEMS = 1 << SPAN_DEPTH - 1
 
 
 class BvhConstructor(enum.IntEnum):
-    """The names of Warp's ways to build a tree. Treadle has one way, which it takes for them all."""
+    """Warp's ways to build a tree. On a GPU, `LBVH` is the default and quicker. The others all give a better tree."""
 
     SAH, MEDIAN, LBVH, CUBQL = 0, 1, 2, -1
 
@@ -30,8 +31,8 @@ class BvhConstructor(enum.IntEnum):
 class Bvh(Identified):
     """A tree over the boxes from `lowers` to `uppers`, which kernels query by its `id`.
 
-    `groups` gives each box a number, and lets a query be confined to the boxes that have one. `constructor` and
-    `leaf_size` change nothing.
+    `groups` gives each box a number, and lets a query be confined to the boxes that have one. `constructor` is a
+    `BvhConstructor` or its name, and `leaf_size` changes nothing.
     """
 
     _pickled_as_ = "bvh"
@@ -52,10 +53,9 @@ class Bvh(Identified):
         self.device = lowers.device
         self._tree = empty_tree(count, 2 * count, groups is not None, self.device)
         self._leaves = self._tree.boxes[count : 2 * count]
-        self._steps = fitting_parents(self._tree.boxes, count)
-        self.rebuild()
-        self._take_id(BVH, BvhRecord, self.device, [self._tree.boxes])
-        self._handle.publish(tree=self._tree)
+        self._steps = fitting(fit_level, fit_subtrees, count, self._tree.boxes)
+        self.rebuild(constructor)
+        self._take_id(BVH, BvhRecord, self.device, [self._tree.boxes], tree=self._tree)
 
     def refit(self) -> None:
         """Follow changes to `lowers` and `uppers`. If boxes have moved far, queries are faster after a `rebuild`."""
@@ -69,7 +69,7 @@ class Bvh(Identified):
         with building():
             centres = scratch(self._leaves.shape, vec3, self.device)
             launch(find_centres, len(centres), self._bounds(), [centres])
-            arrange_tree(self._tree, centres, self.groups)
+            arrange_tree(self._tree, centres, self.groups, constructor)
         self.refit()
 
     def _bounds(self) -> list[array[Any]]:
@@ -105,11 +105,17 @@ def empty_tree(count: int, nodes: int, has_groups: bool, device: Device) -> Tree
     return tree
 
 
-def arrange_tree(tree: TreeRecord, centres: array[Any], groups: array[Any] | None) -> None:
+def arrange_tree(
+    tree: TreeRecord, centres: array[Any], groups: array[Any] | None, constructor: BvhConstructor | str | None
+) -> None:
     """Check the groups, and assign the items with these centres to leaves."""
     if (groups is None) != (tree.group_ids is None):
         raise GeometryError("a tree cannot gain or lose its `groups`: make a new one")
     if groups is not None:
         groups = checked_row("groups", groups, int32, centres.device, len(centres))
-    if len(centres):
+    if not len(centres):
+        return
+    if centres.device.is_cuda and groups is None and constructor in (None, "lbvh", BvhConstructor.LBVH):
+        arrange_in_slabs(tree, centres)
+    else:
         arrange(tree, centres, groups)

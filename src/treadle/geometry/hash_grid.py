@@ -6,7 +6,7 @@ import math
 import operator
 from typing import Any
 
-from treadle.geometry.builders.grids import shape_of_starts, sort_into_cells
+from treadle.geometry.builders.grids import fill_grid, shape_of_starts, sorted_by_cell
 from treadle.geometry.checks import GeometryError, check_array
 from treadle.geometry.records import HASH_GRID, GridRecord
 from treadle.runtime.api.array import array
@@ -47,8 +47,7 @@ class HashGrid(Identified):
             raise GeometryError(f"the cell count exceeds supported limit: {math.prod(dims):,} is over {MAX_CELLS:,}")
         self._dims = dims
         self._storage: dict[str, array[Any]] = {}
-        self._take_id(HASH_GRID, GridRecord, self.device)
-        self._handle.publish(dims=vec3i(*dims))
+        self._take_id(HASH_GRID, GridRecord, self.device, dims=vec3i(*dims))
 
     def build(self, points: array[Any], radius: float, groups: array[Any] | None = None) -> None:
         """Sort points into cells of the width `radius`, which is best near that of the queries.
@@ -61,9 +60,11 @@ class HashGrid(Identified):
         if not 0.0 < float(radius) < math.inf:
             raise GeometryError(f"the width of a cell must be positive and finite, not {radius}")
         shift, starts = shape_of_starts(math.prod(self._dims), points.size)
+        cells_per_unit, own_groups = 1.0 / float(radius), None if groups is None else _as_row(groups)
         with building():
+            pairs = sorted_by_cell(_as_row(points), own_groups, cells_per_unit, self._dims)  # A GPU starts meanwhile.
             self._handle.publish(
-                cells_per_unit=1.0 / float(radius),
+                cells_per_unit=cells_per_unit,
                 order=self._reserved("order", points.size),
                 cells=self._reserved("cells", points.size),
                 starts=self._reserved("starts", starts),
@@ -71,9 +72,7 @@ class HashGrid(Identified):
                 groups=None if groups is None else self._reserved("groups", points.size),
             )
             if points.size:
-                sort_into_cells(
-                    self._handle.record.content, _as_row(points), None if groups is None else _as_row(groups)
-                )
+                fill_grid(self._handle.record.content, pairs, own_groups)
 
     def reserve(self, num_points: int, with_groups: bool = False) -> None:
         """Allocate now what a grid of up to `num_points` points keeps."""

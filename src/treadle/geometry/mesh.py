@@ -23,7 +23,7 @@ class Mesh(Identified):
 
     The arrays are not copied, and the gradients of queries go to those of `points` and `velocities`. `groups` gives
     each face a number, and lets a ray be confined to the faces that have one. `support_winding_number` prepares for
-    `mesh_query_point_sign_winding_number`. `bvh_constructor` and `bvh_leaf_size` change nothing.
+    `mesh_query_point_sign_winding_number`. `bvh_constructor` and `bvh_leaf_size` are as for a `Bvh`.
     """
 
     _in_kernels_ = MeshArrays
@@ -53,16 +53,16 @@ class Mesh(Identified):
         count = indices.size // 3
         self._tree = empty_tree(count, 8 * quads_of(count), groups is not None, self.device)
         with building():
-            fitter = self._fitter = Fitter(self._tree, support_winding_number)
             centres = scratch((count,), vec3, self.device)
             launch(find_face_centres, count, [row, self._faces()], [centres])
-            arrange_tree(self._tree, centres, groups)
+            arrange_tree(self._tree, centres, groups, bvh_constructor)
+            fitter = self._fitter = Fitter(self._tree, support_winding_number)
         self._fit(row)
         searched = [x for x in (self._tree.boxes, fitter.coins, fitter.moments) if x is not None]
-        self._take_id(MESH, MeshRecord, self.device, searched)
         arrays = {"points": row, "velocities": self._checked_velocities(velocities, row.size), "indices": indices}
         built = {"tree": self._tree, "corners": fitter.corners, "coins": fitter.coins, "moments": fitter.moments}
-        self._handle.publish({"points": points, "velocities": velocities}, **arrays, **built)
+        originals = {"points": points, "velocities": velocities}
+        self._take_id(MESH, MeshRecord, self.device, searched, originals, **arrays, **built)
 
     @property
     def indices(self) -> array[Any]:

@@ -108,9 +108,9 @@ class Volume(Identified):
                 rows = grid.values.reshape(-1, *grid.constants.shape[1:])
                 values = Array(rows, self.dtype, len(rows), device=device)
         searched = [] if constants is None else [constants]
-        self._take_id(records.VOLUME, records.record_type(self.dtype or float32), device, searched)
         spaces = {name: kind(part) for name, kind, part in zip(Map._fields, (mat33d, mat33d, vec3d), grid.map)}
-        self._handle.publish(code=grid.code, tables=self._tables, values=values, constants=constants, **spaces)
+        fields = {"code": grid.code, "tables": self._tables, "values": values, "constants": constants}
+        self._take_id(records.VOLUME, records.record_type(self.dtype or float32), device, searched, **fields, **spaces)
         return self
 
     def _background(self) -> Any:

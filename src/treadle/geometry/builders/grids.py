@@ -9,6 +9,7 @@ from treadle.geometry.kernels.grids import BLOCK, find_blocks, find_cells, find_
 from treadle.geometry.records import GridRecord
 from treadle.runtime.api.array import array
 from treadle.runtime.api.launching import launch
+from treadle.types.named import vec3i
 from treadle.types.scalars import int32
 from treadle.utils.common import scratch
 from treadle.utils.radix import Sorter
@@ -24,19 +25,22 @@ def shape_of_starts(cell_count: int, point_count: int) -> tuple[int, int]:
     return shift, (((cell_count >> shift) + 1) // BLOCK + 1) * BLOCK
 
 
-def sort_into_cells(grid: GridRecord, points: array[Any], groups: array[Any] | None) -> None:
-    """Fill the arrays of a grid for these points."""
+def sorted_by_cell(points: array[Any], groups: array[Any] | None, cells_per_unit: float, dims: list[int]) -> array[Any]:
+    """The pairs of each point's cell and its index."""
     count = len(points)
-    blocks = len(grid.starts) // BLOCK
-    device = points.device
-    sorter = Sorter.of_one_row(count, device)
+    sorter = Sorter.of_one_row(count, points.device)
     if groups is not None:
         launch(list_groups, count, [groups], [sorter.pairs])
         sorter.sort()
-    launch(find_cells, count, [points, grid.cells_per_unit, grid.dims, groups is None], [sorter.pairs])
-    sorter.sort(0, (math.prod(grid.dims) - 1).bit_length())
-    cells = grid.cells
-    block_starts = scratch((blocks + 1,), int32, device)
-    launch(unzip, count, [sorter.pairs, groups], [cells, grid.order, grid.groups])
+    launch(find_cells, count, [points, cells_per_unit, vec3i(*dims), groups is None], [sorter.pairs])
+    sorter.sort(0, (math.prod(dims) - 1).bit_length())
+    return sorter.pairs
+
+
+def fill_grid(grid: GridRecord, pairs: array[Any], groups: array[Any] | None) -> None:
+    """Fill its arrays from those pairs."""
+    cells, blocks = grid.cells, len(grid.starts) // BLOCK
+    block_starts = scratch((blocks + 1,), int32, pairs.device)
+    launch(unzip, len(cells), [pairs, groups], [cells, grid.order, grid.groups])
     launch(find_blocks, blocks + 1, [cells, grid.shift], [block_starts])
     launch(find_starts, (blocks, BLOCK), [cells, grid.shift, block_starts], [grid.starts.reshape((blocks, BLOCK))])

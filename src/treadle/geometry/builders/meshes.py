@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from treadle.geometry.builders.trees import Step, levels, run, top_nodes
-from treadle.geometry.kernels.meshes import COINS, MOMENTS, Summary, find_face_moments, fit_quads
+from treadle.geometry.builders.trees import fitting, nodes_from, run
+from treadle.geometry.kernels.meshes import COINS, MOMENTS, find_face_moments, fit_quads
 from treadle.geometry.records import Box, Children, Coin, Coins, Moments, TreeRecord
 from treadle.runtime.api.array import array
 from treadle.runtime.api.creation import zeros
@@ -31,16 +31,16 @@ class Fitter:
         self._of_quads = [
             tree.items,
             self.corners,
-            _level(boxes, 4 * quads, (quads, 2), Children),
-            _level(boxes, 2 * quads, (quads,), Children),
-            _level(boxes, quads, (quads,), Box),
-            _level(self.coins, 2 * quads, (quads,), Coins),
-            _level(self.coins, quads, (quads,), Coin),
+            nodes_from(boxes, 4 * quads, (quads, 2), Children),
+            nodes_from(boxes, 2 * quads, (quads,), Children),
+            nodes_from(boxes, quads, (quads,), Box),
+            nodes_from(self.coins, 2 * quads, (quads,), Coins),
+            nodes_from(self.coins, quads, (quads,), Coin),
         ]
-        self._steps = _summarising(COINS, boxes, self.coins, quads)
+        self._steps = fitting(COINS.at_level, COINS.in_subtrees, quads, boxes, self.coins)
         if self.moments is not None:
             self._of_leaves = [self.corners, boxes[count : 2 * count], self.moments[count:]]
-            self._steps += _summarising(MOMENTS, boxes, self.moments, count)
+            self._steps += fitting(MOMENTS.at_level, MOMENTS.in_subtrees, count, boxes, self.moments)
 
     def fit(self, points: array[Any], faces: array[Any]) -> None:
         """Fit all nodes, from the leaves up."""
@@ -48,18 +48,3 @@ class Fitter:
         if self.moments is not None:
             launch(find_face_moments, len(faces), [points], self._of_leaves)
         run(self._steps)
-
-
-def _level(nodes: array[Any], first: int, shape: tuple[int, ...], dtype: Any) -> array[Any]:
-    """A view of the nodes from `first` on."""
-    return nodes._view(shape, None, first * nodes.strides[0], dtype)
-
-
-def _summarising(summary: Summary, boxes: array[Any], values: array[Any], count: int) -> list[Step]:
-    """The steps that fill the first `count` boxes and values, from those that follow."""
-    top = top_nodes(boxes)
-    steps: list[Step] = [
-        (summary.at_level, ups.stop - ups.start, [boxes[lows], values[lows], boxes[ups], values[ups]])
-        for lows, ups in levels(count, top)
-    ]
-    return [*steps, (summary.at_top, 1, [min(count, top), boxes, values])]

@@ -12,8 +12,6 @@ from treadle.geometry.kernels.trees import (
     fill_leaves,
     find_ranks,
     find_spans,
-    fit_level,
-    fit_top,
     list_coordinates,
     list_entries,
     make_entries,
@@ -37,8 +35,8 @@ HEIGHT_ON_GPU, LEAST_HEIGHT, CACHED_HEIGHT = 3, 10, 14
 """Of the subtree that one thread splits. On a CPU it is low enough to occupy all cores, and to stay in the cache."""
 PADDING = 40
 """Entries after each list, so that the lists do not compete for the same lines of the cache."""
-TOP_NODES_ON_CPU, TOP_NODES_ON_GPU = 64, 8
-"""One thread fits this many nodes at the top, where a launch for each level would cost more."""
+TOP_ON_CPU, TOP_ON_GPU = (6, 6), (15, 3)
+"""The levels at the top, where a launch for each would cost too much, and how many of those one thread fits."""
 
 Step = tuple[Kernel, int, list[Any]]
 """A launch that each refit repeats. To make the views among its arguments takes longer than most of these run."""
@@ -95,24 +93,23 @@ def _subtree_height(depth: int, device: Device) -> int:
     return min(depth, min(max(for_all_cores, LEAST_HEIGHT), CACHED_HEIGHT) if device.is_cpu else HEIGHT_ON_GPU)
 
 
-def top_nodes(boxes: array[Any]) -> int:
-    """How many nodes one thread fits."""
-    return TOP_NODES_ON_CPU if boxes.device.is_cpu else TOP_NODES_ON_GPU
+def fitting(at_level: Kernel, in_subtrees: Kernel, count: int, *nodes: array[Any]) -> list[Step]:
+    """The steps that fill the first `count` elements of some arrays from their children, from the bottom up."""
+    top, height = TOP_ON_CPU if nodes[0].device.is_cpu else TOP_ON_GPU
+    depth = max(count - 1, 0).bit_length()
+    steps: list[Step] = []
+    for level in range(0, min(depth, top), height):
+        steps.append((in_subtrees, 1 << level, [1 << level, height, count, *nodes]))
+    for level in range(top, depth):
+        first, size = 1 << level, min(1 << level, count - (1 << level))
+        children, parents = ([nodes_from(row, scale * first, (scale * size,)) for row in nodes] for scale in (2, 1))
+        steps.append((at_level, size, [*children, *parents]))
+    return steps[::-1]
 
 
-def levels(count: int, top: int) -> list[tuple[slice, slice]]:
-    """The children and the parents in each level of a tree below its top, from the bottom up."""
-    firsts = [1 << level for level in range(top.bit_length() - 1, max(count - 1, 0).bit_length())]
-    return [(slice(2 * a, 2 * min(2 * a, count)), slice(a, min(2 * a, count))) for a in reversed(firsts)]
-
-
-def fitting_parents(boxes: array[Any], count: int) -> list[Step]:
-    """The steps that make each of the first `count` boxes the union of its children's."""
-    top = top_nodes(boxes)
-    steps: list[Step] = [
-        (fit_level, ups.stop - ups.start, [boxes[lows], boxes[ups]]) for lows, ups in levels(count, top)
-    ]
-    return [*steps, (fit_top, 1, [min(count, top), boxes])]
+def nodes_from(nodes: array[Any], first: int, shape: tuple[int, ...], dtype: Any = None) -> array[Any]:
+    """A view, which is quicker to make than a slice."""
+    return nodes._view(shape, None, first * nodes.strides[0], dtype)
 
 
 def run(steps: list[Step]) -> None:

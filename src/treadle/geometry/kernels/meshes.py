@@ -6,6 +6,7 @@ A thread fits one of these *quads* with all that lies below it, in its registers
 
 from typing import Any
 
+from treadle.geometry.kernels.trees import descendants
 from treadle.geometry.queries.boxes import about_axis, centre_of, furthest_corner, greater, lesser, union
 from treadle.geometry.queries.intrinsics import either, peek
 from treadle.geometry.queries.triangles import Triangle, area_normal
@@ -100,13 +101,14 @@ class Summary:
             boxes[k], values[k] = joined(peek(child_boxes, k, Children), children[2 * k], children[2 * k + 1])
 
         @build_kernel
-        def at_top(count: int32, boxes: array[Box], values: array[Any]):
-            for k in range(count - 1, 0, -1):
-                children = Children(boxes[2 * k], boxes[2 * k + 1])
-                boxes[k], values[k] = joined(children, values[2 * k], values[2 * k + 1])
+        def in_subtrees(first: int32, height: int32, count: int32, boxes: array[Box], values: array[Any]):
+            for level in range(height - 1, -1, -1):
+                for k in descendants(first + tid(), level, count):
+                    children = Children(boxes[2 * k], boxes[2 * k + 1])
+                    boxes[k], values[k] = joined(children, values[2 * k], values[2 * k + 1])
 
         self.at_level = at_level
-        self.at_top = at_top
+        self.in_subtrees = in_subtrees
 
 
 @helper

@@ -44,6 +44,20 @@ def slot_of(position: int32, count: int32, slots: int32) -> int32:
 
 
 @helper
+def leaf_of(position: int32, count: int32, slots: int32) -> uint32:
+    """The number of the leaf at a position, in the order of the heap."""
+    leaf = position + slots - count
+    return uint32(leaf if leaf < count else leaf - count)
+
+
+@helper
+def longest_axis(extents: vec3) -> int32:
+    """The first of them, if several are."""
+    x, y, z = extents
+    return either((z > x) & (z > y), int32(2), int32(y > x))
+
+
+@helper
 def rank_of(entry: Any, axis: int32) -> uint32:
     """The rank of an entry along an axis."""
     if static(type(entry) is uint64):
@@ -107,12 +121,12 @@ def split_of(slot: int32, width: int32, count: int32, coordinates: Any, lists: a
     """For the node that covers `width` slots from `slot`, and whose entries start at `first` in `lists`."""
     slots = 1 << highest_bit(2 * count - 1)
     start, middle, end = [position_of(k, count, slots) for k in (slot, slot + (width >> 1), slot + width)]
-    x, y, z = [
+    extents = [
         coordinates[axis, rank_of(lists[axis, uint32(first + end - start - 1)], axis)]
         - coordinates[axis, rank_of(lists[axis, uint32(first)], axis)]
         for axis in (0, 1, 2)
     ]
-    axis = either((z > x) & (z > y), int32(2), int32(y > x))
+    axis = longest_axis(vec3(extents))
     return Split(end - start, axis, rank_of(lists[uint32(axis), uint32(first + middle - start)], axis))
 
 
@@ -185,8 +199,7 @@ def fill_leaves(
     """Store the items in the order of the heap, and their groups, if there are any, from left to right."""
     position, count = tid(), len(items)
     item = item_of(pairs[0, rank_of(lists[0, uint32(slot_of(position, count, slots))], 0)])
-    leaf = position + slots - count
-    items[uint32(leaf if leaf < count else leaf - count)] = int32(item)
+    items[leaf_of(position, count, slots)] = int32(item)
     if len(groups) > 0:
         group_ids[position] = groups[item]
 
@@ -207,11 +220,18 @@ def fit_level(children: array[Box], parents: array[Box]):
     parents[tid()] = union(both.left, both.right)
 
 
+@helper
+def descendants(node: int32, levels: int32, count: int32) -> Any:
+    """The range of those that are some levels down, and among the first `count` nodes."""
+    return range(node << levels, min((node + 1) << levels, count))
+
+
 @build_kernel
-def fit_top(count: int32, boxes: array[Box]):
-    """Fit the first `count` nodes, in one thread."""
-    for node in range(count - 1, 0, -1):
-        boxes[node] = union(boxes[2 * node], boxes[2 * node + 1])
+def fit_subtrees(first: int32, height: int32, count: int32, boxes: array[Box]):
+    """Fit some levels, with a thread for each node of the highest, which starts at `first`."""
+    for level in range(height - 1, -1, -1):
+        for node in descendants(first + tid(), level, count):
+            boxes[node] = union(boxes[2 * node], boxes[2 * node + 1])
 
 
 @helper

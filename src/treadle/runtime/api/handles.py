@@ -29,9 +29,9 @@ class Identified(Picklable):
         """What kernels take, as a `uint64`. It is valid while this object lives."""
         return self._handle.id
 
-    def _take_id(self, *description: Any) -> None:
+    def _take_id(self, *description: Any, **fields: Any) -> None:
         """The arguments are those of a `Handle`."""
-        self._handle = Handle(*description)
+        self._handle = Handle(*description, **fields)
         owners[self._handle.id] = self
 
     def __copy__(self) -> Any:
@@ -44,10 +44,18 @@ class Handle:
     """An id, which is valid while this lives. All its state is in its header, where commands save and restore it."""
 
     def __init__(
-        self, kind: int, record_type: StructType, device: Device, only_searched: Sequence[Buffer] = ()
+        self,
+        kind: int,
+        record_type: StructType,
+        device: Device,
+        only_searched: Sequence[Buffer] = (),
+        originals: dict[str, Any] | None = None,
+        **fields: Any,
     ) -> None:
         self.id, self._header = new_header(kind, record_type._size_, device)
-        EXECUTOR.submit(Reset(*writing(self._header, Record(record_type(id=self.id), only_searched, {}))))
+        if stack.top is not EXECUTOR:  # The id is valid at once, though a graph may publish the rest only later.
+            EXECUTOR.submit(Reset(*writing(self._header, Record(record_type(id=self.id), only_searched, {}))))
+        self._write(Record(record_type(id=self.id, **fields), only_searched, originals or {}))
 
     @property
     def record(self) -> Record:
@@ -60,6 +68,8 @@ class Handle:
         """Change some fields of the record, for the launches that follow."""
         earlier = self.record
         content = type(earlier.content)(**vars(earlier.content) | fields)
-        record = Record(content, earlier.only_searched, {**earlier.originals, **(originals or {})})
+        self._write(Record(content, earlier.only_searched, {**earlier.originals, **(originals or {})}))
+
+    def _write(self, record: Record) -> None:
         note_record(self._header, record)
         submit(Reset(*writing(self._header, record)))
