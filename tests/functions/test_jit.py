@@ -564,3 +564,14 @@ def test_methods_and_pickles():
     twin = copy.deepcopy(owner)
     twin.scale = 3.0
     assert twin.quick(doubles([1.0])).item() == 3.0
+
+
+def test_a_function_may_use_a_proxy_that_answers_to_any_name():
+    class Constants:
+        __slots__ = ()
+
+        def __getattr__(self, name):
+            return 3.0
+
+    constants = Constants()
+    assert wp.jit(lambda x: x * constants.scale)(wp.ones(1)).list() == [3]

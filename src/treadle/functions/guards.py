@@ -212,13 +212,13 @@ class Surroundings:
         if isinstance(value, operator.attrgetter):
             self._attributes.add("vars")
         if not isinstance(value, ModuleType) and _is_open(value) and hasattr(value, "__dict__"):
-            self._watch(f"the attributes of {subject}", partial(len, vars(value)))
+            self._watch(f"the attributes of {subject}", partial(len, _attributes_of(value)))
         if not isinstance(value, Transformed):
             self._holders.append((subject, value, set()))
 
     def _follow_attributes(self, subject: str, holder: Any, done: set[str]) -> None:
         is_guarded = not (isinstance(holder, ModuleType) and is_library(holder.__name__))
-        own = getattr(holder, "__dict__", {})
+        own = _attributes_of(holder)
         slots = {name for kind in type(holder).__mro__ for name in _slots(kind)}
         takes_all = _is_open(holder) and not _REFLECTION.isdisjoint(self._attributes)
         takes_all |= not isinstance(holder, type | ModuleType | FunctionType) and libraries.has_foreign_state(holder)
@@ -278,6 +278,12 @@ def _content(cell: CellType) -> object:
         return cell.cell_contents
     except ValueError:
         return _ABSENT
+
+
+def _attributes_of(holder: object) -> Mapping[str, object]:
+    """A proxy with slots may answer to any name, even `__dict__`."""
+    found = getattr(holder, "__dict__", None)
+    return found if isinstance(found, Mapping) else {}
 
 
 def _slots(kind: type) -> list[str]:
