@@ -1,6 +1,7 @@
 """`retain_grad`: an intermediate's gradient stays readable, and the inputs' gradients do not change for it."""
 
 import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -231,3 +232,17 @@ def test_what_a_jitted_function_retains_is_no_seed(size, is_argument):
     differentiate(x, middle)
     assert_grad(x, np.full(size, 60))
     assert_grad(middle, np.full(size, 9 if is_argument else 6))
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_a_part_of_a_retained_seed_stays_cleared(is_captured):
+    x, y = variable([1, 1]), blank(2, retain_grad=True)
+    with wp.Tape() as tape:
+        wp.launch(square, 2, [x, y])
+    y.grad.fill_(1.0)
+    with wp.ScopedCapture() if is_captured else nullcontext() as capture:
+        tape.backward()
+        y.grad[:1].zero_()
+        tape.backward()
+    is_captured and wp.capture_launch(capture.graph)
+    assert_grad(x, [2, 4])

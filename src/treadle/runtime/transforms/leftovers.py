@@ -105,7 +105,9 @@ class Leftover:
             self.earlier = zeros_like(grad)
             level.submit(Move(self.earlier, grad))
         if self._assigned:
-            level.submit(Reset([_twin(Region(memory, *view), grad, self.earlier) for view in self._assigned]))
+            sides = dict.fromkeys([self.earlier, self.for_this_tape, self.for_no_seeds, self.for_others])
+            parts = [Region(memory, *view) for view in self._assigned]
+            level.submit(Reset([_twin(part, grad, side) for side in sides if side is not None for part in parts]))
             self._assigned = []
         return self.earlier
 
