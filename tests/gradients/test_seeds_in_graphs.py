@@ -1,5 +1,7 @@
 """A captured backward pass that seeds only a part of a gradient must not take its last results for seeds."""
 
+from contextlib import nullcontext
+
 import pytest
 from gradients.support import Reals, assert_grad, variable
 
@@ -92,3 +94,17 @@ def test_a_graph_warns_of_stale_results_beside_those_that_a_kernel_replaces():
     with pytest.warns(wp.GradientWarning, match="an earlier backward pass left a gradient"):
         wp.capture_launch(capture.graph)
         wp.synchronize()
+
+
+@pytest.mark.parametrize("is_tape_captured", [False, True])
+def test_a_zero_that_is_captured_before_the_first_pass_clears_each_replay(is_tape_captured):
+    x, out, seed, tape = variable([1, 2]), variable([0, 0]), variable([1, 1]), wp.Tape()
+    with wp.ScopedCapture() if is_tape_captured else nullcontext() as forward, tape:
+        wp.launch(triple, 2, [x, out])
+    with wp.ScopedCapture() as backward:
+        tape.zero()
+        tape.backward(grads={out: seed})
+    for _ in range(2):
+        is_tape_captured and wp.capture_launch(forward.graph)
+        wp.capture_launch(backward.graph)
+        assert_grad(x, [3, 3])

@@ -13,7 +13,8 @@ from treadle.runtime.api.array import array
 from treadle.runtime.api.manual_adjoints import adjoint_of
 from treadle.runtime.commands import printer
 from treadle.runtime.commands.command import Command, Move, RecordedFunction, Reset
-from treadle.runtime.commands.handlers import active, push, remove, stack, submit
+from treadle.runtime.commands.executor import EXECUTOR
+from treadle.runtime.commands.handlers import active, is_tracing, push, remove, stack, submit
 from treadle.runtime.commands.launches import Launch
 from treadle.runtime.commands.traces import OPAQUE
 from treadle.runtime.memory.buffers import Buffer
@@ -22,6 +23,7 @@ from treadle.runtime.transforms.gradients import Gradients
 from treadle.runtime.transforms.recorder import IN_PART, Recorder, stand_on
 from treadle.runtime.transforms.recording import Recording
 from treadle.runtime.transforms.tangents import NO_FUNCTIONS, Tangents
+from treadle.runtime.transforms.transposition import buffers_of
 from treadle.types.scalars import is_scalar
 from treadle.types.structs import Struct, arrays_in
 from treadle.types.values import describe, to_bytes
@@ -189,7 +191,11 @@ class Tape:
 
     def zero(self) -> None:
         """Set to zero the gradients that backward passes have filled."""
-        self.gradients.update(Gradients().of_all(self._current().later_buffers))
+        recording = self._current()
+        self.gradients.update(Gradients().of_all(recording.later_buffers))
+        outlasts_replays = recording.level is EXECUTOR or recording.captured_length is not None
+        if stack.top.is_deferred and outlasts_replays and not is_tracing():  # A pass may come before the next replay.
+            self.gradients.update(Gradients().of_all(buffers_of(recording.steps)))
         if self.gradients:
             submit(Reset(list(self.gradients.values())))
 
