@@ -140,6 +140,23 @@ def test_indices_that_keep_threads_apart_are_inspected_once(gpu, findings):
     assert findings() == [("inspected", Verdict.CONTESTED)] * 2
 
 
+def test_integers_that_prove_nothing_share_a_plan(gpu):
+    @wp.kernel
+    def spread(x: wp.array[float], places: wp.array[int], step: int, y: wp.array[float]):
+        i = wp.tid()
+        y[places[i] + step * i] = x[i] * x[i]
+
+    plans, places = set(), wp.array([2, 3, 4], int, device=gpu)
+    for step, expected in ((0, [2, 4, 6]), (1, [2, 4, 6]), (-1, [0, 0, 6]), (0, [2, 4, 6])):
+        x, y = wp.array([1, 2, 3], float, device=gpu, requires_grad=True), wp.zeros(7, device=gpu, requires_grad=True)
+        with wp.Tape() as tape:
+            wp.launch(spread, 3, [x, places, step, y])
+        tape.backward(grads={y: wp.ones_like(y)})
+        assert x.grad.list() == expected
+        plans.add(tape.launches[0].plan)
+    assert len(plans) == 1
+
+
 @pytest.mark.parametrize(("kernel", "how"), [(scatter, "inspected"), (least, "inspected"), (relayed, "speculated")])
 def test_threads_that_only_store_or_take_a_minimum_run_at_once(gpu, findings, kernel, how):
     assert_as_on_the_cpu(kernel, gpu, 1000, RNG.normal(size=1000), wp.array(RNG.integers(40, size=1000), int))

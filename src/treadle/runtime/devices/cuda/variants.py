@@ -24,24 +24,15 @@ from treadle.runtime.kernels.signatures import Buffers
 def choose_variant(
     target: Gpu, shared_memory: int, planner: Planner, specialisations: Sequence[Specialisation], call: Invocation
 ) -> tuple[GpuVariant, Specialisation]:
-    """Specialise until the threads are seen to do no worse than add to one element, or nothing more can be learnt."""
     effects = planner.effects
-    for specialisation in specialisations:
-        dependences, _ = effects.dependences(specialisation, planner.kind, call)
-        only_adds = all(access.inst.op is ops.ACCUMULATE for cluster in dependences.contested for access in cluster)
-        if only_adds and not (dependences.read_write and planner.kind is Pass.RECORDED):
-            break
+    variant, specialisation = _with_fewest_conflicts(target, planner, specialisations, call)
     if Assumptions not in planner.analyses:
         planner.analyses[Assumptions] = Assumptions(effects)
     assumptions: Assumptions = planner.analyses[Assumptions]
     in_bounds, equal = assumptions.about_sizes(call)
     constants = dict(equal) | dict(effects.constants(call.buffers))
-    variant = variant_for(
-        target,
-        len(call.extents),
-        planner.kind,
-        dependences,
-        config.serial or bool(config.deterministic),
+    variant = replace(
+        variant,
         constants=frozenset(constants.items()),
         shared_memory=shared_memory,
         aliased=frozenset(effects.roots[k] for pair in effects.overlaps(call.buffers) for k in pair[:2]),
@@ -53,6 +44,25 @@ def choose_variant(
     if variant.watched and (variant.has_many_threads or not can_roll_back(effects)):
         variant = replace(variant, watched=frozenset(), is_serial=True)
     return replace(variant, grains=tuple(_grains(effects, call.buffers, variant))), specialisation
+
+
+def _with_fewest_conflicts(
+    target: Gpu, planner: Planner, specialisations: Sequence[Specialisation], call: Invocation
+) -> tuple[GpuVariant, Specialisation]:
+    """Specialise until the threads are seen to do no worse than add to one element, or nothing more can be learnt.
+
+    The specialisation returned is the least that gave the same variant, so that its plan serves more launches.
+    """
+    is_serial = config.serial or bool(config.deterministic)
+    least: dict[GpuVariant, Specialisation] = {}
+    for specialisation in specialisations:
+        dependences, _ = planner.effects.dependences(specialisation, planner.kind, call)
+        variant = variant_for(target, len(call.extents), planner.kind, dependences, is_serial)
+        least.setdefault(variant, specialisation)
+        only_adds = all(access.inst.op is ops.ACCUMULATE for cluster in dependences.contested for access in cluster)
+        if only_adds and not (dependences.read_write and planner.kind is Pass.RECORDED):
+            break
+    return variant, least[variant]
 
 
 def _alignments(effects: MemoryEffects, buffers: Buffers, constants: dict[Value, Value]) -> Iterator[tuple[Value, int]]:
