@@ -3,23 +3,29 @@
 from collections.abc import Sequence
 from typing import Any
 
-from treadle.library.public import isfinite, sqrt
+from treadle.library.definitions import helper
+from treadle.library.public import sqrt
 from treadle.runtime.api.array import array
 from treadle.runtime.api.creation import empty
 from treadle.runtime.api.graphs import capture_if, capture_while
 from treadle.runtime.api.launching import launch
 from treadle.runtime.devices.device import Device
+from treadle.solvers import stopping
 from treadle.solvers.kernels import Scalars
-from treadle.solvers.krylov import GROWTH, Method, Settings
+from treadle.solvers.krylov import Method, Settings
 from treadle.solvers.linearised import System
 from treadle.solvers.vectors import Array
 from treadle.types.scalars import float64, int32
 from treadle.utils.common import own_kernel
 
-RESIDUAL, TOLERANCE, LOAD, PEAK, HIGHEST_PEAK = range(5)
-"""The norms."""
+RESIDUAL, TOLERANCE, LOAD, PEAK, SCALE = range(5)
+"""The norms. The first three are in the order of a `Progress`."""
 ITERATIONS, LEFT, IS_FRESH, HAS_FAILED = range(4)
 """The counts. `LEFT` is that of the iterations before the next check."""
+
+is_unsolved = helper(stopping.is_unsolved)
+has_moved = helper(stopping.has_moved)
+has_drifted = helper(stopping.has_drifted)
 
 
 def can_be_captured(kind: type[Method], system: System, settings: Settings, device: Device) -> bool:
@@ -67,7 +73,7 @@ def begin(
     tolerance = tol * (residual if load == 0.0 else load)
     norms[TOLERANCE] = atol if tolerance < atol else tolerance
     norms[LOAD] = load
-    norms[HIGHEST_PEAK] = float64(GROWTH) * max(load, residual)
+    norms[SCALE] = max(load, residual)
     limits[0] = norms[TOLERANCE] * norms[TOLERANCE]
     counts[IS_FRESH] = 1
 
@@ -78,7 +84,7 @@ def plan_iterations(maxiter: int, check_every: int, squares: Scalars, norms: Sca
     norms[RESIDUAL] = residual
     if counts[IS_FRESH] != 0:
         norms[PEAK] = residual
-    if isfinite(residual) and residual > norms[TOLERANCE] and counts[HAS_FAILED] == 0:
+    if is_unsolved(residual, norms[TOLERANCE]) and counts[HAS_FAILED] == 0:
         counts[LEFT] = min(check_every, maxiter - counts[ITERATIONS])
 
 
@@ -92,11 +98,11 @@ def count_iteration(counts: array[int]) -> None:
 def check_residual(squares: Scalars, norms: Scalars, counts: array[int]) -> None:
     found = sqrt(squares[0])
     norms[PEAK] = max(norms[PEAK], found)
-    has_stalled = found == norms[RESIDUAL] or not isfinite(found)
-    has_drifted = found <= norms[TOLERANCE] and norms[PEAK] > norms[HIGHEST_PEAK]
+    has_stalled = not has_moved(found, norms[RESIDUAL])
+    must_restart = has_stalled or has_drifted(found, norms[TOLERANCE], norms[PEAK], norms[SCALE])
     has_failed = has_stalled and counts[IS_FRESH] != 0
     counts[HAS_FAILED] = int(has_failed)
-    counts[IS_FRESH] = int((has_stalled or has_drifted) and not has_failed)
+    counts[IS_FRESH] = int(must_restart and not has_failed)
 
 
 @own_kernel

@@ -20,15 +20,13 @@ from treadle.runtime.api.launching import launch
 from treadle.runtime.api.transfers import copy
 from treadle.runtime.commands.executor import EXECUTOR, works_alone
 from treadle.runtime.memory.regions import Work
-from treadle.solvers import kernels
+from treadle.solvers import kernels, stopping
 from treadle.solvers.products import IDENTITY, Product, Weights
 from treadle.solvers.subroutines import NotCapturable, tracing
 from treadle.solvers.vectors import EPSILON, Array
 from treadle.types.scalars import float64, int32
 
 LONGEST_BATCH = 16
-GROWTH = 1000.0
-"""A residual that has grown so much on its way is computed anew at the end."""
 
 
 class Progress(NamedTuple):
@@ -122,12 +120,12 @@ class Method:
         self.limits: Array = array(np.append(tolerances**2, [np.inf] * (self.width - self.count)), device=self.b.device)
         iterations = 0
         is_fresh = True
-        first = peaks = residuals
+        peaks, scales = residuals, np.maximum(loads, residuals)
         while True:
             progress = Progress(iterations, residuals, tolerances, loads)
             if settings.on_check:
                 settings.on_check(progress)
-            if iterations >= settings.maxiter or not (np.isfinite(residuals) & (residuals > tolerances)).any():
+            if iterations >= settings.maxiter or not stopping.is_unsolved(residuals, tolerances).any():
                 return progress
             if not iterations:
                 self.A = self.A.for_iterations()
@@ -141,12 +139,11 @@ class Method:
                 self.advance(length := min(settings.check_every, settings.maxiter - iterations))
                 iterations += length
                 found = self._norms(self.squares)
-            has_stalled = bool(((found == residuals) | ~np.isfinite(found)).all())
+            has_stalled = not stopping.has_moved(found, residuals).any()
             if has_stalled and is_fresh:
                 return progress._replace(iterations=iterations, residuals=found)
-            # The residual that is updated keeps the rounding errors of its greatest value.
             peaks = np.maximum(peaks, found)
-            has_drifted = ((found <= tolerances) & (peaks > GROWTH * np.maximum(loads, first))).any()
+            has_drifted = stopping.has_drifted(found, tolerances, peaks, scales).any()
             if has_stalled or has_drifted:
                 found = peaks = self.find_residual()
             is_fresh = has_stalled or has_drifted or bool(self.cycle)
