@@ -103,9 +103,10 @@ class ScopedDevice:
         return self.device
 
     def __exit__(self, *exception: object) -> None:
-        chosen.device = self._outer or self.device
-        if not self._outer:
-            del chosen.device
+        if self._outer:
+            chosen.device = self._outer
+        else:
+            vars(chosen).pop("device", None)
 
     @property
     def saved_device(self) -> Device:
