@@ -247,11 +247,14 @@ def test_a_stream_that_its_library_has_destroyed_is_never_named_again(gpu, drive
     assert named and handle not in named
 
 
-@pytest.mark.parametrize("protocol", ["array interface", "DLPack"])
-def test_borrowed_memory_is_not_given_back_while_a_launch_needs_it(gpu, protocol):
-    """The other library would use it again at once, in a stream that knows nothing of Treadle's."""
-    theirs = int(gpu.driver.call("cuStreamCreateWithPriority", 1, 0))
-    address, returned = int(gpu.driver.call("cuMemAlloc", 16)), []
+def new_stream(gpu):
+    """It does not block."""
+    return int(gpu.driver.call("cuStreamCreateWithPriority", 1, 0))
+
+
+def temporary(gpu, theirs, returned):
+    """Four threes of another library's, which uses their memory again at once, in its own stream."""
+    address = int(gpu.driver.call("cuMemAlloc", 16))
     gpu.driver.call("cuMemsetD32Async", address, 3, 4, theirs)
     gpu.driver.call("cuStreamSynchronize", theirs)
 
@@ -265,14 +268,34 @@ def test_borrowed_memory_is_not_given_back_while_a_launch_needs_it(gpu, protocol
             gpu.driver.call("cuStreamSynchronize", theirs)
             returned.append(True)
 
+    return Temporary()
+
+
+@pytest.mark.parametrize("protocol", ["array interface", "DLPack"])
+def test_borrowed_memory_is_not_given_back_while_a_launch_needs_it(gpu, protocol):
+    owner = temporary(gpu, new_stream(gpu), returned := [])
     if protocol == "DLPack":
-        capsule = outline(address, (4,), (4,), np.dtype("i4"), Temporary()).__dlpack__()
+        capsule = outline(owner.__cuda_array_interface__["data"][0], (4,), (4,), np.dtype("i4"), owner).__dlpack__()
         relabel(capsule, (2, gpu.ordinal))
         borrowed = wp.from_dlpack(capsule)
     else:
-        borrowed = wp.array(Temporary(), copy=False)
+        borrowed = wp.array(owner, copy=False)
     result = borrowed * 2
-    del borrowed
+    del borrowed, owner
     assert result.list() == [6] * 4
+    wp.synchronize()
+    assert returned
+
+
+@pytest.mark.parametrize("is_default", [False, True])
+@pytest.mark.parametrize("is_used_elsewhere", [False, True])
+def test_borrowed_memory_goes_back_at_once_only_if_its_stream_follows_the_work(gpu, is_default, is_used_elsewhere):
+    theirs = wp.Stream(gpu, cuda_stream=None if is_default else new_stream(gpu))
+    with wp.ScopedStream(theirs):
+        borrowed = wp.array(temporary(gpu, theirs.cuda_stream, returned := []), copy=False)
+    with wp.ScopedStream(wp.Stream(gpu, cuda_stream=new_stream(gpu)) if is_used_elsewhere else theirs):
+        result = borrowed * 2
+        del borrowed
+        assert bool(returned) != is_used_elsewhere and result.list() == [6] * 4
     wp.synchronize()
     assert returned

@@ -51,6 +51,9 @@ class CudaBase(Device):
         self._process = os.getpid()
         self.spare_streams: defaultdict[int, list[int]] = defaultdict(list)
         """By priority. No stream is destroyed, since another library may still have its handle."""
+        self._last_handle = 0
+        self.stream_changes = 0
+        """How often work has gone to another stream than the work before it."""
 
     def attribute(self, name: str) -> int:
         number = getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -78,7 +81,12 @@ class CudaBase(Device):
 
     @property
     def stream_handle(self) -> int:
-        return int(self.stream.cuda_stream)
+        """That of the current stream, for work that is about to go there."""
+        handle = int(self.stream.cuda_stream)
+        if handle != self._last_handle:
+            self._last_handle = handle
+            self.stream_changes += 1
+        return handle
 
     def get_cuda_compile_arch(self) -> int:
         return int(self.target.cpu.removeprefix("sm_"))

@@ -52,13 +52,19 @@ class CudaDevice(CudaBase):
             self.driver.join(waiting, working)
 
     def borrow(self, owner: object, stream: int | None) -> object:
-        current = self.stream
-        if stream == current.cuda_stream or (stream == LEGACY_STREAM and cast(CudaStream, current).is_blocking):
-            return owner
+        self.loans.return_idle(self.stream)
+        if stream == LEGACY_STREAM and self._is_ordered_with_default():
+            return self.loans.take(owner, self._is_ordered_with_default)
+        if stream == self.stream_handle:
+            changes = self.stream_changes
+            return self.loans.take(owner, lambda: self.stream_changes == changes)
         if stream is not None:
-            self.order(current.cuda_stream, stream)
-        self.loans.return_idle(current)
-        return self.loans.take(owner)
+            self.order(self.stream_handle, stream)
+        return self.loans.take(owner, lambda: False)
+
+    def _is_ordered_with_default(self) -> bool:
+        """CUDA's default stream follows the streams that were current before, since they have been left."""
+        return cast(CudaStream, self.stream).is_blocking
 
     def ordinal_at(self, address: int) -> int:
         ordinal = bindings().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL

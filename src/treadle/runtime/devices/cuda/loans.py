@@ -7,20 +7,23 @@ from __future__ import annotations
 
 import threading
 from collections import deque
+from collections.abc import Callable
 
 from treadle.runtime.devices.cuda.driver import WITHOUT_TIMING, Context
 from treadle.runtime.devices.device import LEGACY_STREAM, Stream
 
 
 class Loan:
-    """Arrays hold it in place of the owner."""
+    """Arrays hold it in place of the owner. A `weakref.finalize` would keep for good an owner that holds its array."""
 
-    def __init__(self, owner: object, ended: list[object]) -> None:
+    def __init__(self, owner: object, is_ordered: Callable[[], bool], ended: list[object]) -> None:
         self._owner = owner
+        self._is_ordered = is_ordered
         self._ended = ended
 
     def __del__(self) -> None:
-        self._ended.append(self._owner)
+        if not self._is_ordered():
+            self._ended.append(self._owner)
 
 
 class Loans:
@@ -32,8 +35,9 @@ class Loans:
         """Owners, with an event after the last work on their memory."""
         self._lock = threading.RLock()
 
-    def take(self, owner: object) -> Loan:
-        return Loan(owner, self._ended)
+    def take(self, owner: object, is_ordered: Callable[[], bool]) -> Loan:
+        """`is_ordered` tells at its end whether the owner's stream follows all that work, and may have it at once."""
+        return Loan(owner, is_ordered, self._ended)
 
     def return_idle(self, current: Stream) -> None:
         """Let go of the owners whose memory the GPU has finished with. It does not wait."""

@@ -91,10 +91,10 @@ class Routine(Plan):
     def run(self, packed: bytes, log: None, buffers: Buffers) -> None:
         device = self.device
         device.status.check()
-        work, stream = self._work(packed, buffers), device.stream
-        if 0 < work.scratch <= _KEPT_SIZE and stream is device.default_stream and not device.is_in_foreign_graph:
+        work = self._work(packed, buffers)
+        if 0 < work.scratch <= _KEPT_SIZE and device.stream is device.default_stream and not device.is_in_foreign_graph:
             with _using_kept:
-                work.enqueue(stream.cuda_stream, _kept_scratch(device).address)
+                work.enqueue(device.stream_handle, _kept_scratch(device).address)
         else:
             work.run(device)
         device.keep_for_replays(buffers)

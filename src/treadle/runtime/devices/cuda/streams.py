@@ -50,6 +50,8 @@ class CudaStream(Stream):
     """With `cuda_stream`, it stands for a stream of another library, which must keep that alive."""
 
     device: CudaBase
+    is_blocking: bool
+    """Whether it is ordered with CUDA's default stream."""
     _is_shared = False
 
     def __init__(self, device: DeviceLike = None, priority: int = 0, **options: Any) -> None:
