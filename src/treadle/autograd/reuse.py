@@ -11,12 +11,11 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from treadle.runtime.commands.handlers import Level, active
+from treadle.runtime.commands.handlers import Level
 from treadle.runtime.commands.launches import Launch
 from treadle.runtime.memory.regions import Region
 from treadle.runtime.transforms.capture import Capture
-from treadle.runtime.transforms.snapshots import Arena, room_for
-from treadle.runtime.transforms.tangents import Tangents
+from treadle.runtime.transforms.snapshots import Arena, kind_of_room, room_for
 
 T = TypeVar("T")
 Vacant = defaultdict[Hashable, list[Any]]
@@ -37,9 +36,7 @@ class Lease(Arena):
         if not self._is_captured or region._memory.references:
             return super().room_for(region)
         dense = region._layout.dense
-        # A room that has a shadow would give one to all that is restored from it.
-        shadows = [tangents for tangents in active(Tangents) if tangents.has_shadow(region)]
-        block = self._take((region._memory.device, dense.high, *shadows), lambda: room_for(region)._memory)
+        block = self._take((kind_of_room(region), dense.high), lambda: room_for(region)._memory)
         return Region(block, block.address, dense)
 
     def lend_log(self, launch: Launch) -> None:

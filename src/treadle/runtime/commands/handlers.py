@@ -90,6 +90,10 @@ class Level(Handler):
         """The level that commands reach in the end: the executor, or a capture."""
         return self.below.level.base
 
+    def shadowing(self, region: Region) -> tuple[bool, ...]:
+        """For each level of forward mode from here down, whether a region has a shadow there."""
+        return ()
+
     def submit_all(self, commands: Iterable[Command]) -> None:
         for command in commands:
             self.submit(command)

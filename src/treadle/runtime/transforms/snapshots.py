@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from weakref import WeakKeyDictionary, WeakSet, ref
 
 import numpy as np
 
 from treadle.runtime.commands.command import Command, Move
 from treadle.runtime.commands.executor import EXECUTOR
-from treadle.runtime.commands.handlers import Handler, Level
+from treadle.runtime.commands.handlers import Handler, Level, stack
 from treadle.runtime.devices import CPU
 from treadle.runtime.devices.cpu.blocks import address_of
 from treadle.runtime.devices.cpu.plans import CpuWork
@@ -31,6 +31,11 @@ def room_for(region: Region) -> Region:
     return Region(memory, memory.address, dense)
 
 
+def kind_of_room(region: Region) -> Hashable:
+    """Only regions of one kind may share an allocation. Its shadow would give one to all that is restored from it."""
+    return region._memory.device, stack.top.level.shadowing(region)
+
+
 def copy_of(source: Region) -> Region:
     """It is made at once, even in a capture."""
     room = room_for(source)
@@ -43,8 +48,8 @@ class Arena:
     """Room for saved values that are freed together. Small ones share an allocation, which is far quicker."""
 
     def __init__(self) -> None:
-        self._chunk: Allocation | None = None
-        self._used = 0
+        self._chunks: dict[Hashable, tuple[Allocation, int]] = {}
+        """The latest for each kind of room, and how much of it is used."""
 
     def save(self, region: Region, level: Level) -> Move:
         """Submit a move of some region to here, and return it."""
@@ -61,11 +66,12 @@ class Arena:
         memory = region._memory
         if size > _LARGEST_SHARED or memory.references:
             return room_for(region)
-        chunk, start = self._chunk, self._used
-        if chunk is None or start + size > chunk.size or chunk.device is not memory.device:
-            chunk = self._chunk = memory.device.allocate(min(4 * max(size, start), _LARGEST_CHUNK), False)
+        kind = kind_of_room(region)
+        chunk, start = self._chunks.get(kind, (None, 0))
+        if chunk is None or start + size > chunk.size:
+            chunk = memory.device.allocate(min(4 * max(size, start), _LARGEST_CHUNK), False)
             start = 0
-        self._used = start + size
+        self._chunks[kind] = chunk, start + size
         return Region(chunk, chunk.address + start, dense)
 
 

@@ -126,8 +126,8 @@ class Tangents(Level):
         self._numbers = self._numbers or Numbers()
         return self._numbers
 
-    def has_shadow(self, region: Region) -> bool:
-        return region in self._shadows
+    def shadowing(self, region: Region) -> tuple[bool, ...]:
+        return region in self._shadows, *self.below.level.shadowing(region)
 
     def varies(self, region: Region) -> bool:
         return region in self._shadows and holds_floats(region._layout.type.dtype)
