@@ -84,7 +84,7 @@ run_windows() {
 
 install_here() {
     "$root/python/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile --only-binary :all: \
-        --editable . pytest pytest-timeout "$@"
+        --editable '.[native]' pytest pytest-timeout "$@"
 }
 
 set_up_oldest() {

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import treadle as wp
+import treadle.taichi as ti
 from treadle.backends.cuda.interface import extent_words
 
 
@@ -261,3 +262,18 @@ def test_a_multiplier_divides_every_narrow_number():
         last_multiple = (2**31 - 1) // extent * extent
         for n in (0, extent - 1, extent, last_multiple - 1, last_multiple, 2**31 - 1):
             assert multiplier < 2**32 and 2 * n * multiplier >> 32 + shift == n // extent
+
+
+def test_taichi_in_debug_mode_raises_from_the_call(gpu, request):
+    request.addfinalizer(ti.reset)
+    ti.init(arch=ti.cuda, debug=True)
+
+    @ti.kernel
+    def check(limit: int):
+        for cell in range(5):
+            assert cell < limit, f"cell {cell} is too deep"
+
+    with pytest.raises(AssertionError, match="cell 4 is too deep"):
+        check(4)
+    ti.reset()
+    assert not wp.config.verify_cuda

@@ -61,6 +61,7 @@ class Config:
     is_serial = False
     """Whether every loop runs in order, as on one thread."""
     limits_threads = False
+    awaits_launches = False
     kernel_profiler = False
     front_end_seconds = 0.0
     seeds: Iterator[int] = itertools.count()
@@ -112,6 +113,8 @@ def init(
     cfg.default_fp = floats
     cfg.default_ip = integers
     cfg.debug = debug
+    if debug and gpus and not config.verify_cuda:  # A failed check then raises from the kernel's call.
+        config.verify_cuda = cfg.awaits_launches = True
     if check_out_of_bound is None:
         check_out_of_bound = os.environ.get("TI_CHECK_OUT_OF_BOUND") != "0"
     cfg.check_out_of_bound = bool(check_out_of_bound)
@@ -128,6 +131,8 @@ def reset() -> None:
     """Release all fields, and forget compiled kernels and the options of `init`."""
     if cfg.limits_threads:
         config.max_threads = None
+    if cfg.awaits_launches:
+        config.verify_cuda = False
     vars(cfg).clear()
     for forget in on_reset:
         forget()
