@@ -31,6 +31,12 @@ def note(x: Reals, rows: Reals2d, t: int):
     rows[t, i] = x[i] * x[i]
 
 
+@wp.kernel
+def add_height(mesh: wp.uint64, total: wp.array[float]):
+    height = wp.mesh_eval_position(mesh, 0, 0.25, 0.25)[2]
+    total[0] += height * height
+
+
 def plain_loop(step, steps):
     for t in range(steps):
         step(t)

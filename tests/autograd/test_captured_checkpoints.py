@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 import pytest
-from checkpoint_programs import PROGRAMS, N, mix, plain_loop, pull
+from checkpoint_programs import PROGRAMS, N, add_height, mix, plain_loop, pull
 from gradients.support import STEP, Ints, Reals, drawn, integers, variable
 
 import treadle as wp
@@ -224,11 +224,6 @@ def test_a_backward_pass_that_fails_leaves_the_values_alone():
 
 
 def test_steps_may_give_a_mesh_other_points():
-    @wp.kernel
-    def add_height(mesh: wp.uint64, total: wp.array[float]):
-        height = wp.mesh_eval_position(mesh, 0, 0.25, 0.25)[2]
-        total[0] += height * height
-
     frames = [wp.array([(0, 0, h), (1, 0, h), (0, 1, h)], dtype=wp.vec3, requires_grad=True) for h in range(1, 6)]
     mesh, total = wp.Mesh(frames[0], wp.array([0, 1, 2], dtype=int)), wp.zeros(1, requires_grad=True)
 

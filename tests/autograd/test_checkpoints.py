@@ -8,7 +8,18 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from checkpoint_programs import PROGRAMS, N, mix, note, plain_loop, pull, shifted, temporaries, trading_places
+from checkpoint_programs import (
+    PROGRAMS,
+    N,
+    add_height,
+    mix,
+    note,
+    plain_loop,
+    pull,
+    shifted,
+    temporaries,
+    trading_places,
+)
 from gradients.support import Reals, backward_from, blank, check_program, drawn, variable
 
 import treadle as wp
@@ -268,11 +279,6 @@ def test_kernels_of_one_factory_are_told_apart():
 
 
 def test_steps_may_give_a_mesh_other_points():
-    @wp.kernel
-    def add_height(mesh: wp.uint64, total: wp.array[float]):
-        height = wp.mesh_eval_position(mesh, 0, 0.25, 0.25)[2]
-        total[0] += height * height
-
     frames = [wp.array([(0, 0, h), (1, 0, h), (0, 1, h)], dtype=wp.vec3, requires_grad=True) for h in range(1, 7)]
     mesh, total = wp.Mesh(frames[0], wp.array([0, 1, 2], dtype=int)), wp.zeros(1, requires_grad=True)
 

@@ -19,24 +19,20 @@ from treadle.autograd.divergence import ADVICE
 from treadle.autograd.liveness import FirstAccesses, read_by
 from treadle.autograd.reuse import Lease
 from treadle.errors import GradientWarning
-from treadle.frontend.objects import Tree
-from treadle.frontend.scope import Scope
 from treadle.ir import ops
-from treadle.library.definitions import private_intrinsic
-from treadle.library.intrinsics import thread_indices
+from treadle.library.intrinsics import reporting, thread_indices
 from treadle.runtime.api.array import array
 from treadle.runtime.api.launching import launch
 from treadle.runtime.commands.command import Command, DerivativeOf, Move, Reset
 from treadle.runtime.commands.handlers import OnTop, stack
 from treadle.runtime.devices import CPU
 from treadle.runtime.kernels.kernel import Kernel
-from treadle.runtime.memory.buffers import Buffer, float_views, is_real
+from treadle.runtime.memory.buffers import Buffer, float_views, is_real, scalar_views
 from treadle.runtime.memory.layout import holds_arrays, layout_of
 from treadle.runtime.memory.regions import Allocation, contents, span
 from treadle.runtime.transforms.gradients import on_floats
 from treadle.runtime.transforms.snapshots import Snapshot
 from treadle.runtime.transforms.transposition import buffers_of
-from treadle.types.functions import Function
 from treadle.types.scalars import float64, int64
 
 ALLOWED = {2: 5e-2, 4: 1e-3, 8: 1e-7}
@@ -70,18 +66,8 @@ def _weigh(new: Any, old: Any, weight: Any, sums: Any) -> None:
         sums[2, lane] += float64(1)
 
 
-def _reporting(fault: ops.Fault) -> Function:
-    """A function for kernels, which reports a fault with the numbers of two steps unless a condition holds."""
-
-    @private_intrinsic
-    def require(scope: Scope, condition: Tree, first: Tree, last: Tree) -> None:
-        scope.builder.apply(ops.REPORT, *condition.leaves, *first.leaves, *last.leaves, attr=fault)
-
-    return require
-
-
-_require_no_drift = _reporting(_DRIFT)
-_expect_same_integers = _reporting(_OTHER_INTEGERS)
+_require_no_drift = reporting(_DRIFT)
+_expect_same_integers = reporting(_OTHER_INTEGERS)
 
 
 def _compare(new: Any, old: Any, first: int64, last: int64) -> None:
@@ -149,7 +135,7 @@ def _first_values(before: Snapshot, parts: Iterable[Buffer]) -> Iterator[dict[Bu
     level = stack.top.level
     lease = Lease(level)
     rooms = {part: lease.room_for(part) for part in parts}
-    found = {part: Buffer._on(room._layout, room._memory, room._address) for part, room in rooms.items()}
+    found = {part: part._on(room._layout, room._memory, room._address) for part, room in rooms.items()}
     level.base.submit_all(Move(copy, part) for part, copy in found.items())
     present = Snapshot(lease.room_for)
     level.submit_all(before.restores([present]))
@@ -162,12 +148,7 @@ def _first_values(before: Snapshot, parts: Iterable[Buffer]) -> Iterator[dict[Bu
 
 def _integer_views(buffer: Buffer) -> list[Buffer]:
     """Descriptors are left out, since a step's own arrays are new each time."""
-    leaves = () if holds_arrays(buffer.dtype) or not buffer.size else buffer.dtype._leaves_
-    return [
-        array._on(layout_of(dtype, buffer.shape, buffer.strides), buffer._memory, buffer._address + offset)
-        for offset, dtype in leaves
-        if dtype.kind != "f"
-    ]
+    return scalar_views(buffer, are_floats=False) if buffer.size and not holds_arrays(buffer.dtype) else []
 
 
 def _compare_integers(parts: Iterable[Buffer], found: Mapping[Buffer, Buffer], steps: range) -> None:

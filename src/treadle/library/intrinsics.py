@@ -27,6 +27,7 @@ from treadle.frontend.scope import Scope
 from treadle.ir import matmul, ops
 from treadle.ir.core import Op, const
 from treadle.ir.expr import Expr
+from treadle.library.definitions import private_intrinsic
 from treadle.types import composites
 from treadle.types.composites import CompositeType, is_composite, scalar_of
 from treadle.types.datatypes import NumericType
@@ -131,6 +132,16 @@ def require(scope: Scope, condition: Any, value: Any, error: Any, message: str) 
     """Return the scalar `value` if `condition` holds, and otherwise end the launch with `error`."""
     fault = ops.Fault(error, message)
     return scalar(scope.builder.apply(ops.CHECK, scope.truth(condition), typed(value).leaves[0], attr=fault))
+
+
+def reporting(fault: ops.Fault) -> Function:
+    """A function of a condition and two integers, which returns the second, or reports a fault with both."""
+
+    @private_intrinsic
+    def report_unless(scope: Scope, condition: Tree, value: Tree, size: Tree) -> Tree:
+        return scalar(scope.builder.apply(ops.REPORT, *condition.leaves, *value.leaves, *size.leaves, attr=fault))
+
+    return report_unless
 
 
 @intrinsic

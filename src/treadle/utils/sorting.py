@@ -11,7 +11,7 @@ from treadle.runtime.api.launching import launch
 from treadle.runtime.api.transfers import clone
 from treadle.runtime.commands.executor import EXECUTOR
 from treadle.runtime.commands.handlers import stack
-from treadle.runtime.memory.layout import layout_of
+from treadle.runtime.memory.layout import holds_floats, layout_of
 from treadle.runtime.memory.regions import overlap
 from treadle.types.scalars import int32, is_scalar, uint8, uint16, uint32, uint64
 from treadle.utils.common import (
@@ -113,12 +113,8 @@ def _bounds(name: str, indices: array[Any]) -> array[Any]:
 def _can_carry(keys: array[Any], values: array[Any]) -> bool:
     """Whether each key and its value fit in a pair, as bits that no derivative has to follow."""
     fit = keys.dtype._size_ <= 4 and values.dtype._size_ == 4
-    has_no_derivative = stack.top is EXECUTOR or not (_has_floats(keys) or _has_floats(values))
+    has_no_derivative = stack.top is EXECUTOR or not (holds_floats(keys.dtype) or holds_floats(values.dtype))
     return fit and has_no_derivative and not overlap(keys, values)
-
-
-def _has_floats(values: array[Any]) -> bool:
-    return any(leaf.kind == "f" for _, leaf in values.dtype._leaves_)
 
 
 def _sort_with_items(keys: array[Any], items: array[Any], begin: int, end: int) -> None:

@@ -206,13 +206,17 @@ class IndexedBuffer:
         return f"indexedarray(shape={self.shape}, dtype={type_name(self.dtype)})"
 
 
-def float_views(buffer: Buffer) -> list[Buffer]:
-    """For each float in an element, a view of that float in all elements. They have no gradient."""
+def scalar_views(buffer: Buffer, are_floats: bool) -> list[Buffer]:
+    """For each float in an element, or for each other scalar, a view of that in all elements. They have no gradient."""
     return [
         buffer._on(layout_of(dtype, buffer.shape, buffer.strides), buffer._memory, buffer._address + offset)
         for offset, dtype in buffer.dtype._leaves_
-        if dtype.kind == "f"
+        if (dtype.kind == "f") == are_floats
     ]
+
+
+def float_views(buffer: Buffer) -> list[Buffer]:
+    return scalar_views(buffer, are_floats=True)
 
 
 def is_real(region: Region) -> bool:

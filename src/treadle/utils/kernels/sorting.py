@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from treadle.frontend.objects import Tree, scalar
-from treadle.frontend.scope import Scope
 from treadle.ir import ops
-from treadle.library.definitions import helper, private_intrinsic
-from treadle.library.intrinsics import require, tid
+from treadle.library.definitions import helper
+from treadle.library.intrinsics import reporting, require, tid
 from treadle.runtime.api.array import array
 from treadle.types.scalars import int32, uint32, uint64
 from treadle.utils.common import build_kernel, own_kernel
@@ -59,11 +57,7 @@ def take_high_words(keys: array[uint64], if_clear: uint64, if_set: uint64, pairs
     pairs[0, tid()] = paired(uint32(flipped(keys[item], if_clear, if_set) >> 32), item)
 
 
-@private_intrinsic
-def require_range(scope: Scope, condition: Tree, segment: Tree, count: Tree) -> Tree:
-    """Return `count`, or end the launch because of a segment."""
-    fault = ops.Fault(ValueError, "segment {value} is not a range of {size} keys")
-    return scalar(scope.builder.apply(ops.REPORT, *condition.leaves, *segment.leaves, *count.leaves, attr=fault))
+require_range = reporting(ops.Fault(ValueError, "segment {value} is not a range of {size} keys"))
 
 
 @build_kernel
